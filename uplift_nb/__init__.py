@@ -7,21 +7,28 @@ In a notebook, run `%load_ext uplift_nb` and train as usual. In a script:
     print(uplift_nb.diagnose())
 """
 
-from uplift_nb._api import Recorder, current, diagnose, record, step
+from uplift_nb._api import Recorder, current, diagnose, experiment, record, step, tune
+from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.recording import Recording
 from uplift_nb._core.report import Finding, Report
+from uplift_nb._core.targets import Targets
 
 __all__ = [
+    "Comparison",
     "Finding",
     "Recorder",
     "Recording",
     "Report",
+    "Targets",
+    "Tuning",
     "UpliftError",
     "current",
     "diagnose",
+    "experiment",
     "record",
     "step",
+    "tune",
 ]
 
 

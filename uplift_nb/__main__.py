@@ -4,6 +4,7 @@ import sys
 
 from uplift_nb._cli import run
 from uplift_nb._commands import command_parser
+from uplift_nb._core import targets
 from uplift_nb._core.errors import UpliftError
 
 REFUSED = 2
@@ -12,7 +13,9 @@ REFUSED = 2
 def main() -> int:
     try:
         options = command_parser().parse_args()
-        return run.demo() if options.command == "demo" else run.run(options.script, options.json)
+        if options.command == "demo":
+            return run.demo()
+        return run.run(options.script, options.json, targets.parse(options.target))
     except UpliftError as error:
         print(f"uplift-nb: {error}", file=sys.stderr)
         return REFUSED

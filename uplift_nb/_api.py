@@ -1,14 +1,20 @@
 """The public functions."""
 
+import sys
 from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
 from numbers import Integral
 from time import perf_counter
 from types import TracebackType
+from typing import Any
 
-from uplift_nb import _process
+from uplift_nb import _experimenting, _process
+from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.recording import Recording
 from uplift_nb._core.report import Report
+from uplift_nb._core.source import names_in
+from uplift_nb._core.targets import Aim, Targets
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._recorder.loop import LoopTracker
 
@@ -16,8 +22,8 @@ from uplift_nb._recorder.loop import LoopTracker
 class Recorder:
     """Records the training that happens inside its `with` block. `record()` makes one."""
 
-    def __init__(self) -> None:
-        self._runs = _process.Runs()
+    def __init__(self, _targets: Targets | None = None) -> None:
+        self._runs = _process.Runs(aim=Aim(_targets))
         self._hooks: ExitStack | None = None
 
     def __enter__(self) -> "Recorder":
@@ -40,7 +46,7 @@ class Recorder:
 
     def snapshot(self) -> Recording:
         """All that has been recorded so far. It can be taken at any time, from any thread."""
-        return Recording(self._runs.snapshot())
+        return self._runs.recording()
 
     def __repr__(self) -> str:
         state = "recording" if self._hooks else "not recording"
@@ -67,14 +73,16 @@ class _Step:
             _process.hub.faults.guard("step timing", loop.mark_ended, perf_counter(), bool(kind))
 
 
-def record() -> Recorder:
+def record(*, targets: Targets | None = None) -> Recorder:
     """Returns a context manager that records all training inside it.
 
     with record() as recorder:
         model.fit(dataset)
     recording = recorder.snapshot()
+
+    Its live panel and its reports show whether `targets` are met.
     """
-    return Recorder()
+    return Recorder(_checked(targets))
 
 
 def step(*, examples: int | None = None) -> AbstractContextManager[None]:
@@ -95,14 +103,46 @@ def current() -> Recording:
             "No training has been recorded yet. Train after `%load_ext uplift_nb`, or inside "
             "`with uplift_nb.record():`."
         )
-    return Recording(_process.latest.snapshot())
+    return _process.latest.recording()
 
 
-def diagnose(recording: Recording | None = None) -> Report:
-    """Names what slows the training down. `recording` defaults to `current()`."""
+def diagnose(recording: Recording | None = None, *, targets: Targets | None = None) -> Report:
+    """Names what slows the training down. `recording` defaults to `current()`.
+
+    `targets` default to those that it was recorded with.
+    """
+    _checked(targets)
     if recording is None:
         recording = current()
     if not isinstance(recording, Recording):
         hint = " Pass `recorder.snapshot()`." if isinstance(recording, Recorder) else ""
         raise UpliftError(f"diagnose() takes a Recording, not {type(recording).__name__}.{hint}")
-    return judge(recording._runs)
+    return judge(
+        recording._runs, replace(recording._aim, targets=targets or recording._aim.targets)
+    )
+
+
+def experiment(
+    name: str, model: Any = None, dataset: Any = None, *, values: Any = None, budget_s: float = 60
+) -> Comparison:
+    """Changes one thing at a time, and measures what that does to the speed of training.
+
+    `model` is a compiled Keras model, or a function that is called as `step(batch)`. It and
+    `dataset` default to those of the latest run, and are left as they were. `values` are the
+    settings to try; for "variants", a mapping from names to datasets.
+    """
+    return _experimenting.experiment(name, model, dataset, values, budget_s)
+
+
+def tune(model: Any = None, dataset: Any = None, *, budget_s: float = 60) -> Tuning:
+    """Searches for a faster tf.data pipeline that gives the same elements.
+
+    The arguments are those of `experiment`. The result's code is in the caller's own names.
+    """
+    return _experimenting.tune(model, dataset, budget_s, names_in(sys._getframe(1)))
+
+
+def _checked(targets: Targets | None) -> Targets | None:
+    if targets is not None and not isinstance(targets, Targets):
+        raise UpliftError(f"targets must be an uplift_nb.Targets, not {type(targets).__name__}.")
+    return targets

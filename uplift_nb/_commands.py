@@ -1,9 +1,11 @@
 """The words that `%uplift` and `uplift-nb` understand."""
 
 import argparse
+from contextlib import suppress
 from typing import NoReturn
 
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.outcome import EXPERIMENTS
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,10 +26,33 @@ def magic_parser() -> argparse.ArgumentParser:
     commands = {
         "show": "show the measurements of the latest cell that trained",
         "report": "show the verdict on the latest cell that trained",
+        "experiment": "change one thing about the latest run, and measure what that does",
+        "tune": "search for a faster input pipeline for the latest run",
         "on": "watch every cell from here on",
         "off": "stop watching, and remove every hook",
     }
-    return _parser("%uplift", commands)[0]
+    parser, parsers = _parser("%uplift", commands)
+    experiment = parsers["experiment"]
+    experiment.add_argument("name", metavar="NAME", help=", ".join(EXPERIMENTS))
+    experiment.add_argument("--values", nargs="+", type=_value, help="the settings to try")
+    for name in ("experiment", "tune"):
+        parsers[name].add_argument(
+            "--budget", type=float, default=60, metavar="SECONDS", help="60 unless given"
+        )
+    for name in ("report", "on"):
+        _add_target(parsers[name])
+    return parser
+
+
+def _value(word: str) -> object:
+    with suppress(ValueError):
+        return int(word)
+    return {"true": True, "false": False}.get(word.lower(), word)
+
+
+def _add_target(parser: _Parser) -> None:
+    text = "such as median_s=0.05; give it once for each target"
+    parser.add_argument("--target", action="append", default=[], metavar="NAME=VALUE", help=text)
 
 
 def command_parser() -> argparse.ArgumentParser:
@@ -40,6 +65,7 @@ def command_parser() -> argparse.ArgumentParser:
     )
     run = commands["run"]
     run.add_argument("--json", metavar="FILE", help="also write the report to FILE, as JSON")
+    _add_target(run)
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
-    run.usage = "uplift-nb run [-h] [--json FILE] SCRIPT [ARGS...]"
+    run.usage = "uplift-nb run [-h] [--json FILE] [--target NAME=VALUE] SCRIPT [ARGS...]"
     return parser

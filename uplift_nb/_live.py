@@ -62,7 +62,7 @@ class LiveView:
         log = self._runs.logs[-1]
         if log is not self._finished:
             self._finished = None if log.open else log
-            page = judge([self._runs.live()])._page()
+            page = judge([self._runs.live()], self._runs.live_aim())._page()
             if page.tone == "unknown" and log.open and log.calls <= 2 * FEWEST_STEPS:
                 page = replace(page, headline=replace(page.headline, title="Measuring…"))
             self._paint(page)

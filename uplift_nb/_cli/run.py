@@ -13,11 +13,14 @@ from uplift_nb._cli import script
 from uplift_nb._cli.status import open_status
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.report import Report
+from uplift_nb._core.targets import Aim, Targets
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._live import LiveView
 
+TARGET_MISSED = 3
 
-def run(command: list[str], json_file: str | None) -> int:
+
+def run(command: list[str], json_file: str | None, targets: Targets | None = None) -> int:
     command = command[command[:1] == ["--"] :]
     if not command:
         raise UpliftError("name the script to run: uplift-nb run [--json FILE] SCRIPT [ARGS...]")
@@ -27,7 +30,7 @@ def run(command: list[str], json_file: str | None) -> int:
 
     with ExitStack() as stack:
         stack.enter_context(_process.hooks())
-        runs = _watched(stack)
+        runs = _watched(stack, Aim(targets))
         error = script.execute(command[0], text, command[1:])
         if os.getpid() != process:  # a child that the script forked has no report to give
             stack.pop_all()
@@ -35,7 +38,8 @@ def run(command: list[str], json_file: str | None) -> int:
         runs.stop(None if isinstance(error, SystemExit) else error)
     status = script.exit_status(error)
 
-    report = _process.hub.faults.guard("the verdict", lambda: judge(runs.snapshot()))
+    aim = Aim(targets, runs.aim.baseline_per_s) if targets else runs.aim
+    report = _process.hub.faults.guard("the verdict", lambda: judge(runs.snapshot(), aim))
     if report is None:
         return status
     try:
@@ -45,7 +49,8 @@ def run(command: list[str], json_file: str | None) -> int:
         print(f"uplift-nb: cannot write {target}: {failure.strerror}", file=sys.stderr)
         status = status or 2
     _process.hub.faults.guard("printing the report", _print, report, stdout)
-    return status
+    is_missed = targets and any(check.status == "missed" for check in report._checks)
+    return status or (TARGET_MISSED if is_missed else 0)
 
 
 def demo() -> int:
@@ -54,7 +59,7 @@ def demo() -> int:
     return run([str(Path(__file__).parent.with_name("_demo.py"))], None)
 
 
-def _watched(stack: ExitStack) -> _process.Runs:
+def _watched(stack: ExitStack, aim: Aim) -> _process.Runs:
     """Starts to record. In a terminal, a status line appears with the first run."""
     status = open_status(sys.stderr)
 
@@ -63,7 +68,7 @@ def _watched(stack: ExitStack) -> _process.Runs:
             stack.callback(_process.hub.faults.guard, "closing the status line", status.close)
             stack.callback(LiveView(runs, status.show).stop)
 
-    runs = _process.Runs(run_began)
+    runs = _process.Runs(run_began, aim)
     runs.start()
     return runs
 

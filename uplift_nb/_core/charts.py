@@ -1,6 +1,7 @@
 """The four charts of a run."""
 
 import re
+from dataclasses import replace
 from math import nan
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from uplift_nb._core.compiles import seconds_compiling
 from uplift_nb._core.measurements import Device, Floats, Run
 from uplift_nb._core.summary import fused_label, leads
+from uplift_nb._core.targets import Targets
 from uplift_nb._render import view
 from uplift_nb._render.view import Bar, BarChart, Plot, Series
 
@@ -20,9 +22,28 @@ _GPU_COLOURS = (view.GREEN, view.SKY, view.PINK, view.ORANGE)
 _NOTHING = np.empty(0)
 
 
-def charts(run: Run, culprit: int | None) -> tuple[Plot, Plot, BarChart, Plot]:
+def charts(
+    run: Run, culprit: int | None, targets: Targets | None
+) -> tuple[Plot, Plot, BarChart, Plot]:
     """`culprit` is the index of the stage to highlight."""
-    return _utilization(run), _step_time(run), _stage_latency(run, culprit), _memory(run)
+    use, step_time = _utilization(run), _step_time(run)
+    if targets:
+        if run.devices_of("gpu"):
+            use = _with_levels(use, 100, ("target", targets.utilization, view.VERMILLION))
+        median, tail = ("median target", targets.median_s), ("p95 target", targets.p95_s)
+        step_time = _with_levels(step_time, 1e3, (*median, view.GREEN), (*tail, view.GREY))
+    return use, step_time, _stage_latency(run, culprit), _memory(run)
+
+
+def _with_levels(plot: Plot, scale: float, *wanted: tuple[str, float | None, str]) -> Plot:
+    """A target far above the data would flatten it, and is left to the list of targets."""
+    levels = tuple(
+        Bar(label, value * scale, colour)
+        for label, value, colour in wanted
+        if value is not None and plot.series and value * scale <= 3 * plot.y_max
+    )
+    top = max([plot.y_max, *(1.05 * level.value for level in levels)])
+    return replace(plot, levels=levels, y_max=top)
 
 
 def step_parts(run: Run) -> list[Series]:

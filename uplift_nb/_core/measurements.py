@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from uplift_nb._core.outcome import Trial
 from uplift_nb._core.source import Source
 
 Floats = NDArray[np.float64]
@@ -173,6 +174,7 @@ class Run:
     wait_is_lower_bound: bool = False
     ended_by: str | None = None  # the exception that stopped it
     unavailable: Mapping[str, str] = field(default_factory=dict)
+    trials: tuple[Trial, ...] = ()
 
     def devices_of(self, kind: str) -> list[Device]:
         return [device for device in self.devices if device.kind == kind]

@@ -7,6 +7,7 @@ import numpy as np
 from uplift_nb._core.charts import charts, step_parts
 from uplift_nb._core.measurements import Run, Stage
 from uplift_nb._core.summary import Summary, leads, ratio, stage_shares, summarise
+from uplift_nb._core.targets import Targets
 from uplift_nb._render import units
 from uplift_nb._render.view import Bar, Measurements, Table
 
@@ -14,7 +15,9 @@ _SUBJECTS = {"gpu": "GPU", "input_wait": "Input wait", "stages": "Stage timings"
 _HEADER = ("Stage", "Per element", "Share", "Threads", "Buffer", "Code")
 
 
-def overview(run: Run, culprit: int | None = None, notes: Sequence[str] = ()) -> Measurements:
+def overview(
+    run: Run, culprit: int | None = None, notes: Sequence[str] = (), targets: Targets | None = None
+) -> Measurements:
     summary = summarise(run.steps)
     split = tuple(
         Bar(part.label, ratio(np.nansum(part.values), summary.total_s), part.colour)
@@ -23,7 +26,7 @@ def overview(run: Run, culprit: int | None = None, notes: Sequence[str] = ()) ->
     return Measurements(
         split=split if summary.total_s > 0 and len(split) > 1 else (),
         figures=tuple(_figures(run, summary)),
-        charts=charts(run, culprit),
+        charts=charts(run, culprit, targets),
         stages=_stage_table(run.stages) if run.stages else None,
         notes=(*notes, *_notes(run)),
     )

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.overview import overview
+from uplift_nb._core.targets import Aim
 from uplift_nb._render import html, text, units
 from uplift_nb._render.view import Card, Measurements, Page
 
@@ -19,8 +20,9 @@ class Recording:
     column numbers them. Times are seconds since recording began; NaN means "could not be read".
     """
 
-    def __init__(self, _runs: Iterable[Run] = ()) -> None:
+    def __init__(self, _runs: Iterable[Run] = (), _aim: Aim | None = None) -> None:
         self._runs = tuple(_runs)
+        self._aim = _aim or Aim()
 
     @property
     def steps(self) -> "pd.DataFrame":

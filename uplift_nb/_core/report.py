@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from uplift_nb._core.measurements import Run, Steps
 from uplift_nb._core.overview import missing, overview
 from uplift_nb._core.summary import summarise
+from uplift_nb._core.targets import Aim, check
 from uplift_nb._render import html, text, units
 from uplift_nb._render.view import Card, Measurements, Page, Tone
 
@@ -47,13 +48,20 @@ class Finding:
     line: int | None = None
     worker: int | None = None
     estimated_speedup: float | None = None
+    outcome: Literal["confirmed", "refuted"] | None = None
     _stage_index: int | None = field(default=None, compare=False)
+    _proof: str = field(default="", compare=False)
 
     def _card(self) -> Card:
         title = _TITLES[self.cause] if self.severity == "problem" else "Advice"
         if self.estimated_speedup and self.estimated_speedup >= 1.05:
             title += f": up to {units.factor(self.estimated_speedup)} faster once fixed"
-        return Card(title, self.summary, self.fix, self.evidence)
+        if self.outcome == "refuted":
+            return Card("Refuted by experiment", self.summary, "", self.evidence, self._proof)
+        proof = self._proof
+        if self.experiment and not proof:
+            proof = f"To test this, run the `{self.experiment}` experiment."
+        return Card(title, self.summary, self.fix, self.evidence, proof)
 
     def __repr__(self) -> str:
         return text.card(self._card())
@@ -75,12 +83,15 @@ class Report:
         _findings: Sequence[Finding],
         _runs: Sequence[Run],
         _shown: Run | None,
+        _aim: Aim,
     ) -> None:
         self._cause = _cause
         self._summary = _summary
         self._findings = tuple(_findings)
         self._runs = tuple(_runs)
         self._shown = _shown  # the run that the verdict is about
+        self._targets = _aim.targets
+        self._checks = tuple(check(_aim, self._runs))
 
     @property
     def cause(self) -> str:
@@ -102,7 +113,7 @@ class Report:
             "summary": self._summary,
             "findings": [
                 {key: getattr(finding, key) for key in _FINDING_KEYS}
-                | {"evidence": list(finding.evidence)}
+                | {"evidence": list(filter(None, [*finding.evidence, finding._proof]))}
                 for finding in self._findings
             ],
             "steps": steps,
@@ -111,6 +122,7 @@ class Report:
             "validation_s": sum(run.validation_s for run in self._runs),
             "closing_s": sum(float(run.steps.closing_s.sum()) for run in self._runs),
             "unavailable": self._unavailable(),
+            "targets": [asdict(item) for item in self._checks],
         }
 
     def to_frame(self) -> "pd.DataFrame":
@@ -128,11 +140,12 @@ class Report:
         if not self._findings or self._findings[0].severity != "problem":
             tone = "healthy" if self._cause == "compute" else "unknown"
             cards.insert(0, Card(_TITLES[self._cause], self._summary))
+        goals = tuple(item.goal() for item in self._checks)
         if self._shown is None:
-            return Page(tone, cards[0], (), Measurements())
+            return Page(tone, cards[0], (), Measurements(goals=goals))
         culprit = self._findings[0]._stage_index if tone == "problem" else None
-        measured = overview(self._shown, culprit, self._notes(self._shown))
-        return Page(tone, cards[0], tuple(cards[1:]), measured)
+        measured = overview(self._shown, culprit, self._notes(self._shown), self._targets)
+        return Page(tone, cards[0], tuple(cards[1:]), replace(measured, goals=goals))
 
     def _notes(self, shown: Run) -> list[str]:
         if len(self._runs) == 1:

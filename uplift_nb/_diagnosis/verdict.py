@@ -7,9 +7,11 @@ from math import inf
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.report import Finding, Report
 from uplift_nb._core.summary import mean_utilization
+from uplift_nb._core.targets import Aim
 from uplift_nb._diagnosis import eager, host, input_wait, memory, retracing, small_batch
 from uplift_nb._diagnosis.evidence import Evidence
 from uplift_nb._diagnosis.pooling import pooled
+from uplift_nb._diagnosis.trials import tested
 from uplift_nb._render import units
 
 FEWEST_STEPS = 10
@@ -36,9 +38,10 @@ _NO_TRAINING = (
 )
 
 
-def judge(runs: Sequence[Run]) -> Report:
+def judge(runs: Sequence[Run], aim: Aim | None = None) -> Report:
+    aim = aim or Aim()
     if not runs:
-        return Report("unknown", _NO_TRAINING, [], [], None)
+        return Report("unknown", _NO_TRAINING, [], [], None, aim)
     runs = pooled(runs, lambda run: int((~run.steps.warmup).sum()) < FEWEST_STEPS)
     longest = sorted(map(Evidence, runs), key=lambda e: -e.steps.duration_s.sum())[:MOST_RUNS]
     shortest_s = SHORTEST_RUN_SHARE * longest[0].summary.total_s
@@ -58,17 +61,17 @@ def judge(runs: Sequence[Run]) -> Report:
         distinct.setdefault((finding.id, finding.stage, finding.function, finding.line), finding)
     findings = list(distinct.values())
     if findings and findings[0].severity == "problem":
-        return Report(findings[0].cause, findings[0].summary, findings, runs, found[0][1].run)
-    doubt = _too_short(longest[0]) or _unseen(longest[0])
+        return Report(findings[0].cause, findings[0].summary, findings, runs, found[0][1].run, aim)
+    doubt = _too_short(longest[0]) or _unseen(longest[0]) or _refuted(findings)
     summary = doubt or _healthy(longest[0], findings)
-    return Report("unknown" if doubt else "compute", summary, findings, runs, longest[0].run)
+    return Report("unknown" if doubt else "compute", summary, findings, runs, longest[0].run, aim)
 
 
 def _findings(evidence: Evidence) -> list[Finding]:
     if _too_short(evidence):
         enough = evidence.summary.count >= FEWEST_LONG_STEPS
         return list(retracing.findings(evidence)) if enough else []
-    findings = [finding for rule in _RULES for finding in rule(evidence)]
+    findings = [tested(f, evidence.run.trials) for rule in _RULES for f in rule(evidence)]
     problems = [finding for finding in findings if finding.severity == "problem"]
     return [f for f in findings if not any(_explains(cause, f, evidence) for cause in problems)]
 
@@ -128,6 +131,12 @@ def _unseen(evidence: Evidence) -> str | None:
     # A loop that loads its batches unseen does so between steps, in what counts as host time.
     if "input_wait" in run.unavailable and not summary.compute_fraction >= 0.8:
         return f"The input wait could not be measured: {run.unavailable['input_wait']}."
+    return None
+
+
+def _refuted(findings: list[Finding]) -> str | None:
+    if any(finding.outcome == "refuted" for finding in findings):
+        return "An experiment refuted what the measurements pointed to, and nothing else was found."
     return None
 
 

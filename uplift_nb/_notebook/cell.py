@@ -8,6 +8,7 @@ from typing import Any
 from IPython.display import DisplayHandle, display
 
 from uplift_nb import _process
+from uplift_nb._core.targets import Aim
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._live import LiveView
 from uplift_nb._tf.patching import Function, Patches
@@ -18,15 +19,18 @@ def bundle(result: Any) -> dict[str, str]:
 
 
 class CellWatcher:
-    def __init__(self, shell: Any) -> None:
+    def __init__(self, shell: Any, aim: Aim) -> None:
         self._shell = shell
         self._thread = threading.get_ident()
-        self._runs = _process.Runs(self._run_began)
+        self._runs = _process.Runs(self._run_began, aim)
         self._view: LiveView | None = None
         self._output: DisplayHandle | None = None
         self._cleared = False
         self._cleanup = ExitStack()
         self._runs.start()
+
+    def aim_at(self, aim: Aim) -> None:
+        self._runs.aim = aim
 
     def finish(self, error: BaseException | None) -> None:
         with self._cleanup:
@@ -77,4 +81,4 @@ class CellWatcher:
             display(verdict, raw=True)
 
     def _verdict(self) -> dict[str, str]:
-        return bundle(judge(self._runs.snapshot()))
+        return bundle(judge(self._runs.snapshot(), self._runs.aim))

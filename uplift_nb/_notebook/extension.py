@@ -1,5 +1,6 @@
 """Watches every cell while it is on, and provides `%uplift`."""
 
+import argparse
 import functools
 import shlex
 from contextlib import ExitStack
@@ -8,10 +9,12 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.display import display
 
-from uplift_nb import _api, _process
+from uplift_nb import _api, _experimenting, _process
 from uplift_nb._commands import magic_parser
-from uplift_nb._core import source
+from uplift_nb._core import source, targets
+from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.targets import Aim
 from uplift_nb._notebook.cell import CellWatcher, bundle
 from uplift_nb._notebook.cell_numbers import cell_number
 
@@ -39,22 +42,43 @@ class _Extension:
         self._shell = shell
         self._on: ExitStack | None = None
         self._cell: CellWatcher | None = None
+        self._aim = Aim()
         self._depth = 0  # `%%capture` and `%run` of a notebook run cells inside a cell
 
-    def uplift(self, line: str) -> None:
-        """Shows what uplift_nb found, or turns it on or off. See `%uplift --help`."""
+    def uplift(self, line: str) -> Comparison | Tuning | None:
+        """Shows what uplift_nb found, tests it, or turns it on or off. See `%uplift --help`."""
         try:
-            options = magic_parser().parse_args(shlex.split(line, comments=True))
-            if options.command in ("on", "off"):
-                (self.turn_on if options.command == "on" else self.turn_off)()
-                print(f"uplift_nb is {options.command}.")
-            else:
-                result = _api.current() if options.command == "show" else _api.diagnose()
-                display(bundle(result), raw=True)
-        except (UpliftError, ValueError) as error:
+            words = shlex.split(line, comments=True)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        try:
+            return self._do(magic_parser().parse_args(words))
+        except UpliftError as error:
             raise UsageError(str(error)) from None
         except SystemExit:
-            pass  # argparse has printed the help
+            return None  # argparse has printed the help
+
+    def _do(self, options: argparse.Namespace) -> Comparison | Tuning | None:
+        """An experiment's result is returned, so that it can be assigned."""
+        if options.command == "experiment":
+            return _api.experiment(options.name, values=options.values, budget_s=options.budget)
+        if options.command == "tune":
+            return _experimenting.tune(None, None, options.budget, self._shell.user_ns)
+        if options.command == "on":
+            wanted = targets.parse(options.target)
+            self._aim = Aim(wanted, _process.latest_rate()) if wanted else Aim()
+            self.turn_on()
+            if self._cell:
+                self._cell.aim_at(self._aim if wanted else Aim(None, _process.latest_rate()))
+            print(f"uplift_nb is on, with {wanted}." if wanted else "uplift_nb is on.")
+        elif options.command == "off":
+            self.turn_off()
+            print("uplift_nb is off.")
+        elif options.command == "show":
+            display(bundle(_api.current()), raw=True)
+        else:
+            display(bundle(_api.diagnose(targets=targets.parse(options.target))), raw=True)
+        return None
 
     def turn_on(self) -> None:
         if self._on is not None:
@@ -71,10 +95,11 @@ class _Extension:
         on, self._on = self._on, None
         with on or ExitStack():
             self._finish(None)
+        _process.hub.subject = None
 
     def _began(self, info: Any) -> None:
         self._depth += 1
-        self._cell = self._cell or CellWatcher(self._shell)
+        self._cell = self._cell or CellWatcher(self._shell, self._aim)
 
     def _ended(self, result: Any) -> None:
         self._depth = max(self._depth - 1, 0)

@@ -55,6 +55,7 @@ def assemble(log: RunLog, origin: float, last: int | None = None) -> Run:
         validation_steps=log.validation_steps,
         validation_s=float(np.diff(validations).sum()),
         ended_by=log.ended_by,
+        trials=tuple(log.trials),
         unavailable={**(log.pipelines.unavailable if log.pipelines else {}), **log.unavailable},
     )
     return _with_steps(run, log, first_row, rows, origin, last) if len(rows.start) else run

@@ -2,10 +2,12 @@
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, Protocol
 
+from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Stage
 from uplift_nb._recorder.completion import AsyncDevice
 from uplift_nb._recorder.devices import Sampler
@@ -26,7 +28,7 @@ STACK_INTERVAL_S = 0.1
 class Watch:
     """What the hooks know about one thread."""
 
-    __slots__ = ("busy", "feed", "graph", "loop", "optional", "trace_s", "tracker")
+    __slots__ = ("batch", "busy", "feed", "graph", "loop", "optional", "trace_s", "tracker")
 
     def __init__(self, hub: "Hub") -> None:
         self.busy = False  # inside a hooked call, so the calls that it makes are not events
@@ -34,6 +36,7 @@ class Watch:
         self.tracker: Tracker = self.loop
         # What one hook leaves for another about the call in progress.
         self.optional: Any = None
+        self.batch: Any = None  # a loop's latest, to tell whether its step is called on it
         self.feed: Any = None
         self.graph: Any = None
         self.trace_s: float | None = None  # None outside a graph call, and while tracing
@@ -53,6 +56,7 @@ class Hub:
         self.recorders: list[Listener] = []
         self.watches: dict[int, Watch] = {}
         self.heartbeat: Callable[[], None] | None = None  # called on the training thread each step
+        self.subject: Any = None  # what the latest run trained, for experiments
         # Set by the framework's hooks once it is imported.
         self.new_pipelines: Callable[[Stage | None], Pipelines | None] = lambda stand_in: None
         self.find_async_device: Callable[[], AsyncDevice | None] = lambda: None
@@ -71,6 +75,7 @@ class Hub:
         """A custom loop gives no sign that it is over, so it ends with its recorder."""
         last = self.recorders == [recorder]
         for watch in list(self.watches.values()) if last else [self.watch()]:
+            watch.batch = None
             try:
                 watch.loop.close(error)
             except Exception as fault:
@@ -83,10 +88,28 @@ class Hub:
         self.watches.clear()
         self.faults.off.clear()
 
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Nothing that this thread does meanwhile is recorded."""
+        watch = self.watch()
+        if watch.tracker is watch.loop and not watch.busy:
+            watch.loop.close()
+        if self._tickers or watch.busy:
+            raise UpliftError(
+                "Training or another experiment is going on. An experiment borrows the model, so "
+                "run it when that has ended."
+            )
+        watch.busy = True
+        try:
+            yield
+        finally:
+            watch.busy = False
+
     def async_device(self) -> AsyncDevice | None:
         return self.faults.guard("device timing", self.find_async_device)
 
     def open_run(self, log: RunLog, tracker: Tracker) -> None:
+        self.subject = None
         log.pipelines = self.faults.guard("stage timing", self.new_pipelines, log.loader)
         tickers = self._tickers[log] = []
         for recorder in self.recorders:

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from uplift_nb._core.measurements import Compile, Eager, Floats, Stage, Work
+from uplift_nb._core.outcome import Trial
 from uplift_nb._core.source import Source, Stack
 from uplift_nb._recorder.devices import DeviceLog
 from uplift_nb._recorder.interference import PromptSteps
@@ -104,6 +105,7 @@ class RunLog:
         self.owners: list[tuple[ChargeKind, Source]] = []
         self._owner_numbers: dict[Hashable, int] = {}
 
+        self.trials: list[Trial] = []
         self.compiles: list[Compile] = []
         self.work: list[Callable[[float], Work | None]] = []  # for each call of the first step
         self.eager: Eager | None = None

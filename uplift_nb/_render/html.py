@@ -11,21 +11,25 @@ from itertools import groupby
 
 from uplift_nb._render import svg, units
 from uplift_nb._render.view import (
+    BLUE,
     GREEN,
     GREY,
     VERMILLION,
     Bar,
     BarChart,
     Card,
+    Goal,
     Measurements,
     Page,
     Plot,
+    Result,
     Table,
 )
 
 MAX_WIDTH_PX = 900
 
-_TONES = {"problem": VERMILLION, "healthy": GREEN, "unknown": GREY}
+_TONES = {"problem": VERMILLION, "healthy": GREEN, "unknown": GREY, "gain": BLUE}
+_GOALS = {"met": (GREEN, "&#10004;"), "missed": (VERMILLION, "&#10008;"), "unknown": (GREY, "?")}
 _SHADE = "background-color:rgba(128,128,128,0.14)"
 _CODE = f"{_SHADE};color:inherit;font-size:0.95em"
 _SMALL = "font-size:12px;line-height:1.5"
@@ -36,11 +40,28 @@ def page(view: Page) -> str:
     parts = [
         card(view.headline, _TONES[view.tone]),
         figures(measured),
-        f"<div>{''.join(map(_image, measured.charts))}</div>",
+        f"<div>{''.join(map(_half_wide, measured.charts))}</div>",
         *(card(other, GREY, size_px=14) for other in view.others),
         details(measured),
     ]
     return _root("".join(parts))
+
+
+def result(view: Result) -> str:
+    notes = "".join(f"<li>{_prose(note)}</li>" for note in view.notes)
+    parts = [
+        card(view.headline, _TONES[view.tone]),
+        _block(view.code.rstrip()) if view.code else "",
+        _image(svg.intervals(view.chart), view.chart.title, f"width:100%;max-width:{svg.WIDE}px"),
+        _table(view.table),
+        f'<ul style="margin:4px 0;padding-left:18px;{_SMALL}">{notes}</ul>',
+    ]
+    return _root("".join(parts))
+
+
+def progress(done: float, label: str) -> str:
+    bar = f'<div style="height:8px;width:{done:.0%};background-color:{BLUE}"></div>'
+    return _root(f'<div style="{_SHADE}">{bar}</div><div style="{_SMALL}">{escape(label)}</div>')
 
 
 def finding(view: Card) -> str:
@@ -62,6 +83,8 @@ def card(
         f'<div style="font-size:{size_px}px;font-weight:bold">{_prose(view.title)}</div>',
         f"<div>{_prose(view.summary)}</div>",
     ]
+    if view.proof:
+        parts.append(f'<div style="margin-top:6px">{_prose(view.proof)}</div>')
     if view.fix:
         parts.append(f'<div style="margin-top:6px"><b>Fix:</b> {_prose(view.fix)}</div>')
     if view.evidence:
@@ -73,7 +96,8 @@ def card(
 
 def figures(view: Measurements) -> str:
     line = " &middot; ".join(escape(figure).replace(" ", "&nbsp;") for figure in view.figures)
-    return f'{_split(view.split)}<div style="{_SMALL};margin-bottom:4px">{line}</div>'
+    line = f'<div style="{_SMALL};margin-bottom:4px">{line}</div>'
+    return _split(view.split) + line + _goals(view.goals)
 
 
 def details(view: Measurements) -> str:
@@ -86,6 +110,8 @@ def caption(chart: Plot | BarChart) -> str:
     """A live chart's title and legend."""
     series = chart.series if isinstance(chart, Plot) else ()
     keys = "".join(f" &nbsp;{_key(line.colour, line.label)}" for line in series)
+    for level in chart.levels if isinstance(chart, Plot) else ():
+        keys += f" &nbsp;{_key(level.colour, level.label, '<b>- -</b>')}"
     note = f"<div>{escape(chart.note)}</div>" if chart.note else ""
     return f'<div style="{_SMALL}"><b>{escape(chart.title)}</b>{keys}{note}</div>'
 
@@ -100,17 +126,29 @@ def _prose(text: str) -> str:
     blocks = []
     for is_code, lines in groupby(text.split("\n"), lambda line: line.startswith("    ")):
         if is_code:
-            code = escape("\n".join(line[4:] for line in lines))
-            style = f"{_CODE};margin:4px 0;padding:4px 8px;white-space:pre-wrap"
-            blocks.append(f'<pre style="{style}">{code}</pre>')
+            blocks.append(_block("\n".join(line[4:] for line in lines)))
         else:
             inline = rf'<code style="{_CODE};padding:0 3px">\1</code>'
             blocks.append(re.sub("`([^`]+)`", inline, "<br>".join(map(escape, lines))))
     return "".join(blocks)
 
 
-def _key(colour: str, label: str) -> str:
-    swatch = f'<span style="color:{colour}">&#9632;</span>'
+def _block(code: str) -> str:
+    style = f"{_CODE};margin:4px 0;padding:4px 8px;white-space:pre-wrap"
+    return f'<pre style="{style}">{escape(code)}</pre>'
+
+
+def _goals(goals: tuple[Goal, ...]) -> str:
+    rows = []
+    for goal in goals:
+        colour, sign = _GOALS[goal.status]
+        mark = f'<span style="color:{colour}">{sign}</span> <b>Target {goal.status}:</b>'
+        rows.append(f"<div>{mark} {escape(goal.text)}</div>")
+    return f'<div style="{_SMALL};margin-bottom:4px">{"".join(rows)}</div>' if rows else ""
+
+
+def _key(colour: str, label: str, symbol: str = "&#9632;") -> str:
+    swatch = f'<span style="color:{colour}">{symbol}</span>'
     return f'<span style="white-space:nowrap">{swatch} {escape(label)}</span>'
 
 
@@ -129,11 +167,13 @@ def _split(parts: tuple[Bar, ...]) -> str:
     )
 
 
-def _image(chart: Plot | BarChart) -> str:
-    data = base64.b64encode(svg.chart(chart).encode()).decode()
-    style = "width:49%;margin:2px 1% 2px 0;vertical-align:top"
-    source = f"data:image/svg+xml;base64,{data}"
-    return f'<img alt="{escape(chart.title)}" style="{style}" src="{source}">'
+def _half_wide(chart: Plot | BarChart) -> str:
+    return _image(svg.chart(chart), chart.title, "width:49%;margin:2px 1% 2px 0;vertical-align:top")
+
+
+def _image(drawing: str, title: str, style: str) -> str:
+    source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}"
+    return f'<img alt="{escape(title)}" style="{style}" src="{source}">'
 
 
 def _table(table: Table) -> str:

@@ -8,9 +8,10 @@ import numpy as np
 
 from uplift_nb._render import units
 from uplift_nb._render.text import printable
-from uplift_nb._render.view import BarChart, Plot
+from uplift_nb._render.view import BarChart, IntervalChart, Plot
 
 WIDTH, HEIGHT = 400, 190
+WIDE = 640
 _TOP, _RIGHT, _BOTTOM = 44, WIDTH - 18, HEIGHT - 36
 _CHARACTER_PX = 6.6
 _STYLE = (
@@ -25,10 +26,55 @@ def chart(view: Plot | BarChart) -> str:
         body = _plot(view) if view.series else _note(view.note)
     else:
         body = _bars(view) if view.bars else _note(view.note)
+    return _drawing(view.title, body, WIDTH, HEIGHT)
+
+
+def intervals(view: IntervalChart) -> str:
+    """On a logarithmic axis, where twice as fast is as far from 1 as half as fast."""
+    labels = [textwrap.shorten(row.label, 40, placeholder="…") for row in view.intervals]
+    left, right = 20 + _CHARACTER_PX * max(map(len, labels)), WIDE - 140
+    bottom = 26 + 22 * len(labels)
+    values = [1.0, *(row.value for row in view.intervals if row.value > 0)]
+    # An interval from very few rounds would squeeze all the others, so it may be cut off.
+    ends = [end for row in view.intervals for end in (row.low, row.high) if end > 0]
+    low = max(min([*ends, *values, 0.9]), min(values) / 2) / 1.03
+    high = min(max([*ends, *values, 1.1]), max(values) * 2) * 1.03
+
+    def x_of(value: float) -> float:
+        share = math.log(min(max(value, low), high) / low) / math.log(high / low)
+        return left + (right - left) * share
+
+    parts = [f'<path stroke="#888" stroke-width="1.5" d="M{x_of(1):.1f} 24V{bottom}"/>']
+    for tick in _factor_ticks(low, high):
+        x = x_of(tick)
+        parts += [_grid(x, 24, x, bottom), _text(x, bottom + 14, f"{tick:g}x")]
+    for index, (label, row) in enumerate(zip(labels, view.intervals, strict=True)):
+        y = 37 + 22 * index
+        figure = f"{units.speedup(row.value)} " if row.value > 0 and index else ""
+        parts += [
+            _text(left - 12, y + 4, label, "end"),
+            _text(right + 12, y + 4, figure + row.remark, "start"),
+        ]
+        if row.low > 0:
+            start = x_of(row.low)
+            parts.append(_rect(start, y - 1.5, x_of(row.high) - start, 3, row.colour))
+        if row.value > 0:
+            parts.append(f'<circle cx="{x_of(row.value):.1f}" cy="{y}" r="5" fill="{row.colour}"/>')
+    return _drawing(view.title, parts, WIDE, bottom + 20)
+
+
+def _factor_ticks(low: float, high: float) -> list[float]:
+    if high / low < 4:
+        return [round(tick, 6) for tick in ticks(low, high, 6)]
+    steps = (1, 2, 5) if high / low < 200 else (1,)
+    return [t for power in range(-6, 7) for m in steps if low <= (t := m * 10.0**power) <= high]
+
+
+def _drawing(title: str, body: list[str], width: int, height: int) -> str:
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}">'
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}">'
         f'<style>{_STYLE}</style><rect class="back" width="100%" height="100%"/>'
-        f'<text class="title" x="4" y="15">{_safe(view.title)}</text>{"".join(body)}</svg>'
+        f'<text class="title" x="4" y="15">{_safe(title)}</text>{"".join(body)}</svg>'
     )
 
 
@@ -98,6 +144,14 @@ def _plot(view: Plot) -> list[str]:
             ]
         else:
             parts.append(_line(xs.tolist(), (_BOTTOM - heights).tolist(), series.colour))
+    for number, level in enumerate(view.levels):
+        y = _BOTTOM - level.value * y_scale
+        style = f'stroke="{level.colour}" stroke-width="2" stroke-dasharray="6 4"'
+        parts += [
+            f'<path {style} d="M{left} {y:.1f}H{_RIGHT}"/>',
+            f'<path {style} d="M{_RIGHT - 110 * (number + 1)} 11h16"/>',
+            _text(_RIGHT - 110 * (number + 1) + 20, 15, level.label, "start"),
+        ]
     return parts
 
 

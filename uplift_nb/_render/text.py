@@ -3,7 +3,7 @@
 import textwrap
 
 from uplift_nb._render import units
-from uplift_nb._render.view import Card, Measurements, Page, Table
+from uplift_nb._render.view import Card, Measurements, Page, Result, Table
 
 WIDTH = 100
 
@@ -18,8 +18,15 @@ def page(view: Page) -> str:
     return "\n\n".join(blocks)
 
 
+def result(view: Result) -> str:
+    notes = "\n".join(_wrapped(note, "- ") for note in view.notes)
+    blocks = [card(view.headline), view.code.rstrip(), _table(view.table), notes]
+    return printable("\n\n".join(filter(None, blocks)))
+
+
 def card(view: Card) -> str:
     lines = [view.title, _wrapped(view.summary, "  ")]
+    lines += [_wrapped(view.proof, "  ")] if view.proof else []
     lines += [_wrapped(f"Fix: {view.fix}", "  ")] if view.fix else []
     lines += [_wrapped(item, "  - ") for item in view.evidence]
     return printable("\n".join(lines))
@@ -33,6 +40,7 @@ def _measurements(view: Measurements) -> list[str]:
     figures = [split(view), "; ".join(view.figures)]
     blocks = [
         "\n".join(_wrapped(line, "") for line in figures if line),
+        "\n".join(_wrapped(f"Target {goal.status}: {goal.text}", "") for goal in view.goals),
         _table(view.stages) if view.stages else "",
         "\n".join(_wrapped(note, "") for note in view.notes),
     ]

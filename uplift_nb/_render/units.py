@@ -5,8 +5,8 @@ import math
 MISSING = "n/a"
 
 
-def _figure(value: float) -> str:
-    return f"{value:,.0f}" if abs(value) >= 9.95 else f"{value:.2g}"
+def _figure(value: float, digits: int = 2) -> str:
+    return f"{value:,.0f}" if abs(value) >= 9.95 else f"{value:.{digits}g}"
 
 
 def seconds(value: float) -> str:
@@ -23,12 +23,12 @@ def percent(fraction: float) -> str:
     return MISSING if math.isnan(fraction) else f"{fraction:.0%}"
 
 
-def size(byte_count: float) -> str:
+def size(byte_count: float, digits: int = 2) -> str:
     if math.isnan(byte_count):
         return MISSING
     for unit, scale in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if byte_count >= scale:
-            return f"{_figure(byte_count / scale)} {unit}"
+            return f"{_figure(byte_count / scale, digits)} {unit}"
     return f"{byte_count:.0f} B"
 
 
@@ -38,6 +38,13 @@ def number(value: float) -> str:
 
 def factor(value: float) -> str:
     return f"{value:,.0f}x" if value >= 9.95 else f"{value:.1f}x"
+
+
+def speedup(value: float) -> str:
+    """A measured factor, which near 1 needs a digit more than an estimated one."""
+    if math.isnan(value):
+        return MISSING
+    return f"{value:.2f}x" if value < 2 else factor(value)
 
 
 def count(amount: int, noun: str) -> str:

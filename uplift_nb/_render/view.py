@@ -18,7 +18,7 @@ GREEN = "#009e73"
 SKY = "#56b4e9"
 GREY = "#999999"
 
-Tone = Literal["problem", "healthy", "unknown"]
+Tone = Literal["problem", "healthy", "unknown", "gain"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,13 @@ class Series:
     label: str
     colour: str
     values: NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Bar:
+    label: str
+    value: float
+    colour: str
 
 
 @dataclass(frozen=True)
@@ -40,13 +47,7 @@ class Plot:
     y_max: float
     stacked: bool = False
     note: str = ""
-
-
-@dataclass(frozen=True)
-class Bar:
-    label: str
-    value: float
-    colour: str
+    levels: tuple[Bar, ...] = ()  # targets, drawn as dashed lines
 
 
 @dataclass(frozen=True)
@@ -55,6 +56,30 @@ class BarChart:
     x_label: str
     bars: tuple[Bar, ...]
     note: str = ""
+
+
+@dataclass(frozen=True)
+class Interval:
+    label: str
+    value: float
+    low: float
+    high: float
+    colour: str
+    remark: str
+
+
+@dataclass(frozen=True)
+class IntervalChart:
+    """Factors around 1."""
+
+    title: str
+    intervals: tuple[Interval, ...]
+
+
+@dataclass(frozen=True)
+class Goal:
+    text: str
+    status: Literal["met", "missed", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -71,6 +96,7 @@ class Card:
     summary: str
     fix: str = ""
     evidence: tuple[str, ...] = ()
+    proof: str = ""  # what an experiment found, or which one to run
 
 
 @dataclass(frozen=True)
@@ -80,6 +106,7 @@ class Measurements:
     charts: tuple[Plot | BarChart, ...] = ()
     stages: Table | None = None
     notes: tuple[str, ...] = ()
+    goals: tuple[Goal, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -88,3 +115,15 @@ class Page:
     headline: Card
     others: tuple[Card, ...]
     measurements: Measurements
+
+
+@dataclass(frozen=True)
+class Result:
+    """An experiment's page."""
+
+    tone: Tone
+    headline: Card
+    code: str
+    chart: IntervalChart
+    table: Table
+    notes: tuple[str, ...]

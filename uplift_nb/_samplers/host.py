@@ -12,6 +12,8 @@ from uplift_nb._core.summary import ratio
 from uplift_nb._recorder.devices import Reading
 
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUP_USED = ("memory.current", "memory.usage_in_bytes")
+_DROPPABLE = ("", "total_")  # how each version begins the names of its counters
 
 
 def memory_limit_bytes() -> float:
@@ -21,6 +23,19 @@ def memory_limit_bytes() -> float:
         with suppress(OSError, ValueError):  # absent, or "max"
             limits.append(int(Path(path).read_text()))
     return float(min(limits))
+
+
+def free_memory_bytes() -> float:
+    """What can still be allocated. A container's cached files can be dropped, so they are free."""
+    free = psutil.virtual_memory().available
+    for path, used_file, droppable in zip(_CGROUP_LIMITS, _CGROUP_USED, _DROPPABLE, strict=True):
+        with suppress(OSError, ValueError, KeyError):
+            limit = Path(path)
+            stat = dict(map(str.split, limit.with_name("memory.stat").read_text().splitlines()))
+            used = int(limit.with_name(used_file).read_text())
+            used -= sum(int(stat[droppable + key]) for key in ("inactive_file", "active_file"))
+            free = min(free, int(limit.read_text()) - used)
+    return float(free)
 
 
 class HostSampler:

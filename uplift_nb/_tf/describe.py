@@ -55,6 +55,8 @@ class _Origin:
     entry: str
     written_at: Source
     call: tuple[int, int]
+    filename: str = field(compare=False)
+    ids: dict[str, int] = field(compare=False)  # of what the global names there stood for
 
 
 @dataclass(eq=False)
@@ -92,10 +94,17 @@ def note_origin(dataset: Any) -> None:
         if is_user_file(code.co_filename):
             if entry and tf.executing_eagerly():
                 written_at = source_of(code, frame.f_lineno)
-                _origins[dataset] = _Origin(entry, written_at, (id(frame), frame.f_lasti))
+                scope = frame.f_globals
+                ids = {name: id(scope[name]) for name in code.co_names if name in scope}
+                call = (id(frame), frame.f_lasti)
+                _origins[dataset] = _Origin(entry, written_at, call, code.co_filename, ids)
             return
         if code.co_name not in ("wrapper", "error_handler", "new_func", "guard", "note_origin"):
             entry = code.co_name.removesuffix("_v2")
+
+
+def origin_of(dataset: Any) -> _Origin | None:
+    return _origins.get(dataset)
 
 
 def describe(dataset: Any) -> Pipeline:

@@ -15,6 +15,7 @@ from uplift_nb._recorder.fit import FitTracker
 from uplift_nb._recorder.hub import Hub, Watch
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.tracker import UPDATE
+from uplift_nb._tf import subject
 from uplift_nb._tf.patching import After, Function, Patches, hide_frame, observer
 from uplift_nb._tf.user_functions import user_source
 
@@ -30,6 +31,7 @@ class _Fit(FitTracker):
     def __init__(self, hub: Hub, model: Any, log: RunLog) -> None:
         super().__init__(hub, lambda: _examples_this_epoch(model))
         self.planned_log = log
+        self.subject: subject.Subject | None = None
         self.callback_list: Any = None
         self.callbacks: Any = None
         self.asynchronous = False
@@ -147,6 +149,7 @@ def install(hub: Hub, patches: Patches) -> None:
 
     def updated(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
         watch.tracker.eager_work(UPDATE, start, end)
+        subject.note_eager_work(hub, watch)
 
     for optimizer in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer):
         patches.wrap(optimizer, "apply", observer(hub, updated))
@@ -161,6 +164,7 @@ def _watched_fit(hub: Hub, original: Function) -> Function:
         except TypeError:
             return None  # Keras will say what is wrong
         fit = _Fit(hub, args[0], _plan(args[0], arguments))
+        fit.subject = subject.of_fit(fit.planned_log, args[0], arguments)
         watch.loop.close()
         watch.tracker = fit
         return fit
@@ -205,6 +209,7 @@ def _hook_callback_list(hub: Hub, patches: Patches) -> None:
         fit.asynchronous = getattr(callback_list, "_async_train", False)
         callback_list.callbacks = _TimedCallbacks(fit.callbacks, fit)
         fit.begin(fit.planned_log, (callback_list.params or {}).get("steps"))
+        hub.subject = fit.subject
         return True
 
     def step_began(watch: Any, args: Args, result: Any, start: float, end: float) -> None:

@@ -20,6 +20,12 @@ class Patches:
     def __init__(self) -> None:
         self._made: list[tuple[Any, str, Any, Function]] = []
 
+    def __enter__(self) -> "Patches":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
+
     def wrap(self, owner: Any, name: str, make_wrapper: Callable[[Function], Function]) -> None:
         original = getattr(owner, name)
         wrapper = functools.wraps(original)(make_wrapper(original))
@@ -49,11 +55,17 @@ def hide_frame(error: BaseException) -> None:
 
 
 def observer(
-    hub: Hub, after: After | None, *, before: Before | None = None, failed: Failed | None = None
+    hub: Hub,
+    after: After | None,
+    *,
+    before: Before | None = None,
+    failed: Failed | None = None,
+    keywords: bool = False,
 ) -> Callable[[Function], Function]:
     """Makes a wrapper that times a call and reports it, unless `before` declines.
 
     Calls made inside it are not reported. Arguments, results and exceptions pass through.
+    With `keywords`, `after` gets the keyword arguments too, as one last argument.
     """
     watches, faults, off = hub.watches, hub.faults, hub.faults.off
 
@@ -80,7 +92,13 @@ def observer(
             else:
                 if observed and after:
                     try:
-                        after(watch, args, result, start, perf_counter())
+                        after(
+                            watch,
+                            (*args, kwargs) if keywords else args,
+                            result,
+                            start,
+                            perf_counter(),
+                        )
                     except Exception as fault:
                         faults.turn_off("step timing", fault)
                 return result

@@ -11,7 +11,7 @@ from uplift_nb._tf.graph_facts import nodes_in
 from uplift_nb._tf.python_calls import token_of
 from uplift_nb._tf.user_functions import callees, library_name, user_code
 
-_READING_OPS = ("ReadFile", "TFRecordDataset", "TextLineDataset", "FixedLengthRecord", "CSVDataset")
+READING_OPS = ("ReadFile", "TFRecordDataset", "TextLineDataset", "FixedLengthRecord", "CSVDataset")
 _RANDOM_OPS = ("Random", "Multinomial", "TruncatedNormal", "SampleDistorted", "RngReadAndSkip")
 
 
@@ -60,7 +60,7 @@ def read_function(wrapper: Any) -> StageFunction:
         inner_map=None if tokens else _inner_map(function, mapped),
         tokens=tuple(tokens),
         random=any(name in op_type for op_type in types for name in _RANDOM_OPS),
-        reads_files=any(op_type.startswith(_READING_OPS) for op_type in types),
+        reads_files=any(op_type.startswith(READING_OPS) for op_type in types),
         is_identity=_is_identity(graph),
     )
 

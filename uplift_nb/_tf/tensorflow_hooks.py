@@ -16,7 +16,7 @@ from tensorflow.python.ops import resource_variable_ops, script_ops
 
 from uplift_nb._recorder.hub import Hub, Watch
 from uplift_nb._recorder.tracker import FORWARD, GRADIENT, UPDATE
-from uplift_nb._tf import async_device, closing, describe, eager_ops, python_calls
+from uplift_nb._tf import async_device, closing, describe, eager_ops, python_calls, subject
 from uplift_nb._tf.compiles import CompileWatcher
 from uplift_nb._tf.feeds import Feeds
 from uplift_nb._tf.graph_facts import facts_of
@@ -50,6 +50,7 @@ def _hook_fetches(hub: Hub, patches: Patches, feeds: Feeds) -> None:
 
     def fetched(watch: Watch, args: Args, batch: Any, start: float, end: float) -> None:
         feed = feeds.of(args[0])
+        watch.batch = batch if watch.tracker is watch.loop else None
         watch.tracker.fetched(feed, start, end, feed.examples_in(batch))
 
     def ran_out(watch: Watch, args: Args, error: BaseException, start: float, end: float) -> None:
@@ -116,6 +117,12 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds) -> None:
         if log is None or (log.kind == "fit" and cycle is None):
             return
         trains = facts.level != FORWARD or log.kind == "fit"
+        if log.calls == subject.NOTED_STEP and log.kind == "loop" and trains:
+            function, *arguments, keywords = args
+            if not isinstance(function, TfFunction):
+                arguments, keywords = arguments[:2]
+            noted = (hub, watch, function, tuple(arguments), keywords, facts.level == UPDATE)
+            hub.faults.guard("noting the step", subject.note_graph_call, *noted)
         if not log.calls and cycle and cycle.work_end in (0.0, end):
             estimate = hub.faults.guard("work estimate", estimate_work, concrete)
             log.work.append(estimate or (lambda examples: None))
@@ -163,10 +170,9 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds) -> None:
         watch.graph = watch.trace_s = watch.feed = None
 
     # `_call` and not `__call__`, which also runs functions that were told to run eagerly.
-    patches.wrap(TfFunction, "_call", observer(hub, finished, before=calling, failed=failed))
-    patches.wrap(
-        ConcreteFunction, "_call_impl", observer(hub, finished, before=calling, failed=failed)
-    )
+    observed = observer(hub, finished, before=calling, failed=failed, keywords=True)
+    patches.wrap(TfFunction, "_call", observed)
+    patches.wrap(ConcreteFunction, "_call_impl", observed)
     patches.wrap(ConcreteFunction, "_call_flat", note_graph)
     hub.faults.guard(
         "compile tracking",
@@ -180,6 +186,7 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds) -> None:
 def _hook_eager_training(hub: Hub, patches: Patches) -> None:
     def tape_opened(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
         watch.tracker.tape_opened(start)
+        subject.note_eager_work(hub, watch)
 
     def differentiating(watch: Watch, args: Args) -> bool:
         if not tf.executing_eagerly():
@@ -188,7 +195,11 @@ def _hook_eager_training(hub: Hub, patches: Patches) -> None:
         return True
 
     def work(level: int) -> Callable[[Watch, Args, Any, float, float], None]:
-        return lambda watch, args, result, start, end: watch.tracker.eager_work(level, start, end)
+        def worked(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
+            watch.tracker.eager_work(level, start, end)
+            subject.note_eager_work(hub, watch)
+
+        return worked
 
     def is_trainable(watch: Watch, args: Args) -> bool:
         return bool(args[0].trainable and tf.executing_eagerly())

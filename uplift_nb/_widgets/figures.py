@@ -1,5 +1,6 @@
 """One live bqplot figure for each kind of chart."""
 
+from itertools import zip_longest
 from typing import Any
 
 import bqplot
@@ -68,6 +69,7 @@ class PlotFigure(_Figure):
             _axis(self._y, side="left", label_offset="42px", tick_format=",~f"),
         ]
         super().__init__(mark, axes, left_px=58)
+        self._levels: list[Any] = []
 
     def show(self, plot: Plot) -> None:
         has_data = len(plot.x) > 1  # bqplot drops an array's dimension of length one
@@ -91,6 +93,19 @@ class PlotFigure(_Figure):
                 self._mark.color_mode = "element"  # one colour for each series
             self._mark.x = plot.x
             self._mark.y = np.nan_to_num(values) if plot.stacked else values
+        self._show_levels(plot)
+
+    def _show_levels(self, plot: Plot) -> None:
+        while len(self._levels) < len(plot.levels):
+            line = bqplot.Lines(scales=self._mark.scales, line_style="dashed")
+            self._levels.append(line)
+            self._figure.marks = [*self._figure.marks, line]
+        for line, level in zip_longest(self._levels, plot.levels):
+            with line.hold_sync():
+                line.visible = level is not None
+                if level:
+                    line.colors = [level.colour]
+                    line.x, line.y = [self._x.min, self._x.max], [level.value] * 2
 
 
 class BarFigure(_Figure):

@@ -1,0 +1,52 @@
+"""What an experiment measured."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import isnan, nan
+from typing import Literal
+
+from uplift_nb._render import units
+
+EXPERIMENTS = (
+    *("synthetic-input", "prefetch", "batch-size", "parallelism", "cache", "read-vs-decode"),
+    *("graph", "callbacks", "xla", "steps-per-execution", "mixed-precision", "variants"),
+)
+
+Verdict = Literal["baseline", "faster", "slower", "same", "inconclusive", "failed"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """One arm. `speedup`, from `low` to `high`, is in examples per second over the baseline."""
+
+    name: str
+    step_s: float = nan
+    p95_s: float = nan
+    variation: float = nan
+    utilization: float = nan
+    examples_per_s: float = nan
+    speedup: float = nan
+    low: float = nan
+    high: float = nan
+    verdict: Verdict
+    rounds: int = 0
+    cpu_utilization: float = nan
+    peak_memory_bytes: float = nan
+    note: str = ""
+    extras: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def gain(self) -> str:
+        if isnan(self.low):
+            return units.speedup(self.speedup)
+        low, high = (units.speedup(bound).removesuffix("x") for bound in (self.low, self.high))
+        return f"{units.speedup(self.speedup)} ({low} to {high})"
+
+
+@dataclass(frozen=True)
+class Trial:
+    """An experiment on a recorded run, whose baseline reproduced that run."""
+
+    experiment: str
+    arms: tuple[Outcome, ...]  # without the baseline
+    is_complete: bool  # false if the user chose the settings, which may have missed the good one

@@ -1,0 +1,102 @@
+"""Runs an experiment or a tuning from its request to its result."""
+
+import difflib
+import importlib.util
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
+from math import inf
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+from uplift_nb import _process
+from uplift_nb._core.comparison import Comparison, Tuning
+from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.outcome import EXPERIMENTS, Outcome, Trial
+from uplift_nb._experiments import conclusion, recorded
+from uplift_nb._experiments.arms import Budget
+from uplift_nb._experiments.race import Track, compare
+from uplift_nb._progress import Progress
+from uplift_nb._recorder.assemble import assemble
+from uplift_nb._render.view import Card
+
+if TYPE_CHECKING:
+    from uplift_nb._tf.lab.bench import Bench
+
+# The part of the budget that is kept for closing the last turn and putting everything back.
+RESERVE, LONGEST_RESERVE_S = 0.08, 2.5
+
+_one_at_a_time = threading.Lock()
+
+
+def experiment(name: str, model: Any, dataset: Any, values: Any, budget_s: float) -> Comparison:
+    if name not in EXPERIMENTS:
+        close = difflib.get_close_matches(str(name), EXPERIMENTS, 1)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise UpliftError(
+            f"There is no experiment {name!r}.{hint} They are: {', '.join(EXPERIMENTS)}."
+        )
+    with _bench(name, model, dataset, budget_s) as bench:
+        from uplift_nb._tf.lab.catalogue import PLANS
+
+        plan = PLANS[name](bench, values)
+        outcomes = compare(plan, bench.track)
+    title = f"Experiment: {name}"
+    notes = [*plan.notes, *bench.notes()]
+    notes += recorded.left_out(bench.run) if bench.run and name != "callbacks" else []
+    if doubt := _doubt(bench, outcomes):
+        return conclusion.withheld(title, doubt, outcomes, notes)
+    if bench.run and _process.hub.subject:
+        _process.hub.subject.log.trials.append(Trial(name, tuple(outcomes[1:]), values is None))
+    summary = plan.conclude(outcomes) or conclusion.general(outcomes)
+    tone = conclusion.tone_of([o for o in outcomes if o.name not in plan.asides])
+    return Comparison(tone, Card(title, summary), outcomes, notes)
+
+
+def tune(model: Any, dataset: Any, budget_s: float, namespace: Mapping[str, Any]) -> Tuning:
+    with _bench("tune", model, dataset, budget_s) as bench:
+        from uplift_nb._tf.tuning import code, tuner
+
+        tuned = tuner.tune(bench)
+    original = bench.choice.data
+    notes = [*tuned.notes, *bench.notes(), *(recorded.left_out(bench.run) if bench.run else [])]
+    if doubt := _doubt(bench, tuned.outcomes):
+        comparison = conclusion.withheld("Cannot tell", doubt, tuned.outcomes, notes)
+        return Tuning(dataset=original, code=code.UNCHANGED, comparison=comparison)
+    comparison = Comparison(tuned.tone, Card(tuned.title, tuned.summary), tuned.outcomes, notes)
+    if tuned.tree is None:
+        return Tuning(dataset=original, code=code.UNCHANGED, comparison=comparison)
+    text = code.write(tuned.tree, original, namespace)
+    return Tuning(dataset=tuned.dataset, code=text, comparison=comparison)
+
+
+def _doubt(bench: "Bench", outcomes: Sequence[Outcome]) -> str | None:
+    # The first fill of a large shuffle buffer is warm-up in a recording, and not in a miniature.
+    with_warmup = getattr(bench.data, "has_miniature", False)
+    return recorded.mismatch(bench.run, outcomes[0], with_warmup=with_warmup) if bench.run else None
+
+
+@contextmanager
+def _bench(title: str, model: Any, dataset: Any, budget_s: float) -> Iterator["Bench"]:
+    if isinstance(budget_s, bool) or not isinstance(budget_s, Real) or not 0 < budget_s < inf:
+        raise UpliftError(f"budget_s must be a number of seconds above 0, not {budget_s!r}.")
+    budget = Budget(budget_s - min(RESERVE * budget_s, LONGEST_RESERVE_S))
+    if importlib.util.find_spec("tensorflow") is None:
+        raise UpliftError("Experiments need TensorFlow. Install it with: pip install tensorflow")
+    from uplift_nb._samplers.meter import MachineMeter
+    from uplift_nb._tf.lab.bench import borrowed
+    from uplift_nb._tf.lab.choosing import choose
+
+    if not _one_at_a_time.acquire(blocking=False):
+        raise UpliftError("Another experiment is running, and has borrowed the model. Let it end.")
+    try:
+        with _process.hub.suspended(), closing(Progress(title, budget)) as progress:
+            subject = _process.hub.subject
+            choice = choose(model, dataset, subject)
+            run = assemble(subject.log, 0.0) if subject and choice.same_data else None
+            track = Track(budget, MachineMeter(), progress.show, recorded.steps_for_a_turn(run))
+            progress.show("saving the model's state")
+            with borrowed(choice, subject, run, track) as bench:
+                yield bench
+    finally:
+        _one_at_a_time.release()

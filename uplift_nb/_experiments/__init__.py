@@ -1,0 +1,1 @@
+"""Runs arms against each other. It knows nothing of TensorFlow: an arm is a callable."""

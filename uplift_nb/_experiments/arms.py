@@ -1,0 +1,90 @@
+"""What an experiment is made of."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from math import nan
+from time import perf_counter
+from typing import NamedTuple, Protocol
+
+from uplift_nb._core.outcome import Outcome
+
+BASELINE = "baseline"
+
+
+class Budget:
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
+        self._end = perf_counter() + seconds
+
+    @property
+    def left_s(self) -> float:
+        return max(self._end - perf_counter(), 0.0)
+
+
+@dataclass(frozen=True)
+class Pace:
+    """A turn lasts at least this long and this many steps, unless `must_stop` says otherwise."""
+
+    seconds: float
+    steps: int
+    must_stop: Callable[[], bool] = lambda: False
+
+
+class Turn(NamedTuple):
+    """One stretch of an arm's steps, without warm-up."""
+
+    steps_s: Sequence[float]
+    examples: float
+    batches: float = 1.0  # that each of these steps stands for
+
+
+class Usage(NamedTuple):
+    gpu: float = nan
+    cpu: float = nan
+    peak_bytes: float = nan
+
+
+class Meter(Protocol):
+    """Watches the machine during a turn."""
+
+    is_short_of_memory: bool
+
+    def start(self, *, closely: bool) -> None: ...
+    def stop(self) -> Usage: ...
+    def free_bytes(self) -> float: ...
+    def used_bytes(self) -> float: ...
+
+
+class NotRun(Exception):
+    """An arm declines. With no reason, it is left out of the result."""
+
+
+@dataclass(eq=False)
+class Arm:
+    """`run` starts from nothing and leaves nothing running, so no arm can help or hinder another.
+
+    Its first turn compiles, and is not counted.
+    """
+
+    name: str
+    run: Callable[[Pace], Turn]
+    note: str = ""
+    extras: dict[str, float] = field(default_factory=dict)
+    # Set by its first turn, and then by each later one.
+    step_s: float = nan
+    overhead_s: float = nan
+    peak_bytes: float = nan
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The baseline comes first. `conclude` may give a better sentence than the general one."""
+
+    arms: Sequence[Arm]
+    conclude: Callable[[Sequence[Outcome]], str | None] = lambda outcomes: None
+    notes: Sequence[str] = ()
+    fewest_rounds: int = 0  # for arms that are also compared with each other
+    needed: Sequence[Arm] = ()  # once these have their answers, the others get few more rounds
+    asides: Sequence[str] = ()  # arms whose gain is none that the user could have
+    weighs: bool = False  # memory is watched closely, which takes a little time

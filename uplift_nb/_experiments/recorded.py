@@ -1,0 +1,71 @@
+"""What a recorded run expects of an experiment's baseline."""
+
+import numpy as np
+
+from uplift_nb._core.measurements import Run, Steps
+from uplift_nb._core.outcome import Outcome
+from uplift_nb._core.summary import summarise
+from uplift_nb._experiments.race import TURN_STEPS
+from uplift_nb._render import units
+
+# The same job on the same machine differs this much from one minute to the next.
+TOLERANCE, TOLERANCE_S = 1.5, 2e-3
+FEWEST_STEPS = 5
+
+
+def _steady(run: Run) -> Steps:
+    return run.steps.where(~run.steps.warmup)
+
+
+def steps_for_a_turn(run: Run | None) -> int:
+    """Where rare slow steps take much of the time, a turn has to be long enough to meet some."""
+    steps = _steady(run) if run else None
+    if steps is None or len(steps) < FEWEST_STEPS:
+        return TURN_STEPS
+    seconds = steps.duration_s - np.nan_to_num(steps.host_s)
+    seconds = seconds[np.append(True, np.diff(steps.epoch) == 0)]
+    slow = seconds > 2 * np.median(seconds)
+    if slow.sum() < 2 or seconds.mean() < 1.25 * np.median(seconds):
+        return TURN_STEPS
+    return max(TURN_STEPS, round(3 * len(seconds) / slow.sum()))
+
+
+def mismatch(run: Run, baseline: Outcome, *, with_warmup: bool = False) -> str | None:
+    """A sentence if the baseline is not the run that was recorded.
+
+    Callbacks and the loop's own code are not run again, so their time may or may not be in it.
+    """
+    steps = _steady(run)
+    if len(steps) < FEWEST_STEPS or not baseline.step_s > 0:
+        return None
+    bare_s = steps.duration_s - np.nan_to_num(steps.host_s)
+    latest_s = bare_s[-max(len(steps) // 3, FEWEST_STEPS) :]  # a cache may have filled meanwhile
+    least_s = min(bare_s.mean(), latest_s.mean())
+    # One stall, or the starts of short epochs, are not what a turn is meant to meet.
+    is_inner = np.append(True, np.diff(steps.epoch) == 0)
+    least_s = min(least_s, np.sort(bare_s[is_inner])[:-1].mean() if is_inner.sum() > 1 else least_s)
+    most_s = max(
+        np.median(steps.duration_s), (run.steps if with_warmup else steps).duration_s.mean()
+    )
+    if least_s / TOLERANCE - TOLERANCE_S <= baseline.step_s <= most_s * TOLERANCE + TOLERANCE_S:
+        return None
+    why = (
+        "Files that are now in memory, or shapes that are now compiled, can do that."
+        if baseline.step_s < least_s
+        else "Other work on the machine, or a change since that run, can do that."
+    )
+    return (
+        f"The baseline does not reproduce the recorded run: its steps take "
+        f"{units.seconds(baseline.step_s)}, against {units.seconds(steps.duration_s.mean())} "
+        f"recorded, so nothing is concluded. {why} Train again, and then repeat this."
+    )
+
+
+def left_out(run: Run) -> list[str]:
+    share = summarise(run.steps).host_fraction
+    if not share >= 0.1:
+        return []
+    return [
+        f"Your callbacks and the code between steps did not run. They took {units.percent(share)} "
+        "of the recorded time, so the whole run gains less than this."
+    ]

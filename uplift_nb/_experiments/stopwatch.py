@@ -1,0 +1,87 @@
+"""Times the steps of one turn, and says when there are enough."""
+
+from collections.abc import Callable
+from time import perf_counter
+
+from uplift_nb._experiments.arms import Pace, Turn
+
+# Batches that come in bursts show as a slow first one. A turn should span two bursts, up to this.
+LONGEST_BURSTS_S = 1.5
+
+
+class Stopwatch:
+    """A turn is made of passes over a fresh iterator, each of whose first steps is warm-up.
+
+    With `whole`, every pass is timed from its beginning to its end instead. `finish` waits for
+    a device that works asynchronously; it is called only a few times in a turn.
+    """
+
+    def __init__(
+        self, pace: Pace, *, whole: bool = False, finish: Callable[[], object] | None = None
+    ) -> None:
+        self.steps_seen = 0
+        self._pace = pace
+        self._whole = whole and pace.seconds > 0
+        self._finish = finish
+        self._began = self._last = perf_counter()
+        self._wanted_s = pace.seconds
+        self._steps_s: list[float] = []
+        self._total_s = 0.0
+        self._unsettled: list[float] = []  # steps that the device may not have finished
+        self._group = 1
+        self._in_pass = 0
+
+    @property
+    def has_enough(self) -> bool:
+        if self._pace.must_stop():
+            return True
+        # Short passes spend most of their time starting.
+        is_long = self._total_s >= self._wanted_s or self._last - self._began > 3 * self._wanted_s
+        return is_long and len(self._steps_s) >= self._pace.steps
+
+    def pass_begins(self) -> None:
+        self._in_pass = 0
+        self._last = perf_counter()
+
+    def step_ended(self) -> bool:
+        """Returns whether the pass should stop."""
+        self._in_pass += 1
+        self.steps_seen += 1
+        if self._in_pass == 1 and not self._whole:
+            if self._finish:
+                self._finish()
+            first_s, self._last = perf_counter() - self._last, perf_counter()
+            if self._pace.seconds:
+                self._wanted_s = max(self._wanted_s, min(2 * first_s, LONGEST_BURSTS_S))
+            return self._pace.must_stop()
+        now = perf_counter()
+        self._unsettled.append(now - self._last)
+        self._last = now
+        if len(self._unsettled) < self._group:
+            return self._pace.must_stop()
+        self._settle()
+        return self._pace.must_stop() if self._whole else self.has_enough
+
+    def ran_out(self) -> None:
+        """The pass reached its end. Its last batch may be short, or compile, so it is dropped."""
+        self._settle()
+        if not self._whole and self._in_pass > 2:
+            self._total_s -= self._steps_s.pop()
+
+    def turn(self, examples: float, batches: int = 1) -> Turn:
+        """Each timed step trained on `batches` batches of `examples`."""
+        self._settle()
+        steps_s = [seconds / batches for seconds in self._steps_s for _ in range(batches)]
+        return Turn(steps_s, examples * len(steps_s))
+
+    def _settle(self) -> None:
+        steps_s, self._unsettled = self._unsettled, []
+        if self._finish and steps_s:
+            self._finish()
+            launching_s, now = sum(steps_s), perf_counter()
+            group_s = launching_s + now - self._last
+            steps_s = [seconds * group_s / launching_s for seconds in steps_s]
+            self._group = max(2, int(self._wanted_s / 2 / (group_s / len(steps_s))))
+            self._last = now
+        self._steps_s += steps_s
+        self._total_s += sum(steps_s)

@@ -1,0 +1,52 @@
+"""The random generators of Python, NumPy and eager TensorFlow."""
+
+import pickle
+import random
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from tensorflow.python.eager import context
+
+KINDS = (random.Random, np.random.RandomState, np.random.Generator)
+
+
+def _state(generator: Any) -> Any:
+    if isinstance(generator, random.Random):
+        return generator.getstate()
+    if isinstance(generator, np.random.RandomState):
+        return generator.get_state(legacy=False)
+    return generator.bit_generator.state
+
+
+class Generators:
+    def __init__(self, candidates: Iterable[Any]) -> None:
+        found = [vars(random)["_inst"], np.random.random.__self__, *candidates]  # type: ignore[attr-defined]
+        self._generators = list(
+            {
+                id(value): value
+                for value in found
+                if issubclass(type(value), KINDS) and not isinstance(value, random.SystemRandom)
+            }.values()
+        )
+        self._states = [_state(generator) for generator in self._generators]
+        # With a global seed, eager ops draw their own seeds from this. An op remembers how often
+        # it has run with each seed, so we must not use the seeds that the user's ops will get.
+        self._op_seeds = getattr(context.context(), "_rng", None)
+        if self._op_seeds is not None:
+            context.context()._rng = random.Random()
+
+    def fingerprint(self) -> bytes:
+        """Differs once any of them has been drawn from."""
+        return pickle.dumps([_state(generator) for generator in self._generators])
+
+    def restore(self) -> None:
+        if self._op_seeds is not None:
+            context.context()._rng = self._op_seeds
+        for generator, state in zip(self._generators, self._states, strict=True):
+            if isinstance(generator, random.Random):
+                generator.setstate(state)
+            elif isinstance(generator, np.random.RandomState):
+                generator.set_state(state)
+            else:
+                generator.bit_generator.state = state

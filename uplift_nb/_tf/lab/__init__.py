@@ -1,0 +1,1 @@
+"""The experiments, as plans whose arms train the user's model."""

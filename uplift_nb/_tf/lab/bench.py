@@ -1,0 +1,156 @@
+"""The borrowed model and data, from which the plans make their arms."""
+
+import functools
+import logging
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import tensorflow as tf
+
+from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.measurements import Run
+from uplift_nb._experiments.arms import BASELINE, Arm, Pace, Turn
+from uplift_nb._experiments.race import Track, reason
+from uplift_nb._tf.borrowing.loan import Loan
+from uplift_nb._tf.lab.choosing import Choice, RecordedStep, is_keras
+from uplift_nb._tf.lab.pipeline_data import PipelineData
+from uplift_nb._tf.lab.supply import UNSEEN, WARM, Data, Supply
+from uplift_nb._tf.lab.trainers import KerasTrainer, StepTrainer, Trainer, reusable_function
+from uplift_nb._tf.subject import Arrays, Subject
+
+
+@dataclass
+class Bench:
+    choice: Choice
+    trainer: Trainer
+    track: Track
+    loan: Loan
+    run: Run | None  # the recorded run, if it had this model and this data
+    _open_data: Callable[[], Data]
+    other_data: list[Data] = field(default_factory=list)
+
+    @functools.cached_property
+    def data(self) -> Data:
+        """Opening it reads a few batches, so a plan that refuses does so before."""
+        self.track.announce("reading the first batches")
+        try:
+            return self._open_data()
+        except tf.errors.OpError as error:
+            raise UpliftError(f"The dataset fails when it is read: {reason(error)}") from error
+
+    def pipeline(self, purpose: str) -> PipelineData:
+        if self.choice.tree is not None and isinstance(self.data, PipelineData):
+            return self.data
+        hint = (
+            "Arrays in memory have none; `tf.data.Dataset.from_tensor_slices` makes one."
+            if isinstance(self.choice.data, Arrays)
+            else "For a PyDataset, the `parallelism` experiment tries more workers."
+        )
+        raise UpliftError(f"{purpose} needs a tf.data pipeline as its dataset. {hint}")
+
+    def baseline(self, trainer: Trainer | None = None) -> Arm:
+        return self.arm(BASELINE, trainer=trainer)
+
+    def arm(
+        self,
+        name: str,
+        supply: Callable[[], Supply] | None = None,
+        trainer: Trainer | None = None,
+        note: str = "",
+    ) -> Arm:
+        """The supply is made in the arm's first turn, so that its failure is the arm's alone."""
+        made = functools.cache(supply or self.data.supply)
+
+        def run(pace: Pace) -> Turn:
+            return (trainer or self.trainer).run(made(), pace)
+
+        return Arm(name, run, note)
+
+    def retraced(self, **changes: Any) -> Trainer:
+        """A trainer that leaves the traces of the user's model as they are."""
+        if isinstance(self.trainer, KerasTrainer):
+            changes["function"] = None
+        return replace(self.trainer, **changes)
+
+    def notes(self) -> list[str]:
+        notes = [note for data in (self.data, *self.other_data) for note in data.notes()]
+        notes = [note for note in notes if note != UNSEEN or WARM not in notes]
+        return [*dict.fromkeys(notes), *self.loan.notes]
+
+
+@contextmanager
+def borrowed(
+    choice: Choice, subject: Subject | None, run: Run | None, track: Track
+) -> Iterator[Bench]:
+    model, uses_fit = choice.model, is_keras(choice.model, "Model")
+    trainer: Trainer = StepTrainer(step=model)
+    if uses_fit:
+        class_weight = subject.class_weight if subject and choice.same_data else None
+        recompiles = run and choice.same_model and sum(c.kind == "xla" for c in run.compiles) > 3
+        function = None if recompiles else reusable_function(model)
+        trainer = KerasTrainer(model=model, class_weight=class_weight, function=function)
+    data_run = run if choice.same_data else None
+
+    def open_data() -> Data:
+        if choice.tree is not None:
+            epoch = _epoch_length(subject, data_run) if subject and data_run else None
+            return PipelineData(choice.tree, track, data_run, epoch)
+        return other_data(choice.data, data_run.step_count if data_run else 0)
+
+    was_passed = not (uses_fit or isinstance(model, RecordedStep))
+    loan = Loan(
+        choice.step_reach, choice.data_reach, is_users_step=not uses_fit, was_passed=was_passed
+    )
+    with loan, _quiet():
+        yield Bench(
+            choice, trainer, track, loan, data_run if choice.same_model else None, open_data
+        )
+
+
+def other_data(data: Any, batches_read: int = 0) -> Data:
+    from uplift_nb._tf.lab.keras_data import ArrayData, LoaderData  # these need Keras
+
+    return ArrayData(data) if isinstance(data, Arrays) else LoaderData(data, batches_read)
+
+
+def _epoch_length(subject: Subject, run: Run) -> int | None:
+    """Only where the first epoch is known to have reached the end of the data."""
+    if not subject.has_whole_epochs or not run.steps.epoch.max(initial=0):
+        return None
+    return int((run.steps.epoch == 0).sum())
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """Warnings about retracing and about data that runs out would be about our doing."""
+    logger = tf.get_logger()
+    level = logger.level
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        logger.setLevel(max(level, logging.ERROR))
+        try:
+            yield
+        finally:
+            logger.setLevel(level)
+
+
+def with_device_peak(arm: Arm) -> Arm:
+    """Adds the most memory that TensorFlow held on an accelerator, if there is one."""
+    devices = [device.name for device in tf.config.list_logical_devices("GPU")]
+    run = arm.run
+
+    def weighed(pace: Pace) -> Turn:
+        with suppress(ValueError):  # not every allocator keeps count
+            for device in devices:
+                tf.config.experimental.reset_memory_stats(device)
+        turn = run(pace)
+        with suppress(ValueError):
+            peaks = [tf.config.experimental.get_memory_info(d)["peak"] for d in devices]
+            arm.extras["device_peak_bytes"] = max(peaks)
+        return turn
+
+    arm.run = weighed if devices else run
+    return arm

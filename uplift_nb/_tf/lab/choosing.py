@@ -1,0 +1,212 @@
+"""Decides what an experiment trains, and on what. It refuses before anything has run."""
+
+import functools
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from uplift_nb._core.errors import UpliftError
+from uplift_nb._tf.borrowing.python_state import foreign, one_shot
+from uplift_nb._tf.borrowing.reach import Reach, comes_from, reach
+from uplift_nb._tf.pipeline.building import INSTEAD, needs_building
+from uplift_nb._tf.pipeline.reading import class_name, read
+from uplift_nb._tf.pipeline.tree import Node
+from uplift_nb._tf.subject import Arrays, Call, OneShot, Subject
+
+_PASS_MODEL = "Pass `model`: a compiled Keras model, or a function that is called as `step(batch)`."
+_RESTARTABLE = (
+    "Pass `tf.data.Dataset.from_generator` of a function that starts a new generator each time "
+    "it is called, or a `keras.utils.PyDataset`."
+)
+# The user's methods that Keras calls by itself.
+_KERAS_METHODS = ("train_step", "compute_loss", "update_state", "result", "reset_state")
+
+
+@dataclass(frozen=True)
+class RecordedStep:
+    """Calls the recorded functions on the same parts of a batch."""
+
+    calls: Sequence[Call]
+    functions: Sequence[Any]
+
+    def __call__(self, batch: Any) -> None:
+        def part(path: tuple[Any, ...]) -> Any:
+            return functools.reduce(operator.getitem, path, batch)
+
+        for call, function in zip(self.calls, self.functions, strict=True):
+            function(*map(part, call.paths), **{k: part(p) for k, p in call.keywords.items()})
+
+
+@dataclass(frozen=True)
+class Choice:
+    model: Any  # a Keras model or a step
+    data: Any  # a dataset, a `PyDataset` or `Arrays`
+    tree: Node | None
+    step_reach: Reach
+    data_reach: Reach
+    same_model: bool  # as in the recorded run
+    same_data: bool
+
+
+def is_keras(value: Any, kind: str) -> bool:
+    keras: Any = sys.modules.get("keras")
+    return bool(keras and isinstance(value, operator.attrgetter(kind)(keras)))
+
+
+def choose(model: Any, dataset: Any, subject: Subject | None) -> Choice:
+    if subject is None and (model is None or dataset is None):
+        raise UpliftError(
+            "There is no recorded run to take the model and the dataset from. Train first, or "
+            "pass both: `model` is a compiled Keras model or a function `step(batch)`."
+        )
+    same_model = subject is not None and (model is None or _is_recorded(model, subject))
+    same_data = subject is not None and (dataset is None or dataset is subject.data)
+    if subject and model is None:
+        model = _recorded_model(subject)
+    if subject and dataset is None:
+        dataset = subject.data
+    step_reach = _checked_model(model)
+    data, tree, data_reach = checked_data(dataset, for_fit=is_keras(model, "Model"))
+    return Choice(model, data, tree, step_reach, data_reach, same_model, same_data)
+
+
+def _is_recorded(model: Any, subject: Subject) -> bool:
+    if subject.model:
+        return subject.model() is model
+    return len(subject.calls) == 1 and subject.calls[0].function() == model
+
+
+def _recorded_model(subject: Subject) -> Any:
+    if subject.model:
+        if (model := subject.model()) is None:
+            raise UpliftError(f"The model of the last run no longer exists. {_PASS_MODEL}")
+        return model
+    if subject.to_pass or not subject.updates:
+        step = subject.to_pass or "lambda batch: train_step(*batch)"
+        raise UpliftError(
+            "The last run's step was not one function of the batch or its parts, so it cannot be "
+            f"called again as it was. Pass it as the model, like this: model={step}"
+        )
+    functions = [call.function() for call in subject.calls]
+    if None in functions:
+        raise UpliftError(f"The step of the last run no longer exists. {_PASS_MODEL}")
+    return RecordedStep(subject.calls, functions)
+
+
+def _checked_model(model: Any) -> Reach:
+    if is_keras(model, "Model"):
+        found = _checked_keras_model(model)
+    elif isinstance(model, RecordedStep):
+        found = reach(model.functions)
+    else:
+        _require_step(model)
+        found = reach([model])
+    if name := foreign(found):
+        raise UpliftError(
+            f"The step uses `{name}`, whose state cannot be found, and so could not be put back. "
+            "Pass a step that keeps its state in TensorFlow or Keras variables."
+        )
+    if name := one_shot(found):
+        raise UpliftError(
+            f"The step draws from the iterator `{name}`, which could not be put back. Pass a step "
+            "that takes all its data from `batch`; `tf.data.Dataset.zip` joins datasets."
+        )
+    return found
+
+
+def _checked_keras_model(model: Any) -> Reach:
+    import keras
+
+    if keras.backend.backend() != "tensorflow":
+        raise UpliftError("Experiments need Keras on its TensorFlow backend.")
+    if not getattr(model, "compiled", False) or getattr(model, "optimizer", None) is None:
+        raise UpliftError(
+            "The model is not compiled. Call `model.compile(...)` first, or pass the function "
+            "that trains it as `model=lambda batch: train_step(*batch)`."
+        )
+    return reach([model, model.optimizer, model.loss, *model.metrics], _KERAS_METHODS)
+
+
+def _require_step(step: Callable[..., Any]) -> None:
+    if not callable(step) or inspect.isclass(step) or is_keras(step, "Layer"):
+        raise UpliftError(f"A {type(step).__name__} cannot be trained. {_PASS_MODEL}")
+    try:
+        inspect.signature(step).bind(None)
+    except TypeError:
+        name = getattr(step, "__name__", "step")
+        raise UpliftError(
+            f"The step is called as `step(batch)`, and `{name}` takes other arguments. Pass "
+            f"model=lambda batch: {name}(*batch)"
+        ) from None
+    except ValueError:
+        pass  # it does not say what it takes
+    if not reach([step]).codes and not comes_from(step, "tensorflow"):
+        raise UpliftError(
+            "The step is not a Python function of yours, so its state cannot be found. Pass one "
+            "that keeps its state in TensorFlow or Keras variables."
+        )
+
+
+def checked_data(data: Any, *, for_fit: bool) -> tuple[Any, Node | None, Reach]:
+    if data is None:
+        raise UpliftError(
+            "The last run did not take its batches from one tf.data dataset. Pass `dataset`; "
+            "`tf.data.Dataset.zip` joins several."
+        )
+    if isinstance(data, tf.data.Dataset):
+        tree = read(data)
+        found = reach(function._func for node in tree.walk() for function in node.functions)
+        _require_restartable(tree, found)
+        return data, tree, found
+    is_loader = is_keras(data, "utils.PyDataset")
+    if isinstance(data, OneShot) or (hasattr(data, "__next__") and not is_loader):
+        raise UpliftError(
+            "The data is a generator or an iterator, and what an experiment read from it would be "
+            f"missing from your training. {_RESTARTABLE}"
+        )
+    if for_fit and isinstance(data, tuple) and 0 < len(data) <= 3:
+        data = Arrays((*data, None, None)[:3])
+    if for_fit and isinstance(data, Arrays):
+        return data, None, Reach()
+    if for_fit and is_loader:
+        found = reach([data])
+        _refuse_one_shot(found)
+        return data, None, found
+    others = ", a `PyDataset` or a tuple `(x, y)`" if for_fit else ""
+    raise UpliftError(
+        f"A {type(data).__name__} cannot be used as the dataset. Pass a batched "
+        f"`tf.data.Dataset`{others}; for a distributed one, that from which it was made."
+    )
+
+
+def _refuse_one_shot(found: Reach) -> None:
+    if name := one_shot(found):
+        raise UpliftError(
+            f"The dataset draws from `{name}`, a one-shot generator or queue, and what an "
+            f"experiment read from it would be missing from your training. {_RESTARTABLE}"
+        )
+
+
+def _require_restartable(tree: Node, found: Reach) -> None:
+    _refuse_one_shot(found)
+    inner = [(name, value) for name, value in found if isinstance(value, tf.data.Dataset)]
+    for name, dataset in inner:
+        if needs_building(read(dataset)):
+            raise UpliftError(
+                f"The pipeline cannot be rebuilt: a function in it reads the dataset `{name}`, "
+                f"whose shuffle order or cache that would change. {INSTEAD}"
+            )
+    for node in tree.walk():
+        is_shared = class_name(node.original) in ("Snapshot", "DataService")
+        specs = tf.nest.flatten(node.original.element_spec) if node.method == "source" else ()
+        holds_datasets = any(isinstance(spec, tf.data.DatasetSpec) for spec in specs)
+        if is_shared or holds_datasets or node.effects.lasting or node.effects.caches:
+            raise UpliftError(
+                f"The pipeline cannot be rebuilt: reading `{node.label}` may change files, caches "
+                f"or a service of yours. {INSTEAD}"
+            )

@@ -1,0 +1,147 @@
+"""Trains for one turn: under Keras's own `fit`, or by calling the user's step."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from uplift_nb._core.errors import UpliftError
+from uplift_nb._experiments.arms import Pace, Turn
+from uplift_nb._experiments.stopwatch import Stopwatch
+from uplift_nb._tf import async_device
+from uplift_nb._tf.borrowing.reach import reach
+from uplift_nb._tf.lab.supply import Supply
+from uplift_nb._tf.pipeline.effects import graph_effects
+
+# What `fit` sets on a model, and what we set for an arm.
+_MODEL_ATTRIBUTES = (
+    *("history", "stop_training", "train_function", "_eval_epoch_iterator", "_initial_epoch"),
+    *("_jit_compile", "_run_eagerly", "steps_per_execution"),
+)
+
+
+@dataclass
+class Trainer:
+    pause_s: float = 0.0  # after each step, in place of callbacks
+    eagerly: bool | None = None  # for all of the user's `tf.function`s
+
+    def run(self, supply: Supply, pace: Pace) -> Turn:
+        finish = tf.test.experimental.sync_devices if async_device.find() else None
+        watch = Stopwatch(pace, whole=supply.whole, finish=finish)
+        with _run_eagerly(self.eagerly):
+            while not watch.has_enough:
+                seen = watch.steps_seen
+                with supply.opened() as data:
+                    is_stopped = self._pass(data, watch)
+                supply.used((watch.steps_seen - seen) * self.batches_per_call)
+                if not is_stopped:
+                    watch.ran_out()
+                    if watch.steps_seen - seen < 2:
+                        raise UpliftError("A pass has too few batches to be timed. Pass more data.")
+        return watch.turn(supply.examples, self.batches_per_call)
+
+    @property
+    def batches_per_call(self) -> int:
+        return 1
+
+    def _pass(self, data: Any, watch: Stopwatch) -> bool:
+        """Returns whether the stopwatch ended it, and not the data."""
+        raise NotImplementedError
+
+    def _stepped(self, watch: Stopwatch) -> bool:
+        if self.pause_s:
+            time.sleep(self.pause_s * self.batches_per_call)
+        return watch.step_ended()
+
+
+@dataclass
+class StepTrainer(Trainer):
+    step: Callable[[Any], object] = lambda batch: None
+    as_dataset: Callable[[Any], Any] = lambda data: data
+
+    def _pass(self, data: Any, watch: Stopwatch) -> bool:
+        batches = iter(self.as_dataset(data))
+        watch.pass_begins()
+        for batch in batches:
+            self.step(batch)
+            if self._stepped(watch):
+                return True
+        return False
+
+
+@dataclass
+class KerasTrainer(Trainer):
+    model: Any = None
+    class_weight: Any = None
+    settings: Mapping[str, Any] = field(default_factory=dict)  # in place of the model's own
+    policies: Mapping[Any, Any] = field(default_factory=dict)  # dtype policies, by layer
+    function: Any = None  # made on first use, unless the model's own will do
+
+    @property
+    def batches_per_call(self) -> int:
+        return int(self.settings.get("steps_per_execution", self.model.steps_per_execution))
+
+    def _pass(self, data: Any, watch: Stopwatch) -> bool:
+        import keras
+
+        from uplift_nb._tf.lab.keras_data import fit_arguments
+
+        model, state = self.model, vars(self.model)
+        is_first = True
+
+        def timed(*args: Any) -> Any:
+            nonlocal is_first
+            if is_first:
+                is_first = False
+                watch.pass_begins()
+            logs = self.function(*args)
+            state["stop_training"] = self._stepped(watch)
+            return logs
+
+        with ExitStack() as stack:
+            stack.enter_context(_kept(state, _MODEL_ATTRIBUTES))
+            state.update(self.settings, _initial_epoch=None)
+            for layer, policy in self.policies.items():
+                stack.enter_context(_kept(vars(layer), ("_dtype_policy",)))
+                vars(layer)["_dtype_policy"] = policy
+            if self.function is None:
+                model.make_train_function(force=True)
+                self.function = model.train_function
+            state["train_function"] = timed
+            # Not the subclass's `fit`, which may add callbacks.
+            keras.Model.fit(model, **fit_arguments(data), class_weight=self.class_weight, verbose=0)
+            return bool(state["stop_training"])
+
+
+def reusable_function(model: Any) -> Any:
+    """The model's own saves compiling. But running it would move its `tf.random` ops on."""
+    traced = [
+        v for _, v in reach([model.train_function]) if hasattr(v, "_list_all_concrete_functions")
+    ]
+    graphs = [c.graph for function in traced for c in function._function_cache.values()]
+    is_safe = graphs and not any(graph_effects(graph).random for graph in graphs)
+    return model.train_function if is_safe else None
+
+
+@contextmanager
+def _kept(state: dict[str, Any], keys: tuple[str, ...]) -> Iterator[None]:
+    saved = {key: state[key] for key in keys if key in state}
+    try:
+        yield
+    finally:
+        state.update(saved)
+        for key in set(keys) - set(saved):
+            state.pop(key, None)
+
+
+@contextmanager
+def _run_eagerly(eagerly: bool | None) -> Iterator[None]:
+    before = tf.config.functions_run_eagerly()
+    try:
+        tf.config.run_functions_eagerly(before if eagerly is None else eagerly)
+        yield
+    finally:
+        tf.config.run_functions_eagerly(before)

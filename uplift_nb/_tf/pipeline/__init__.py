@@ -1,0 +1,1 @@
+"""Takes a tf.data pipeline apart, changes it and puts it together again."""

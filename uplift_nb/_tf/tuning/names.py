@@ -1,0 +1,157 @@
+"""Finds text that, in the user's namespace, stands for a given object. None if there is none."""
+
+import ast
+import builtins
+import functools
+import inspect
+import linecache
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from uplift_nb._tf.borrowing.reach import instructions
+from uplift_nb._tf.describe import origin_of
+
+LONGEST_LITERAL = 200
+
+
+class Names:
+    def __init__(self, namespace: Mapping[str, Any]) -> None:
+        self.namespace = namespace
+
+    def of(self, value: Any) -> str | None:
+        return next((name for name, other in self._visible() if other is value), None)
+
+    def function(self, function: Any) -> str | None:
+        if name := self.of(function):
+            return name
+        if isinstance(function, MethodType):
+            owner = self.of(function.__self__)
+            return owner and f"{owner}.{function.__name__}"
+        if type(function) is functools.partial and "functools" in self.namespace:
+            parts = [self.function(function.func), *map(self._plain, function.args)]
+            keywords = {key: self._plain(value) for key, value in function.keywords.items()}
+            if None not in (*parts, *keywords.values()):
+                words = [*map(str, parts), *(f"{key}={text}" for key, text in keywords.items())]
+                return f"functools.partial({', '.join(words)})"
+        if isinstance(function, FunctionType) and function.__name__ == "<lambda>":
+            return self._lambda(function)
+        name = getattr(function, "__name__", "")
+        for path in (f"tf.data.{name}", f"tf.io.{name}"):
+            if (
+                functools.reduce(lambda m, k: getattr(m, k, None), path.split(".")[1:], tf)
+                is function
+            ):
+                return path
+        return None
+
+    def data(self, tensor: Any) -> str | None:
+        """A name that holds these very values, or else the values if they are few."""
+        for name, value in self._visible():
+            is_data = type(value).__name__ in (
+                "ndarray",
+                "list",
+                "EagerTensor",
+                "Series",
+                "DataFrame",
+            )
+            if is_data and np.ndim(tensor) and _length(value) == len(tensor):
+                with suppress(Exception):  # a list may hold anything
+                    other = tf.convert_to_tensor(value)
+                    if other.dtype == tensor.dtype and np.array_equal(other, tensor):
+                        return name
+        if tensor.dtype == tf.string and tensor.shape.rank == 1 and len(tensor) <= 16:
+            with suppress(UnicodeDecodeError):
+                texts = [item.decode() for item in tensor.numpy()]
+                words = [self._holding(text) or repr(text) for text in texts]
+                if sum(map(len, words)) <= LONGEST_LITERAL:
+                    return f"[{', '.join(words)}]"
+        return None
+
+    def call(self, dataset: Any) -> str | None:
+        """The call that made a source, as it was written, if its names still mean the same."""
+        origin = origin_of(dataset)
+        if origin is None:
+            return None
+        calls = [
+            node
+            for node in _nodes(origin.filename)
+            if isinstance(node, ast.Call)
+            and node.lineno <= (origin.written_at.line or 0) <= (node.end_lineno or 0)
+            and ast.unparse(node.func).rpartition(".")[2] == origin.entry
+        ]
+        if len(calls) != 1:
+            return None
+        inner = [n for n in ast.walk(calls[0]) if isinstance(n, ast.Call) and n is not calls[0]]
+        # Another call inside it may give something else this time. Those that join paths do not.
+        if any(ast.unparse(n.func) not in ("str", "os.path.join") for n in inner):
+            return None
+        names = {n.id for n in ast.walk(calls[0]) if isinstance(n, ast.Name)} - {"str"}
+        is_same = all(
+            n in self.namespace and id(self.namespace[n]) == origin.ids.get(n) for n in names
+        )
+        return ast.unparse(calls[0]) if is_same else None
+
+    def unused(self, name: str, taken: set[str]) -> str:
+        numbered = (name if n == 1 else f"{name}_{n}" for n in range(1, 10_000))
+        return next(n for n in numbered if n not in self.namespace and n not in taken)
+
+    def _visible(self) -> Iterator[tuple[str, Any]]:
+        return ((k, v) for k, v in self.namespace.items() if k.isidentifier() and k[0] != "_")
+
+    def _holding(self, text: str) -> str | None:
+        return next((k for k, v in self._visible() if type(v) is str and v == text), None)
+
+    def _plain(self, value: Any) -> str | None:
+        return repr(value) if type(value) in (int, str, bool) or value is None else self.of(value)
+
+    def _lambda(self, function: FunctionType) -> str | None:
+        code = function.__code__
+        needed = dict(inspect.getclosurevars(function).nonlocals)
+        for step in instructions(code):
+            if step.opname == "LOAD_GLOBAL" and step.argval in function.__globals__:
+                needed[step.argval] = function.__globals__[step.argval]
+            elif step.opname == "LOAD_GLOBAL" and not hasattr(builtins, step.argval):
+                return None
+        # The code begins by importing `tf`.
+        scope = {**self.namespace, "tf": tf}
+        if function.__defaults__ or any(
+            k not in scope or scope[k] is not v for k, v in needed.items()
+        ):
+            return None
+        written = [
+            node
+            for node in _nodes(code.co_filename)
+            if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno
+        ]
+        texts = {ast.unparse(node) for node in written if _compiles_to(node, code)}
+        return texts.pop() if len(texts) == 1 else None
+
+
+def _length(value: Any) -> int | None:
+    with suppress(TypeError):
+        return len(value)
+    return None
+
+
+def _nodes(filename: str) -> Iterator[ast.AST]:
+    with suppress(SyntaxError, ValueError):
+        yield from ast.walk(ast.parse("".join(linecache.getlines(filename))))
+
+
+def _compiles_to(node: ast.Lambda, code: CodeType) -> bool:
+    """One line may hold several lambdas, and a file may have been edited since."""
+
+    def gist(code: CodeType) -> list[Any]:
+        return [
+            step.argrepr.replace("NULL|self + ", "").replace("NULL + ", "").partition(" + NULL")[0]
+            for step in instructions(code)
+            if step.argrepr and not isinstance(step.argval, CodeType) and "JUMP" not in step.opname
+        ]
+
+    module = compile(ast.unparse(node), "", "eval")
+    return gist(next(c for c in module.co_consts if isinstance(c, CodeType))) == gist(code)
