@@ -21,8 +21,9 @@ def recording():
 
 
 def test_names():
-    functions = {"current", "diagnose", "record", "step"}
+    functions = {"current", "diagnose", "experiment", "record", "step", "tune"}
     types = {"Finding", "Recorder", "Recording", "Report", "UpliftError"}
+    types |= {"Comparison", "Targets", "Tuning"}
     assert set(uplift_nb.__all__) == functions | types
     assert public(uplift_nb) == functions | types | {
         "load_ipython_extension",
@@ -31,6 +32,11 @@ def test_names():
     assert public(uplift_nb.Recorder) == {"snapshot"}
     assert public(uplift_nb.Recording) == {"steps", "stages", "devices"}
     assert public(uplift_nb.Report) == {"cause", "findings", "to_dict", "to_frame"}
+    assert public(uplift_nb.Comparison) == {"to_frame"}
+    assert list(inspect.signature(uplift_nb.Tuning).parameters) == ["dataset", "code", "comparison"]
+    assert " ".join(inspect.signature(uplift_nb.Targets).parameters) == (
+        "median_s p95_s examples_per_s speedup variation input_wait_fraction utilization"
+    )
 
 
 def test_arguments():
@@ -40,9 +46,19 @@ def test_arguments():
             for p in inspect.signature(function).parameters.values()
         ]
 
-    assert arguments(uplift_nb.record) == arguments(uplift_nb.current) == []
+    targets = ("targets", "KEYWORD_ONLY", None)
+    subject = [(name, "POSITIONAL_OR_KEYWORD", None) for name in ("model", "dataset")]
+    budget = ("budget_s", "KEYWORD_ONLY", 60)
+    assert arguments(uplift_nb.current) == []
+    assert arguments(uplift_nb.record) == [targets]
+    assert arguments(uplift_nb.experiment)[1:] == [
+        *subject,
+        ("values", "KEYWORD_ONLY", None),
+        budget,
+    ]
+    assert arguments(uplift_nb.tune) == [*subject, budget]
     assert arguments(uplift_nb.step) == [("examples", "KEYWORD_ONLY", None)]
-    assert arguments(uplift_nb.diagnose) == [("recording", "POSITIONAL_OR_KEYWORD", None)]
+    assert arguments(uplift_nb.diagnose) == [("recording", "POSITIONAL_OR_KEYWORD", None), targets]
 
 
 @pytest.mark.parametrize("empty", [False, True])
@@ -61,7 +77,7 @@ def test_columns(recording, empty):
     )
     assert " ".join(uplift_nb.diagnose(recording).to_frame()) == (
         "id cause severity summary fix evidence experiment stage function file line worker "
-        "estimated_speedup"
+        "estimated_speedup outcome"
     )
 
 
@@ -71,7 +87,7 @@ def test_json(recording):
     assert result == report.to_dict()
     assert " ".join(result) == (
         "format_version cause summary findings steps warmup_steps validation_steps validation_s "
-        "closing_s unavailable"
+        "closing_s unavailable targets"
     )
     assert " ".join(result["steps"]) == (
         "count total_s median_s p95_s p99_s variation examples_per_s input_wait_fraction "

@@ -108,3 +108,21 @@ def test_terminal_shows_a_live_status_and_then_only_the_output(tmp_path):
     assert lines[:60] == [f"step {number}" for number in range(60)]
     assert "Healthy: the model is the limit" in lines
     assert not [line for line in lines if "uplift-nb |" in line]
+
+
+@pytest.mark.parametrize(
+    ("target", "ending", "status"),
+    [
+        ("median_s=5", "", 0),
+        ("median_s=0.001", "", 3),
+        ("median_s=0.001", "raise SystemExit(7)", 7),
+        ("median=1", "", 2),
+        ("median_s=soon", "", 2),
+    ],
+)
+def test_a_missed_target_has_its_own_status(run, target, ending, status):
+    done = run(
+        "run", "--target", "p95_s=9", "--target", target, "train.py", script=TRAINING + ending
+    )
+    assert done.returncode == status
+    assert ("Target met: p95" in done.stdout) == (status != 2)

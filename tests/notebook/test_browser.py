@@ -61,3 +61,26 @@ def test_charts_change_while_a_cell_trains_and_the_verdict_stays(lab):
     nbformat.write(saved, lab.folder / "shared.ipynb")
     with lab.open("shared.ipynb", scheme="dark", kernel=False) as tab:
         expect_verdict(tab.cell(2))
+
+
+def test_targets_are_drawn_and_an_experiment_shows_its_progress_and_result(lab):
+    cells = LOAD, BUILD, "%uplift on --target median_s=0.02", TRAIN_ON
+    nbformat.write(notebook(*cells, "%uplift experiment synthetic-input"), lab.folder / "try.ipynb")
+    with lab.open("try.ipynb", width=900) as tab:
+        tab.command("notebook:run-all-cells")
+        panel = tab.cell(3).locator(".uplift-nb-live")
+        expect(panel).to_contain_text("Target missed: median step")
+        expect(panel.locator(".bqplot.figure").nth(1).locator("path.line")).to_have_count(1)
+        expect(panel).to_contain_text("Waiting for input")
+        tab.command("notebook:interrupt-kernel")
+        expect(tab.cell(3)).to_contain_text("KeyboardInterrupt")
+        expect(tab.cell(4).locator(".jp-InputPrompt")).not_to_have_text("[*]:")
+
+        tab.cell(4).locator(".jp-InputPrompt").click()
+        tab.command("notebook:run-cell")
+        expect(tab.cell(4)).to_contain_text(re.compile(r"at most \d+ s left"))
+        expect(tab.cell(4)).to_contain_text("Input is the limit")
+        expect(tab.cell(4)).not_to_contain_text("s left")
+        chart = tab.cell(4).locator(".uplift-nb img")
+        assert chart.evaluate("image => image.decode().then(() => image.width)") > 400
+        assert not tab.errors

@@ -195,3 +195,16 @@ def test_snapshot_during_training_never_changes():
     early.steps["examples"] = 0
     assert early.steps.examples.tolist() == [16] * 5
     assert len(recorder.snapshot().steps) == len(uplift_nb.current().steps) == 12
+
+
+@pytest.mark.parametrize("method", ["assign", "assign_add", "assign_sub"])
+def test_a_loop_that_updates_plain_variables_by_hand(method):
+    weight = tf.Variable(1.0)
+
+    def train():
+        for x, _ in batches(6):
+            with tf.GradientTape() as tape:
+                loss = tf.reduce_mean(weight * x)
+            getattr(weight, method)(tape.gradient(loss, weight))
+
+    assert recorded(train).steps.examples.tolist() == [16] * 6

@@ -184,14 +184,18 @@ def test_the_switch_interval_is_put_back():
     assert sys.getswitchinterval() == usual
 
 
-def test_the_model_and_its_data_can_be_freed():
-    model, data = compiled(), batches(12)
-    references = [weakref.ref(model), weakref.ref(data)]
+@pytest.mark.parametrize("make_step", [None, eager_step, lambda m: tf.function(eager_step(m))])
+def test_the_model_can_be_freed_and_so_can_all_data_but_the_latest(make_step):
+    model, first, latest = compiled(), batches(12), batches(3)
+    references = [weakref.ref(thing) for thing in (model, first, latest)]
     with uplift_nb.record():
-        fit(model, data)
-        del model, data
+        for data in (first, latest):
+            with uplift_nb.record():
+                loop(make_step(model), data) if make_step else fit(model, data)
+        del model, first, latest, data
         gc.collect()
-        assert [reference() for reference in references] == [None, None]
+        gc.collect()
+        assert [reference() is None for reference in references] == [True, True, False]
 
 
 @pytest.mark.parametrize(

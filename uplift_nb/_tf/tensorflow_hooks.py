@@ -206,9 +206,10 @@ def _hook_eager_training(hub: Hub, patches: Patches) -> None:
 
     patches.wrap(tf.GradientTape, "__enter__", observer(hub, tape_opened, before=_is_eager))
     patches.wrap(tf.GradientTape, "gradient", observer(hub, work(GRADIENT), before=differentiating))
+    # Not its base class, whose methods TensorFlow has wrapped and copied here.
     for name in ("assign", "assign_add", "assign_sub"):
         patches.wrap(
-            resource_variable_ops.BaseResourceVariable,
+            resource_variable_ops.ResourceVariable,
             name,
             observer(hub, work(UPDATE), before=is_trainable),
         )

@@ -103,8 +103,9 @@ class PipelineData:
 
     def readable(self, tree: Node) -> Node:
         """A copy to look into, which starts quickly and fills no cache."""
-        self._rotation.advance(2)
-        return self._rotation.applied(self._copied(tree, _Place(), _Copy(is_probe=True)))
+        copy = self._rotation.applied(self._copied(tree, _Place(), _Copy(is_probe=True)))
+        self._rotation.advance(0)
+        return copy
 
     def skip_on(self, batches: int) -> None:
         """For batches that were read through `readable`."""
@@ -118,6 +119,7 @@ class PipelineData:
                 node = setting.on(node)
             return node
 
+        self._rotation.has_reread = True
         return self.caches.filled(stage, copy)
 
     def notes(self) -> list[str]:
@@ -129,6 +131,7 @@ class PipelineData:
         is_even = final_batches(tree) and tree.chain()[-1].method != "filter"
         most, seconds = (SHORTEST_PASS + 1, 0.3) if is_even else (32, 0.6)
         batches = sample(build(self.readable(tree)), most, seconds)
+        self._rotation.advance(len(batches.elements))
         length = cardinality(tree)
         return replace(batches, is_all=True) if length == len(batches.elements) else batches
 

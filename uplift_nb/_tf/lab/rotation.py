@@ -24,6 +24,7 @@ class Rotation:
         self._opens_files = tree.has("interleave", "flat_map", *READERS)
         self._is_shuffled = tree.has("shuffle")
         self._position = 0
+        self.has_reread = False  # as filling a cache does
         if batches_read:
             self.advance(batches_read)
 
@@ -39,7 +40,7 @@ class Rotation:
         return tree.swapped(self._head, Node("concatenate", (rest, first), is_changed=True))
 
     def note(self) -> str:
-        if not self._per_batch or self._position > min(self._size, MOST_SKIPPED):
+        if self.has_reread or not self._per_batch or self._position > min(self._size, MOST_SKIPPED):
             return WARM
         if not self._is_shuffled:
             return UNSEEN

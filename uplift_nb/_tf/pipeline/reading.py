@@ -82,10 +82,10 @@ def read(dataset: Any) -> Node:
 
     if method == "flat_map" and read_function(dataset._map_func).maker.endswith("from_generator"):
         return Node("from_generator", (), args, dataset)
+    if method in ("unbatch", "rebatch") and class_name(sources[0]) == "Restructured":
+        sources = sources[0]._inputs()[0]._inputs()  # it makes these two for itself
     if method in READERS:
         sources, args["num_parallel_reads"] = [dataset._filenames], _parallel_reads(dataset._impl)
-    elif method == "unbatch" and class_name(sources[0]) == "Restructured":
-        sources = sources[0]._inputs()[0]._inputs()  # it makes these two for itself
     elif method == "batch" and class_name(sources[0]) == "DenseToRagged":
         specs = tf.nest.flatten(dataset.element_spec)
         kinds = [s.row_splits_dtype for s in specs if isinstance(s, tf.RaggedTensorSpec)]

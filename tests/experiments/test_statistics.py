@@ -1,0 +1,179 @@
+"""The rounds and their intervals, on arms whose times are drawn and not waited for."""
+
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from uplift_nb._experiments import paired, stopwatch
+from uplift_nb._experiments.arms import Arm, Budget, NotRun, Pace, Plan, Turn, Usage
+from uplift_nb._experiments.race import Track, compare
+from uplift_nb._experiments.search import best_of
+
+
+class IdleMeter:
+    is_short_of_memory = False
+
+    def start(self, *, closely):
+        pass
+
+    def stop(self):
+        return Usage()
+
+
+def track():
+    return Track(Budget(60), IdleMeter())
+
+
+def drawn(name, step_s, noise=lambda: 1.0, log=None):
+    def run(pace):
+        if log is not None:
+            log.append(name)
+        return Turn([step_s * noise()] * 4, 4 * 32)
+
+    return Arm(name, run)
+
+
+def sequential(draw):
+    """The estimate at which an experiment would stop."""
+    ratios = []
+    while len(ratios) < paired.MOST_ROUNDS:
+        ratios.append(draw())
+        if found := paired.look(ratios):
+            return found
+    return paired.last_look(ratios)
+
+
+NOISES = {
+    "normal": lambda random: random.normal(0, 0.1),
+    "heavy tails": lambda random: 0.05 * random.standard_t(2),
+    "stalls": lambda random: random.normal(0, 0.03) + (random.random() < 0.1) * 0.7,
+}
+
+
+@pytest.mark.parametrize("noise", NOISES.values(), ids=NOISES)
+def test_stopping_early_keeps_the_error_rate_and_the_coverage(noise):
+    random = np.random.default_rng(0)
+    found = [sequential(lambda: noise(random) - noise(random)) for _ in range(300)]
+    assert np.mean([f.verdict in ("faster", "slower") for f in found]) <= 0.05
+    assert np.mean([f.low <= 1 <= f.high for f in found]) >= 0.95
+
+
+def test_a_small_gain_is_found_in_noise():
+    random = np.random.default_rng(1)
+    found = [sequential(lambda: math.log(1.2) + random.normal(0, 0.15)) for _ in range(200)]
+    assert np.mean([f.verdict == "faster" for f in found]) >= 0.9
+
+
+def test_the_slices_of_the_error_rate_add_up():
+    assert len(paired.LOOKS) * paired.LOOK_ERROR + paired.LAST_ERROR <= 0.05
+
+
+@given(st.lists(st.floats(-2, 2), min_size=3, max_size=40))
+def test_swapping_the_arms_mirrors_the_answer(ratios):
+    ours, theirs = paired.last_look(ratios), paired.last_look([-r for r in ratios])
+    assert ours.low < ours.speedup < ours.high
+    assert ours.low * theirs.high == pytest.approx(1)
+    assert {ours.verdict, theirs.verdict} != {"faster"}
+    assert (ours.verdict == "same") == (ours.low >= 0.95 and ours.high <= 1.05)
+
+
+@pytest.mark.parametrize("rounds", [0, 1, 2])
+def test_too_few_rounds_give_no_interval(rounds):
+    found = paired.last_look([1.0] * rounds)
+    assert found.verdict == "inconclusive"
+    assert math.isnan(found.low)
+
+
+def test_a_machine_that_keeps_slowing_down_favours_no_arm():
+    turns = iter(range(10_000))
+
+    def slowing():
+        return 1.01 ** next(turns)
+
+    outcomes = compare(Plan([drawn("baseline", 0.01, slowing), drawn("b", 0.01, slowing)]), track())
+    assert outcomes[1].speedup == pytest.approx(1, abs=0.011)
+    assert outcomes[1].verdict == "same"
+
+
+def test_arms_take_turns_and_leave_once_their_answer_is_clear():
+    log, random = [], np.random.default_rng(2)
+    arms = [
+        drawn("baseline", 0.01, log=log),
+        drawn("twice", 0.005, log=log),
+        drawn("unsure", 0.01, lambda: random.lognormal(0, 0.3), log),
+    ]
+    _, twice, unsure = compare(Plan(arms), track())
+    assert (twice.verdict, twice.rounds, twice.speedup) == ("faster", 4, pytest.approx(2))
+    assert (unsure.verdict, unsure.rounds) == ("inconclusive", 40)
+    assert all(len(set(log[first : first + 3])) == 3 for first in range(0, 15, 3))
+
+
+def test_the_first_turn_of_an_arm_is_not_counted():
+    factors = iter([100.0])
+    arms = [drawn("baseline", 0.01), drawn("compiles", 0.01, lambda: next(factors, 1.0))]
+    assert compare(Plan(arms), track())[1].step_s == pytest.approx(0.01)
+
+
+def test_an_arm_that_fails_takes_no_other_with_it():
+    def failing(error):
+        def run(pace):
+            raise error
+
+        return run
+
+    arms = [drawn("baseline", 0.01), Arm("a", failing(MemoryError())), drawn("b", 0.02)]
+    outcomes = compare(Plan([*arms, Arm("left out", failing(NotRun("")))]), track())
+    assert [outcome.verdict for outcome in outcomes] == ["baseline", "failed", "slower"]
+    assert "out of memory" in outcomes[1].note
+    assert math.isnan(outcomes[1].step_s)
+
+
+def test_the_search_prefers_the_smaller_change_among_equals():
+    arms = [drawn("as is", 0.03), drawn("small", 0.0101), drawn("large", 0.01), drawn("bad", 0.1)]
+    assert best_of(arms, track(), 30).name == "small"
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(stopwatch, "perf_counter", lambda: now[0])
+    return now
+
+
+def timed(watch, clock, steps_s):
+    watch.pass_begins()
+    for seconds in steps_s:
+        clock[0] += seconds
+        if watch.step_ended():
+            return watch.turn(1).steps_s
+    watch.ran_out()
+    return watch.turn(1).steps_s
+
+
+def test_the_first_and_the_last_step_of_a_pass_are_left_out(clock):
+    steps_s = timed(stopwatch.Stopwatch(Pace(9, 4)), clock, [2.0, 0.1, 0.1, 0.1, 0.7])
+    assert steps_s == pytest.approx([0.1] * 3)
+
+
+def test_batches_that_come_in_bursts_are_timed_over_whole_bursts(clock):
+    steps_s = timed(stopwatch.Stopwatch(Pace(0.3, 4)), clock, ([0.93] + [0.01] * 7) * 9)
+    assert np.mean(steps_s) == pytest.approx(1 / 8)
+
+
+def test_work_that_a_device_has_only_queued_is_counted(clock):
+    queued = [0.0]
+
+    def finish():
+        clock[0], queued[0] = clock[0] + queued[0], 0.0
+
+    def launches():
+        while True:
+            queued[0] += 0.049
+            yield 0.001
+
+    steps_s = timed(stopwatch.Stopwatch(Pace(0.3, 4), finish=finish), clock, launches())
+    assert np.mean(steps_s) == pytest.approx(0.05)
+    assert len(steps_s) < 12

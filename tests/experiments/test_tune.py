@@ -1,0 +1,134 @@
+import os
+import time
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from jobs import AUTOTUNE, Dataset, compiled, examples, fit, pause, recorded, table
+
+import uplift_nb
+from uplift_nb._tf.pipeline.reading import read
+
+
+def quick(batch):
+    time.sleep(0.004)
+
+
+def rows(data):
+    return [tuple(row) for x, _ in data for row in x.numpy()]
+
+
+def calls(data):
+    """The stages and their settings, which decide its speed."""
+    return [
+        (n.label, {k: v for k, v in n.args.items() if isinstance(v, int | str)})
+        for n in read(data).walk()
+        if n.method != "with_options"
+    ], data.options().threading.private_threadpool_size
+
+
+def pasted(tuning, names):
+    names = dict(names)
+    exec(tuning.code, names)
+    return names[tuning.code.partition(" = (\n")[0].rpartition("\n")[2]]
+
+
+def fetch(x, y):
+    return tf.ensure_shape(pause(x, 0.004), (8,)), y
+
+
+def jitter(x, y):
+    return x + tf.random.uniform(()), y
+
+
+def test_the_result_is_faster_gives_the_same_batches_and_its_code_makes_it_again():
+    x, y = table(256)
+    train_ds = Dataset.from_tensor_slices((x, y)).shuffle(256, seed=1).map(fetch).batch(16)
+    model = compiled()
+    recorded(fit, model, train_ds)
+    tuning = uplift_nb.tune()
+    frame = tuning.comparison.to_frame()
+    assert frame.verdict["tuned"] == "faster", str(tuning)
+    assert frame.speedup["tuned"] > 2
+    assert "AUTOTUNE everywhere" in frame.index
+    assert "train_ds = (\n    tf.data.Dataset.from_tensor_slices((x, y))" in tuning.code
+    assert ".map(fetch" in tuning.code
+    assert tuning.code in str(tuning)
+    again = pasted(tuning, {**globals(), **locals()})
+    assert calls(again) == calls(tuning.dataset)
+
+    fresh = Dataset.from_tensor_slices((x, y)).shuffle(256, seed=1).batch(16)
+    for _ in range(2):
+        assert rows(again) == rows(tuning.dataset) == rows(fresh)
+
+
+@pytest.mark.slow
+def test_a_random_augmentation_is_not_frozen_and_a_seed_still_holds():
+    def build():
+        tf.random.set_seed(5)
+        return examples(128).map(fetch).map(jitter).batch(8)
+
+    try:
+        tuning = uplift_nb.tune(quick, build(), budget_s=30)
+        assert tuning.comparison.to_frame().verdict["tuned"] == "faster"
+        labels = [label for label, _ in calls(tuning.dataset)[0]]
+        assert "cache()" not in labels[labels.index("map(jitter)") :]
+        assert labels.index("map(jitter)") < labels.index("batch(8)")
+        assert ("map(jitter)", {}) in calls(tuning.dataset)[0]
+        assert rows(tuning.dataset) == rows(build())
+    finally:
+        tf.random.set_seed(None)
+
+
+def test_python_code_that_is_rarely_random_is_only_advice():
+    def rarely(x):
+        time.sleep(0.006)
+        return x + np.float32(np.random.random() < 1e-6)
+
+    def augment(x, y):
+        return tf.ensure_shape(tf.numpy_function(rarely, [x], tf.float32), (8,)), y
+
+    data = examples(256).map(augment).batch(8).prefetch(AUTOTUNE)
+    tuning = uplift_nb.tune(quick, data, budget_s=15)
+    frame = tuning.comparison.to_frame()
+    assert tuning.dataset is data
+    assert frame.verdict["advice: in parallel"] == "faster", str(tuning)
+    assert "not applied" in frame.note["advice: in parallel"]
+
+
+def test_a_good_pipeline_is_left_alone():
+    data = examples(512).shuffle(512).batch(16).prefetch(AUTOTUNE)
+    tuning = uplift_nb.tune(lambda batch: time.sleep(0.03), data, budget_s=8)
+    assert tuning.dataset is data
+    assert "Already good" in str(tuning)
+    exec(tuning.code, {})
+
+
+@pytest.mark.slow
+def test_a_fixed_split_stays_the_same_split():
+    everything = examples(200).shuffle(200, reshuffle_each_iteration=False)
+    train = everything.take(96).map(fetch).batch(8)
+    tuning = uplift_nb.tune(quick, train, budget_s=25)
+    assert tuning.dataset is not train
+    assert rows(tuning.dataset) == rows(train) == rows(pasted(tuning, {**globals(), **locals()}))
+
+
+@pytest.mark.slow
+def test_a_pipeline_from_keras_keeps_its_class_names(tmp_path):
+    for index in range(24):
+        os.makedirs(tmp_path / f"c{index % 2}", exist_ok=True)
+        picture = tf.io.encode_png(tf.fill((8, 8, 3), np.uint8(index)))
+        tf.io.write_file(str(tmp_path / f"c{index % 2}" / f"{index}.png"), picture)
+    photos = keras.utils.image_dataset_from_directory(tmp_path, batch_size=4, image_size=(8, 8))
+    data = photos.map(lambda x, y: (pause(x, 0.05), y))
+    data.class_names = photos.class_names
+    tuning = uplift_nb.tune(quick, data, budget_s=25)
+    assert tuning.dataset.class_names == ["c0", "c1"], str(tuning)
+    for tuned in (tuning.dataset, pasted(tuning, {**globals(), **locals()})):
+        assert sorted(int(x[0, 0, 0]) for x, _ in tuned.unbatch()) == list(range(24))
+
+
+def test_data_that_is_no_pipeline_is_sent_to_the_right_experiment():
+    with pytest.raises(uplift_nb.UpliftError, match="from_tensor_slices"):
+        uplift_nb.tune(compiled(), table(64))
