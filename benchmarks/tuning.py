@@ -84,7 +84,7 @@ class Clock(keras.callbacks.Callback):
 
     def tick(self) -> bool:
         self.times.append(time.perf_counter())
-        return len(self.times) > 4 and self.times[-1] - self.times[0] > self.seconds
+        return len(self.times) > 16 and self.times[-1] - self.times[0] > self.seconds
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
         self.model.stop_training = self.tick()

@@ -83,6 +83,7 @@ def _bench(title: str, model: Any, dataset: Any, budget_s: float) -> Iterator["B
     budget = Budget(budget_s - min(RESERVE * budget_s, LONGEST_RESERVE_S))
     if importlib.util.find_spec("tensorflow") is None:
         raise UpliftError("Experiments need TensorFlow. Install it with: pip install tensorflow")
+    importlib.import_module("scipy.stats")  # now, and not when the budget has run out
     from uplift_nb._samplers.meter import MachineMeter
     from uplift_nb._tf.lab.bench import borrowed
     from uplift_nb._tf.lab.choosing import choose

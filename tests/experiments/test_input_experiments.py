@@ -35,7 +35,7 @@ def verdicts(comparison):
 def test_synthetic_input_gives_both_ceilings_and_confirms_the_finding():
     model = compiled(step_s=0.005)
     before = recorded(fit, model, batches(16).map(slowly(0.05)))
-    assert "run the `synthetic-input` experiment" in str(uplift_nb.diagnose())
+    assert 'uplift_nb.experiment("synthetic-input")' in str(uplift_nb.diagnose())
     result = experiment("synthetic-input")
     frame = result.to_frame()
     assert list(frame.index) == ["baseline", "synthetic", "pipeline"]

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import AUTOTUNE, Dataset
+from jobs import AUTOTUNE, Dataset, pause
 
 import uplift_nb
 from uplift_nb._experiments.arms import Budget
@@ -74,12 +74,13 @@ STAGES = [
 ]
 
 
-def candidates_of(dataset):
+def candidates_of(dataset, is_timed=False):
     data = PipelineData(read(dataset), Track(Budget(600), MachineMeter()), None, None)
     generators = Generators([])
     generators.restore()
     safety = Safety(data, generators)
-    safety.is_costly = safety.waits = lambda node: True  # so that every stage is changed
+    if not is_timed:
+        safety.is_costly = safety.waits = lambda node: True  # so that every stage is changed
     return Candidates(data, safety, is_jittery=False)
 
 
@@ -111,8 +112,8 @@ def test_two_epochs_are_the_same_batch_for_batch(stages, caches):
     expect_same(epochs(again), expected)
 
 
-def changes(dataset, recipe=EVERYTHING):
-    return " | ".join(candidates_of(dataset).made(recipe).changes)
+def changes(dataset, recipe=EVERYTHING, is_timed=False):
+    return " | ".join(candidates_of(dataset, is_timed).made(recipe).changes)
 
 
 def rows():
@@ -275,3 +276,18 @@ def test_code_uses_the_users_own_words(tmp_path):
     text, again = pasted(tree, names["ds"], names)
     assert "pattern" not in text
     expect_same(epochs(again), epochs(names["ds"]))
+
+
+def test_stages_that_do_not_run_alone_are_no_obstacle():
+    windows = rows().window(3, 1, drop_remainder=True).flat_map(lambda w: w.batch(3))
+    assert "`cache`" in changes(windows.map(flipped).batch(4))
+    checked = rows().map(lambda x: tf.debugging.check_numerics(1 / x, "zero")).ignore_errors()
+    assert "in parallel" in changes(checked.batch(4))
+
+
+def test_a_stage_behind_a_tiny_repeated_source_is_still_timed():
+    def fetch(n):
+        return pause(tf.fill((3,), tf.cast(n, tf.float32)), 0.003)
+
+    dataset = Dataset.counter().map(fetch).batch(4)
+    assert "`map(fetch)` in parallel" in changes(dataset, Recipe(calls=8), is_timed=True)

@@ -115,6 +115,28 @@ def test_custom_loop(kernel):
     assert "fetch_photo" in result.verdict
 
 
+def test_an_experiment_confirms_the_verdict_and_tune_writes_code_that_runs(kernel):
+    assert "%uplift experiment synthetic-input" in kernel.run(TRAIN).verdict
+    result = kernel.run("%uplift experiment synthetic-input")
+    assert "s left" in str(result.messages)
+    assert "Input is the limit" in result.of_kind("execute_result")[0]["data"]["text/html"]
+    assert not result.of_kind("comm_open")
+    assert "Confirmed by the" in kernel.run("%uplift report").verdict
+
+    kernel.run("tuning = %uplift tune --budget 30")
+    assert "from_tensor_slices(rows)" in kernel.value("tuning.code")
+    assert ".map(augment" in kernel.value("tuning.code")
+    assert kernel.run("exec(tuning.code, dict(globals()))").error is None
+
+
+def test_an_interrupted_experiment_gives_the_model_back(kernel):
+    kernel.run(TRAIN)
+    before = kernel.value("model.get_weights(), model.optimizer.iterations.numpy()")
+    result = kernel.run("%uplift experiment prefetch", interrupt_at="round ")
+    assert result.error == "KeyboardInterrupt"
+    assert kernel.value("model.get_weights(), model.optimizer.iterations.numpy()") == before
+
+
 def test_interrupt_leaves_the_report_so_far(kernel):
     result = kernel.run(TRAIN_ON, interrupt_at="Waiting for input")
     assert result.error == "KeyboardInterrupt"

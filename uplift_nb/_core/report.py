@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
+from uplift_nb._core import source
 from uplift_nb._core.measurements import Run, Steps
 from uplift_nb._core.overview import missing, overview
 from uplift_nb._core.summary import summarise
@@ -60,7 +61,9 @@ class Finding:
             return Card("Refuted by experiment", self.summary, "", self.evidence, self._proof)
         proof = self._proof
         if self.experiment and not proof:
-            proof = f"To test this, run the `{self.experiment}` experiment."
+            in_script = f'uplift_nb.experiment("{self.experiment}")'
+            how = f"%uplift experiment {self.experiment}" if source.cell_number else in_script
+            proof = f"To test this: `{how}`"
         return Card(title, self.summary, self.fix, self.evidence, proof)
 
     def __repr__(self) -> str:

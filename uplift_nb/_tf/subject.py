@@ -5,7 +5,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import FrameType, FunctionType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from uplift_nb._core.source import frames_from, is_user_file, names_in
@@ -52,7 +52,7 @@ class Subject:
     calls: list[Call] = field(default_factory=list)
     to_pass: str | None = None
     updates: bool = False
-    frame: int | None = None  # the id of the eager step's frame
+    frame: tuple[int, CodeType] | None = None  # tells the call of an eager step
 
 
 def of_fit(log: RunLog, model: Any, arguments: Mapping[str, Any]) -> Subject:
@@ -90,7 +90,7 @@ def _note_eager_step(hub: Hub, watch: Watch) -> None:
     cycle = watch.loop.cycle
     around = {code for feed in cycle.feeds for code, _ in feed.site} if cycle else set()
     frames = [frame for frame in _user_frames() if frame.f_code not in around]
-    if frames and id(frames[-1]) == subject.frame:
+    if frames and (id(frames[-1]), frames[-1].f_code) == subject.frame:
         return
     function = _function_of(frames[-1]) if frames and around else None
     if function is None or subject.frame is not None:
@@ -103,7 +103,7 @@ def _note_eager_step(hub: Hub, watch: Watch) -> None:
     values = {name: frame.f_locals.get(name) for name in names}
     args = [value for name, value in values.items() if value is not parameters[name].default]
     caller = frame.f_back and _name_of(function, frame.f_back)
-    subject.frame, subject.updates, subject.calls = id(frame), True, []
+    subject.frame, subject.updates, subject.calls = (id(frame), code), True, []
     _add(subject, watch, function, caller or code.co_name, tuple(args), {})
 
 

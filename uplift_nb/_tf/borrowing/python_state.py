@@ -13,8 +13,8 @@ import numpy as np
 
 from uplift_nb._tf.borrowing.reach import CONTAINERS, Reach, bound_to, comes_from
 
-# An array above this size is taken for the data set. It is not copied, only checked.
-LARGEST_ARRAY_BYTES = 64e6
+# The smallest arrays are copied, up to this in all. The rest is taken for data, and only checked.
+MOST_ARRAY_BYTES = 512e6
 _CHECKED_VALUES = 4096
 # Libraries whose models keep their weights where we do not look.
 _FOREIGN = ("torch", "sklearn", "xgboost", "lightgbm", "flax")
@@ -57,8 +57,10 @@ class PythonState:
             if isinstance(value, CONTAINERS) and not comes_from(value, "keras", "tensorflow")
         ]
         arrays = [(n, v) for n, v in found if type(v) is np.ndarray and v.flags.writeable]
-        self._arrays = [(v, v.copy()) for _, v in arrays if v.nbytes <= LARGEST_ARRAY_BYTES]
-        self._large = [(n, v, _spot_check(v)) for n, v in arrays if v.nbytes > LARGEST_ARRAY_BYTES]
+        arrays.sort(key=lambda pair: pair[1].nbytes)
+        small = int((np.cumsum([v.nbytes for _, v in arrays]) <= MOST_ARRAY_BYTES).sum())
+        self._arrays = [(v, v.copy()) for _, v in arrays[:small]]
+        self._large = [(n, v, _spot_check(v)) for n, v in arrays[small:]]
         self._files = []
         for _, value in found:
             if isinstance(value, io.IOBase):
@@ -86,7 +88,7 @@ class PythonState:
                     saved
                 )
         for array, saved_array in self._arrays:
-            if array.shape == saved_array.shape and array.flags.writeable:
+            if array.shape == saved_array.shape and array.tobytes() != saved_array.tobytes():
                 array[...] = saved_array
         for file, position in self._files:
             with suppress(OSError, ValueError):

@@ -5,7 +5,8 @@ A risk is a clause that says why not, or None.
 
 import functools
 from collections.abc import Callable
-from itertools import pairwise
+from dataclasses import replace
+from itertools import cycle, islice, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
@@ -25,6 +26,8 @@ CHECKED_CALLS = 8
 # A stage that takes this much longer than a bare fetch is worth running in parallel.
 COSTLY_S = 5e-5
 
+_UNCHECKED: str | None = "it could not be tried on real elements"
+
 T = TypeVar("T")
 
 
@@ -43,6 +46,22 @@ def _once(method: Callable[["Safety", Node], T]) -> Callable[["Safety", Node], T
     return wrapper
 
 
+def _or_else(answer: T) -> Callable[[Callable[..., T]], Callable[..., T]]:
+    """Some stages do not run alone, or fail on an element. Nothing is known of those."""
+
+    def decorate(method: Callable[..., T]) -> Callable[..., T]:
+        @functools.wraps(method)
+        def wrapper(*args: Any) -> T:
+            try:
+                return method(*args)
+            except (tf.errors.OpError, TypeError, ValueError):
+                return answer
+
+        return wrapper
+
+    return decorate
+
+
 class Safety:
     def __init__(self, data: PipelineData, generators: Generators) -> None:
         self.users = {id(node.original): node for node in data.tree.walk()}
@@ -55,9 +74,15 @@ class Safety:
             return self._output(node)
         return sample(build(self._data.readable(node)), most, SAMPLE_S)
 
+    @_or_else(False)
+    def has_several(self, node: Node) -> bool:
+        return len(self._output(node).elements) > 1
+
+    @_or_else(False)
     def is_costly(self, node: Node) -> bool:
         return node.method != "map" or self._output(node).each_s > self._fetch_s + COSTLY_S
 
+    @_or_else(False)
     def waits(self, node: Node) -> bool:
         """Opening a file may be what is slow, and a short sample would not show it."""
         output = self._output(node)
@@ -72,6 +97,7 @@ class Safety:
         return None
 
     @_once
+    @_or_else(False)
     def is_repeatable(self, node: Node) -> bool:
         effects = node.effects
         if node.method == "opaque" or rewrites.reshuffles(node) or not effects.is_repeatable:
@@ -85,6 +111,7 @@ class Safety:
         return not has_drawn and are_same(self._output(node).elements, again.elements)
 
     @_once
+    @_or_else(_UNCHECKED)
     def parallel_risk(self, node: Node) -> str | None:
         effects = node.effects
         if "num_parallel_calls" in node.args or "num_parallel_reads" in node.args:
@@ -115,6 +142,7 @@ class Safety:
             return False
 
     @_once
+    @_or_else(_UNCHECKED)
     def batching_risk(self, node: Node) -> str | None:
         """For a map that `takes_batches`."""
         if not self.is_repeatable(node):
@@ -146,7 +174,11 @@ class Safety:
     @_once
     def _output(self, node: Node) -> Sample:
         if node.method in PASSING:
-            return self._output(node.inputs[0])
+            found = self._output(node.inputs[0])
+            if node.method == "repeat" and found.is_all:
+                elements = list(islice(cycle(found.elements), ELEMENTS))
+                return replace(found, elements=elements, is_all=False)
+            return found
         if node.method != "opaque" and (found := self._observed(self._alone(node))).elements:
             return found
         return self._observed(self._data.readable(node))  # as after a strict filter
@@ -157,13 +189,14 @@ class Safety:
 
     @_once
     def _alone(self, node: Node) -> Node:
-        if len(node.inputs) != 1:
+        specs = tf.nest.flatten([source.original.element_spec for source in node.inputs])
+        if len(node.inputs) != 1 or any(isinstance(spec, tf.data.DatasetSpec) for spec in specs):
             return self._data.readable(node)
         is_parallel = node.method == "map" or "cycle_length" in node.args
         return (rewrites.in_series(node) if is_parallel else node).on(self._input(node))
 
-    @staticmethod
-    def _observed(tree: Node) -> Sample:
+    def _observed(self, tree: Node) -> Sample:
+        tree = tree.then("ignore_errors") if self._data.tree.has("ignore_errors") else tree
         return sample(serial(build(tree)), ELEMENTS, SAMPLE_S, FEWEST_ELEMENTS)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._experiments.arms import Pace, Turn
@@ -118,9 +119,7 @@ class KerasTrainer(Trainer):
 
 def reusable_function(model: Any) -> Any:
     """The model's own saves compiling. But running it would move its `tf.random` ops on."""
-    traced = [
-        v for _, v in reach([model.train_function]) if hasattr(v, "_list_all_concrete_functions")
-    ]
+    traced = [v for _, v in reach([model.train_function]) if isinstance(v, Function)]
     graphs = [c.graph for function in traced for c in function._function_cache.values()]
     is_safe = graphs and not any(graph_effects(graph).random for graph in graphs)
     return model.train_function if is_safe else None

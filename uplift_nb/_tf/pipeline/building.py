@@ -36,6 +36,7 @@ def _build(node: Node) -> Any:
         raise UpliftError(f"The pipeline cannot be rebuilt around its `{node.label}`. {INSTEAD}")
     inputs = [_build(source) for source in node.inputs]
     args = {key: _fitted(value, node, inputs) for key, value in node.args.items()}
+    args.pop("warm", None)  # says only how a cache is to be measured
     if node.method in READERS:
         return getattr(tf.data, node.method)(inputs[0], **args)
     if node.method == "zip":

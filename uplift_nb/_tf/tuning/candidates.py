@@ -107,7 +107,7 @@ class Candidates:
     def _is_worth_threads(self, node: Node) -> bool:
         if node.method not in rewrites.PARALLEL or id(node.original) in self._hidden:
             return False
-        if node.method != "map" and len(self._safety.output(node.inputs[0]).elements) < 2:
+        if node.method != "map" and not self._safety.has_several(node.inputs[0]):
             return False  # one file
         return self._safety.is_costly(node)
 

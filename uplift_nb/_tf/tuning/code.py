@@ -95,6 +95,8 @@ class _Writer:
             return [f"tf.data.{node.method}({', '.join([*flat, *words])})"]
         if node.method == "zip":
             packed = nest.pack_sequence_as(node.original._datasets, flat)
+            if type(packed) is tuple and all(type(part) is str for part in packed):
+                return ["tf.data.Dataset.zip((", *(f"    {part}," for part in packed), "))"]
             return [f"tf.data.Dataset.zip({_nested(packed, str)})"]
         if node.method == "choose_from_datasets":
             words = [f"[{', '.join(flat[1:])}]", flat[0], *words]
@@ -139,6 +141,8 @@ class _Writer:
             )
             return f"tf.data.Dataset.range({', '.join(words)})"
         if kind == "TensorSlice" and is_dense:
+            if name := self._names.structure(dataset.element_spec, dataset._tensors):
+                return f"tf.data.Dataset.from_tensor_slices({name})"
             parts = [self._names.data(tensor) for tensor in dataset._tensors]
             if None not in parts:
                 packed = nest.pack_sequence_as(dataset.element_spec, parts)

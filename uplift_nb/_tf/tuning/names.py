@@ -5,13 +5,14 @@ import builtins
 import functools
 import inspect
 import linecache
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.data.util import nest
 
 from uplift_nb._tf.borrowing.reach import instructions
 from uplift_nb._tf.describe import origin_of
@@ -51,25 +52,27 @@ class Names:
 
     def data(self, tensor: Any) -> str | None:
         """A name that holds these very values, or else the values if they are few."""
-        for name, value in self._visible():
-            is_data = type(value).__name__ in (
-                "ndarray",
-                "list",
-                "EagerTensor",
-                "Series",
-                "DataFrame",
-            )
-            if is_data and np.ndim(tensor) and _length(value) == len(tensor):
-                with suppress(Exception):  # a list may hold anything
-                    other = tf.convert_to_tensor(value)
-                    if other.dtype == tensor.dtype and np.array_equal(other, tensor):
-                        return name
+        if name := next((k for k, value in self._visible() if _holds(value, tensor)), None):
+            return name
         if tensor.dtype == tf.string and tensor.shape.rank == 1 and len(tensor) <= 16:
             with suppress(UnicodeDecodeError):
                 texts = [item.decode() for item in tensor.numpy()]
                 words = [self._holding(text) or repr(text) for text in texts]
                 if sum(map(len, words)) <= LONGEST_LITERAL:
                     return f"[{', '.join(words)}]"
+        return None
+
+    def structure(self, spec: Any, tensors: Sequence[Any]) -> str | None:
+        """A name for a whole tuple or dict of such data."""
+        for name, value in self._visible():
+            if (
+                type(value) in (tuple, dict)
+                and type(value) is type(spec)
+                and len(value) == len(spec)
+            ):
+                with suppress(TypeError, ValueError):
+                    if all(map(_holds, nest.flatten_up_to(spec, value), tensors)):
+                        return name
         return None
 
     def call(self, dataset: Any) -> str | None:
@@ -132,10 +135,13 @@ class Names:
         return texts.pop() if len(texts) == 1 else None
 
 
-def _length(value: Any) -> int | None:
-    with suppress(TypeError):
-        return len(value)
-    return None
+def _holds(value: Any, tensor: Any) -> bool:
+    if type(value).__name__ in ("ndarray", "list", "EagerTensor", "Series", "DataFrame"):
+        with suppress(Exception):  # a list may hold anything
+            if len(value) == len(tensor):
+                other = tf.convert_to_tensor(value)
+                return bool(other.dtype == tensor.dtype and np.array_equal(other, tensor))
+    return False
 
 
 def _nodes(filename: str) -> Iterator[ast.AST]:

@@ -112,9 +112,15 @@ def _concluded(
     tips = [
         f" With a change that is not known to be safe (`{o.name}`), it is {o.gain} as fast."
         for o in outcomes
-        if o.name.startswith("advice") and o.verdict == "faster" and o.speedup > 1.1 * floor
+        if o.name.startswith("advice") and o.low > floor and o.speedup > 1.1 * floor
     ]
     tip = "".join(tips[:1])
+    cold = named(outcomes, FIRST_EPOCH) if new_cache(best.tree) else None
+    if tuned and is_gain and cold and cold.verdict == "slower":
+        tip = f" The first epoch is {cold.gain} as fast.{tip}"
+        if 1 / cold.high + 1 / tuned.speedup > 2:
+            summary = f"A cache gains {tuned.gain}, which does not repay filling it in two epochs."
+            return Tuned("healthy", "No clear gain", summary + tip, outcomes, notes)
     if tuned and is_gain:
         when = " from the second epoch on" if new_cache(best.tree) else ""
         summary = f"Training is {tuned.gain} as fast{when}, with {_listed(best.changes)}.{tip}"
@@ -127,6 +133,9 @@ def _concluded(
     if tuned and tuned.high > GOOD_WITHIN:
         summary = f"The best change is {tuned.gain} as fast, which is no proof, so yours stays."
         return Tuned("unknown", "Cannot tell", summary + tip, outcomes, notes)
+    everywhere = named(outcomes, EVERYWHERE)
+    if not tip and everywhere.verdict == "faster" and everywhere.speedup > 1.1:
+        tip = f" `{EVERYWHERE}`, which is not known to be safe here, is {everywhere.gain} as fast."
     summary = f"No safe change makes training faster, so your pipeline stays.{tip}"
     return Tuned("healthy", "No safe gain" if tip else "Already good", summary, outcomes, notes)
 
