@@ -117,6 +117,12 @@ def test_the_first_turn_of_an_arm_is_not_counted():
     assert compare(Plan(arms), track())[1].step_s == pytest.approx(0.01)
 
 
+def test_one_long_pause_does_not_end_the_rounds():
+    factors = iter([1.0, 1.0, 5000.0])
+    arms = [drawn("baseline", 0.01), drawn("paused", 0.01, lambda: next(factors, 1.0))]
+    assert compare(Plan(arms), track())[1].rounds == 40
+
+
 def test_an_arm_that_fails_takes_no_other_with_it():
     def failing(error):
         def run(pace):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import nan
+from statistics import median_low
 from time import perf_counter
 from typing import NamedTuple, Protocol
 
@@ -70,11 +71,19 @@ class Arm:
     run: Callable[[Pace], Turn]
     note: str = ""
     extras: dict[str, float] = field(default_factory=dict)
-    # Set by its first turn, and then by each later one.
-    step_s: float = nan
-    overhead_s: float = nan
+    # For each turn so far: its mean step, and the time that it took beside its steps.
+    costs: list[tuple[float, float]] = field(default_factory=list)
     peak_bytes: float = nan
     failure: str | None = None
+
+    @property
+    def step_s(self) -> float:
+        """In a usual turn. One pause of the whole machine must not make it look unaffordable."""
+        return median_low(step_s for step_s, _ in self.costs) if self.costs else nan
+
+    @property
+    def overhead_s(self) -> float:
+        return median_low(overhead_s for _, overhead_s in self.costs) if self.costs else nan
 
 
 @dataclass(frozen=True)

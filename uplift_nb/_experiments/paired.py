@@ -16,6 +16,7 @@ LOOKS = (4, 6, 9, 13, 19, 28)
 MOST_ROUNDS = 40
 LOOK_ERROR, LAST_ERROR = 0.003, 0.01
 SAME_WITHIN = 0.05
+WIDEST_MARGIN = 0.5  # as a logarithm, so a factor of 1.65 each way
 # A few rounds can agree by chance more closely than any machine repeats itself.
 LEAST_SPREAD = 0.01
 
@@ -38,7 +39,7 @@ class Estimate:
         if self.verdict in ("same", "inconclusive"):
             return self.verdict == "same"
         effect, margin = abs(np.log(self.speedup)), np.log(self.high / self.speedup)
-        return bool(margin <= max(SAME_WITHIN, effect / 2))
+        return bool(margin <= max(SAME_WITHIN, min(effect / 2, WIDEST_MARGIN)))
 
 
 def estimate(log_ratios: Sequence[float], error: float) -> Estimate:

@@ -151,12 +151,12 @@ class Race:
         # A turn that the budget cut short may have ended just before a stall.
         if turn is None or not turn.steps_s or arm.failure or self._must_stop():
             return None
-        arm.step_s, arm.peak_bytes = float(np.mean(turn.steps_s)), usage.peak_bytes
+        step_s, arm.peak_bytes = float(np.mean(turn.steps_s)), usage.peak_bytes
         overhead_s = perf_counter() - start - sum(turn.steps_s)
         if is_first:
-            arm.step_s = min(turn.steps_s)  # the other may have compiled
-            overhead_s = min(overhead_s, FIRST_OVERHEAD_S + arm.step_s)
-        arm.overhead_s = overhead_s
+            step_s = min(turn.steps_s)  # the other may have compiled
+            overhead_s = min(overhead_s, FIRST_OVERHEAD_S + step_s)
+        arm.costs.append((step_s, overhead_s))
         return turn, usage
 
 

@@ -13,7 +13,7 @@ from uplift_nb._render.view import BarChart, IntervalChart, Plot
 WIDTH, HEIGHT = 400, 190
 WIDE = 640
 _TOP, _RIGHT, _BOTTOM = 44, WIDTH - 18, HEIGHT - 36
-_CHARACTER_PX = 6.6
+_CHARACTER_PX = 7.0
 _STYLE = (
     "text{font:12px sans-serif;fill:#333}.title{font-weight:bold}.back{fill:#fff}"
     ".grid{stroke:#888;stroke-opacity:.3}"
@@ -32,7 +32,7 @@ def chart(view: Plot | BarChart) -> str:
 def intervals(view: IntervalChart) -> str:
     """On a logarithmic axis, where twice as fast is as far from 1 as half as fast."""
     labels = [textwrap.shorten(row.label, 40, placeholder="…") for row in view.intervals]
-    left, right = 20 + _CHARACTER_PX * max(map(len, labels)), WIDE - 140
+    left, right = 20 + 1.1 * _CHARACTER_PX * max(map(len, labels)), WIDE - 140
     bottom = 26 + 22 * len(labels)
     values = [1.0, *(row.value for row in view.intervals if row.value > 0)]
     # An interval from very few rounds would squeeze all the others, so it may be cut off.

@@ -55,7 +55,7 @@ def tune(bench: Bench) -> Tuned:
         return bench.arm(name, functools.partial(data.supply, candidate.tree))
 
     def winner(field: list[Candidate], share: float) -> Candidate:
-        """The first in the field is the one to beat."""
+        """The field is in order of preference, and the user's own pipeline comes before it."""
         arms = [baseline, *(arm_of(c) for c in field if c.changes)]
         best = arms.index(best_of(arms, track, share * track.budget.left_s))
         return ([unchanged] + [c for c in field if c.changes])[best]
