@@ -8,6 +8,7 @@ Caches are filled first. Names that begin with "case:" need ../shared/cases.
 """
 
 import argparse
+import gc
 import importlib
 import inspect
 import os
@@ -101,6 +102,7 @@ def steps_per_s(job: Job, dataset: Any, seconds: float) -> float:
             job.model(batch)
             if clock.tick():
                 break
+    gc.collect()  # `fit` leaves its iterator at work when it stops early
     return (len(clock.times) - 1) / (clock.times[-1] - clock.times[0])
 
 

@@ -94,6 +94,6 @@ class Plan:
     conclude: Callable[[Sequence[Outcome]], str | None] = lambda outcomes: None
     notes: Sequence[str] = ()
     fewest_rounds: int = 0  # for arms that are also compared with each other
-    needed: Sequence[Arm] = ()  # once these have their answers, the others get few more rounds
+    needed: Sequence[Arm] | None = None  # if given, all other arms get only a few rounds
     asides: Sequence[str] = ()  # arms whose gain is none that the user could have
     weighs: bool = False  # memory is watched closely, which takes a little time

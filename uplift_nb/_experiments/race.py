@@ -181,7 +181,7 @@ def compare(plan: Plan, track: Track) -> list[Outcome]:
         while len(active) > 1 and not race.fits([base, *active], track.budget.left_s / wanted):
             if race.rounds >= paired.LOOKS[0]:
                 break
-            active.remove(max((a for a in active if a not in plan.needed), key=race.cost_s))
+            active.remove(max((a for a in active if a not in (plan.needed or ())), key=race.cost_s))
         if not race.fits([base, *active], track.budget.left_s):
             break
         race.round([base, *active])
@@ -191,7 +191,7 @@ def compare(plan: Plan, track: Track) -> list[Outcome]:
             ):
                 found[arm] = answer
         active = [arm for arm in active if arm.failure is None and arm not in found]
-        if plan.needed and race.rounds >= paired.LOOKS[1]:
+        if plan.needed is not None and race.rounds >= paired.LOOKS[1]:
             active = [arm for arm in active if arm in plan.needed]
     if not race.rounds and base in ready and race.fits([base], track.budget.left_s):
         race.round([base])

@@ -84,7 +84,7 @@ def tune(bench: Bench) -> Tuned:
         change = "in parallel" if candidate.recipe.daring == "calls" else "batch first"
         arms.append(arm_of(candidate, f"advice: {change}"))
         arms[-1].note = f"not applied. {'; '.join(candidate.risks)}."
-    outcomes = compare(Plan(arms, needed=arms[1:2]), track)
+    outcomes = compare(Plan(arms, needed=arms[1:2] if best.changes else ()), track)
     return _concluded(best, outcomes, list(dict.fromkeys(candidates.notes)), data)
 
 
