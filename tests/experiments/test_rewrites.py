@@ -283,6 +283,7 @@ def test_stages_that_do_not_run_alone_are_no_obstacle():
     assert "`cache`" in changes(windows.map(flipped).batch(4))
     checked = rows().map(lambda x: tf.debugging.check_numerics(1 / x, "zero")).ignore_errors()
     assert "in parallel" in changes(checked.batch(4))
+    assert "after `ignore_errors()`" in changes(checked.shuffle(9).batch(4))
 
 
 def test_a_stage_behind_a_tiny_repeated_source_is_still_timed():

@@ -90,7 +90,7 @@ def test_python_code_that_is_rarely_random_is_only_advice():
         return tf.ensure_shape(tf.numpy_function(rarely, [x], tf.float32), (8,)), y
 
     data = examples(256).map(augment).batch(8).prefetch(AUTOTUNE)
-    tuning = uplift_nb.tune(quick, data, budget_s=15)
+    tuning = uplift_nb.tune(quick, data, budget_s=30)
     frame = tuning.comparison.to_frame()
     assert tuning.dataset is data
     assert frame.verdict["advice: in parallel"] == "faster", str(tuning)
@@ -99,7 +99,7 @@ def test_python_code_that_is_rarely_random_is_only_advice():
 
 def test_a_good_pipeline_is_left_alone():
     data = examples(512).shuffle(512).batch(16).prefetch(AUTOTUNE)
-    tuning = uplift_nb.tune(lambda batch: time.sleep(0.03), data, budget_s=8)
+    tuning = uplift_nb.tune(lambda batch: time.sleep(0.03), data, budget_s=30)
     assert tuning.dataset is data
     assert "Already good" in str(tuning)
     exec(tuning.code, {})
@@ -127,6 +127,13 @@ def test_a_pipeline_from_keras_keeps_its_class_names(tmp_path):
     assert tuning.dataset.class_names == ["c0", "c1"], str(tuning)
     for tuned in (tuning.dataset, pasted(tuning, {**globals(), **locals()})):
         assert sorted(int(x[0, 0, 0]) for x, _ in tuned.unbatch()) == list(range(24))
+
+
+def test_too_small_a_budget_is_not_taken_for_a_good_pipeline():
+    data = examples(256).map(fetch).batch(64)
+    tuning = uplift_nb.tune(quick, data, budget_s=1)
+    assert tuning.dataset is data
+    assert "Raise `budget_s`" in str(tuning)
 
 
 def test_data_that_is_no_pipeline_is_sent_to_the_right_experiment():

@@ -14,7 +14,7 @@ from uplift_nb._tf.lab.pipeline_data import PipelineData
 from uplift_nb._tf.lab.safety import Safety
 from uplift_nb._tf.lab.supply import Supply
 from uplift_nb._tf.pipeline.rewrites import CachePlace, cache_places
-from uplift_nb._tf.pipeline.tree import Node
+from uplift_nb._tf.pipeline.tree import BATCHES, Node
 
 MOST_PLACES = 3
 
@@ -26,9 +26,7 @@ def cache(bench: Bench, values: Any) -> Plan:
     if values is not None:
         places = {name: places[name] for name in checked.choices(values, list(places))}
     else:
-        places = {
-            n: p for n, p in places.items() if p.stage.method not in ("batch", "padded_batch")
-        } or places
+        places = {n: p for n, p in places.items() if p.stage.method not in BATCHES} or places
         safe = [name for name, place in places.items() if not safety.cache_risk(place.stage)]
         wanted = list(dict.fromkeys([*safe[-1:], *reversed(places)]))[:MOST_PLACES]
         places = {name: place for name, place in places.items() if name in wanted}
@@ -51,7 +49,7 @@ def cache(bench: Bench, values: Any) -> Plan:
 
     def conclude(outcomes: Sequence[Outcome]) -> str | None:
         best = fastest([outcome for outcome in outcomes if outcome.name not in unsafe])
-        if best and best.name.endswith("warm") and best.extras:
+        if best and best.name.endswith("warm") and best.extras.get("cache_bytes", -1) >= 0:
             return (
                 f"A cache {best.name.removesuffix(', warm')} makes the epochs after the first "
                 f"{best.gain} as fast, and fits: it takes {units.size(best.extras['cache_bytes'])}."
@@ -85,9 +83,8 @@ def _arm(
         if misfit and filled.total_bytes >= 0:
             raise NotRun(f"it does not fit in memory: {misfit}. `cache(filename)` uses the disk.")
         remarks = [f"not safe: {risk}."] if risk else []
-        remarks += (
-            ["an estimate, since it was not filled."] if warm and not filled.is_complete else []
-        )
+        if warm and not filled.is_complete:
+            remarks.append("an estimate, since it was not filled.")
         remarks += [f"It may not fit: {misfit}."] if misfit else []
         arm.note = " ".join(remarks)
         return data.supply(_in_state(place.tree, warm=warm))

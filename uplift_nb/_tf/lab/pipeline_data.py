@@ -26,6 +26,7 @@ LARGE_SHUFFLE = 0.2
 FEWEST_BATCHES, MOST_BATCHES, MINIATURE_S = 8, 32, 0.3
 # A pass with fewer batches is repeated, since its first is warm-up and its last may be short.
 SHORTEST_PASS = 4
+LONGEST_SAMPLE_S = 0.4
 
 _KEEPING_COUNT = ("map", "shuffle", "prefetch", "cache", "with_options", *BATCHES)
 _NOTES = {
@@ -61,6 +62,7 @@ class PipelineData:
     def __init__(self, tree: Node, track: Track, run: Run | None, epoch: int | None) -> None:
         """`run` is the recorded run on this data, and `epoch` the batches that a pass had in it."""
         self.tree = tree
+        self.sample_s = min(LONGEST_SAMPLE_S, track.budget.seconds / 30)  # for each look into it
         self.is_warm = was_warm(run)
         self.caches = Caches(track, self._count)
         self.has_miniature = False
@@ -129,8 +131,8 @@ class PipelineData:
     def _first_batches(self, tree: Node) -> Sample:
         # Where sizes vary, as with buckets, their mean takes more than a few to learn.
         is_even = final_batches(tree) and tree.chain()[-1].method != "filter"
-        most, seconds = (SHORTEST_PASS + 1, 0.3) if is_even else (32, 0.6)
-        batches = sample(build(self.readable(tree)), most, seconds)
+        most = SHORTEST_PASS + 1 if is_even else 32
+        batches = sample(build(self.readable(tree)), most, self.sample_s)
         self._rotation.advance(len(batches.elements))
         length = cardinality(tree)
         return replace(batches, is_all=True) if length == len(batches.elements) else batches

@@ -21,7 +21,7 @@ from uplift_nb._tf.pipeline.building import build
 from uplift_nb._tf.pipeline.elements import Sample, are_same, in_memory, sample, serial, source
 from uplift_nb._tf.pipeline.tree import PASSING, READERS, Node
 
-ELEMENTS, SAMPLE_S, FEWEST_ELEMENTS = 48, 0.4, 4
+ELEMENTS, FEWEST_ELEMENTS = 48, 4
 CHECKED_CALLS = 8
 # A stage that takes this much longer than a bare fetch is worth running in parallel.
 COSTLY_S = 5e-5
@@ -72,7 +72,7 @@ class Safety:
     def output(self, node: Node, most: int = ELEMENTS) -> Sample:
         if most == ELEMENTS:
             return self._output(node)
-        return sample(build(self._data.readable(node)), most, SAMPLE_S)
+        return sample(build(self._data.readable(node)), most, self._data.sample_s)
 
     @_or_else(False)
     def has_several(self, node: Node) -> bool:
@@ -197,7 +197,7 @@ class Safety:
 
     def _observed(self, tree: Node) -> Sample:
         tree = tree.then("ignore_errors") if self._data.tree.has("ignore_errors") else tree
-        return sample(serial(build(tree)), ELEMENTS, SAMPLE_S, FEWEST_ELEMENTS)
+        return sample(serial(build(tree)), ELEMENTS, self._data.sample_s, FEWEST_ELEMENTS)
 
 
 def _scaled(element: Any, factor: float) -> Any:

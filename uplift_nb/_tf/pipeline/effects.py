@@ -24,6 +24,7 @@ _PURE = (
     *READING_OPS,
     *("Assert", "Print", "LookupTableFind", "LookupTableSize", "StatefulPartitionedCall", "If"),
     *("While", "Case", "VariableShape", "Dummy", "MatchingFiles", "DisableCopyOnRead"),
+    "CheckNumerics",
 )
 
 

@@ -141,13 +141,15 @@ def cache_places(tree: Node) -> list[CachePlace]:
     """Where a new cache would save work, and freeze no order. The earliest comes first."""
     chain = tree.chain()
     first = max((i + 1 for i, node in enumerate(chain) if node.method == "cache"), default=0)
+    # Before `ignore_errors`, filling a cache alone would end at the first bad element.
+    earliest = max((i for i, node in enumerate(chain) if node.method == "ignore_errors"), default=0)
     places, has_work = [], False
     for index, node in list(enumerate(chain))[first:]:
         is_join = len(node.inputs) > 1 or node.method == "pinned"
         works = node.method in WORKING or (is_join and node.args.get("tree", node).has(*WORKING))
         has_work |= works
-        is_place = works or (has_work and node.method in ("take", *BATCHES))
-        if is_place and (place := _cache_at(chain, index + 1)):
+        is_place = works or (has_work and node.method in ("take", "ignore_errors", *BATCHES))
+        if is_place and index >= earliest and (place := _cache_at(chain, index + 1)):
             places.append(place)
     return places
 
@@ -182,5 +184,6 @@ def _commutes(node: Node, moved: list[Node]) -> bool:
     only_repeats = all(other.method == "repeat" for other in moved)
     is_sequential = node.method in READERS and "num_parallel_reads" not in node.args
     return node.method in ("map", "prefetch") or (
-        only_repeats and (is_sequential or node.method in ("filter", "flat_map", "unbatch"))
+        only_repeats
+        and (is_sequential or node.method in ("filter", "flat_map", "unbatch", "ignore_errors"))
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import tensorflow as tf
 from tensorflow.python.framework import random_seed
 
+from uplift_nb._experiments.race import reason
 from uplift_nb._render import units
 from uplift_nb._tf.lab.pipeline_data import PipelineData
 from uplift_nb._tf.lab.safety import Safety
@@ -89,20 +90,15 @@ class Candidates:
             found = self._batching_early(found)
         if recipe.caches:
             found = self._caching(found)
-        tree = rewrites.prefetching(found.tree, recipe.depth)
-        depth = rewrites.last_stage(found.tree).args.get("buffer_size", 0)
-        has_prefetch = rewrites.last_stage(found.tree).method == "prefetch"
-        if tree is not found.tree and not (has_prefetch and depth >= max(recipe.depth, 2)):
-            found = _with(found, tree, f"`prefetch({spelled(recipe.depth)})`")
-        calls = [
-            n.args.get("num_parallel_calls", n.args.get("num_parallel_reads"))
-            for n in found.tree.walk()
-        ]
+        return self._with_threads(_prefetching(found))
+
+    def _with_threads(self, found: Candidate) -> Candidate:
+        calls = found.recipe.calls or 0
         threads = self._data.tree.original.options().threading.private_threadpool_size or 0
-        if recipe.calls and recipe.calls > max(threads, rewrites.cores()) and any(calls):
-            tree = rewrites.with_threads(found.tree, recipe.calls)
-            found = _with(found, tree, f"a pool of {recipe.calls} threads")
-        return found
+        is_parallel = any(_calls_of(node) != 1 for node in found.tree.walk())
+        if calls <= max(threads, rewrites.cores()) or not is_parallel:
+            return found
+        return _with(found, rewrites.with_threads(found.tree, calls), f"a pool of {calls} threads")
 
     def _is_worth_threads(self, node: Node) -> bool:
         if node.method not in rewrites.PARALLEL or id(node.original) in self._hidden:
@@ -133,15 +129,12 @@ class Candidates:
         def change(node: Node) -> Node:
             if not self._is_worth_threads(node):
                 return node
+            before = _calls_of(node)
             if calls == 1:
-                new = (
-                    rewrites.in_series(node)
-                    if node.method == "map" and node.effects.python
-                    else node
-                )
-                changes.extend([f"`{node.label}` not in parallel"] if new is not node else [])
-                return new
-            before = node.args.get("num_parallel_calls", node.args.get("num_parallel_reads", 1))
+                if before == 1 or node.method != "map" or not node.effects.python:
+                    return node
+                changes.append(f"`{node.label}` not in parallel")
+                return rewrites.in_series(node)
             wanted = calls if self._safety.waits(node) else AUTOTUNE
             if before >= max(wanted, rewrites.cores()) or (before == wanted == AUTOTUNE):
                 return node
@@ -188,7 +181,11 @@ class Candidates:
         calls = found.recipe.calls or 0
         pool = rewrites.with_threads(found.tree, calls)
         for place in safe[: -MOST_CACHE_PLACES - 1 : -1]:
-            filled = self._data.filled(place.stage, () if pool is found.tree else (pool,))
+            try:
+                filled = self._data.filled(place.stage, () if pool is found.tree else (pool,))
+            except tf.errors.OpError as error:
+                self.notes.append(f"No cache was tried, since a full pass fails: {reason(error)}")
+                break
             misfit = self._data.caches.misfit(filled)
             if not misfit:
                 size = units.size(filled.total_bytes)
@@ -201,6 +198,20 @@ class Candidates:
 
 def new_cache(tree: Node) -> Node | None:
     return next((n for n in tree.walk() if n.method == "cache" and n.original is None), None)
+
+
+def _calls_of(node: Node) -> int:
+    return int(node.args.get("num_parallel_calls", node.args.get("num_parallel_reads", 1)))
+
+
+def _prefetching(found: Candidate) -> Candidate:
+    """A depth that the user chose stays, unless it is 0 or 1, or a deeper one is wanted."""
+    depth, last = found.recipe.depth, rewrites.last_stage(found.tree)
+    tree = rewrites.prefetching(found.tree, depth)
+    is_deep = last.method == "prefetch" and last.args["buffer_size"] >= max(depth, 2)
+    if tree is found.tree or is_deep:
+        return found
+    return _with(found, tree, f"`prefetch({spelled(depth)})`")
 
 
 def _with(found: Candidate, tree: Node, *changes: str) -> Candidate:

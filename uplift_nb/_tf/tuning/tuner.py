@@ -26,10 +26,14 @@ from uplift_nb._tf.tuning.candidates import Candidate, Candidates, Recipe, new_c
 TUNED, FIRST_EPOCH, EVERYWHERE = "tuned", "tuned, first epoch", "AUTOTUNE everywhere"
 # The parts of the time left that the two races may take. The rest is for the proof.
 UNCACHED_SHARE, CACHED_SHARE = 0.35, 0.2
+# With less than this part of the budget left, the search ends.
+PROOF_SHARE = 0.3
 # A smaller gain is not worth an edit.
 SMALLEST_GAIN = 1.05
 # With room for more than this, a pipeline is not called good.
 GOOD_WITHIN = 1.2
+
+_NO_TIME = "The budget allowed too few rounds, so your pipeline stays. Raise `budget_s`."
 
 
 @dataclass(frozen=True)
@@ -56,16 +60,19 @@ def tune(bench: Bench) -> Tuned:
 
     def winner(field: list[Candidate], share: float) -> Candidate:
         """The field is in order of preference, and the user's own pipeline comes before it."""
-        arms = [baseline, *(arm_of(c) for c in field if c.changes)]
-        best = arms.index(best_of(arms, track, share * track.budget.left_s))
-        return ([unchanged] + [c for c in field if c.changes])[best]
+        nonlocal is_thorough
+        field = [unchanged, *(candidate for candidate in field if candidate.changes)]
+        arms = [baseline, *map(arm_of, field[1:])]
+        leader = best_of(arms, track, share * track.budget.left_s)
+        is_thorough &= all(len(arm.costs) > 1 or arm.failure is not None for arm in arms)
+        return field[arms.index(leader)]
 
-    unchanged = Candidate(Recipe(), data.tree, ())
+    unchanged, is_thorough = Candidate(Recipe(), data.tree, ()), True
     uncached = candidates.uncached()
     best = winner(uncached, UNCACHED_SHARE) if uncached else unchanged
-    if track.budget.left_s > 0.3 * track.budget.seconds and (
-        cached := candidates.cached(best.recipe)
-    ):
+    if track.budget.left_s < PROOF_SHARE * track.budget.seconds:
+        is_thorough = False
+    elif cached := candidates.cached(best.recipe):
         best = winner([best, *cached], CACHED_SHARE)
     if best.changes and not _gives_the_same(data, safety, best):
         candidates.notes.append("A faster pipeline was dropped, because its elements differed.")
@@ -85,7 +92,13 @@ def tune(bench: Bench) -> Tuned:
         arms.append(arm_of(candidate, f"advice: {change}"))
         arms[-1].note = f"not applied. {'; '.join(candidate.risks)}."
     outcomes = compare(Plan(arms, needed=arms[1:2] if best.changes else ()), track)
-    return _concluded(best, outcomes, list(dict.fromkeys(candidates.notes)), data)
+    notes = list(dict.fromkeys(candidates.notes))
+    tuned = _concluded(best, outcomes, notes, data)
+    if is_thorough:
+        return tuned
+    if tuned.tree is None:
+        return replace(tuned, tone="unknown", title="Cannot tell", summary=_NO_TIME)
+    return replace(tuned, notes=[*notes, "The budget ended the search early; more may gain more."])
 
 
 def _gives_the_same(data: PipelineData, safety: Safety, best: Candidate) -> bool:
@@ -128,8 +141,7 @@ def _concluded(
         return Tuned("gain", title, summary, outcomes, notes, best.tree, _built(best, data))
     judged = tuned or named(outcomes, EVERYWHERE)
     if not judged.high > 0 and judged.verdict != "failed":
-        summary = "The budget allowed too few rounds, so your pipeline stays. Raise `budget_s`."
-        return Tuned("unknown", "Cannot tell", summary, outcomes, notes)
+        return Tuned("unknown", "Cannot tell", _NO_TIME, outcomes, notes)
     if tuned and tuned.high > GOOD_WITHIN:
         summary = f"The best change is {tuned.gain} as fast, which is no proof, so yours stays."
         return Tuned("unknown", "Cannot tell", summary + tip, outcomes, notes)
