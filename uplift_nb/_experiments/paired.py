@@ -12,8 +12,8 @@ import numpy as np
 
 from uplift_nb._core.outcome import Verdict
 
-LOOKS = (4, 6, 9, 13, 19, 28)
-MOST_ROUNDS = 40
+LOOKS = (4, 6, 9, 13, 19, 28, 40, 60)
+MOST_ROUNDS = 90
 LOOK_ERROR, LAST_ERROR = 0.003, 0.01
 SAME_WITHIN = 0.05
 WIDEST_MARGIN = 0.5  # as a logarithm, so a factor of 1.65 each way

@@ -3,8 +3,10 @@
 import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import nan
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from uplift_nb._core.errors import UpliftError
@@ -62,7 +64,8 @@ def synthetic_input(bench: Bench, values: Any) -> Plan:
         )
         if model.verdict == "faster" and model.speedup >= 1.1:
             return f"Input is the limit: from memory, training is {model.gain} as fast; {ceilings}."
-        if model.high < 1.15 or model.verdict == "faster":
+        # A pipeline that needs an eighth of a step cannot cost more than that.
+        if model.high < 1.15 or model.verdict == "faster" or pipeline.low > 8:
             return f"Input is not the limit: from memory, it is {model.gain} as fast; {ceilings}."
         return f"Cannot tell: from memory, training is {model.gain} as fast; {ceilings}."
 
@@ -93,8 +96,8 @@ def prefetch(bench: Bench, values: Any) -> Plan:
     def conclude(outcomes: Sequence[Outcome]) -> str | None:
         off = next((o for o in outcomes if o.name == "prefetch off"), None)
         if best := _cheapest_of_the_fastest(outcomes):
-            size = best.extras.get("buffer_bytes")
-            cost = f", for {units.size(size)} of memory" if size else ""
+            size = best.extras["buffer_bytes"]
+            cost = f", for {units.size(size)} of memory" if size > 0 else ""
             return f"`{best.name}` is {best.gain} as fast as your set-up{cost}."
         if off and off.verdict == "slower":
             return (
@@ -117,7 +120,9 @@ def _weighed(bench: Bench, data: PipelineData, name: str, tree: Node) -> Arm:
         nodes = [n for _, n in sorted(model.nodes.items()) if n.name == "Prefetch"] if model else []
         for parameter in nodes[0].parameters if nodes else ():
             held = max(parameter.state_value, parameter.value, nodes[0].buffered_elements)
-            arm.extras["buffer_bytes"] = max(arm.extras.get("buffer_bytes", 0), held * batch_bytes)
+            arm.extras["buffer_bytes"] = float(
+                np.fmax(arm.extras["buffer_bytes"], held * batch_bytes)
+            )
 
     def supply() -> Supply:
         free = bench.track.meter.free_bytes()
@@ -129,8 +134,8 @@ def _weighed(bench: Bench, data: PipelineData, name: str, tree: Node) -> Arm:
         return replace(data.supply(tree), inspect=note_depth if depth == AUTOTUNE else None)
 
     arm = bench.arm(name, supply)
-    if depth != AUTOTUNE:
-        arm.extras["buffer_bytes"] = depth * batch_bytes
+    # TensorFlow tells the depth that it chose only while its autotuning is on.
+    arm.extras["buffer_bytes"] = nan if depth == AUTOTUNE else depth * batch_bytes
     return arm
 
 

@@ -74,7 +74,7 @@ class _Writer:
             del self._before[mark:]
             if not may_dig:
                 raise
-        return [self._dug(node.original)]
+        return [self._bound("source", self._dug(node.original))]
 
     def _call(self, node: Node, *, may_dig: bool) -> list[str]:
         if node.method in ("source", "from_generator", "pinned", "opaque"):
@@ -111,7 +111,10 @@ class _Writer:
             text = self._names.function(value._func)
             if text is None and not may_dig:
                 raise _Unnamed
-            text = text or f"{self._dug(node.original)}._{key}._func"
+            if text is None:
+                name = getattr(value._func, "__name__", "")
+                path = f"{self._dug(node.original)}._{key}._func"
+                text = self._bound(name if name.isidentifier() else key, path)
         elif key in _MAY_AUTOTUNE and value == AUTOTUNE:
             text = "tf.data.AUTOTUNE"
         elif key == "padded_shapes":
@@ -166,12 +169,17 @@ class _Writer:
         return None
 
     def _options(self, node: Node) -> str:
-        name = self._names.unused("options", self._taken)
-        self._taken.add(name)
+        name = self._bound("options", "tf.data.Options()")
         settings = dict(_settings(node.args["options"])) if "options" in node.args else {}
         settings |= {key: value for key, value in node.args.items() if key != "options"}
-        self._before.append(f"{name} = tf.data.Options()")
         self._before += [f"{name}.{path} = {_literal(value)}" for path, value in settings.items()]
+        return name
+
+    def _bound(self, wish: str, text: str) -> str:
+        """Gives `text` a line and a name of its own, so that the pipeline reads as the user's."""
+        name = self._names.unused(wish, self._taken)
+        self._taken.add(name)
+        self._before.append(f"{name} = {text}")
         return name
 
     def _dug(self, dataset: Any) -> str:

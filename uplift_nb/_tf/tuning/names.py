@@ -101,7 +101,8 @@ class Names:
 
     def unused(self, name: str, taken: set[str]) -> str:
         numbered = (name if n == 1 else f"{name}_{n}" for n in range(1, 10_000))
-        return next(n for n in numbered if n not in self.namespace and n not in taken)
+        used = {*self.namespace, *taken, *vars(builtins)}
+        return next(n for n in numbered if n not in used)
 
     def _visible(self) -> Iterator[tuple[str, Any]]:
         return ((k, v) for k, v in self.namespace.items() if k.isidentifier() and k[0] != "_")
