@@ -37,6 +37,7 @@ class Odd(keras.Model):
 
 
 def job(hook=lambda: None):
+    keras.backend.clear_session()  # before Keras 3.13, a seed leaves its global generator as it is
     keras.utils.set_random_seed(3)
     model = Odd(5, hook)
     model.compile(keras.optimizers.Adam(), "mse", metrics=["mae"], jit_compile=False)

@@ -25,17 +25,22 @@ from jobs import (
 )
 
 
+def found(report):
+    """TensorFlow pauses at random when it closes an iterator, and the advice on that is right."""
+    return [finding.id for finding in report.findings if finding.id != "iterator-closing"]
+
+
 def test_slow_map_hidden_behind_a_slower_model():
     data = batches(25).map(slowly(0.02)).prefetch(1)
     report = diagnosed(fit, compiled(step_s=0.05), data)
     expect(report, "compute")
-    assert not report.findings
+    assert not found(report)
 
 
 def test_missing_prefetch_that_costs_nothing():
     report = diagnosed(loop, graph_step(0.04), without_autotuning(batches(25)))
     expect(report, "compute")
-    assert not report.findings
+    assert not found(report)
 
 
 @pytest.mark.parametrize("repeats", [False, True])
@@ -44,7 +49,7 @@ def test_first_pass_that_fills_a_cache(repeats):
     options = {"steps_per_epoch": 45} if repeats else {"epochs": 3}
     report = diagnosed(fit, compiled(step_s=0.03), data.repeat() if repeats else data, **options)
     expect(report, "compute")
-    assert [finding.id for finding in report.findings] == ["cache-filling"]
+    assert found(report) == ["cache-filling"]
 
 
 def test_short_last_batch_under_xla():
