@@ -1,6 +1,6 @@
 """How often experiments are wrong, how often they find a small gain, and how long they take.
 
-    python benchmarks/verdicts.py [--trials N] [--budget S] [CHECK...]
+    python benchmarks/verdicts.py [--trials N] [--budget S] [--step dense|erratic] [CHECK...]
 
 Each trial is a whole `variants` experiment on a step that computes for about 20 ms.
 """
@@ -32,29 +32,43 @@ while True:
         pass
     time.sleep(random.expovariate(3))
 """
-WEIGHTS = tf.Variable(tf.eye(128))
+SMALL, LARGE = tf.Variable(tf.eye(128)), tf.Variable(tf.eye(512))
+
+
+# The batch says how much there is to compute, so an arm's true gain is known.
+@tf.function
+def dense(batch: Any) -> None:
+    """A few large ops, as in most models."""
+    rows = tf.ones((batch[0], 512))
+    LARGE.assign_add(0 * tf.reduce_sum(tf.tanh(tf.tanh(rows @ LARGE) @ LARGE)) * LARGE)
 
 
 @tf.function
-def step(batch: Any) -> None:
-    """The batch says how much there is to compute, so an arm's true gain is known."""
-    product = WEIGHTS.read_value()
+def erratic(batch: Any) -> None:
+    """A loop of tiny ops, whose speed swings with how the threads are scheduled."""
+    product = SMALL.read_value()
     for _ in tf.range(batch[0]):
-        product = tf.tanh(product @ WEIGHTS)
-    WEIGHTS.assign_add(0 * product)
+        product = tf.tanh(product @ SMALL)
+    SMALL.assign_add(0 * product)
+
+
+STEPS = {"dense": dense, "erratic": erratic}
 
 
 def work(amount: float) -> Any:
     return tf.data.Dataset.from_tensors(tf.fill((32,), round(amount))).repeat()
 
 
-def amount_for_one_step() -> float:
-    def seconds() -> float:
+def amount_for_one_step(step: Any) -> float:
+    def seconds(amount: float) -> float:
         start = time.perf_counter()
-        step(tf.fill((32,), 300))
+        step(tf.fill((32,), round(amount)))
         return time.perf_counter() - start
 
-    return 300 * STEP_S / statistics.median(seconds() for _ in range(15))
+    amount = 300.0
+    for _ in range(3):
+        amount *= STEP_S / statistics.median(seconds(amount) for _ in range(15))
+    return amount
 
 
 @contextlib.contextmanager
@@ -66,7 +80,9 @@ def busy_process() -> Iterator[None]:
             process.kill()
 
 
-def trials(amount: float, gain: float, count: int, budget_s: float) -> tuple[Counter[str], str]:
+def trials(
+    step: Any, amount: float, gain: float, count: int, budget_s: float
+) -> tuple[Counter[str], str]:
     verdicts, seconds, speedups = Counter[str](), [], []
     for _ in range(count):
         start = time.perf_counter()
@@ -96,12 +112,14 @@ def main() -> None:
     parser.add_argument("checks", nargs="*", default=list(CHECKS))
     parser.add_argument("--trials", type=int, default=100)
     parser.add_argument("--budget", type=float, default=60, help="seconds for each trial")
+    parser.add_argument("--step", choices=STEPS, default="dense")
     options = parser.parse_args()
-    amount = amount_for_one_step()
+    step = STEPS[options.step]
+    amount = amount_for_one_step(step)
     for name in options.checks:
         gain, is_busy, target = CHECKS[name]
         with busy_process() if is_busy else contextlib.nullcontext():
-            verdicts, figures = trials(amount, gain, options.trials, options.budget)
+            verdicts, figures = trials(step, amount, gain, options.trials, options.budget)
         print(f"{name}: {dict(verdicts)}; {figures} (target: {target})", flush=True)
 
 
