@@ -1,4 +1,4 @@
-"""Pipelines that are slow in different ways, each with its best hand-written version."""
+"""Pipelines that are slow in different ways, each with a fixed version to beat."""
 
 import time
 from collections.abc import Callable
