@@ -52,7 +52,8 @@ def tune(bench: Bench) -> Tuned:
     track.announce("timing each stage, and checking what may change")
     safety = Safety(data, bench.loan.generators)
     candidates = Candidates(data, safety, is_jittery=track.steps > TURN_STEPS)
-    baseline = bench.baseline()
+    baseline, unchanged = bench.baseline(), Candidate(Recipe(), data.tree, ())
+    is_thorough = True
 
     def arm_of(candidate: Candidate, name: str | None = None) -> Arm:
         name = name or ", ".join(candidate.changes).replace("`", "")
@@ -67,7 +68,6 @@ def tune(bench: Bench) -> Tuned:
         is_thorough &= all(len(arm.costs) > 1 or arm.failure is not None for arm in arms)
         return field[arms.index(leader)]
 
-    unchanged, is_thorough = Candidate(Recipe(), data.tree, ()), True
     uncached = candidates.uncached()
     best = winner(uncached, UNCACHED_SHARE) if uncached else unchanged
     if track.budget.left_s < PROOF_SHARE * track.budget.seconds:
@@ -98,7 +98,9 @@ def tune(bench: Bench) -> Tuned:
         return tuned
     if tuned.tree is None:
         return replace(tuned, tone="unknown", title="Cannot tell", summary=_NO_TIME)
-    return replace(tuned, notes=[*notes, "The budget ended the search early; more may gain more."])
+    return replace(
+        tuned, notes=[*notes, "The budget ended the search early; a larger one may find more."]
+    )
 
 
 def _gives_the_same(data: PipelineData, safety: Safety, best: Candidate) -> bool:
