@@ -71,13 +71,19 @@ def test_columns(recording, empty):
         "run stage label fused function file line elements per_element_s per_batch_s share "
         "parallelism buffer_fill buffer_bytes"
     )
-    assert (
-        " ".join(recording.devices)
-        == "run device time_s utilization memory_bytes memory_limit_bytes"
+    assert " ".join(recording.devices) == (
+        "run device time_s utilization memory_bytes memory_limit_bytes label span_s sm_activity "
+        "tensor_activity dram_activity temperature_c temperature_limit_c power_w power_limit_w "
+        "default_power_limit_w clock_mhz max_clock_mhz memory_clock_mhz throttled_heat "
+        "throttled_power throttled_brake pcie_in_bytes_per_s pcie_out_bytes_per_s "
+        "pcie_replays_per_s pcie_generation pcie_max_generation pcie_width pcie_max_width "
+        "link_in_bytes_per_s link_out_bytes_per_s link_limit_bytes_per_s link_errors_per_s "
+        "peak_bytes quota_cores quota_utilization throttled_quota read_bytes_per_s "
+        "write_bytes_per_s processes queued_threads operations_per_s latency_s queue_depth pressure"
     )
     assert " ".join(uplift_nb.diagnose(recording).to_frame()) == (
         "id cause severity summary fix evidence experiment stage function file line worker "
-        "estimated_speedup outcome"
+        "estimated_speedup outcome layer"
     )
 
 

@@ -10,16 +10,19 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from uplift_nb._core.charts import MOST_POINTS, binned
-from uplift_nb._core.measurements import Device, HostCost, Run, Stage, Steps
+from uplift_nb._core.hardware import Device
+from uplift_nb._core.measurements import HostCost, Run, Stage, Steps
 from uplift_nb._core.source import Source
 from uplift_nb._core.summary import busy_per_batch_s, summarise
+from uplift_nb._core.usage import resampled
+from uplift_nb._diagnosis.signals import correlates
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._live import pause_after
-from uplift_nb._recorder.devices import Thinned
+from uplift_nb._recorder.devices import MOST_SAMPLES, DeviceLog, Reading, Thinned
 from uplift_nb._recorder.split import completion_times, handover
 from uplift_nb._render.svg import ticks
 from uplift_nb._widgets.panel import Panel
@@ -130,7 +133,10 @@ def panel():
 def test_any_steps_give_a_report_that_can_be_shown(panel, rows, stage_s, samples):
     stage = Stage("map", "map(f)", "map", per_batch_s=stage_s, per_element_s=stage_s)
     times = np.arange(float(len(samples)))
-    devices = tuple(Device(k, k, times, samples, samples * 1e9, 8e9) for k in ("cpu", "process"))
+    metrics = {"utilization": samples, "memory_bytes": samples * 1e9}
+    devices = tuple(
+        Device(k, k, times, np.diff(times, prepend=0), metrics) for k in ("cpu", "process")
+    )
     report = judge([run_of(rows, stages=(stage,), devices=devices)])
     panel.show(report._page())
     result = json.loads(json.dumps(report.to_dict(), allow_nan=False))
@@ -179,3 +185,36 @@ def test_users_text_stays_text(name):
 )
 def test_frames_slow_down_only_where_they_would_slow_the_steps(frame_s, step_s, pause_s):
     assert pause_after(frame_s, step_s) == pause_s
+
+
+@given(st.integers(0, 2**32), st.integers(1, 6000))
+@settings(max_examples=10)
+def test_a_device_history_is_bounded_and_keeps_its_totals(seed, count):
+    random = np.random.default_rng(seed)
+    spans, rates = random.uniform(0.1, 2, count), random.exponential(1, count) ** 4
+    log = DeviceLog()
+    for time, span, rate in zip(np.cumsum(spans), spans, rates, strict=True):
+        log.add(time, span, [Reading("net:a", "net", {"read_bytes_per_s": rate})])
+    [net] = log.series(0, np.inf)
+    assert len(net.time_s) <= MOST_SAMPLES and (np.diff(net.time_s) > 0).all()
+    assert (net["read_bytes_per_s"] * net.span_s).sum() == pytest.approx((rates * spans).sum())
+    assert net.latest("read_bytes_per_s") == rates[-1]
+    assert np.isnan(net["utilization"]).all()
+
+
+@given(st.lists(st.tuples(st.floats(0.01, 5), st.floats(0, 100)), min_size=1), st.integers(1, 90))
+def test_resampling_keeps_the_total_and_leaves_gaps_empty(samples, count):
+    spans, values = np.array(samples).T
+    edges = np.linspace(0, spans.sum(), count + 1)
+    means = resampled(np.cumsum(spans), spans, values, edges[:-1], edges[1:])
+    assert (means * np.diff(edges)).sum() == pytest.approx((values * spans).sum(), abs=1e-6)
+    later = edges[-1:] + 1
+    assert np.isnan(resampled(np.cumsum(spans), spans, values, later, later + 1)).all()
+
+
+def test_unrelated_readings_are_rarely_said_to_line_up():
+    random = np.random.default_rng(0)
+    for count in (8, 20, 100):
+        alarms = sum(correlates(*random.random((2, count))) for _ in range(1000))
+        assert alarms <= 10
+    assert correlates(np.arange(20.0), np.arange(20.0) + random.normal(0, 3, 20))

@@ -2,7 +2,7 @@
 
 import sys
 
-from uplift_nb._cli import run
+from uplift_nb._cli import doctor, run
 from uplift_nb._commands import command_parser
 from uplift_nb._core import targets
 from uplift_nb._core.errors import UpliftError
@@ -15,6 +15,8 @@ def main() -> int:
         options = command_parser().parse_args()
         if options.command == "demo":
             return run.demo()
+        if options.command == "doctor":
+            return doctor.doctor()
         return run.run(options.script, options.json, targets.parse(options.target))
     except UpliftError as error:
         print(f"uplift-nb: {error}", file=sys.stderr)

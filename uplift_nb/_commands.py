@@ -61,6 +61,7 @@ def command_parser() -> argparse.ArgumentParser:
         {
             "run": "run a script unchanged, print the verdict, and exit with the script's status",
             "demo": "train a small model on a slow pipeline, and diagnose it",
+            "doctor": "list what can be read on this machine, what cannot, and how to fix that",
         },
     )
     run = commands["run"]

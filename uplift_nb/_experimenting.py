@@ -37,9 +37,9 @@ def experiment(name: str, model: Any, dataset: Any, values: Any, budget_s: float
             f"There is no experiment {name!r}.{hint} They are: {', '.join(EXPERIMENTS)}."
         )
     with _bench(name, model, dataset, budget_s) as bench:
-        from uplift_nb._tf.lab.catalogue import PLANS
+        from uplift_nb._tf.lab.catalogue import plan as plan_of
 
-        plan = PLANS[name](bench, values)
+        plan = plan_of(name, bench, values)
         outcomes = compare(plan, bench.track)
     title = f"Experiment: {name}"
     notes = [*plan.notes, *bench.notes()]
@@ -55,6 +55,7 @@ def experiment(name: str, model: Any, dataset: Any, values: Any, budget_s: float
 
 def tune(model: Any, dataset: Any, budget_s: float, namespace: Mapping[str, Any]) -> Tuning:
     with _bench("tune", model, dataset, budget_s) as bench:
+        bench.require_pipeline("`tune`")
         from uplift_nb._tf.tuning import code, tuner
 
         tuned = tuner.tune(bench)
@@ -81,8 +82,10 @@ def _bench(title: str, model: Any, dataset: Any, budget_s: float) -> Iterator["B
     if isinstance(budget_s, bool) or not isinstance(budget_s, Real) or not 0 < budget_s < inf:
         raise UpliftError(f"budget_s must be a number of seconds above 0, not {budget_s!r}.")
     budget = Budget(budget_s - min(RESERVE * budget_s, LONGEST_RESERVE_S))
-    if importlib.util.find_spec("tensorflow") is None:
-        raise UpliftError("Experiments need TensorFlow. Install it with: pip install tensorflow")
+    if not any(map(importlib.util.find_spec, ("tensorflow", "jax"))):
+        raise UpliftError(
+            "Experiments need TensorFlow, or Keras on JAX. For the first: pip install tensorflow"
+        )
     importlib.import_module("scipy.stats")  # now, and not when the budget has run out
     from uplift_nb._samplers.meter import MachineMeter
     from uplift_nb._tf.lab.bench import borrowed
@@ -91,11 +94,15 @@ def _bench(title: str, model: Any, dataset: Any, budget_s: float) -> Iterator["B
     if not _one_at_a_time.acquire(blocking=False):
         raise UpliftError("Another experiment is running, and has borrowed the model. Let it end.")
     try:
-        with _process.hub.suspended(), closing(Progress(title, budget)) as progress:
+        with (
+            _process.hub.suspended(),
+            closing(Progress(title, budget)) as progress,
+            closing(MachineMeter()) as meter,
+        ):
             subject = _process.hub.subject
             choice = choose(model, dataset, subject)
             run = assemble(subject.log, 0.0) if subject and choice.same_data else None
-            track = Track(budget, MachineMeter(), progress.show, recorded.steps_for_a_turn(run))
+            track = Track(budget, meter, progress.show, recorded.steps_for_a_turn(run))
             progress.show("saving the model's state")
             with borrowed(choice, subject, run, track) as bench:
                 yield bench

@@ -14,13 +14,13 @@ from uplift_nb._core.targets import Aim
 from uplift_nb._recorder.assemble import assemble
 from uplift_nb._recorder.hub import Hub
 from uplift_nb._recorder.log import RunLog
-from uplift_nb._samplers import open_samplers
+from uplift_nb._samplers import OPENERS
 from uplift_nb._tf.attach import Attachment
 
 # A live view reads this many of the latest calls, so that its cost does not grow with the run.
 LIVE_WINDOW = 2000
 
-hub = Hub(open_samplers)
+hub = Hub(OPENERS)
 latest: "Runs | None" = None
 
 _lock = threading.RLock()

@@ -25,7 +25,7 @@ def expect_verdict(cell):
     verdict = cell.locator(".uplift-nb")
     expect(verdict).to_contain_text("Fix:")
     expect(verdict).to_contain_text("map(augment), in fetch_photo, cell 2 line 3")
-    expect(verdict.locator("img")).to_have_count(4)
+    expect(verdict.locator("img")).to_have_count(5)
     for image in verdict.locator("img").all():
         assert image.evaluate("image => image.decode().then(() => image.width)") > 200
     expect(cell.locator(".bqplot")).to_have_count(0)

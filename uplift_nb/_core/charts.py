@@ -7,9 +7,11 @@ from math import nan
 import numpy as np
 
 from uplift_nb._core.compiles import seconds_compiling
-from uplift_nb._core.measurements import Device, Floats, Run
+from uplift_nb._core.hardware import Device
+from uplift_nb._core.measurements import Floats, Run
 from uplift_nb._core.summary import fused_label, leads
 from uplift_nb._core.targets import Targets
+from uplift_nb._core.usage import accelerators, in_use
 from uplift_nb._render import view
 from uplift_nb._render.view import Bar, BarChart, Plot, Series
 
@@ -28,7 +30,7 @@ def charts(
     """`culprit` is the index of the stage to highlight."""
     use, step_time = _utilization(run), _step_time(run)
     if targets:
-        if run.devices_of("gpu"):
+        if accelerators(run):
             use = _with_levels(use, 100, ("target", targets.utilization, view.VERMILLION))
         median, tail = ("median target", targets.median_s), ("p95 target", targets.p95_s)
         step_time = _with_levels(step_time, 1e3, (*median, view.GREEN), (*tail, view.GREY))
@@ -110,26 +112,26 @@ def _over_time(
 
 
 def _gpus(run: Run) -> list[tuple[str, str, Device]]:
-    """The busiest few, in their own order."""
-    gpus = run.devices_of("gpu")
-    shown = sorted(gpus, key=lambda gpu: -np.nansum(gpu.utilization))[:MOST_GPUS]
+    """The busiest few of the run's, in their own order."""
+    gpus = in_use(run) or accelerators(run)
+    shown = sorted(gpus, key=lambda gpu: -np.nansum(gpu["utilization"]))[:MOST_GPUS]
     shown = [gpu for gpu in gpus if any(gpu is other for other in shown)]
-    return [(g.name.replace("gpu:", "GPU "), _GPU_COLOURS[i], g) for i, g in enumerate(shown)]
+    return [(g.title, _GPU_COLOURS[i], g) for i, g in enumerate(shown)]
 
 
 def _utilization(run: Run) -> Plot:
     gpus = _gpus(run)
-    lines = [(label, colour, gpu, gpu.utilization * 100) for label, colour, gpu in gpus]
+    lines = [(label, colour, gpu, gpu["utilization"] * 100) for label, colour, gpu in gpus]
     for cpu in run.devices_of("cpu"):
-        lines.append(("CPU", view.GREY if gpus else view.GREEN, cpu, cpu.utilization * 100))
-    title = "CPU use (no GPU found)" if "gpu" in run.unavailable else "Device use"
+        lines.append(("CPU", view.GREY if gpus else view.GREEN, cpu, cpu["utilization"] * 100))
+    title = "CPU use (no GPU found)" if "gpu" in run.unavailable and not gpus else "Device use"
     return _over_time(title, "% busy", lines, 105, "No sample yet.")
 
 
 def _memory(run: Run) -> Plot:
-    lines = [(label, colour, gpu, gpu.memory_bytes / 1e9) for label, colour, gpu in _gpus(run)]
+    lines = [(label, colour, gpu, gpu["memory_bytes"] / 1e9) for label, colour, gpu in _gpus(run)]
     for process in run.devices_of("process"):
-        lines.append(("This process", view.GREY, process, process.memory_bytes / 1e9))
+        lines.append(("This process", view.GREY, process, process["memory_bytes"] / 1e9))
     return _over_time("Memory", "GB", lines, None, "No sample yet.")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from uplift_nb._core.measurements import Compile, Floats, Ints, Run
+from uplift_nb._core.usage import in_use
 
 # Length buckets, each with a short last batch, compile this often and then never again.
 MOST_ONE_OFFS = 10
@@ -51,7 +52,7 @@ def seconds_compiling(run: Run, compiles: Sequence[Compile]) -> Floats:
     if clean.any():
         usual_s = float(np.median(steps.compute_s[clean])) * run.batches_per_call
     elif run.work:
-        usual_s = CALL_S + run.work.seconds(on_gpu=bool(run.devices_of("gpu")))
+        usual_s = CALL_S + run.work.seconds(on_gpu=bool(in_use(run)))
     else:
         # No step shows what a call alone takes. Tracing was timed; XLA's part has to be assumed.
         usual_s = min(event.call_s - event.trace_s for event in compiles)

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from uplift_nb._core.hardware import METRICS
 from uplift_nb._core.measurements import Run, Steps
 from uplift_nb._core.summary import fused_label, stage_shares
 
@@ -17,7 +18,14 @@ _STAGE_COLUMNS = (
     *("run", "stage", "label", "fused", "function", "file", "line", "elements"),
     *("per_element_s", "per_batch_s", "share", "parallelism", "buffer_fill", "buffer_bytes"),
 )
-_DEVICE_COLUMNS = ("run", "device", "time_s", "utilization", "memory_bytes", "memory_limit_bytes")
+_DEVICE_COLUMNS = tuple(
+    dict.fromkeys(
+        [
+            *("run", "device", "time_s", "utilization", "memory_bytes", "memory_limit_bytes"),
+            *("label", "span_s", *(metric for metrics in METRICS.values() for metric in metrics)),
+        ]
+    )
+)
 
 
 def steps(runs: Sequence[Run]) -> pd.DataFrame:
@@ -60,9 +68,19 @@ def stages(runs: Sequence[Run]) -> pd.DataFrame:
 
 def devices(runs: Sequence[Run]) -> pd.DataFrame:
     parts = [
-        pd.DataFrame({**vars(device), "run": number, "device": device.name})[list(_DEVICE_COLUMNS)]
+        pd.DataFrame(
+            {
+                "run": number,
+                "device": device.name,
+                "label": device.about.label or None,
+                "time_s": device.time_s,
+                "span_s": device.span_s,
+                **device.metrics,
+            }
+        )
         for number, run in enumerate(runs)
         for device in run.devices
         if len(device.time_s)
     ]
-    return pd.concat(parts, ignore_index=True) if parts else pd.DataFrame(columns=_DEVICE_COLUMNS)
+    joined = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
+    return joined.reindex(columns=_DEVICE_COLUMNS)

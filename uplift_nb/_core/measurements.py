@@ -8,13 +8,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from uplift_nb._core.hardware import Device, OutOfMemory, Placement
 from uplift_nb._core.outcome import Trial
 from uplift_nb._core.source import Source
 
 Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
-DeviceKind = Literal["gpu", "cpu", "core", "process", "heap"]
 
 
 @dataclass(frozen=True)
@@ -107,6 +107,7 @@ class Compile:
     trace_s: float = 0.0
     trains: bool = True  # false for a helper function that runs between steps
     suspected: bool = False  # only the call's length points to it
+    by_jax: bool = False
 
 
 @dataclass(frozen=True)
@@ -134,21 +135,6 @@ class Eager:
 
 
 @dataclass(frozen=True)
-class Device:
-    """The samples of one GPU, one core, all usable cores ("cpu") or this process.
-
-    "heap" is the process's memory without mapped files, which the system can take back.
-    """
-
-    name: str
-    kind: DeviceKind
-    time_s: Floats
-    utilization: Floats
-    memory_bytes: Floats
-    memory_limit_bytes: float
-
-
-@dataclass(frozen=True)
 class Run:
     """One `fit` call, or one custom loop."""
 
@@ -168,6 +154,8 @@ class Run:
     eager: Eager | None = None
     devices: tuple[Device, ...] = ()
     cores: float = nan
+    placement: Placement | None = None
+    out_of_memory: OutOfMemory | None = None
     validation_steps: int = 0
     validation_s: float = 0.0
     interference_s: float = 0.0  # the part of the input wait in which the pipeline slowed the step

@@ -1,5 +1,6 @@
 """What is shown of the measurements, whatever the verdict."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
@@ -8,10 +9,13 @@ from uplift_nb._core.charts import charts, step_parts
 from uplift_nb._core.measurements import Run, Stage
 from uplift_nb._core.summary import Summary, leads, ratio, stage_shares, summarise
 from uplift_nb._core.targets import Targets
+from uplift_nb._core.timeline import timeline
 from uplift_nb._render import units
 from uplift_nb._render.view import Bar, Measurements, Table
 
-_SUBJECTS = {"gpu": "GPU", "input_wait": "Input wait", "stages": "Stage timings"}
+_SUBJECTS = {"gpu": "GPU", "tpu": "TPU", "input_wait": "Input wait", "stages": "Stage timings"}
+# Of one accelerator, as in "gpu:3 memory".
+_PART = re.compile(r"(gpu|tpu):([\d.]+) ?(.*)")
 _HEADER = ("Stage", "Per element", "Share", "Threads", "Buffer", "Code")
 
 
@@ -28,12 +32,28 @@ def overview(
         figures=tuple(_figures(run, summary)),
         charts=charts(run, culprit, targets),
         stages=_stage_table(run.stages) if run.stages else None,
+        timeline=timeline(run),
         notes=(*notes, *_notes(run)),
     )
 
 
 def missing(unavailable: Mapping[str, str]) -> list[str]:
-    return [f"{_SUBJECTS.get(key, key)}: {reason}." for key, reason in unavailable.items()]
+    """One sentence for each reason, however many cards and readings it covers."""
+    sentences = []
+    cards: dict[tuple[str, str], dict[str, list[str]]] = {}
+    for key, reason in unavailable.items():
+        if part := _PART.fullmatch(key):
+            cards.setdefault((part[1].upper(), reason), {}).setdefault(part[2], []).append(part[3])
+        else:
+            sentences.append(f"{_SUBJECTS.get(key, key[:1].upper() + key[1:])}: {reason}.")
+    for (kind, reason), lacking in cards.items():
+        alike: dict[str, list[str]] = {}
+        for number in sorted(lacking, key=float):
+            alike.setdefault(", ".join(sorted(lacking[number], key=str.lower)), []).append(number)
+        for what, numbers in alike.items():
+            subject = f"{kind} {', '.join(numbers)}" + (f" ({what})" if what else "")
+            sentences.append(f"{subject}: {reason}.")
+    return sentences
 
 
 def _figures(run: Run, summary: Summary) -> Iterator[str]:
@@ -70,7 +90,8 @@ def _notes(run: Run) -> Iterator[str]:
         yield f"Kept apart: {', '.join(apart)}."
     if run.wait_is_lower_bound:
         yield "The input wait counts only the pipeline's Python code, so it may be higher."
-    yield from missing(run.unavailable)
+    has_tpu = bool(run.devices_of("tpu"))
+    yield from missing({k: why for k, why in run.unavailable.items() if k != "gpu" or not has_tpu})
 
 
 def _stage_table(stages: Sequence[Stage]) -> Table:

@@ -40,7 +40,7 @@ class Recording:
 
     @property
     def devices(self) -> "pd.DataFrame":
-        """One row for each sample of a GPU, a core, the whole CPU or this process."""
+        """One row for each sample of an accelerator, a core, a disk, a network or a process."""
         from uplift_nb._core import frames
 
         return frames.devices(self._runs)

@@ -27,6 +27,11 @@ _TITLES = {
     "host": "Losing time between steps",
     "small_batch": "Batches too small",
     "memory": "Memory at risk",
+    "placement": "Training on the CPU",
+    "configuration": "A setting wastes the hardware",
+    "interconnect": "Held back by a link",
+    "throttling": "Throttled",
+    "contention": "Sharing the hardware",
     "compute": "Healthy: the model is the limit",
     "unknown": "Cannot tell",
 }
@@ -50,11 +55,13 @@ class Finding:
     worker: int | None = None
     estimated_speedup: float | None = None
     outcome: Literal["confirmed", "refuted"] | None = None
+    layer: str | None = None
     _stage_index: int | None = field(default=None, compare=False)
     _proof: str = field(default="", compare=False)
 
     def _card(self) -> Card:
         title = _TITLES[self.cause] if self.severity == "problem" else "Advice"
+        title = "Out of memory" if self.id in ("out-of-memory", "fragmentation") else title
         if self.estimated_speedup and self.estimated_speedup >= 1.05:
             title += f": up to {units.factor(self.estimated_speedup)} faster once fixed"
         if self.outcome == "refuted":

@@ -6,7 +6,7 @@ from math import nan
 
 import numpy as np
 
-from uplift_nb._core.measurements import Floats, Run, Stage, Steps
+from uplift_nb._core.measurements import Floats, Stage, Steps
 
 # A pause this short is lost in the noise of thread scheduling.
 IDLE_GAP_S = 0.01
@@ -98,11 +98,3 @@ def busy_per_batch_s(stages: Sequence[Stage]) -> float:
     return float(
         np.nansum([s.python_cpu_per_batch_s for s in python] + [s.per_batch_s for s in others])
     )
-
-
-def mean_utilization(run: Run, kind: str) -> float:
-    """After warm-up. Of several devices, the busiest: the others may not be this run's."""
-    steady = run.steps.start_s[~run.steps.warmup]
-    since = steady[0] if len(steady) else 0.0
-    means = [known_mean(d.utilization[d.time_s >= since]) for d in run.devices_of(kind)]
-    return max((mean for mean in means if not np.isnan(mean)), default=nan)

@@ -8,7 +8,8 @@ from typing import Literal
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Run, Steps
-from uplift_nb._core.summary import mean_utilization, ratio, summarise
+from uplift_nb._core.summary import ratio, summarise
+from uplift_nb._core.usage import accelerator_use, accelerators, in_use
 from uplift_nb._render import html, units
 from uplift_nb._render.view import Card, Goal
 
@@ -145,6 +146,6 @@ def _utilization(runs: Sequence[Run]) -> float:
     known = [
         (use, summarise(run.steps).total_s)
         for run in runs
-        if (use := mean_utilization(run, "gpu")) >= 0
+        if (use := accelerator_use(run, in_use(run) or accelerators(run))) >= 0
     ]
     return ratio(sum(use * seconds for use, seconds in known), sum(s for _, s in known))

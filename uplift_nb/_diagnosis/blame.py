@@ -4,7 +4,7 @@ from math import nan
 from typing import Literal, NamedTuple
 
 from uplift_nb._core.measurements import Stage
-from uplift_nb._core.summary import leads, mean_utilization
+from uplift_nb._core.summary import leads
 from uplift_nb._diagnosis.evidence import Evidence
 
 Mechanism = Literal["gil", "python calls", "waiting", "storage", "calls", "cpu", "unknown"]
@@ -50,7 +50,7 @@ def blame(evidence: Evidence, wait_s: float) -> Blame | None:
 
 
 def mechanism(evidence: Evidence, stage: Stage, wait_s: float) -> Mechanism:
-    cores_used = mean_utilization(evidence.run, "process") * evidence.run.cores
+    cores_used = evidence.mean("process", "utilization") * evidence.run.cores
     if stage.python:
         cpu_s, wall_s = stage.python_cpu_per_batch_s, stage.python_per_batch_s
         if stage.per_element_s < PYTHON_CALL_OVERHEAD_S and stage.per_batch_s > stage.per_element_s:

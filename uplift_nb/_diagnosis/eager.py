@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from uplift_nb._core.report import Finding
-from uplift_nb._core.summary import mean_utilization
 from uplift_nb._diagnosis.evidence import Evidence, at, speedup_without
 from uplift_nb._render import units
 
@@ -17,14 +16,17 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     if run.eager is None:
         return
     share = run.eager.overhead_fraction * evidence.summary.compute_fraction
-    gpu = mean_utilization(run, "gpu")
+    gpu = evidence.accelerator_use
     if gpu >= 0:
         share = min(share, 1 - gpu)  # Python that runs beside a busy GPU costs nothing
     if not share >= ADVICE_SHARE:
         return
     source = run.step_source
-    if run.kind == "fit":
-        source = source if source.line != run.source.line else replace(source, function=None)
+    if run.kind == "fit" and source.line == run.source.line:
+        source = replace(source, function=None)
+    if evidence.is_jax:
+        fix = "Remove `run_eagerly=True` and `jit_compile=False` from `compile`, and compile again."
+    elif run.kind == "fit":
         fix = (
             "Remove `run_eagerly=True` from `compile`, and any call of "
             "`tf.config.run_functions_eagerly(True)`. Then compile again."
@@ -46,7 +48,9 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         summary=f"The step ({source}) runs eagerly. About {units.percent(share)} of the time goes "
         "to Python starting one op after another.",
         fix=fix,
-        evidence=(f"A step starts about {units.number(run.eager.ops)} ops.",),
+        evidence=(f"A step starts about {units.number(run.eager.ops)} ops.",)
+        if run.eager.ops > 0
+        else (),
         experiment="graph",
         estimated_speedup=speedup_without(share),
         **at(source),

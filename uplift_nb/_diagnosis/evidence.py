@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from uplift_nb._core import usage
 from uplift_nb._core.measurements import Flags, Floats, HostCost, Run, Stage, Steps
 from uplift_nb._core.source import Source
-from uplift_nb._core.summary import Summary, mean_utilization, ratio, summarise
+from uplift_nb._core.summary import Summary, ratio, summarise
 
 # Beyond this, a cause's share of the time says little about what would be left without it.
 LARGEST_SHARE = 0.995
@@ -52,7 +53,32 @@ class Evidence:
 
     @cached_property
     def cpu_is_saturated(self) -> bool:
-        return mean_utilization(self.run, "cpu") >= SATURATED_CPU
+        uses = self.mean("cpu", "utilization"), self.mean("cpu", "quota_utilization")
+        return any(use >= SATURATED_CPU for use in uses)
+
+    @cached_property
+    def accelerator_use(self) -> float:
+        return usage.accelerator_use(self.run)
+
+    @property
+    def accelerator(self) -> str:
+        return "TPU" if self.run.devices_of("tpu") else "GPU"
+
+    @property
+    def is_jax(self) -> bool:
+        return bool(self.run.placement and self.run.placement.framework == "JAX")
+
+    @property
+    def computing(self) -> float:
+        """The part of the time that a faster device would shorten. All, if steps are not split."""
+        return float(np.nan_to_num(self.summary.compute_fraction, nan=1.0))
+
+    def mean(self, kind: str, metric: str) -> float:
+        return usage.mean_of(self.run, kind, metric)
+
+    def of_family(self, metric: str) -> float:
+        """Of this process and its children."""
+        return self.mean("process", metric) + float(np.nan_to_num(self.mean("children", metric)))
 
     @cached_property
     def epoch_starts(self) -> Flags:

@@ -1,11 +1,13 @@
 """Cause `host`: time goes to work between the steps."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from uplift_nb._core.measurements import HostCost
 from uplift_nb._core.report import Finding
 from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis.evidence import Evidence, at, is_one_off, speedup_without
+from uplift_nb._diagnosis.layers import writes_between_steps
 from uplift_nb._render import units
 
 PROBLEM_SHARE = 0.2
@@ -27,6 +29,15 @@ _KERAS_CALLBACKS = {
 
 
 def findings(evidence: Evidence) -> Iterator[Finding]:
+    found = sorted(_between_steps(evidence), key=lambda finding: -(finding.estimated_speedup or 1))
+    if found and (fact := writes_between_steps(evidence)):
+        found[0] = replace(found[0], layer="storage", evidence=(*found[0].evidence, fact))
+    yield from found
+    yield from _closing(evidence)
+    yield from _validation(evidence)
+
+
+def _between_steps(evidence: Evidence) -> Iterator[Finding]:
     run, summary = evidence.run, evidence.summary
     explained = 0.0
     for cost in evidence.host_costs:
@@ -54,7 +65,9 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             **at(run.source),
         )
 
-    yield from _closing(evidence)
+
+def _validation(evidence: Evidence) -> Iterator[Finding]:
+    run = evidence.run
     if run.validation_s > run.steps.duration_s.sum():
         share = run.validation_s / (run.validation_s + run.steps.duration_s.sum())
         yield Finding(

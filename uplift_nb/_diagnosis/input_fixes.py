@@ -15,17 +15,22 @@ _PARALLEL = "num_parallel_calls=tf.data.AUTOTUNE"
 MOST_FIXES = 3
 
 
-def fix_for(evidence: Evidence, index: int, mechanism: Mechanism) -> str:
+class _MoreThreads(str):
+    """A fix that only does more of the same work at once."""
+
+
+def fix_for(evidence: Evidence, index: int, mechanism: Mechanism, not_threads: str) -> str:
+    """`not_threads` is what to do in place of adding any, where there is no room for more."""
     stage = evidence.run.stages[index]
     if stage.kind in ("pydataset", "loader"):
-        return _for_loader(stage, mechanism)
+        return not_threads or _for_loader(stage, mechanism)
     if stage.kind == "arrays":
         return "Pass C-contiguous float32 arrays, so that Keras has less to copy for each batch."
-    fixes = [
-        *_misplaced(evidence, index),
-        *_by_kind(evidence, index, mechanism),
-        *_caching(evidence, index),
-    ]
+    by_kind = list(_by_kind(evidence, index, mechanism))
+    if not_threads:
+        by_kind = [fix for fix in by_kind if not isinstance(fix, _MoreThreads)]
+    fixes = [*_misplaced(evidence, index), *by_kind, *_caching(evidence, index)]
+    fixes += [not_threads] if not_threads else []
     if not evidence.run.overlaps_input:
         fixes.insert(1, PREFETCH)
     return "\n".join(fixes[:MOST_FIXES]) or "Do this work once, before training."
@@ -58,13 +63,13 @@ def _by_kind(evidence: Evidence, index: int, mechanism: Mechanism) -> Iterator[s
     if stage.kind == "generator":
         yield _for_generator(stage, mechanism, batched_later=batch is not None)
     elif stage.kind == "reader" and not stage.parallel:
-        yield (
+        yield _MoreThreads(
             "Read several files at once:\n"
             f"    tf.data.{stage.method}(files, num_parallel_reads=tf.data.AUTOTUNE)"
         )
     elif stage.kind == "interleave" and not stage.parallel:
         call = _call(stage, "cycle_length=8", _PARALLEL).replace(".flat_map(", ".interleave(", 1)
-        yield f"Read several of them at once (this changes the order):\n    {call}"
+        yield _MoreThreads(f"Read several of them at once (this changes the order):\n    {call}")
     elif stage.kind == "filter" and batch:
         yield f"Batch first, then drop rows with a mask in one `map`, in place of `{stage.label}`."
     elif stage.kind == "shuffle":
@@ -75,7 +80,7 @@ def _by_kind(evidence: Evidence, index: int, mechanism: Mechanism) -> Iterator[s
             "their indices and take each batch with `tf.gather`."
         )
     elif stage.kind == "batch" and not stage.parallel and stage.method == "batch":
-        yield f"Copy the examples in parallel:\n    {_call(stage, _PARALLEL)}"
+        yield _MoreThreads(f"Copy the examples in parallel:\n    {_call(stage, _PARALLEL)}")
     elif stage.kind == "map":
         yield from _for_map(evidence, stage, mechanism, batch)
     if mechanism == "storage":
@@ -98,9 +103,9 @@ def _for_map(
             "help little."
         )
     elif not (stage.parallel or stage.parallelism > 1 or needs_cores):
-        yield f"Run it on several threads:\n    {_call(stage, _PARALLEL)}"
+        yield _MoreThreads(f"Run it on several threads:\n    {_call(stage, _PARALLEL)}")
     elif mechanism == "waiting":
-        yield (
+        yield _MoreThreads(
             "tf.data has one thread for each core, and these calls only wait. Give it more:\n"
             "    options = tf.data.Options()\n"
             "    options.threading.private_threadpool_size = 16\n"
@@ -134,7 +139,7 @@ def _caching(evidence: Evidence, index: int) -> Iterator[str]:
 
 def _for_generator(stage: Stage, mechanism: Mechanism, *, batched_later: bool) -> str:
     if mechanism == "waiting":
-        return (
+        return _MoreThreads(
             f"Split the work of {_name(stage)} among several generators, and read them at once "
             f"with `interleave(..., {_PARALLEL})`."
         )

@@ -8,13 +8,13 @@ from uplift_nb._core.report import Finding, Severity
 from uplift_nb._core.summary import (
     busy_per_batch_s,
     fused_label,
-    mean_utilization,
     ratio,
     stage_shares,
 )
-from uplift_nb._diagnosis.blame import Blame, blame, mechanism
+from uplift_nb._diagnosis.blame import Blame, Mechanism, blame, mechanism
 from uplift_nb._diagnosis.evidence import Evidence, at, at_stage, is_one_off, named, speedup_without
 from uplift_nb._diagnosis.input_fixes import PREFETCH, fix_for
+from uplift_nb._diagnosis.layers import Limit, limit_on_input
 from uplift_nb._render import units
 
 PROBLEM_SHARE = 0.15
@@ -123,6 +123,11 @@ def _waiting(evidence: Evidence, share: float) -> Finding:
     least = "at least " if run.wait_is_lower_bound else ""
     opening = f"Steps wait for input {least}{units.percent(share)} of the time."
     culprit = blame(evidence, share * step_s)
+    stage = run.stages[culprit.stage] if culprit else None
+    why: Mechanism = mechanism(evidence, stage, share * step_s) if stage else "unknown"
+    limit = limit_on_input(evidence, stage, why)
+    if limit and limit.is_io and stage:
+        why = "waiting" if stage.python else "storage"
     finding = Finding(
         id="input-wait",
         cause="input",
@@ -134,7 +139,7 @@ def _waiting(evidence: Evidence, share: float) -> Finding:
         estimated_speedup=speedup_without(share),
     )
     if culprit:
-        finding = _slow_stage(evidence, finding, culprit, opening)
+        finding = _slow_stage(evidence, finding, culprit, opening, why, limit)
     elif "stages" in run.unavailable:
         reason = f"{opening} No stage can be named: {run.unavailable['stages']}."
         fix = "Turn autotuning on for one run, to get a timing for each stage."
@@ -151,13 +156,24 @@ def _waiting(evidence: Evidence, share: float) -> Finding:
             experiment="prefetch",
             estimated_speedup=speedup_without(min(share, 1 - share)),
         )
-    return _refill(evidence, finding, culprit, opening) or finding
+    if refill := _refill(evidence, finding, culprit, opening):
+        return refill
+    if limit is None:
+        return finding
+    summary, facts = f"{finding.summary} {limit.sentence}", (*finding.evidence, limit.fact)
+    return replace(finding, summary=summary, evidence=facts, layer=limit.layer)
 
 
-def _slow_stage(evidence: Evidence, finding: Finding, culprit: Blame, opening: str) -> Finding:
+def _slow_stage(
+    evidence: Evidence,
+    finding: Finding,
+    culprit: Blame,
+    opening: str,
+    why: Mechanism,
+    limit: Limit | None,
+) -> Finding:
     run, step_s, share = evidence.run, evidence.mean_step_s, evidence.summary.input_wait_fraction
     stage = run.stages[culprit.stage]
-    why = mechanism(evidence, stage, share * step_s)
     if culprit.runner_up_s < 0.6 * min(culprit.cost_s, step_s):
         share = min(share, 1 - culprit.runner_up_s / step_s)  # the next stage sets the pace then
     noun = "stage" if stage.method else "part"
@@ -165,7 +181,7 @@ def _slow_stage(evidence: Evidence, finding: Finding, culprit: Blame, opening: s
         finding,
         id="slow-stage",
         summary=f"{opening} The slow {noun} is {named(stage)}{_MECHANISMS[why]}.",
-        fix=fix_for(evidence, culprit.stage, why),
+        fix=fix_for(evidence, culprit.stage, why, limit.fix if limit else ""),
         estimated_speedup=speedup_without(share),
         **at_stage(run, culprit.stage),
     )
@@ -209,9 +225,9 @@ def _facts(evidence: Evidence, culprit: Blame | None) -> Iterator[str]:
         if culprit.runner_up is not None and culprit.runner_up_s > 0.25 * culprit.cost_s:
             yield "Next in line: " + _stage_fact(evidence, culprit.runner_up)
         yield from _line_fact(run.stages[culprit.stage])
-    gpu = mean_utilization(run, "gpu")
-    if gpu >= 0:
-        yield f"The GPU was busy {units.percent(gpu)} of the time."
+    if evidence.accelerator_use >= 0:
+        use = units.percent(evidence.accelerator_use)
+        yield f"The {evidence.accelerator} was busy {use} of the time."
     elif busy_per_batch_s(run.stages) > CROWDING * run.cores * step_s:
         cores = units.count(int(run.cores), "core")
         yield f"The model shares {cores} with the pipeline, so the true wait may be higher."

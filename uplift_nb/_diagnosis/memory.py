@@ -4,9 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from uplift_nb._core.measurements import Device, Stage
+from uplift_nb._core.hardware import Device
+from uplift_nb._core.measurements import Stage
 from uplift_nb._core.report import Finding
 from uplift_nb._diagnosis.evidence import Evidence, at, at_stage, named, speedup_without
+from uplift_nb._diagnosis.signals import rising_floor
 from uplift_nb._render import units
 
 NEEDLESS_BUFFER_BYTES = 200e6
@@ -16,7 +18,6 @@ LARGE_BUFFER_SHARE = 0.25
 REFILL_SHARE = 0.3
 DEEP_PREFETCH = 8
 LEAK_BYTES = 150e6
-FEWEST_SAMPLES = 8
 NEAR_LIMIT = 0.9
 
 
@@ -31,8 +32,16 @@ def buffers(evidence: Evidence) -> Iterator[Finding]:
 def growth(evidence: Evidence) -> Iterator[Finding]:
     for heap in evidence.run.devices_of("heap"):
         yield from _leak(evidence, heap)
-        if len(heap.time_s) and heap.memory_bytes.max() >= NEAR_LIMIT * heap.memory_limit_bytes:
+        if _is_near_limit(evidence, heap):
             yield _near_limit(evidence, heap)
+
+
+def _is_near_limit(evidence: Evidence, heap: Device) -> bool:
+    """Forked workers share pages, so their sum counts only if the container is full as well."""
+    limit, own = heap.latest("memory_limit_bytes"), heap["memory_bytes"].max(initial=0)
+    if evidence.mean("memory", "memory_bytes") >= NEAR_LIMIT * limit:
+        own += np.nan_to_num(evidence.mean("children", "memory_bytes"))
+    return bool(own >= NEAR_LIMIT * limit)
 
 
 def _holds(stage: Stage) -> str:
@@ -55,7 +64,9 @@ def _shuffle(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]:
         and (decodes or not s.element_bytes < 2 * smallest)
         and (decodes or stage.element_bytes >= 2 * smallest)
     ]
-    limit = min((d.memory_limit_bytes for d in evidence.run.devices_of("heap")), default=np.inf)
+    limit = min(
+        (d.latest("memory_limit_bytes") for d in evidence.run.devices_of("heap")), default=np.inf
+    )
     if movable:
         fix = (
             f"Shuffle first, while elements are still small: move `{stage.label}` before "
@@ -114,9 +125,7 @@ def _cache(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]:
 def _leak(evidence: Evidence, heap: Device) -> Iterator[Finding]:
     run, steps = evidence.run, evidence.steps
     during = (heap.time_s >= steps.start_s[0]) & (heap.time_s <= steps.start_s[-1])
-    times, held = heap.time_s[during], heap.memory_bytes[during]
-    if len(times) < FEWEST_SAMPLES:
-        return
+    times, held = heap.time_s[during], heap["memory_bytes"][during]
     if run.buffered_bytes is not None:
         # Freed buffers are reused, not given back, so their peak is what the process keeps.
         held = held - np.interp(
@@ -124,15 +133,11 @@ def _leak(evidence: Evidence, heap: Device) -> Iterator[Finding]:
         )
     elif any(stage.kind in ("cache", "shuffle", "prefetch") for stage in run.stages):
         return  # a buffer that fills looks just the same
-    # Each quarter's low point: peaks come and go, but a leak lifts the floor every time.
-    quarters = np.array_split(np.arange(len(held)), 4)
-    lows = [part[held[part].argmin()] for part in quarters]
-    rises = np.diff(held[lows])
-    rate = rises.sum() / (times[lows[-1]] - times[lows[0]])
-    grown = min(rate * (times[-1] - times[0]), held[-1] - held[0])
-    if grown < LEAK_BYTES or rises.min() < 0.15 * rises.sum():
+    rise = rising_floor(times, held)
+    if rise is None or rise.grown_bytes < LEAK_BYTES:
         return
-    left_s = max(heap.memory_limit_bytes - heap.memory_bytes[-1], 0) / rate
+    rate, grown = rise
+    left_s = max(heap.latest("memory_limit_bytes") - heap["memory_bytes"][-1], 0) / rate
     yield Finding(
         id="memory-growth",
         cause="memory",
@@ -149,12 +154,15 @@ def _leak(evidence: Evidence, heap: Device) -> Iterator[Finding]:
 
 def _near_limit(evidence: Evidence, heap: Device) -> Finding:
     held = [stage for stage in evidence.run.stages if stage.buffer_bytes >= NEEDLESS_BUFFER_BYTES]
+    who, used = "This process uses", heap["memory_bytes"].max()
+    if used < NEAR_LIMIT * heap.latest("memory_limit_bytes"):
+        who, used = "This process and its workers fill", evidence.mean("memory", "memory_bytes")
     return Finding(
         id="memory-limit",
         cause="memory",
         severity="problem",
-        summary=f"This process uses {units.size(heap.memory_bytes.max())} of the "
-        f"{units.size(heap.memory_limit_bytes)} that it may have.",
+        summary=f"{who} {units.size(used)} of the "
+        f"{units.size(heap.latest('memory_limit_bytes'))} that it may have.",
         fix="Delete arrays that are no longer needed, keep images as uint8, make buffers smaller, "
         'or cache to a file with `.cache("some/file")`.',
         evidence=tuple(f"{_holds(stage)}." for stage in held),

@@ -45,12 +45,20 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             f"{',' if source.place and source.name else ''} {verb} "
             f"{units.count(len(events), 'more time')} in {units.count(len(run.steps), 'step')}: "
             f"{example.change}.",
-            fix=_fix(example),
+            fix=_fix_on_jax(evidence, example) if example.by_jax else _fix(example),
             evidence=tuple(facts),
-            experiment="xla" if example.kind == "xla" else None,
+            experiment="xla" if example.kind == "xla" and not example.by_jax else None,
             estimated_speedup=speedup_without(share),
             **at(source),
         )
+
+
+def _fix_on_jax(evidence: Evidence, event: Compile) -> str:
+    if event.cause == "recreated":
+        return "Call `jax.jit` once, outside the loop, and pass what changes as an array."
+    if any(stage.method for stage in evidence.run.stages):
+        return _BUCKETS
+    return "Pad each batch to one of a few fixed shapes, such as lengths that are powers of two."
 
 
 def _fix(event: Compile) -> str:

@@ -7,7 +7,6 @@ import numpy as np
 
 from uplift_nb._core.measurements import Work
 from uplift_nb._core.report import Finding
-from uplift_nb._core.summary import mean_utilization
 from uplift_nb._diagnosis.evidence import Evidence, at
 from uplift_nb._render import units
 
@@ -22,10 +21,10 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     batch = float(np.median(steps.examples))
     if run.work is None or not 0 < batch <= ADVICE_BATCH:
         return
-    if mean_utilization(run, "gpu") >= BUSY_GPU:
+    if evidence.accelerator_use >= BUSY_GPU:
         return
     compute_s = float(np.median(steps.compute_s))
-    work_s = run.work.seconds(on_gpu=mean_utilization(run, "gpu") > 0.02)
+    work_s = run.work.seconds(on_gpu=evidence.accelerator_use > 0.02)
     fixed_s = compute_s - work_s
     if not 0 < fixed_s <= _most_fixed_s(run.work):
         return  # the step holds something that the count of its arithmetic does not see

@@ -6,10 +6,22 @@ from math import inf
 
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.report import Finding, Report
-from uplift_nb._core.summary import mean_utilization
 from uplift_nb._core.targets import Aim
-from uplift_nb._diagnosis import eager, host, input_wait, memory, retracing, small_batch
-from uplift_nb._diagnosis.evidence import Evidence
+from uplift_nb._diagnosis import (
+    configuration,
+    contention,
+    device_memory,
+    eager,
+    host,
+    input_wait,
+    interconnect,
+    memory,
+    placement,
+    retracing,
+    small_batch,
+    throttling,
+)
+from uplift_nb._diagnosis.evidence import Evidence, speedup_without
 from uplift_nb._diagnosis.pooling import pooled
 from uplift_nb._diagnosis.trials import tested
 from uplift_nb._render import units
@@ -20,8 +32,10 @@ FEWEST_LONG_STEPS, LONG_RUN_S = 5, 10.0
 # Of several runs, these many are judged: the longest, down to this share of the very longest.
 MOST_RUNS, SHORTEST_RUN_SHARE = 8, 0.1
 # A problem with no gain in speed ranks like one with this gain.
-_RANKS_LIKE = {"memory-limit": inf, "memory-growth": 2.0}
+_RANKS_LIKE = {"memory-limit": inf, "memory-growth": 2.0, "device-memory-growth": 2.0}
 _MEMORY_RANKS_LIKE = 1.5
+# How much of its compute a model would lose on an accelerator is unknown. It ranks as if this.
+_PLACEMENT_RANKS_LIKE = 0.8
 
 _RULES = (
     retracing.findings,
@@ -31,6 +45,12 @@ _RULES = (
     small_batch.findings,
     memory.buffers,
     memory.growth,
+    device_memory.findings,
+    placement.findings,
+    configuration.findings,
+    interconnect.findings,
+    throttling.findings,
+    contention.findings,
 )
 _NO_TRAINING = (
     "No training was seen: no Keras `fit`, and no loop that updates TensorFlow variables. "
@@ -52,6 +72,9 @@ def judge(runs: Sequence[Run], aim: Aim | None = None) -> Report:
         for finding in _findings(evidence)
     ]
     found.sort(key=lambda pair: _rank(*pair))
+    # An error that a later run got past is no longer the problem.
+    last = Evidence(runs[-1])
+    found[:0] = [(finding, last) for finding in device_memory.after_error(last)]
     distinct: dict[object, Finding] = {}
     for finding, evidence in found:
         if len(runs) > 1:
@@ -87,6 +110,8 @@ def _explains(cause: Finding, symptom: Finding, evidence: Evidence) -> bool:
         return symptom.id == "small-batch"
     if cause.id == "iterator-per-step":
         return symptom.cause == "host" and symptom.line == cause.line
+    if cause.layer == "quota":
+        return symptom.id == "cpu-quota"
     if cause.id == "shuffle-buffer":
         return symptom.id == "shuffle-refill"
     return False
@@ -97,6 +122,8 @@ def _rank(finding: Finding, evidence: Evidence) -> tuple[bool, float]:
     speedup = finding.estimated_speedup or 1.0
     if finding.cause == "memory":
         speedup = max(speedup, _RANKS_LIKE.get(finding.id, _MEMORY_RANKS_LIKE))
+    if finding.cause == "placement":
+        speedup = speedup_without(_PLACEMENT_RANKS_LIKE * evidence.computing)
     if finding.id == "shuffle-buffer" and finding.estimated_speedup:
         # Its refill is the wait that an `input` finding would blame on the stage before it.
         speedup = max(speedup, 1.01 / (1.001 - evidence.summary.input_wait_fraction))
@@ -147,5 +174,6 @@ def _healthy(evidence: Evidence, advice: list[Finding]) -> str:
     sentence = f"The model computes {units.percent(summary.compute_fraction)} of the time"
     if summary.input_wait_fraction >= 0:
         sentence += f", and waits for input {units.percent(summary.input_wait_fraction)}"
-    gpu = mean_utilization(evidence.run, "gpu")
-    return f"{sentence}." + (f" The GPU is {units.percent(gpu)} busy." if gpu >= 0 else "")
+    use = evidence.accelerator_use
+    busy = f" The {evidence.accelerator} is {units.percent(use)} busy." if use >= 0 else ""
+    return f"{sentence}.{busy}"

@@ -38,7 +38,9 @@ def assemble(log: RunLog, origin: float, last: int | None = None) -> Run:
     validations = table(log.validations, 2)
     buffered = log.pipelines.buffered_bytes() if log.pipelines else None
     # A loop stays open until its cell ends, long after its last step perhaps.
-    until = rows.end[-1] + 0.5 if log.kind == "loop" and len(rows.end) and not log.open else inf
+    is_overdue = log.kind == "loop" and not (log.open or log.out_of_memory)
+    until = rows.end[-1] + 0.5 if is_overdue and len(rows.end) else inf
+    sampling = log.sampling
     run = Run(
         kind=log.kind,
         source=log.source,
@@ -50,13 +52,19 @@ def assemble(log: RunLog, origin: float, last: int | None = None) -> Run:
         overlaps_input=bool(log.pipelines and log.pipelines.overlaps),
         buffered_bytes=buffered and (buffered[0] - origin, buffered[1]),
         eager=log.eager,
-        devices=log.devices.series(origin, until, cores=last is None),
+        devices=log.devices.series(origin, until),
         cores=log.devices.cores(),
+        placement=log.placement,
+        out_of_memory=log.out_of_memory,
         validation_steps=log.validation_steps,
         validation_s=float(np.diff(validations).sum()),
         ended_by=log.ended_by,
         trials=tuple(log.trials),
-        unavailable={**(log.pipelines.unavailable if log.pipelines else {}), **log.unavailable},
+        unavailable={
+            **(log.pipelines.unavailable if log.pipelines else {}),
+            **log.unavailable,
+            **(sampling.silent() if sampling else {}),
+        },
     )
     return _with_steps(run, log, first_row, rows, origin, last) if len(rows.start) else run
 

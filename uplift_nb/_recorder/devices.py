@@ -1,31 +1,33 @@
 """A bounded history of device readings."""
 
-from collections.abc import Callable, Iterable
+from array import array
+from collections.abc import Iterable, Mapping
 from math import nan
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
-from uplift_nb._core.measurements import Device, DeviceKind
+from uplift_nb._core.hardware import METRICS, About, Device, Floats
 
 T = TypeVar("T")
+
+MOST_SAMPLES = 1024
+# When a history is full, all but its latest samples are averaged into equal stretches of time.
+LATEST_SAMPLES, STRETCHES = 256, 384
+MOST_CLIENTS = 64
 
 
 class Reading(NamedTuple):
     name: str
-    kind: DeviceKind
-    utilization: float
-    memory_bytes: float
-    memory_limit_bytes: float
-
-
-Sampler = Callable[[], list[Reading]]
+    kind: str
+    values: Mapping[str, float]
+    about: About = About()
 
 
 class Thinned(Generic[T]):
     """Covers a run of any length with a fixed number of evenly spread samples."""
 
-    def __init__(self, limit: int = 1024) -> None:
+    def __init__(self, limit: int = MOST_SAMPLES) -> None:
         self.items: list[T] = []
         self._limit = limit
         self._stride = 1
@@ -40,27 +42,78 @@ class Thinned(Generic[T]):
         self._seen += 1
 
 
-class DeviceLog:
-    def __init__(self) -> None:
-        self._latest: dict[str, Reading] = {}
-        self._history: dict[str, Thinned[tuple[float, float, float]]] = {}
+class _History:
+    """A row is a time, a span, and the metrics of the device's kind."""
 
-    def add(self, time: float, readings: Iterable[Reading]) -> None:
+    def __init__(self, reading: Reading) -> None:
+        self.kind = reading.kind
+        self.about = reading.about
+        self.metrics = METRICS[reading.kind]
+        self._values = array("d")
+
+    def append(self, time: float, span_s: float, values: Mapping[str, float]) -> None:
+        self._values.fromlist([time, span_s, *(values.get(name, nan) for name in self.metrics)])
+        if len(self._values) > MOST_SAMPLES * (2 + len(self.metrics)):
+            rows = self.rows()
+            parts = [_averaged(rows[:-LATEST_SAMPLES]), rows[-LATEST_SAMPLES:]]
+            self._values = array("d", np.concatenate(parts).tobytes())
+
+    def rows(self) -> Floats:
+        return np.frombuffer(self._values[:], dtype=np.float64).reshape(-1, 2 + len(self.metrics))
+
+
+def _averaged(rows: Floats) -> Floats:
+    """Means over time, so that a rate keeps its total and a burst its weight."""
+    time, span, values = rows[:, 0], rows[:, 1:2], rows[:, 2:]
+    edges = np.linspace(time[0], time[-1], STRETCHES, endpoint=False)
+    firsts = np.unique(np.searchsorted(time, edges))
+    weight = np.maximum(span, 1e-9) * ~np.isnan(values)
+    known = np.add.reduceat(weight, firsts)
+    means = np.add.reduceat(np.nan_to_num(values) * weight, firsts) / np.where(known, known, nan)
+    ends = time[np.append(firsts[1:], len(time)) - 1]
+    return np.column_stack([ends, np.add.reduceat(span, firsts), means])
+
+
+class DeviceLog:
+    """Each device has one writer. Any thread may read."""
+
+    def __init__(self) -> None:
+        self._histories: dict[str, _History] = {}
+
+    def add(self, time: float, span_s: float, readings: Iterable[Reading]) -> None:
         for reading in readings:
-            if reading.name not in self._history:
-                self._history[reading.name] = Thinned()
-            self._history[reading.name].append((time, reading.utilization, reading.memory_bytes))
-            self._latest[reading.name] = reading
+            history = self._histories.get(reading.name)
+            if history is None:
+                if reading.kind == "client" and self._count("client") >= MOST_CLIENTS:
+                    self._forget_a_client()
+                history = _History(reading)
+            history.append(time, span_s, reading.values)
+            self._histories[reading.name] = history
 
     def cores(self) -> float:
-        return sum(reading.kind == "core" for reading in list(self._latest.values())) or nan
+        return self._count("core") or nan
 
-    def series(self, origin: float, until: float, *, cores: bool) -> tuple[Device, ...]:
+    def series(self, origin: float, until: float) -> tuple[Device, ...]:
         devices = []
-        for name, latest in list(self._latest.items()):
-            if cores or latest.kind != "core":
-                samples = np.array(self._history[name].items[:])
-                time, utilization, memory = samples[samples[:, 0] <= until].T
-                limit = latest.memory_limit_bytes
-                devices.append(Device(name, latest.kind, time - origin, utilization, memory, limit))
-        return tuple(devices)
+        for name, history in list(self._histories.items()):
+            rows = history.rows()
+            time, span, *columns = (rows if rows[-1, 0] <= until else rows[rows[:, 0] <= until]).T
+            metrics = dict(zip(history.metrics, columns, strict=True))
+            devices.append(Device(name, history.kind, time - origin, span, metrics, history.about))
+        return tuple(sorted(devices, key=_order))
+
+    def _count(self, kind: str) -> int:
+        return sum(history.kind == kind for history in list(self._histories.values()))
+
+    def _forget_a_client(self) -> None:
+        """The one that has been gone longest."""
+        clients = {name: h for name, h in list(self._histories.items()) if h.kind == "client"}
+        self._histories.pop(min(clients, key=lambda name: clients[name].rows()[-1, 0]), None)
+
+
+_KINDS = {kind: position for position, kind in enumerate(METRICS)}
+
+
+def _order(device: Device) -> tuple[int, int, str]:
+    """Samplers answer in any order. A shorter name has the smaller number."""
+    return _KINDS[device.kind], len(device.name), device.name

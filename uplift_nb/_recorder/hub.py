@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from time import perf_counter
 from typing import Any, Protocol
@@ -10,18 +10,15 @@ from typing import Any, Protocol
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Stage
 from uplift_nb._recorder.completion import AsyncDevice
-from uplift_nb._recorder.devices import Sampler
 from uplift_nb._recorder.faults import Faults
-from uplift_nb._recorder.log import Pipelines, RunLog
+from uplift_nb._recorder.log import Pipelines, RunLog, Site
 from uplift_nb._recorder.loop import LoopTracker
+from uplift_nb._recorder.sampling import Opener, Sampling
 from uplift_nb._recorder.stacks import activity
-from uplift_nb._recorder.ticker import Ticker
+from uplift_nb._recorder.ticker import Ticker, slowing
 from uplift_nb._recorder.tracker import Tracker
 
-# Threads sample quickly while a run is young, so that a short one has evidence too, and then slow
-# down to these intervals, so that a long one does not pay for it.
 POLL_INTERVAL_S = 0.2
-DEVICE_INTERVAL_S = 0.5
 STACK_INTERVAL_S = 0.1
 
 
@@ -46,12 +43,8 @@ class Listener(Protocol):
     def add_run(self, log: RunLog) -> None: ...
 
 
-# Gives the samplers by name, and notes in its argument why any reading is missing.
-SamplerFactory = Callable[[dict[str, str]], dict[str, Sampler]]
-
-
 class Hub:
-    def __init__(self, samplers: SamplerFactory) -> None:
+    def __init__(self, openers: Mapping[str, Opener]) -> None:
         self.faults = Faults()
         self.recorders: list[Listener] = []
         self.watches: dict[int, Watch] = {}
@@ -60,7 +53,8 @@ class Hub:
         # Set by the framework's hooks once it is imported.
         self.new_pipelines: Callable[[Stage | None], Pipelines | None] = lambda stand_in: None
         self.find_async_device: Callable[[], AsyncDevice | None] = lambda: None
-        self._samplers = samplers
+        self.find_usual_site: Callable[[], Site | None] = lambda: None
+        self._openers = openers
         self._tickers: dict[RunLog, list[Ticker]] = {}
 
     def watch(self) -> Watch:
@@ -110,11 +104,14 @@ class Hub:
 
     def open_run(self, log: RunLog, tracker: Tracker) -> None:
         self.subject = None
-        log.pipelines = self.faults.guard("stage timing", self.new_pipelines, log.loader)
+        if log.pipelines is None:
+            log.pipelines = self.faults.guard("stage timing", self.new_pipelines, log.loader)
         tickers = self._tickers[log] = []
         for recorder in self.recorders:
             recorder.add_run(log)
-        tickers.append(Ticker("devices", self._device_tick(log)))
+        log.sampling = Sampling(log.devices, log.unavailable, self.faults)
+        for name, opener in self._openers.items():
+            log.sampling.open(name, opener)
         if log.pipelines:
             tickers.append(Ticker("stages", self._stage_tick(log.pipelines)))
         if isinstance(tracker, LoopTracker):
@@ -126,29 +123,17 @@ class Hub:
         log.open = False
         for ticker in self._tickers.pop(log, []):
             ticker.stop()
+        sampling, log.sampling = log.sampling, None
+        if sampling:
+            sampling.stop()
         while log.on_close:
             log.on_close.pop()()
         if log.pipelines:
             log.pipelines.close()
         log.unavailable.update(self.faults.off)
 
-    def _device_tick(self, log: RunLog) -> Callable[[], float | None]:
-        pace = _slowing(0.1, DEVICE_INTERVAL_S)
-        samplers: dict[str, Sampler] | None = None
-
-        def tick() -> float | None:
-            nonlocal samplers
-            if samplers is None:
-                samplers = self.faults.guard("devices", self._samplers, log.unavailable) or {}
-            for name, sampler in samplers.items():
-                readings = self.faults.guard(name, sampler)
-                log.devices.add(perf_counter(), readings or [])
-            return pace() if samplers else None
-
-        return tick
-
     def _stage_tick(self, pipelines: Pipelines) -> Callable[[], float]:
-        pace = _slowing(0.04, POLL_INTERVAL_S)
+        pace = slowing(0.04, POLL_INTERVAL_S)
 
         def tick() -> float:
             self.faults.guard("stage timing", pipelines.poll)
@@ -157,7 +142,7 @@ class Hub:
         return tick
 
     def _stack_tick(self, log: RunLog, tracker: LoopTracker) -> Callable[[], float]:
-        pace = _slowing(0.011, STACK_INTERVAL_S)
+        pace = slowing(0.011, STACK_INTERVAL_S)
         thread, watch = threading.get_ident(), self.watch()
 
         def sample(weight: float) -> None:
@@ -174,9 +159,3 @@ class Hub:
             return interval
 
         return tick
-
-
-def _slowing(first_s: float, last_s: float) -> Callable[[], float]:
-    """Intervals that grow with the time since the first."""
-    started = perf_counter()
-    return lambda: min(last_s, first_s * (1 + (perf_counter() - started) / 2))

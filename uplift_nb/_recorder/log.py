@@ -7,11 +7,13 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from uplift_nb._core.hardware import OutOfMemory, Placement
 from uplift_nb._core.measurements import Compile, Eager, Floats, Stage, Work
 from uplift_nb._core.outcome import Trial
 from uplift_nb._core.source import Source, Stack
-from uplift_nb._recorder.devices import DeviceLog
+from uplift_nb._recorder.devices import DeviceLog, Reading
 from uplift_nb._recorder.interference import PromptSteps
+from uplift_nb._recorder.sampling import Sampling
 
 
 class Rows(NamedTuple):
@@ -40,6 +42,13 @@ WIDTH = len(Rows._fields)
 _END, _EXAMPLES, _BATCHES = map(Rows._fields.index, ("end", "examples", "batches"))
 
 ChargeKind = Literal["callback", "restart", "code", "predict", "loader", "model"]
+
+
+class Site(NamedTuple):
+    """Where the model is, and how to read the framework's allocators there."""
+
+    placement: Placement
+    allocators: Callable[[], list[Reading]] | None = None
 
 
 class Feed(Protocol):
@@ -113,6 +122,9 @@ class RunLog:
         self.batch_size = nan  # where `fit` was told it
         self.pipelines: Pipelines | None = None
         self.devices = DeviceLog()
+        self.sampling: Sampling | None = None
+        self.placement: Placement | None = None
+        self.out_of_memory: OutOfMemory | None = None
         self.prompt_steps = PromptSteps()
         self.on_close: list[Callable[[], None]] = [self.prompt_steps.restore]
 

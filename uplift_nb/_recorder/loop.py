@@ -9,6 +9,7 @@ again, or at the user's `step()` marks.
 from typing import TYPE_CHECKING
 
 from uplift_nb._core.source import Source, Stack, innermost, user_stack
+from uplift_nb._recorder import out_of_memory
 from uplift_nb._recorder.log import Feed, RunLog
 from uplift_nb._recorder.tracker import FORWARD, GRADIENT, UPDATE, Cycle, Tracker
 
@@ -136,9 +137,12 @@ class LoopTracker(Tracker):
             self._work(cycle, UPDATE, cycle.work_end, cycle.work_end)
 
     def close(self, error: BaseException | None = None) -> None:
+        began = self.cycle.feeds if self.cycle else ()
         try:
             if self.cycle:
                 self._end_cycle(max(self.cycle.work_end, self.cycle.fetch_end))
+            if began and self.log is None and out_of_memory.is_one(error):
+                self._open(RunLog("loop", innermost(began[0].site)))  # its first step failed
         finally:
             self.cycle = self._mark = self._created = self._eager_since = None
             self._close(error)

@@ -72,6 +72,8 @@ def handover(fetch_s: Floats, stages: Sequence[Stage]) -> float:
         return 0.0
     usual_s, long_s = np.quantile(fetched, [0.5, 0.75])
     stages_s = sum(np.inf if stage.hides_work else stage.per_batch_s for stage in stages)
+    if len(stages) == 1 and stages[0].kind == "arrays":
+        stages_s = 0.0  # it is the input from memory that any other is held against
     if stages and 3 * stages_s < usual_s <= SLOW_HANDOVER_S:
         return float(min(long_s, 1.5 * usual_s))
     # Even where nearly every step waits, the quickest fetch tends to have found its batch.

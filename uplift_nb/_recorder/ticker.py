@@ -3,28 +3,49 @@
 import contextvars
 import threading
 from collections.abc import Callable
+from time import perf_counter
 
 # Long enough for a tick to end; short enough that a hung driver does not hold the user up.
 STOP_TIMEOUT_S = 1.0
 
 
 class Ticker:
-    """Calls `tick` until stopped. `tick` returns the seconds to sleep, or None to end."""
+    """Calls `tick` until stopped, then `ended`. `tick` returns the seconds to sleep, or None."""
 
-    def __init__(self, name: str, tick: Callable[[], float | None], delay_s: float = 0.0) -> None:
+    def __init__(
+        self,
+        name: str,
+        tick: Callable[[], float | None],
+        delay_s: float = 0.0,
+        *,
+        ended: Callable[[], None] | None = None,
+    ) -> None:
         self._stopped = threading.Event()
+
+        def run() -> None:
+            pause_s: float | None = delay_s
+            while pause_s is not None and not self._stopped.wait(pause_s):
+                pause_s = tick()
+            if ended:
+                ended()
+
         # ipykernel keeps the running cell in context variables, which a new thread would lack.
-        run = contextvars.copy_context().run
         self._thread = threading.Thread(
-            target=run, args=(self._run, tick, delay_s), name=f"uplift-{name}", daemon=True
+            target=contextvars.copy_context().run, args=(run,), name=f"uplift-{name}", daemon=True
         )
         self._thread.start()
 
-    def _run(self, tick: Callable[[], float | None], delay_s: float | None) -> None:
-        while delay_s is not None and not self._stopped.wait(delay_s):
-            delay_s = tick()
-
-    def stop(self) -> None:
+    def stop(self, timeout_s: float = STOP_TIMEOUT_S) -> None:
         self._stopped.set()
         if self._thread is not threading.current_thread():
-            self._thread.join(STOP_TIMEOUT_S)
+            self._thread.join(timeout_s)
+
+
+def slowing(first_s: float, last_s: float) -> Callable[[], float]:
+    """Intervals that grow with the time since the first.
+
+    Threads sample quickly while a run is young, so that a short one has evidence too, and then
+    slow down, so that a long one does not pay for it.
+    """
+    started = perf_counter()
+    return lambda: min(last_s, first_s * (1 + (perf_counter() - started) / 2))

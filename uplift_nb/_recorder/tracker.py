@@ -1,10 +1,14 @@
 """What `fit` and custom loops share: collecting one step's timestamps, and logging them."""
 
+from collections.abc import Callable
 from math import nan
+from time import perf_counter
 from typing import TYPE_CHECKING
 
-from uplift_nb._recorder.completion import Completions
-from uplift_nb._recorder.log import Feed, RunLog
+from uplift_nb._recorder import out_of_memory
+from uplift_nb._recorder.completion import AsyncDevice, Completions
+from uplift_nb._recorder.log import Feed, RunLog, Site
+from uplift_nb._recorder.sampling import Sampler
 
 if TYPE_CHECKING:
     from uplift_nb._recorder.hub import Hub
@@ -13,6 +17,7 @@ if TYPE_CHECKING:
 FORWARD, GRADIENT, UPDATE = range(3)
 # Closing an iterator usually takes a few milliseconds, which are plain host time.
 SHORTEST_CLOSING_S = 0.02
+ALLOCATOR_BUDGET = 0.001
 
 
 class Cycle:
@@ -51,6 +56,8 @@ class Tracker:
         self.cycle: Cycle | None = None
         self.epoch = 0
         self.feeds: tuple[Feed, ...] = ()  # those of the latest step
+        self.is_unlocated = False  # a run is open, and nobody has looked where its model is
+        self._site: Site | None = None
         self._completions: Completions | None = None
         self._python_clock = 0.0
 
@@ -84,13 +91,30 @@ class Tracker:
         if self.log and not self.working and end - start >= SHORTEST_CLOSING_S:
             self.log.closings.fromlist([start, end])
 
+    def locate(self, find: Callable[[], Site | None]) -> None:
+        self.is_unlocated = False
+        self._site = site = self.hub.faults.guard("placement", find)
+        if site and self.log and self.log.sampling:
+            self.log.placement = site.placement
+            if site.allocators:
+                sampler = Sampler("allocator sampling", site.allocators, ALLOCATOR_BUDGET)
+                self.log.sampling.poll(sampler)
+
+    def site(self) -> Site | None:
+        """Where the model is, for a run that failed before anything showed it."""
+        return self.hub.find_usual_site()
+
+    def _async_device(self) -> AsyncDevice | None:
+        return self.hub.async_device()
+
     def _open(self, log: RunLog) -> None:
         self.log = log
+        self.is_unlocated, self._site = True, None
         self.epoch = 0
         self.feeds = ()
         self._python_clock = 0.0
         self.hub.open_run(log, self)
-        device = self.hub.async_device()
+        device = self._async_device()
         self._completions = Completions(log, device, self.hub.faults) if device else None
 
     def _follow(self, log: RunLog, cycle: Cycle) -> None:
@@ -142,10 +166,20 @@ class Tracker:
             self.hub.heartbeat()
 
     def _close(self, error: BaseException | None = None) -> None:
-        log, self.log, self.feeds = self.log, None, ()
+        if self.is_unlocated and out_of_memory.is_one(error):
+            self.locate(self.site)
+        log, self.log, self.feeds, self.is_unlocated = self.log, None, (), False
         if log:
             log.ended_by = None if error is None else type(error).__name__
             self.hub.close_run(log)
+            if error and out_of_memory.is_one(error):
+                self.hub.faults.guard("reading the error", self._ran_out_of_memory, log, error)
         completions, self._completions = self._completions, None
         if completions:
             completions.stop(drain=error is None)
+
+    def _ran_out_of_memory(self, log: RunLog, error: BaseException) -> None:
+        on_cpu = log.placement is None or log.placement.kind == "cpu"
+        log.out_of_memory = out_of_memory.read(error, on_cpu=on_cpu)
+        if self._site and self._site.allocators:
+            log.devices.add(perf_counter(), 0.0, self._site.allocators())  # for their peaks

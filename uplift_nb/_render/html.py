@@ -9,7 +9,7 @@ import re
 from html import escape
 from itertools import groupby
 
-from uplift_nb._render import svg, units
+from uplift_nb._render import lanes, svg, units
 from uplift_nb._render.view import (
     BLUE,
     GREEN,
@@ -42,6 +42,9 @@ def page(view: Page) -> str:
         figures(measured),
         f"<div>{''.join(map(_half_wide, measured.charts))}</div>",
         *(card(other, GREY, size_px=14) for other in view.others),
+        _image(lanes.drawing(measured.timeline, inline=False), lanes.TITLE, "width:100%")
+        if measured.timeline
+        else "",
         details(measured),
     ]
     return _root("".join(parts))
@@ -104,6 +107,12 @@ def details(view: Measurements) -> str:
     notes = "".join(f"<div>{_prose(note)}</div>" for note in view.notes)
     table = _table(view.stages) if view.stages else ""
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{_SMALL}">{table}{notes}</div>'
+
+
+def timeline(view: Measurements) -> str:
+    """For the live panel, where an image would flicker, and would not follow the theme."""
+    drawing = lanes.drawing(view.timeline, inline=True) if view.timeline else ""
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="line-height:0">{drawing}</div>'
 
 
 def caption(chart: Plot | BarChart) -> str:

@@ -74,7 +74,7 @@ def _drawing(title: str, body: list[str], width: int, height: int) -> str:
     return (
         f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}">'
         f'<style>{_STYLE}</style><rect class="back" width="100%" height="100%"/>'
-        f'<text class="title" x="4" y="15">{_safe(title)}</text>{"".join(body)}</svg>'
+        f'<text class="title" x="4" y="15">{safe(title)}</text>{"".join(body)}</svg>'
     )
 
 
@@ -87,12 +87,12 @@ def ticks(low: float, high: float, most: int = 5) -> list[float]:
     return [i * step for i in range(math.ceil(low / step), math.floor(high / step + 1e-9) + 1)]
 
 
-def _safe(text: str) -> str:
+def safe(text: str) -> str:
     return escape(printable(text))
 
 
 def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{_safe(text)}</text>'
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{safe(text)}</text>'
 
 
 def _rect(x: float, y: float, width: float, height: float, colour: str) -> str:

@@ -1,9 +1,10 @@
 """Pages for a terminal."""
 
 import textwrap
+from collections.abc import Sequence
 
 from uplift_nb._render import units
-from uplift_nb._render.view import Card, Measurements, Page, Result, Table
+from uplift_nb._render.view import Card, Measurements, Page, Result, Table, Timeline
 
 WIDTH = 100
 
@@ -32,6 +33,14 @@ def card(view: Card) -> str:
     return printable("\n".join(lines))
 
 
+def listing(title: str, items: Sequence[str]) -> str:
+    """An item's later lines stand under its first."""
+    lines = [title]
+    for first, _, rest in (item.partition("\n") for item in items):
+        lines += [_wrapped(first, "- "), *([_wrapped(rest, "  ")] if rest else [])]
+    return printable("\n".join(lines))
+
+
 def split(view: Measurements) -> str:
     return ", ".join(f"{part.label} {units.percent(part.value)}" for part in view.split)
 
@@ -42,9 +51,16 @@ def _measurements(view: Measurements) -> list[str]:
         "\n".join(_wrapped(line, "") for line in figures if line),
         "\n".join(_wrapped(f"Target {goal.status}: {goal.text}", "") for goal in view.goals),
         _table(view.stages) if view.stages else "",
+        _lanes(view.timeline) if view.timeline else "",
         "\n".join(_wrapped(note, "") for note in view.notes),
     ]
     return [printable(block) for block in blocks if block]
+
+
+def _lanes(view: Timeline) -> str:
+    """Without the first, which is the steps themselves."""
+    rows = tuple((lane.label, lane.figure, lane.warning) for lane in view.lanes[1:])
+    return _table(Table(("Device", "After warm-up", ""), rows)) if rows else ""
 
 
 def _wrapped(text: str, lead: str) -> str:

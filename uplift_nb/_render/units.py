@@ -32,6 +32,15 @@ def size(byte_count: float, digits: int = 2) -> str:
     return f"{byte_count:.0f} B"
 
 
+def rate(bytes_per_s: float) -> str:
+    return MISSING if math.isnan(bytes_per_s) else f"{size(bytes_per_s)}/s"
+
+
+def cores(amount: float) -> str:
+    text = number(round(amount, 2))
+    return MISSING if math.isnan(amount) else f"{text} core" + ("" if text == "1" else "s")
+
+
 def number(value: float) -> str:
     return MISSING if math.isnan(value) else _figure(value)
 

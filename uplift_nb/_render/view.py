@@ -77,6 +77,25 @@ class IntervalChart:
 
 
 @dataclass(frozen=True)
+class Lane:
+    """One row of a timeline. Values are parts of its height, one for each equal stretch of time."""
+
+    label: str
+    figure: str
+    series: tuple[Series, ...] = ()  # stacked
+    bands: NDArray[np.float64] | None = None  # in their place: rows that are shaded
+    marks: NDArray[np.bool_] | None = None
+    warning: str = ""  # what the marks mean
+
+
+@dataclass(frozen=True)
+class Timeline:
+    start_s: float
+    end_s: float
+    lanes: tuple[Lane, ...]
+
+
+@dataclass(frozen=True)
 class Goal:
     text: str
     status: Literal["met", "missed", "unknown"]
@@ -107,6 +126,7 @@ class Measurements:
     stages: Table | None = None
     notes: tuple[str, ...] = ()
     goals: tuple[Goal, ...] = ()
+    timeline: Timeline | None = None
 
 
 @dataclass(frozen=True)

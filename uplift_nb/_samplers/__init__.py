@@ -1,17 +1,45 @@
-"""Readers of device and host counters."""
+"""Readers of device and host counters.
 
-from uplift_nb._recorder.devices import Sampler
+Each opener imports its modules when it is called, on a sampling thread, to keep `%load_ext` quick.
+"""
+
+from uplift_nb._recorder.sampling import Opener, Sampler
+
+NO_DRIVER = "no NVIDIA or AMD driver found"
 
 
-def open_samplers(unavailable: dict[str, str]) -> dict[str, Sampler]:
-    """The samplers that work here. Reasons for gaps go to `unavailable`, now or later."""
-    # Imported here, on the sampling thread, to keep `%load_ext` quick.
+def open_host(unavailable: dict[str, str]) -> list[Sampler]:
     from uplift_nb._samplers.host import HostSampler
-    from uplift_nb._samplers.nvidia import NoGpu, NvidiaSampler
+    from uplift_nb._samplers.processes import ProcessSampler
+    from uplift_nb._samplers.traffic import TrafficSampler
 
-    samplers: dict[str, Sampler] = {"host sampling": HostSampler()}
+    return [
+        Sampler("host sampling", HostSampler(unavailable), 0.003),
+        Sampler("disk and network sampling", TrafficSampler(unavailable), 0.002),
+        Sampler("process sampling", ProcessSampler(unavailable), 0.002),
+    ]
+
+
+def open_gpus(unavailable: dict[str, str]) -> list[Sampler]:
+    """Beside an NVIDIA card, an AMD one is most often the processor's own graphics."""
+    from uplift_nb._samplers import amd, nvidia
+    from uplift_nb._samplers.card import BUDGET, NoGpu
+
     try:
-        samplers["gpu"] = NvidiaSampler(unavailable)
+        cards = nvidia.cards(unavailable) or amd.cards(unavailable)
     except NoGpu as reason:
         unavailable["gpu"] = str(reason)
-    return samplers
+        return []
+    if not cards:
+        unavailable["gpu"] = NO_DRIVER
+    return [Sampler(card.name, card.read, BUDGET / len(cards), card.close) for card in cards]
+
+
+def open_tpus(unavailable: dict[str, str]) -> list[Sampler]:
+    from uplift_nb._samplers import tpu
+
+    return tpu.samplers(unavailable)
+
+
+ACCELERATOR_OPENERS: dict[str, Opener] = {"gpu": open_gpus, "tpu": open_tpus}
+OPENERS: dict[str, Opener] = {"host": open_host, **ACCELERATOR_OPENERS}

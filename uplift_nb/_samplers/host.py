@@ -1,78 +1,94 @@
-"""Per-core CPU use and this process's memory."""
+"""The cores against their quota, memory against its limit, and this process's part of both."""
 
 import os
-from contextlib import suppress
-from math import nan
-from pathlib import Path
-from time import perf_counter, process_time
+from time import process_time
+from typing import Any
 
 import psutil
 
 from uplift_nb._core.summary import ratio
 from uplift_nb._recorder.devices import Reading
-
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-_CGROUP_USED = ("memory.current", "memory.usage_in_bytes")
-_DROPPABLE = ("", "total_")  # how each version begins the names of its counters
+from uplift_nb._samplers import cgroups
+from uplift_nb._samplers.counters import Rates, why_unread
 
 
-def memory_limit_bytes() -> float:
-    """The machine's memory, or the container's limit where that is less."""
-    limits = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):  # absent, or "max"
-            limits.append(int(Path(path).read_text()))
-    return float(min(limits))
+def usable_cores() -> set[int]:
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
-def free_memory_bytes() -> float:
-    """What can still be allocated. A container's cached files can be dropped, so they are free."""
-    free = psutil.virtual_memory().available
-    for path, used_file, droppable in zip(_CGROUP_LIMITS, _CGROUP_USED, _DROPPABLE, strict=True):
-        with suppress(OSError, ValueError, KeyError):
-            limit = Path(path)
-            stat = dict(map(str.split, limit.with_name("memory.stat").read_text().splitlines()))
-            used = int(limit.with_name(used_file).read_text())
-            used -= sum(int(stat[droppable + key]) for key in ("inactive_file", "active_file"))
-            free = min(free, int(limit.read_text()) - used)
-    return float(free)
+def busy_and_total_s(times: Any) -> tuple[float, float]:
+    # Linux counts guest time a second time under `user` and `nice`.
+    total = sum(times) - getattr(times, "guest", 0) - getattr(times, "guest_nice", 0)
+    return total - times.idle - getattr(times, "iowait", 0), total
 
 
-class HostSampler:
+def traffic_of(process: psutil.Process) -> dict[str, float]:
+    """What has reached storage, and not what came from cached files."""
+    counts = process.io_counters()
+    return {"read_bytes_per_s": counts.read_bytes, "write_bytes_per_s": counts.write_bytes}
+
+
+class Cores:
     """Keeps its own counters: `psutil.cpu_percent` has state that the user's code shares."""
 
     def __init__(self) -> None:
+        self.usable = usable_cores()
+        self._before: dict[int, tuple[float, float]] = {}
+
+    def __call__(self) -> tuple[float, dict[int, float]]:
+        """How busy they were since the last call: together, and each."""
+        times = enumerate(psutil.cpu_times(percpu=True))
+        now = {core: busy_and_total_s(each) for core, each in times if core in self.usable}
+        before, self._before = self._before or now, now
+        rises = {
+            core: (max(busy - before[core][0], 0), total - before[core][1])
+            for core, (busy, total) in now.items()
+            if core in before
+        }
+        together = ratio(*(sum(rise[part] for rise in rises.values()) for part in (0, 1)))
+        return together, {core: ratio(*rise) for core, rise in rises.items()}
+
+
+class HostSampler:
+    def __init__(self, unavailable: dict[str, str]) -> None:
+        self._unavailable = unavailable
         self._process = psutil.Process()
-        self._limit = memory_limit_bytes()
-        self._usable = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None
-        self._cores: dict[int, tuple[float, float]] = {}
-        self._own = (nan, nan)
+        self._cores = Cores()
+        self._quota = cgroups.cpu_quota()
+        self._memory = cgroups.Memory()
+        self._time, self._traffic = Rates(), Rates()
 
     def __call__(self) -> list[Reading]:
-        before, self._cores = self._cores, self._core_times()
-        readings = []
-        busy_s = total_s = 0.0
-        for core, (busy, total) in self._cores.items():
-            busy_before, total_before = before.get(core, (busy, total))
-            use = ratio(max(busy - busy_before, 0), total - total_before)
-            readings.append(Reading(f"core:{core}", "core", use, nan, nan))
-            busy_s += max(busy - busy_before, 0)
-            total_s += total - total_before
-        (cpu, wall), self._own = self._own, (process_time(), perf_counter())
-        own = ratio(self._own[0] - cpu, (self._own[1] - wall) * len(self._cores))
-        memory = self._process.memory_info()
+        together, each = self._cores()
+        own = self._time({"cores": process_time()})["cores"] / len(self._cores.usable)
+        info, limit = self._process.memory_info(), self._memory.limit_bytes
+
+        def holding(byte_count: float) -> dict[str, float]:
+            return {"memory_bytes": byte_count, "memory_limit_bytes": limit}
+
+        process = {"utilization": own, **holding(info.rss), **self._own_traffic()}
         return [
-            Reading("cpu", "cpu", ratio(busy_s, total_s), nan, nan),
-            Reading("process", "process", own, memory.rss, self._limit),
-            Reading("heap", "heap", nan, memory.rss - getattr(memory, "shared", 0), self._limit),
-            *readings,
+            Reading("cpu", "cpu", {"utilization": together, **self._against_quota()}),
+            Reading("process", "process", process),
+            Reading("heap", "heap", holding(info.rss - getattr(info, "shared", 0))),
+            Reading("memory", "memory", holding(limit - self._memory.free_bytes())),
+            *(Reading(f"core:{core}", "core", {"utilization": use}) for core, use in each.items()),
         ]
 
-    def _core_times(self) -> dict[int, tuple[float, float]]:
-        cores = {}
-        for core, times in enumerate(psutil.cpu_times(percpu=True)):
-            if self._usable is None or core in self._usable:
-                # Linux counts guest time a second time under `user` and `nice`.
-                total = sum(times) - getattr(times, "guest", 0) - getattr(times, "guest_nice", 0)
-                cores[core] = (total - times.idle - getattr(times, "iowait", 0), total)
-        return cores
+    def _against_quota(self) -> dict[str, float]:
+        if self._quota is None:
+            return {}
+        try:
+            return {"quota_cores": self._quota.cores, **self._quota()}
+        except (OSError, ValueError) as error:
+            self._unavailable["cpu throttling"] = why_unread(error)
+            return {"quota_cores": self._quota.cores}
+
+    def _own_traffic(self) -> dict[str, float]:
+        try:
+            return self._traffic(traffic_of(self._process))
+        except (AttributeError, OSError, ValueError, psutil.Error):
+            self._unavailable["process reads and writes"] = "this system does not count them"
+            return {}

@@ -2,18 +2,21 @@
 
 import ctypes
 from contextlib import suppress
-from math import nan
+from math import inf, nan
 from time import perf_counter
 
-import numpy as np
 import psutil
 
+from uplift_nb._core.hardware import ACCELERATORS
 from uplift_nb._core.summary import known_mean
 from uplift_nb._experiments.arms import Usage
-from uplift_nb._recorder.devices import Sampler
+from uplift_nb._recorder.devices import DeviceLog
+from uplift_nb._recorder.faults import Faults
+from uplift_nb._recorder.sampling import Sampling
 from uplift_nb._recorder.ticker import Ticker
-from uplift_nb._samplers import open_samplers
-from uplift_nb._samplers.host import HostSampler, free_memory_bytes, memory_limit_bytes
+from uplift_nb._samplers import ACCELERATOR_OPENERS
+from uplift_nb._samplers.cgroups import Memory
+from uplift_nb._samplers.host import Cores
 
 INTERVAL_S, CLOSE_INTERVAL_S = 0.1, 0.005
 # A turn is stopped when less than this part of the memory is left.
@@ -24,26 +27,31 @@ class MachineMeter:
     def __init__(self) -> None:
         self.is_short_of_memory = False
         self._process = psutil.Process()
-        self._host = HostSampler()
-        self._gpu: Sampler | None = open_samplers({}).get("gpu")
-        self._reserve = min(RESERVE * memory_limit_bytes(), 1e9, self.free_bytes() / 2)
+        self._cores = Cores()
+        self._memory = Memory()
+        self._accelerators = DeviceLog()
+        self._sampling: Sampling | None = None
+        self._reserve = min(RESERVE * self._memory.limit_bytes, 1e9, self.free_bytes() / 2)
         self._ticker: Ticker | None = None
-        self._peak = self._due = 0.0
-        self._busy: dict[str, list[float]] = {}
+        self._peak = self._due = self._began = 0.0
 
     def free_bytes(self) -> float:
-        return free_memory_bytes()
+        return self._memory.free_bytes()
 
     def used_bytes(self) -> float:
         return float(self._process.memory_info().rss)
 
     def start(self, *, closely: bool) -> None:
+        if self._sampling is None:
+            self._sampling = Sampling(self._accelerators, {}, Faults(), INTERVAL_S)
+            for name, opener in ACCELERATOR_OPENERS.items():
+                self._sampling.open(name, opener)
         if closely:
             _return_freed_memory()
         self.is_short_of_memory = False
-        self._peak, self._busy = 0.0, {}
-        self._due = perf_counter() + INTERVAL_S
-        self._host()
+        self._peak, self._began = 0.0, perf_counter()
+        self._due = self._began + INTERVAL_S
+        self._cores()
         interval_s = CLOSE_INTERVAL_S if closely else INTERVAL_S
 
         def tick() -> float:
@@ -56,21 +64,23 @@ class MachineMeter:
         if self._ticker:
             self._ticker.stop()
         self._sample()
-        gpus = [known_mean(np.array(samples)) for samples in self._busy.values()]
-        gpu = max((use for use in gpus if use >= 0), default=nan)
-        return Usage(gpu, self._host()[0].utilization, self._peak)
+        uses = [
+            known_mean(device["utilization"][device.time_s >= 0])
+            for device in self._accelerators.series(self._began, inf)
+            if device.kind in ACCELERATORS
+        ]
+        busiest = max((use for use in uses if use >= 0), default=nan)
+        return Usage(busiest, self._cores()[0], self._peak)
+
+    def close(self) -> None:
+        if self._sampling:
+            self._sampling.stop()
 
     def _sample(self) -> None:
         self._peak = max(self._peak, self.used_bytes())
-        if perf_counter() < self._due:
-            return
-        self._due = perf_counter() + INTERVAL_S / 2
-        self.is_short_of_memory |= self.free_bytes() < self._reserve
-        try:
-            for reading in self._gpu() if self._gpu else ():
-                self._busy.setdefault(reading.name, []).append(reading.utilization)
-        except Exception:
-            self._gpu = None  # its use is then missing from the result
+        if perf_counter() >= self._due:
+            self._due = perf_counter() + INTERVAL_S / 2
+            self.is_short_of_memory |= self.free_bytes() < self._reserve
 
 
 def _return_freed_memory() -> None:

@@ -1,141 +1,30 @@
 """Reports the course of `fit`. It adds no callback, which would change how Keras runs others."""
 
 import inspect
-from collections.abc import Iterator
-from dataclasses import replace
-from threading import get_ident
-from time import perf_counter
 from typing import Any
 
 import keras
 
-from uplift_nb._core.measurements import Stage
-from uplift_nb._core.source import Source, innermost, is_user_file, source_of, user_stack
-from uplift_nb._recorder.fit import FitTracker
+from uplift_nb._core.source import innermost, user_stack
 from uplift_nb._recorder.hub import Hub, Watch
-from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.tracker import UPDATE
 from uplift_nb._tf import subject
+from uplift_nb._tf.keras_fit import KerasFit, TimedCallbacks, plan
 from uplift_nb._tf.patching import After, Function, Patches, hide_frame, observer
-from uplift_nb._tf.user_functions import user_source
 
 Args = tuple[Any, ...]
-
-# A callback that is quicker than this does nothing worth a record.
-SHORTEST_CHARGE_S = 5e-5
-
-
-class _Fit(FitTracker):
-    """The tracker, with what only the hooks need."""
-
-    def __init__(self, hub: Hub, model: Any, log: RunLog) -> None:
-        super().__init__(hub, lambda: _examples_this_epoch(model))
-        self.planned_log = log
-        self.subject: subject.Subject | None = None
-        self.callback_list: Any = None
-        self.callbacks: Any = None
-        self.asynchronous = False
-        self.first_callback_at = 0.0
-
-
-class _TimedCallbacks(list[Any]):
-    """Stands in for Keras's list. The time between two of its items is what a callback took."""
-
-    def __init__(self, callbacks: list[Any], fit: _Fit) -> None:
-        super().__init__(callbacks)
-        self._fit = fit
-        self._thread = get_ident()
-
-    def __iter__(self) -> Iterator[Any]:
-        if get_ident() != self._thread or self._fit.validating_since:
-            return super().__iter__()  # off the training thread, a callback holds nothing up
-        return self._timed()
-
-    def _timed(self) -> Iterator[Any]:
-        fit = self._fit
-        # Keras has turned the step's results into numbers by now, so the device is done.
-        fit.first_callback_at = start = perf_counter()
-        for callback in super().__iter__():
-            yield callback
-            end = perf_counter()
-            if end - start > SHORTEST_CHARGE_S:
-                fit.hub.faults.guard(
-                    "callback timing", _charge, fit.planned_log, callback, start, end
-                )
-            start = end
-
-
-def _charge(log: RunLog, callback: Any, start: float, end: float) -> None:
-    owner = log.owner("callback", _callback_source(callback, log.source))
-    log.charges.fromlist([start, owner, end - start])
-
-
-def _callback_source(callback: Any, fit_call: Source) -> Source:
-    """The callback's class, at its first hook of the user's, or else at the `fit` call."""
-    name = type(callback).__qualname__
-    for key, value in (*vars(callback).items(), *vars(type(callback)).items()):
-        code = getattr(value, "__code__", None) if key.startswith("on_") else None
-        if code and is_user_file(code.co_filename):
-            return source_of(code, function=name)
-    return replace(fit_call, function=name)
-
-
-def _examples_this_epoch(model: Any) -> float | None:
-    """Keras's own `train_step` weights the running loss by the size of each batch."""
-    tracker = getattr(model, "_loss_tracker", None)
-    if tracker is None or type(model).train_step is not keras.Model.train_step:
-        return None
-    return float(tracker.count.numpy())
-
-
-def _loader(data: Any) -> Stage | None:
-    """The one stage to show for input that is not a tf.data dataset."""
-    if isinstance(data, keras.utils.PyDataset):
-        workers = getattr(data, "_workers", 1)
-        source = user_source(data) or Source(type(data).__qualname__)
-        return Stage(
-            None,
-            source.name or "",
-            "pydataset",
-            source,
-            python=True,
-            parallel=workers > 1 or bool(workers and getattr(data, "_use_multiprocessing", False)),
-            parallelism=max(workers, 1),
-        )
-    if any(
-        "Dataset" in kind.__name__ and "tensorflow" in kind.__module__
-        for kind in type(data).__mro__
-    ):
-        return None
-    if hasattr(data, "__next__") or any(
-        part in type(data).__module__ for part in ("torch.utils", "grain")
-    ):
-        source = user_source(data) or Source(type(data).__qualname__)
-        return Stage(None, source.name or "", "loader", source, python=True, parallelism=1)
-    return Stage(None, "arrays in memory", "arrays", parallelism=1)
-
-
-def _plan(model: Any, arguments: dict[str, Any]) -> RunLog:
-    log = RunLog("fit", innermost(user_stack()))
-    log.step_source = user_source(model.train_step) or replace(
-        log.source, function=f"{type(model).__name__}.train_step"
-    )
-    log.batches_per_call = int(getattr(model, "steps_per_execution", 1) or 1)
-    log.loader = _loader(arguments.get("x"))
-    if log.loader and log.loader.kind == "arrays":
-        log.batch_size = float(arguments.get("batch_size") or 32)
-    if keras.backend.backend() != "tensorflow":
-        log.splittable = False
-        log.unavailable["input_wait"] = (
-            f"steps are not split on Keras's {keras.backend.backend()} backend"
-        )
-    return log
 
 
 def install(hub: Hub, patches: Patches) -> None:
     if not hasattr(keras, "ops"):
         return  # Keras 2: its `fit` is seen as a custom loop
-    patches.wrap(keras.Model, "fit", lambda original: _watched_fit(hub, original))
+    kind = KerasFit
+    if keras.backend.backend() == "jax":
+        from uplift_nb._tf.on_jax import fit, hooks
+
+        kind = fit.JaxFit
+        hooks.install(hub, patches)
+    patches.wrap(keras.Model, "fit", lambda original: _watched_fit(hub, kind, original))
     _hook_callback_list(hub, patches)
 
     def predicted(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
@@ -150,26 +39,30 @@ def install(hub: Hub, patches: Patches) -> None:
     def updated(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
         watch.tracker.eager_work(UPDATE, start, end)
         subject.note_eager_work(hub, watch)
+        if watch.loop.is_unlocated and keras.backend.backend() == "tensorflow":
+            from uplift_nb._tf import placement
+
+            watch.loop.locate(lambda: placement.site_of(args[0]._trainable_variables))
 
     for optimizer in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer):
         patches.wrap(optimizer, "apply", observer(hub, updated))
 
 
-def _watched_fit(hub: Hub, original: Function) -> Function:
+def _watched_fit(hub: Hub, kind: type[KerasFit], original: Function) -> Function:
     signature = inspect.signature(original)
 
-    def begin(watch: Watch, args: Args, kwargs: dict[str, Any]) -> _Fit | None:
+    def begin(watch: Watch, args: Args, kwargs: dict[str, Any]) -> KerasFit | None:
         try:
             arguments = signature.bind(*args, **kwargs).arguments
         except TypeError:
             return None  # Keras will say what is wrong
-        fit = _Fit(hub, args[0], _plan(args[0], arguments))
+        fit = kind(hub, args[0], plan(args[0], arguments))
         fit.subject = subject.of_fit(fit.planned_log, args[0], arguments)
         watch.loop.close()
         watch.tracker = fit
         return fit
 
-    def finish(fit: _Fit, error: BaseException | None) -> None:
+    def finish(fit: KerasFit, error: BaseException | None) -> None:
         if fit.callback_list is not None:
             fit.callbacks[:] = list.__iter__(fit.callback_list.callbacks)
             fit.callback_list.callbacks = fit.callbacks
@@ -203,11 +96,11 @@ def _hook_callback_list(hub: Hub, patches: Patches) -> None:
 
     def train_begins(watch: Watch, args: Args) -> bool:
         fit, callback_list = watch.tracker, args[0]
-        if not isinstance(fit, _Fit) or fit.log:
+        if not isinstance(fit, KerasFit) or fit.log:
             return False
         fit.callback_list, fit.callbacks = callback_list, callback_list.callbacks
         fit.asynchronous = getattr(callback_list, "_async_train", False)
-        callback_list.callbacks = _TimedCallbacks(fit.callbacks, fit)
+        callback_list.callbacks = TimedCallbacks(fit.callbacks, fit)
         fit.begin(fit.planned_log, (callback_list.params or {}).get("steps"))
         hub.subject = fit.subject
         return True
@@ -219,14 +112,14 @@ def _hook_callback_list(hub: Hub, patches: Patches) -> None:
         fit = watch.tracker
         if getattr(fit, "callback_list", None) is not args[0]:
             return False
-        fit.first_callback_at = 0.0
-        if fit.asynchronous:
-            fit.step_launched()
+        fit.step_returned(args[2] if len(args) > 2 else None)
         return True
 
     def step_ended(watch: Any, args: Args, result: Any, start: float, end: float) -> None:
         # Handing the results to Keras's callback thread is part of the step's fixed cost.
         watch.tracker.step_ended(watch.tracker.first_callback_at or end, end)
+        if watch.tracker.is_unlocated:
+            watch.tracker.locate(watch.tracker.site)
 
     def steps_end(watch: Any, args: Args) -> bool:
         if not is_ours(watch, args):

@@ -12,6 +12,7 @@ import numpy as np
 
 from uplift_nb._core.measurements import Floats, Stage
 from uplift_nb._recorder.devices import Thinned
+from uplift_nb._recorder.loader import MUCH_PYTHON, UNTIMED_WORKERS
 from uplift_nb._tf import python_calls
 from uplift_nb._tf.align import Aligner
 from uplift_nb._tf.describe import describe
@@ -19,11 +20,8 @@ from uplift_nb._tf.feeds import Feed
 from uplift_nb._tf.stage_timing import IteratorState, StageTimer
 
 _AUTOTUNE_OFF = "TensorFlow gives no stage timings for this dataset, as with autotuning off"
-_WORKERS = "a PyDataset is not timed inside its workers"
 # A loop that builds another pipeline for every step must not make us hold them all.
 MOST_PIPELINES = 8
-# From this part of the time on, Python in the pipeline may keep the step from the GIL.
-MUCH_PYTHON = 0.15
 
 
 @dataclass
@@ -88,7 +86,7 @@ class RunPipelines:
 
     def _note_timings(self, feed: Feed) -> None:
         if not feed.has_timings:
-            self.unavailable["stages"] = _WORKERS if self._stand_in else _AUTOTUNE_OFF
+            self.unavailable["stages"] = UNTIMED_WORKERS if self._stand_in else _AUTOTUNE_OFF
 
     def _add_gaps(self, model: Any, offset: int) -> None:
         """tf.data keeps only the latest gaps, and a fetch in progress has added one already."""

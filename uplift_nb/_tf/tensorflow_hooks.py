@@ -16,7 +16,15 @@ from tensorflow.python.ops import resource_variable_ops, script_ops
 
 from uplift_nb._recorder.hub import Hub, Watch
 from uplift_nb._recorder.tracker import FORWARD, GRADIENT, UPDATE
-from uplift_nb._tf import async_device, closing, describe, eager_ops, python_calls, subject
+from uplift_nb._tf import (
+    async_device,
+    closing,
+    describe,
+    eager_ops,
+    placement,
+    python_calls,
+    subject,
+)
 from uplift_nb._tf.compiles import CompileWatcher
 from uplift_nb._tf.feeds import Feeds
 from uplift_nb._tf.graph_facts import facts_of
@@ -34,6 +42,7 @@ def install(hub: Hub, patches: Patches) -> None:
     _hook_eager_training(hub, patches)
     hub.faults.guard("stage timing", _hook_stages, hub, patches)
     hub.find_async_device = async_device.find
+    hub.find_usual_site = lambda: placement.site_of(())
 
 
 def _is_eager(watch: Watch, args: Args) -> bool:
@@ -117,6 +126,8 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds) -> None:
         if log is None or (log.kind == "fit" and cycle is None):
             return
         trains = facts.level != FORWARD or log.kind == "fit"
+        if watch.loop.is_unlocated and facts.level == UPDATE:
+            watch.loop.locate(lambda: placement.site_of_graph(concrete.graph))
         if log.calls == subject.NOTED_STEP and log.kind == "loop" and trains:
             function, *arguments, keywords = args
             if not isinstance(function, TfFunction):
@@ -197,6 +208,8 @@ def _hook_eager_training(hub: Hub, patches: Patches) -> None:
     def work(level: int) -> Callable[[Watch, Args, Any, float, float], None]:
         def worked(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
             watch.tracker.eager_work(level, start, end)
+            if watch.loop.is_unlocated and level == UPDATE:
+                watch.loop.locate(lambda: placement.site_of(args[:1]))
             subject.note_eager_work(hub, watch)
 
         return worked

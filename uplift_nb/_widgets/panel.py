@@ -1,4 +1,4 @@
-"""The live panel: a headline, four charts and the stage table."""
+"""The live panel: a headline, four charts, the timeline and the stage table."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -30,7 +30,7 @@ class Panel:
         self._headline.value = html.headline(page)
         for figure, chart in zip(self._figures, page.measurements.charts, strict=True):
             figure.show(chart)
-        self._details.value = html.details(page.measurements)
+        self._details.value = html.timeline(page.measurements) + html.details(page.measurements)
 
     def bundle(self) -> dict[str, Any]:
         """What to display. The text stands in wherever the widget cannot be drawn."""

@@ -32,11 +32,11 @@ def one_shot(found: Reach) -> str | None:
     return None
 
 
-def foreign(found: Reach) -> str | None:
+def foreign(found: Reach, *also: str) -> str | None:
     """The name of something whose state cannot be saved."""
     for name, value in found:
         is_table = type(value).__name__ in ("MutableHashTable", "DenseHashTable")
-        if is_table or (comes_from(value, *_FOREIGN) and not isinstance(value, type)):
+        if is_table or (comes_from(value, *_FOREIGN, *also) and not isinstance(value, type)):
             return name
     return None
 

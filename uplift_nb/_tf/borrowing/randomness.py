@@ -1,4 +1,4 @@
-"""The random generators of Python, NumPy and eager TensorFlow."""
+"""The random generators of Python and NumPy."""
 
 import pickle
 import random
@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from tensorflow.python.eager import context
 
 KINDS = (random.Random, np.random.RandomState, np.random.Generator)
 
@@ -30,19 +29,12 @@ class Generators:
             }.values()
         )
         self._states = [_state(generator) for generator in self._generators]
-        # With a global seed, eager ops draw their own seeds from this. An op remembers how often
-        # it has run with each seed, so we must not use the seeds that the user's ops will get.
-        self._op_seeds = getattr(context.context(), "_rng", None)
-        if self._op_seeds is not None:
-            context.context()._rng = random.Random()
 
     def fingerprint(self) -> bytes:
         """Differs once any of them has been drawn from."""
         return pickle.dumps([_state(generator) for generator in self._generators])
 
     def restore(self) -> None:
-        if self._op_seeds is not None:
-            context.context()._rng = self._op_seeds
         for generator, state in zip(self._generators, self._states, strict=True):
             if isinstance(generator, random.Random):
                 generator.setstate(state)

@@ -36,7 +36,8 @@ class Variables:
 
     def restore(self) -> None:
         with suppress(tf.errors.OpError):
-            tf.test.experimental.sync_devices()
+            if self._saved:  # beside JAX, TensorFlow may never have started its devices
+                tf.test.experimental.sync_devices()
         for variable, value in self._saved:
             tf.raw_ops.AssignVariableOp(resource=variable.handle, value=value)
 

@@ -11,7 +11,6 @@ from uplift_nb._render import units
 from uplift_nb._tf.lab import values as checked
 from uplift_nb._tf.lab.bench import Bench, with_device_peak
 from uplift_nb._tf.lab.supply import Supply
-from uplift_nb._tf.pipeline.rewrites import batching, final_batches
 from uplift_nb._tf.subject import Arrays
 
 LARGEST, MOST_ARMS = 8192, 7
@@ -22,6 +21,10 @@ MEMORY_SHARE = 0.6
 # The knee is the smallest size with this part of the best throughput.
 KNEE = 0.85
 
+_NO_BATCH_STAGE = (
+    "The batches are not made by a `batch` stage, so their size cannot be changed here. "
+    'Make the data in several sizes, and pass those to `variants`: values={"64": ...}.'
+)
 _LEARNING = (
     "Batch size changes what the model learns: a larger batch makes fewer, smoother updates. "
     "Check the learning rate and the validation results before you keep one."
@@ -69,12 +72,12 @@ def _resizing(bench: Bench) -> tuple[int, Callable[[int], Supply]]:
     data: Any = bench.data
     if isinstance(bench.choice.data, Arrays):
         return data.batch_size, data.supply
-    tree = bench.choice.tree
-    if tree is None or not final_batches(tree):
-        raise UpliftError(
-            "The batches are not made by a `batch` stage, so their size cannot be changed here. "
-            'Make the data in several sizes, and pass those to `variants`: values={"64": ...}.'
-        )
+    if (tree := bench.choice.tree) is None:
+        raise UpliftError(_NO_BATCH_STAGE)
+    from uplift_nb._tf.pipeline.rewrites import batching, final_batches
+
+    if not final_batches(tree):
+        raise UpliftError(_NO_BATCH_STAGE)
 
     def supply(size: int) -> Supply:
         made: Supply = data.supply(batching(tree, size), is_rebatched=True)
@@ -137,7 +140,7 @@ class _Sweep:
             raise NotRun("")
         tried = [_Tried(n, arm.peak_bytes, arm.step_s) for n, arm in known]
         # The batch itself, and the few that wait in buffers, are known without trying.
-        self._require_memory(4 * self._bench.data.batches.mean_bytes * size / self._size)
+        self._require_memory(4 * self._bench.data.first.mean_bytes * size / self._size)
         while True:
             following = min(size, LARGEST_LEAP * tried[-1].size)
             self._foresee(following, tried)

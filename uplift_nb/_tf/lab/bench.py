@@ -4,22 +4,24 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Any
-
-import tensorflow as tf
+from typing import TYPE_CHECKING, Any, cast
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Run
 from uplift_nb._experiments.arms import BASELINE, Arm, Pace, Turn
 from uplift_nb._experiments.race import Track, reason
 from uplift_nb._tf.borrowing.loan import Loan
-from uplift_nb._tf.lab.choosing import Choice, RecordedStep, is_keras
-from uplift_nb._tf.lab.pipeline_data import PipelineData
+from uplift_nb._tf.lab.backends import backend, is_jax, is_keras, tensorflow
+from uplift_nb._tf.lab.choosing import Choice, RecordedStep
 from uplift_nb._tf.lab.supply import UNSEEN, WARM, Data, Supply
-from uplift_nb._tf.lab.trainers import KerasTrainer, StepTrainer, Trainer, reusable_function
+from uplift_nb._tf.lab.trainers import KerasTrainer, StepTrainer, Trainer
 from uplift_nb._tf.subject import Arrays, Subject
+
+if TYPE_CHECKING:
+    from uplift_nb._tf.lab.pipeline_data import PipelineData
+    from uplift_nb._tf.pipeline.tree import Node
 
 
 @dataclass
@@ -36,14 +38,20 @@ class Bench:
     def data(self) -> Data:
         """Opening it reads a few batches, so a plan that refuses does so before."""
         self.track.announce("reading the first batches")
+        failure = tensorflow().errors.OpError if tensorflow() else ()
         try:
             return self._open_data()
-        except tf.errors.OpError as error:
+        except failure as error:
             raise UpliftError(f"The dataset fails when it is read: {reason(error)}") from error
 
-    def pipeline(self, purpose: str) -> PipelineData:
-        if self.choice.tree is not None and isinstance(self.data, PipelineData):
-            return self.data
+    @property
+    def pipeline(self) -> "PipelineData":
+        """Only after `require_pipeline`."""
+        return cast("PipelineData", self.data)
+
+    def require_pipeline(self, purpose: str) -> None:
+        if self.choice.tree is not None:
+            return
         hint = (
             "Arrays in memory have none; `tf.data.Dataset.from_tensor_slices` makes one."
             if isinstance(self.choice.data, Arrays)
@@ -90,19 +98,22 @@ def borrowed(
     if uses_fit:
         class_weight = subject.class_weight if subject and choice.same_data else None
         recompiles = run and choice.same_model and sum(c.kind == "xla" for c in run.compiles) > 3
-        function = None if recompiles else reusable_function(model)
+        function = None if recompiles else backend().own_function(model)
         trainer = KerasTrainer(model=model, class_weight=class_weight, function=function)
     data_run = run if choice.same_data else None
 
     def open_data() -> Data:
-        if choice.tree is not None:
-            epoch = _epoch_length(subject, data_run) if subject and data_run else None
-            return PipelineData(choice.tree, track, data_run, epoch)
-        return other_data(choice.data, data_run.step_count if data_run else 0)
+        epoch = _epoch_length(subject, data_run) if subject and data_run else None
+        return opened(choice.data, choice.tree, track, data_run, epoch)
 
     was_passed = not (uses_fit or isinstance(model, RecordedStep))
+    frameworks = ["tensorflow"] * bool(tensorflow()) + ["jax"] * is_jax()
     loan = Loan(
-        choice.step_reach, choice.data_reach, is_users_step=not uses_fit, was_passed=was_passed
+        choice.step_reach,
+        choice.data_reach,
+        frameworks,
+        is_users_step=not uses_fit,
+        was_passed=was_passed,
     )
     with loan, _quiet():
         yield Bench(
@@ -110,9 +121,17 @@ def borrowed(
         )
 
 
-def other_data(data: Any, batches_read: int = 0) -> Data:
-    from uplift_nb._tf.lab.keras_data import ArrayData, LoaderData  # these need Keras
+def opened(
+    data: Any, tree: "Node | None", track: Track, run: Run | None = None, epoch: int | None = None
+) -> Data:
+    """`run` is the recorded run on this data. A pipeline needs TensorFlow, and the rest Keras."""
+    if tree is not None:
+        from uplift_nb._tf.lab.pipeline_data import PipelineData
 
+        return PipelineData(tree, track, run, epoch)
+    from uplift_nb._tf.lab.keras_data import ArrayData, LoaderData
+
+    batches_read = run.step_count if run else 0
     return ArrayData(data) if isinstance(data, Arrays) else LoaderData(data, batches_read)
 
 
@@ -126,7 +145,7 @@ def _epoch_length(subject: Subject, run: Run) -> int | None:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """Warnings about retracing and about data that runs out would be about our doing."""
-    logger = tf.get_logger()
+    logger = logging.getLogger("tensorflow")
     level = logger.level
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -138,19 +157,15 @@ def _quiet() -> Iterator[None]:
 
 
 def with_device_peak(arm: Arm) -> Arm:
-    """Adds the most memory that TensorFlow held on an accelerator, if there is one."""
-    devices = [device.name for device in tf.config.list_logical_devices("GPU")]
+    """Adds the most memory that the framework held on an accelerator, if it tells."""
     run = arm.run
 
     def weighed(pace: Pace) -> Turn:
-        with suppress(ValueError):  # not every allocator keeps count
-            for device in devices:
-                tf.config.experimental.reset_memory_stats(device)
+        backend().reset_device_peak()
         turn = run(pace)
-        with suppress(ValueError):
-            peaks = [tf.config.experimental.get_memory_info(d)["peak"] for d in devices]
-            arm.extras["device_peak_bytes"] = max(peaks)
+        if (peak := backend().device_peak_bytes()) is not None:
+            arm.extras["device_peak_bytes"] = peak
         return turn
 
-    arm.run = weighed if devices else run
+    arm.run = weighed if backend().has_accelerator() else run
     return arm

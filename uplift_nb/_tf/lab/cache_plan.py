@@ -20,7 +20,7 @@ MOST_PLACES = 3
 
 
 def cache(bench: Bench, values: Any) -> Plan:
-    data = bench.pipeline("`cache`")
+    data = bench.pipeline
     safety = Safety(data, bench.loan.generators)
     places = _named([place for place in cache_places(data.tree) if place.stage.method != "take"])
     if values is not None:

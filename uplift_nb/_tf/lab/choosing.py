@@ -3,20 +3,18 @@
 import functools
 import inspect
 import operator
-import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import tensorflow as tf
+from typing import TYPE_CHECKING, Any
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._tf.borrowing.python_state import foreign, one_shot
 from uplift_nb._tf.borrowing.reach import Reach, comes_from, reach
-from uplift_nb._tf.pipeline.building import INSTEAD, needs_building
-from uplift_nb._tf.pipeline.reading import class_name, read
-from uplift_nb._tf.pipeline.tree import Node
+from uplift_nb._tf.lab.backends import is_dataset, is_keras
 from uplift_nb._tf.subject import Arrays, Call, OneShot, Subject
+
+if TYPE_CHECKING:
+    from uplift_nb._tf.pipeline.tree import Node
 
 _PASS_MODEL = "Pass `model`: a compiled Keras model, or a function that is called as `step(batch)`."
 _RESTARTABLE = (
@@ -46,16 +44,11 @@ class RecordedStep:
 class Choice:
     model: Any  # a Keras model or a step
     data: Any  # a dataset, a `PyDataset` or `Arrays`
-    tree: Node | None
+    tree: "Node | None"
     step_reach: Reach
     data_reach: Reach
     same_model: bool  # as in the recorded run
     same_data: bool
-
-
-def is_keras(value: Any, kind: str) -> bool:
-    keras: Any = sys.modules.get("keras")
-    return bool(keras and isinstance(value, operator.attrgetter(kind)(keras)))
 
 
 def choose(model: Any, dataset: Any, subject: Subject | None) -> Choice:
@@ -106,7 +99,8 @@ def _checked_model(model: Any) -> Reach:
     else:
         _require_step(model)
         found = reach([model])
-    if name := foreign(found):
+    # A jitted step of the user's may take over the memory of any array that it is given.
+    if name := foreign(found, *(() if is_keras(model, "Model") else ("jax", "jaxlib"))):
         raise UpliftError(
             f"The step uses `{name}`, whose state cannot be found, and so could not be put back. "
             "Pass a step that keeps its state in TensorFlow or Keras variables."
@@ -122,8 +116,8 @@ def _checked_model(model: Any) -> Reach:
 def _checked_keras_model(model: Any) -> Reach:
     import keras
 
-    if keras.backend.backend() != "tensorflow":
-        raise UpliftError("Experiments need Keras on its TensorFlow backend.")
+    if keras.backend.backend() not in ("tensorflow", "jax"):
+        raise UpliftError("Experiments need Keras on its TensorFlow or its JAX backend.")
     if not getattr(model, "compiled", False) or getattr(model, "optimizer", None) is None:
         raise UpliftError(
             "The model is not compiled. Call `model.compile(...)` first, or pass the function "
@@ -152,16 +146,20 @@ def _require_step(step: Callable[..., Any]) -> None:
         )
 
 
-def checked_data(data: Any, *, for_fit: bool) -> tuple[Any, Node | None, Reach]:
+def checked_data(data: Any, *, for_fit: bool) -> tuple[Any, "Node | None", Reach]:
     if data is None:
         raise UpliftError(
             "The last run did not take its batches from one tf.data dataset. Pass `dataset`; "
             "`tf.data.Dataset.zip` joins several."
         )
-    if isinstance(data, tf.data.Dataset):
+    if is_dataset(data):
+        from uplift_nb._tf.pipeline.checking import require_rebuildable
+        from uplift_nb._tf.pipeline.reading import read
+
         tree = read(data)
         found = reach(function._func for node in tree.walk() for function in node.functions)
-        _require_restartable(tree, found)
+        _refuse_one_shot(found)
+        require_rebuildable(tree, found)
         return data, tree, found
     is_loader = is_keras(data, "utils.PyDataset")
     if isinstance(data, OneShot) or (hasattr(data, "__next__") and not is_loader):
@@ -190,23 +188,3 @@ def _refuse_one_shot(found: Reach) -> None:
             f"The dataset draws from `{name}`, a one-shot generator or queue, and what an "
             f"experiment read from it would be missing from your training. {_RESTARTABLE}"
         )
-
-
-def _require_restartable(tree: Node, found: Reach) -> None:
-    _refuse_one_shot(found)
-    inner = [(name, value) for name, value in found if isinstance(value, tf.data.Dataset)]
-    for name, dataset in inner:
-        if needs_building(read(dataset)):
-            raise UpliftError(
-                f"The pipeline cannot be rebuilt: a function in it reads the dataset `{name}`, "
-                f"whose shuffle order or cache that would change. {INSTEAD}"
-            )
-    for node in tree.walk():
-        is_shared = class_name(node.original) in ("Snapshot", "DataService")
-        specs = tf.nest.flatten(node.original.element_spec) if node.method == "source" else ()
-        holds_datasets = any(isinstance(spec, tf.data.DatasetSpec) for spec in specs)
-        if is_shared or holds_datasets or node.effects.lasting or node.effects.caches:
-            raise UpliftError(
-                f"The pipeline cannot be rebuilt: reading `{node.label}` may change files, caches "
-                f"or a service of yours. {INSTEAD}"
-            )

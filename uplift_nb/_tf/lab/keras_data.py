@@ -1,5 +1,6 @@
 """Data that `fit` takes and that is no tf.data pipeline: arrays, and a `PyDataset`."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -9,8 +10,8 @@ from keras.src.trainers import data_adapters
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._experiments.arms import NotRun
+from uplift_nb._tf.lab.backends import FirstBatches, backend
 from uplift_nb._tf.lab.supply import UNSEEN, WARM, Supply
-from uplift_nb._tf.pipeline.elements import Sample, examples_in, sample
 from uplift_nb._tf.subject import Arrays
 
 # Keras copies its arrays at the start of every `fit`, so a turn gets only this many batches.
@@ -24,13 +25,13 @@ def fit_arguments(data: Any) -> dict[str, Any]:
     return {"x": data, "shuffle": False}
 
 
-def as_dataset(data: Any) -> Any:
-    """The pipeline that Keras makes of it."""
-    return data_adapters.get_data_adapter(**fit_arguments(data)).get_tf_dataset()
+def batches_of(data: Any) -> Iterable[Any]:
+    """As Keras hands them to the step."""
+    return backend().batches_of(data_adapters.get_data_adapter(**fit_arguments(data)))
 
 
-def _first_batches(data: Any) -> Sample:
-    return sample(as_dataset(data), 4, 0.3)
+def _first_batches(data: Any) -> FirstBatches:
+    return backend().first_batches(data_adapters.get_data_adapter(**fit_arguments(data)))
 
 
 class ArrayData:
@@ -41,13 +42,13 @@ class ArrayData:
         if not self._rows:
             raise UpliftError("The arrays are empty. Pass some that hold training examples.")
         self.length: int | None = -(-self._rows // arrays.batch_size)
-        self.batches = _first_batches(self._head(4 * arrays.batch_size))
+        self.first = _first_batches(self._head(4 * arrays.batch_size))
 
     def supply(self, batch_size: int | None = None, fewest_batches: int = 8) -> Supply:
         size = batch_size or min(self.batch_size, self._rows)
         if size > self._rows:
             raise NotRun(f"there are only {self._rows:,} examples.")
-        row_bytes = self.batches.mean_bytes / (examples_in(self.batches.elements[0]) or 1)
+        row_bytes = self.first.mean_bytes / self.first.sizes[0]
         batches = max(4, min(MOST_ARRAY_BATCHES, int(MOST_ARRAY_BYTES / row_bytes / size)))
         batches = min(batches, self._rows // size)
         arrays = replace(self._head(batches * size), batch_size=size)
@@ -112,16 +113,16 @@ class LoaderData:
         self._was_shuffled = batches_read > 0  # as `fit` does unless told not to
         probes = data_adapters.data_adapter_utils.NUM_BATCHES_FOR_TENSOR_SPEC
         self.known = [loader[index % (self.length or probes)] for index in range(probes)]
-        self.batches = _first_batches(_Window(self, 1, 4))
+        self.first = _first_batches(_Window(self, 1, 4))
 
     def supply(self, workers: int | None = None, fewest_batches: int = 256) -> Supply:
         workers = workers or self.workers
-        sizes = [examples_in(batch) or 1 for batch in self.batches.elements]
+        size = max(self.first.sizes)
 
         def used(batches: int) -> None:
             self.position += batches + 2 * workers + 2
 
-        return Supply(lambda: _Window(self, workers, fewest_batches), max(sizes), used=used)
+        return Supply(lambda: _Window(self, workers, fewest_batches), size, used=used)
 
     def notes(self) -> list[str]:
         is_new = not self._was_shuffled and self.position <= (self.length or self.position)

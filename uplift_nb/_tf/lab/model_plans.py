@@ -4,17 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-import tensorflow as tf
-
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.outcome import Outcome
 from uplift_nb._experiments.arms import Arm, Pace, Plan, Turn
 from uplift_nb._experiments.conclusion import fastest
 from uplift_nb._render import units
 from uplift_nb._tf.lab import values as checked
+from uplift_nb._tf.lab.backends import backend, is_jax, tensorflow
 from uplift_nb._tf.lab.bench import Bench, with_device_peak
 from uplift_nb._tf.lab.choosing import RecordedStep
-from uplift_nb._tf.lab.pipeline_data import PipelineData
 from uplift_nb._tf.lab.supply import Supply
 from uplift_nb._tf.lab.trainers import KerasTrainer, Trainer
 
@@ -39,6 +37,9 @@ def _is_graph(function: Any) -> bool:
 
 def _compiled(bench: Bench, name: str, *, xla: bool) -> Arm:
     """The user's step under a `tf.function` of ours."""
+    if is_jax():
+        raise UpliftError("On JAX, this needs a compiled Keras model, and not a step of your own.")
+    tf = tensorflow()
 
     def traced(function: Any) -> Any:
         if _is_graph(function):
@@ -63,7 +64,11 @@ def _compiled(bench: Bench, name: str, *, xla: bool) -> Arm:
 
 
 def graph(bench: Bench, values: Any) -> Plan:
-    model, is_forced = bench.choice.model, tf.config.functions_run_eagerly()
+    model = bench.choice.model
+    if is_jax():  # where the only graph is XLA's
+        is_forced = not getattr(model, "jit_compile", True)
+    else:
+        is_forced = tensorflow().config.functions_run_eagerly()
     if isinstance(bench.trainer, KerasTrainer):
         usual = ["graph" if model.run_eagerly or is_forced else "eager"]
     elif all(map(_is_graph, _functions(model))):
@@ -74,7 +79,7 @@ def graph(bench: Bench, values: Any) -> Plan:
     for name in usual if values is None else checked.choices(values, ("eager", "graph")):
         if isinstance(bench.trainer, KerasTrainer):
             settings = {"_run_eagerly": name == "eager"}
-            settings |= {"_jit_compile": False} if name == "eager" else {}
+            settings |= {"_jit_compile": name != "eager"} if name == "eager" or is_jax() else {}
             trainer = bench.retraced(settings=settings, eagerly=False)
             arms.append(bench.arm(name, trainer=trainer))
         elif name == "eager":
@@ -125,7 +130,7 @@ def steps_per_execution(bench: Bench, values: Any) -> Plan:
         data: Any = bench.data
         if (data.length or 0) >= 8 * count:
             return data.supply  # type: ignore[no-any-return]
-        if isinstance(data, PipelineData):
+        if bench.choice.tree is not None:
             return lambda: data.supply(data.tree.then("repeat"))
         return lambda: data.supply(fewest_batches=8 * count)
 
@@ -153,7 +158,7 @@ def mixed_precision(bench: Bench, values: Any) -> Plan:
                 f"The layer `{layer.name}` keeps its weights as {layer.dtype_policy.name}, so its "
                 "precision cannot be changed in place. Build the model with float32 weights."
             )
-    has_gpu = bool(tf.config.list_logical_devices("GPU"))
+    has_gpu = backend().has_accelerator()
     usual = list(POLICIES[1:] if has_gpu else POLICIES[2:])
     if any(layer.dtype_policy.name in POLICIES[1:] for layer in layers):
         usual = ["float32"]

@@ -12,6 +12,7 @@ from uplift_nb._experiments.race import Track
 from uplift_nb._tf.lab.caches import Caches, Filled, cardinality, is_written, was_warm
 from uplift_nb._tf.lab.rotation import Rotation
 from uplift_nb._tf.lab.supply import Supply
+from uplift_nb._tf.lab.with_tensorflow import first_of
 from uplift_nb._tf.pipeline.building import build
 from uplift_nb._tf.pipeline.elements import Sample, examples_in, sample
 from uplift_nb._tf.pipeline.reading import class_name
@@ -78,6 +79,7 @@ class PipelineData:
                 "`drop_remainder=True` may have left none."
             )
         _require_batches(tree, self.batches)
+        self.first = first_of(self.batches)
 
     def supply(self, tree: Node | None = None, *, is_rebatched: bool = False) -> Supply:
         """`is_rebatched` says that `tree` gives batches of another size than the user's."""

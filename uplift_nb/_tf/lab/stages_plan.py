@@ -36,7 +36,7 @@ class _Prefix:
 
 def read_vs_decode(bench: Bench, values: Any) -> Plan:
     checked.none(values, "read-vs-decode")
-    data = bench.pipeline("`read-vs-decode`")
+    data = bench.pipeline
     safety = Safety(data, bench.loan.generators)
     prefixes = list(_prefixes(data, safety))
     records = sample(build(data.readable(prefixes[0].tree)), 32, 0.3)

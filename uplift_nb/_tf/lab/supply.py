@@ -2,13 +2,12 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from uplift_nb._tf.lab.backends import FirstBatches, tensorflow
 from uplift_nb._tf.patching import Function, Patches
-from uplift_nb._tf.pipeline.elements import Sample
-from uplift_nb._tf.pipeline.iterators import closed_afterwards
 
 WARM = (
     "Warm: the arms read data that may have been read before, so slow storage can look faster "
@@ -28,7 +27,7 @@ class Supply:
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
-        with closed_afterwards(quietly=self.fills_cache) as iterators, _workers_stopped():
+        with _iterators_closed(quietly=self.fills_cache) as iterators, _workers_stopped():
             yield self.make()
             if self.inspect and iterators:
                 self.inspect(iterators[0])
@@ -37,7 +36,7 @@ class Supply:
 class Data(Protocol):
     """The user's data, of whatever kind."""
 
-    batches: Sample  # the first few
+    first: FirstBatches
     length: int | None  # batches in a pass
 
     def supply(self) -> Supply:
@@ -45,6 +44,14 @@ class Data(Protocol):
 
     def notes(self) -> list[str]:
         """What the reader should know about how it was read."""
+
+
+def _iterators_closed(*, quietly: bool) -> AbstractContextManager[list[Any]]:
+    if not tensorflow():
+        return nullcontext([])
+    from uplift_nb._tf.pipeline.iterators import closed_afterwards
+
+    return closed_afterwards(quietly=quietly)
 
 
 @contextmanager

@@ -6,21 +6,17 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-import tensorflow as tf
-from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function
-
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._experiments.arms import Pace, Turn
 from uplift_nb._experiments.stopwatch import Stopwatch
-from uplift_nb._tf import async_device
-from uplift_nb._tf.borrowing.reach import reach
+from uplift_nb._tf.lab.backends import backend, tensorflow
 from uplift_nb._tf.lab.supply import Supply
-from uplift_nb._tf.pipeline.effects import graph_effects
 
 # What `fit` sets on a model, and what we set for an arm.
 _MODEL_ATTRIBUTES = (
     *("history", "stop_training", "train_function", "_eval_epoch_iterator", "_initial_epoch"),
     *("_jit_compile", "_run_eagerly", "steps_per_execution"),
+    *("train_step", "_jax_state", "_jax_state_synced"),
 )
 
 
@@ -28,9 +24,11 @@ _MODEL_ATTRIBUTES = (
 class Trainer:
     pause_s: float = 0.0  # after each step, in place of callbacks
     eagerly: bool | None = None  # for all of the user's `tf.function`s
+    _result: Any = field(default=None, init=False)  # of the latest step
 
     def run(self, supply: Supply, pace: Pace) -> Turn:
-        finish = tf.test.experimental.sync_devices if async_device.find() else None
+        wait = backend().waiting()
+        finish = (lambda: wait(self._result)) if wait else None
         watch = Stopwatch(pace, whole=supply.whole, finish=finish)
         with _run_eagerly(self.eagerly):
             while not watch.has_enough:
@@ -42,7 +40,9 @@ class Trainer:
                     watch.ran_out()
                     if watch.steps_seen - seen < 2:
                         raise UpliftError("A pass has too few batches to be timed. Pass more data.")
-        return watch.turn(supply.examples, self.batches_per_call)
+        turn = watch.turn(supply.examples, self.batches_per_call)
+        self._result = None
+        return turn
 
     @property
     def batches_per_call(self) -> int:
@@ -99,6 +99,7 @@ class KerasTrainer(Trainer):
                 is_first = False
                 watch.pass_begins()
             logs = self.function(*args)
+            self._result = logs[0] if isinstance(logs, tuple) else None  # JAX adds the state
             state["stop_training"] = self._stepped(watch)
             return logs
 
@@ -108,21 +109,11 @@ class KerasTrainer(Trainer):
             for layer, policy in self.policies.items():
                 stack.enter_context(_kept(vars(layer), ("_dtype_policy",)))
                 vars(layer)["_dtype_policy"] = policy
-            if self.function is None:
-                model.make_train_function(force=True)
-                self.function = model.train_function
+            self.function = self.function or backend().new_function(model)
             state["train_function"] = timed
             # Not the subclass's `fit`, which may add callbacks.
             keras.Model.fit(model, **fit_arguments(data), class_weight=self.class_weight, verbose=0)
             return bool(state["stop_training"])
-
-
-def reusable_function(model: Any) -> Any:
-    """The model's own saves compiling. But running it would move its `tf.random` ops on."""
-    traced = [v for _, v in reach([model.train_function]) if isinstance(v, Function)]
-    graphs = [c.graph for function in traced for c in function._function_cache.values()]
-    is_safe = graphs and not any(graph_effects(graph).random for graph in graphs)
-    return model.train_function if is_safe else None
 
 
 @contextmanager
@@ -138,9 +129,13 @@ def _kept(state: dict[str, Any], keys: tuple[str, ...]) -> Iterator[None]:
 
 @contextmanager
 def _run_eagerly(eagerly: bool | None) -> Iterator[None]:
+    tf = tensorflow()
+    if eagerly is None or not tf:
+        yield
+        return
     before = tf.config.functions_run_eagerly()
     try:
-        tf.config.run_functions_eagerly(before if eagerly is None else eagerly)
+        tf.config.run_functions_eagerly(eagerly)
         yield
     finally:
         tf.config.run_functions_eagerly(before)

@@ -5,7 +5,8 @@ from numbers import Integral
 from typing import Any
 
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._tf.pipeline.tree import AUTOTUNE
+
+AUTOTUNE = -1  # as in tf.data, which need not be installed
 
 
 def listed(values: Any) -> list[Any]:

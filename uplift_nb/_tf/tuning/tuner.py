@@ -48,7 +48,7 @@ class Tuned:
 
 
 def tune(bench: Bench) -> Tuned:
-    data, track = bench.pipeline("`tune`"), bench.track
+    data, track = bench.pipeline, bench.track
     track.announce("timing each stage, and checking what may change")
     safety = Safety(data, bench.loan.generators)
     candidates = Candidates(data, safety, is_jittery=track.steps > TURN_STEPS)

@@ -1,0 +1,62 @@
+"""A job that needs no framework, for scenarios in which only the hardware matters."""
+
+import time
+
+import uplift_nb
+from uplift_nb import _process
+
+PATIENCE_S = 60
+
+
+def samples_of(device):
+    logs = _process.hub.recorders[-1].logs
+    history = logs[-1].devices._histories.get(device) if logs else None
+    return len(history.rows()) if history else 0
+
+
+def train(device="gpu:0", samples=6, *, step=lambda sample: 0.02, until=lambda: True):
+    """Goes on until `device` has been sampled that often, however slow the machine is.
+
+    `step` gets the number of samples so far, may change the hardware, and gives the step's length.
+    """
+    deadline = time.monotonic() + PATIENCE_S
+    with uplift_nb.record() as recorder:
+        steps = 0
+        while steps < 25 or samples_of(device) < samples or not until():
+            assert time.monotonic() < deadline, f"{device} was not sampled"
+            with uplift_nb.step(examples=64):
+                time.sleep(step(samples_of(device)))
+            steps += 1
+    assert "internal error" not in str(uplift_nb.diagnose().to_dict()["unavailable"])
+    return recorder.snapshot()
+
+
+def verdict(*arguments, **options):
+    return uplift_nb.diagnose(train(*arguments, **options))
+
+
+def latest(recording, prefix="gpu"):
+    """The last known value of each reading, by device."""
+    devices = recording.devices
+    return devices[devices.device.str.startswith(prefix)].groupby("device").last()
+
+
+def unavailable(recording):
+    return uplift_nb.diagnose(recording).to_dict()["unavailable"]
+
+
+def found(report):
+    """Without a pause of the test machine's own making."""
+    return {f.id: f.severity for f in report.findings if f.id != "shared-cores"}
+
+
+def expect(report, cause, finding, *says):
+    assert (report.cause, report.findings[0].id) == (cause, finding), str(report)
+    top = report.findings[0]
+    for words in says:
+        assert words in " ".join([top.summary, top.fix, *top.evidence]), str(report)
+    return top
+
+
+def expect_nothing(report):
+    assert (report.cause, found(report)) == ("compute", {}), str(report)

@@ -1,0 +1,122 @@
+"""Cause `configuration`: a setting wastes the hardware."""
+
+from collections.abc import Iterator
+
+from uplift_nb._core import usage
+from uplift_nb._core.hardware import Placement
+from uplift_nb._core.report import Finding
+from uplift_nb._diagnosis.evidence import Evidence, speedup_without
+from uplift_nb._diagnosis.layers import quota_fact
+from uplift_nb._diagnosis.neighbours import listed, on_card, titles
+from uplift_nb._render import units
+
+BUSY, IDLE = 0.75, 0.05
+# What each further accelerator adds, as a part of the first.
+SCALING = 0.8
+# Tensor cores that are at work for this part of the time are in use, as with TensorFloat-32.
+TENSOR_CORES_AT_WORK = 0.3
+
+_SPREAD = {
+    "TensorFlow": "Build and compile the model inside a strategy, and enlarge the batch to match:\n"
+    "    with tf.distribute.MirroredStrategy().scope():",
+    "JAX": "Set this before the model is built, and enlarge the batch to match:\n"
+    "    keras.distribution.set_distribution(keras.distribution.DataParallel())",
+}
+_GROW = {
+    "TensorFlow": 'os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"',
+    "JAX": 'os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"',
+}
+
+
+def findings(evidence: Evidence) -> Iterator[Finding]:
+    yield from _quota(evidence)
+    placement = evidence.run.placement
+    if placement and placement.kind != "cpu":
+        yield from _idle(evidence, placement)
+        yield from _reserved(evidence, placement)
+        yield from _precision(evidence, placement)
+
+
+def _quota(evidence: Evidence) -> Iterator[Finding]:
+    if (fact := quota_fact(evidence)) and not evidence.accelerator_use >= BUSY:
+        quota = units.cores(evidence.mean("cpu", "quota_cores"))
+        yield Finding(
+            id="cpu-quota",
+            cause="configuration",
+            severity="advice",
+            summary=f"This process sees {units.cores(evidence.run.cores)}, but its quota is "
+            f"{quota}, and it uses that up.",
+            fix="Raise the container's or the job's CPU limit. More threads will not help.",
+            evidence=(fact,),
+            layer="quota",
+        )
+
+
+def _idle(evidence: Evidence, placement: Placement) -> Iterator[Finding]:
+    """More accelerators help only if the one in use is the limit."""
+    run, ours = evidence.run, usage.in_use(evidence.run)
+    idle = [
+        device
+        for device in run.devices_of(placement.kind)
+        if not any(device is used for used in ours)
+        and usage.mean(run, device, "utilization") < IDLE
+        and not on_card(run, device)[0]
+    ][: placement.seen - len(placement.used)]
+    if not (idle and evidence.accelerator_use >= BUSY and evidence.computing >= BUSY):
+        return
+    gain = 1 + SCALING * len(idle) / len(ours)
+    # Cards that the run has not reserved may be left to others on purpose.
+    is_wasted = placement.reserves_all or placement.kind == "tpu"
+    yield Finding(
+        id="idle-accelerators",
+        cause="configuration",
+        severity="problem" if is_wasted else "advice",
+        summary=f"The model keeps {titles(ours)} {units.percent(evidence.accelerator_use)} busy, "
+        f"and leaves {titles(idle)} idle.",
+        fix=_SPREAD[placement.framework].replace(
+            "Mirrored", "TPU" if placement.kind == "tpu" else "Mirrored"
+        ),
+        evidence=(f"{placement.framework} sees {placement.seen} of them.",),
+        estimated_speedup=speedup_without(evidence.computing * (1 - 1 / gain)),
+    )
+
+
+def _reserved(evidence: Evidence, placement: Placement) -> Iterator[Finding]:
+    run = evidence.run
+    for gpu in usage.in_use(run) if placement.reserves_all else ():
+        others = on_card(run, gpu)[0]
+        for allocator in run.devices_of("allocator"):
+            peak, limit = allocator.latest("peak_bytes"), allocator.latest("memory_limit_bytes")
+            if others and allocator.about.ordinal == gpu.about.ordinal and peak < 0.5 * limit:
+                yield Finding(
+                    id="memory-growth-off",
+                    cause="configuration",
+                    severity="advice",
+                    summary=f"{placement.framework} has reserved {units.size(limit)} of "
+                    f"{gpu.title} and needs {units.size(peak)}, on a card that it shares with "
+                    f"{listed(other.name for other in others)}.",
+                    fix=f"Have it take memory as it needs it. Before it is imported:\n"
+                    f"    {_GROW[placement.framework]}",
+                )
+
+
+def _precision(evidence: Evidence, placement: Placement) -> Iterator[Finding]:
+    run = evidence.run
+    cards = [gpu for gpu in usage.in_use(run) if gpu.about.has_tensor_cores]
+    if not (placement.is_float32 and cards and evidence.accelerator_use >= BUSY):
+        return
+    active = usage.mean(run, cards[0], "tensor_activity")
+    if not active >= TENSOR_CORES_AT_WORK:
+        yield Finding(
+            id="float32",
+            cause="configuration",
+            severity="advice",
+            summary=f"The model keeps {titles(cards)} busy in float32. Tensor cores are fastest on "
+            "16 bits.",
+            fix='Set this before the model is built, and give its last layer `dtype="float32"`:\n'
+            '    keras.mixed_precision.set_global_policy("mixed_float16")',
+            evidence=(f"They were at work {units.percent(active)} of the time.",)
+            if active >= 0
+            else (),
+            experiment="mixed-precision" if run.kind == "fit" else None,
+        )

@@ -1,0 +1,109 @@
+"""Cause `throttling`: heat or a power limit lowers a card's clock."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from uplift_nb._core import usage
+from uplift_nb._core.hardware import Device
+from uplift_nb._core.measurements import Flags
+from uplift_nb._core.report import Finding
+from uplift_nb._diagnosis.evidence import Evidence, speedup_without
+from uplift_nb._diagnosis.neighbours import titles
+from uplift_nb._diagnosis.signals import lasts, slowdown
+from uplift_nb._render import units
+
+SHORTEST_SHARE, PROBLEM_SHARE = 0.15, 0.1
+# At the maker's own limit, only this much lost clock is more than the card's way of working.
+GRAVE_POWER_LOSS = 0.35
+
+_KINDS = {
+    "brake": (
+        "power-brake",
+        "a hardware brake",
+        "Tell whoever runs the machine: a power supply or a cable has made the card protect "
+        "itself. Until then, use another card.",
+    ),
+    "heat": (
+        "thermal-throttling",
+        "heat",
+        "Improve the cooling: check fans and dust, and leave room between cards. A laptop needs "
+        "its vents free.",
+    ),
+    "power": (
+        "power-throttling",
+        "the power limit",
+        "An administrator can raise the limit, with `nvidia-smi -pl` or `amd-smi set`. Mixed "
+        "precision does more work for each watt.",
+    ),
+}
+
+
+class _Case(NamedTuple):
+    share: float  # of the run's time that it costs
+    gpu: Device
+    when: Flags
+    clock_mhz: float
+    full_mhz: float
+    is_problem: bool
+
+
+def findings(evidence: Evidence) -> Iterator[Finding]:
+    for kind, (name, reason, fix) in _KINDS.items():
+        cases = [c for gpu in evidence.run.devices_of("gpu") if (c := _case(evidence, gpu, kind))]
+        if not cases:
+            continue
+        worst = max(cases, key=lambda case: (case.is_problem, case.share))
+        verb = "is" if len(cases) == 1 else "are"
+        yield Finding(
+            id=name,
+            cause="throttling",
+            severity="problem" if worst.is_problem else "advice",
+            summary=f"{titles([case.gpu for case in cases])} {verb} slowed by {reason}, "
+            f"{units.percent(lasts(evidence, worst.gpu, worst.when))} of the time: the clock is "
+            f"{worst.clock_mhz:,.0f} MHz in place of {worst.full_mhz:,.0f}, "
+            f"{units.percent(1 - worst.clock_mhz / worst.full_mhz)} less.",
+            fix=fix,
+            evidence=tuple(_facts(evidence, worst, kind)),
+            estimated_speedup=speedup_without(worst.share) if worst.share else None,
+        )
+
+
+def _case(evidence: Evidence, gpu: Device, kind: str) -> _Case | None:
+    """A card that the run does not use costs it nothing, but a braked one is broken."""
+    is_ours = any(gpu is ours for ours in usage.in_use(evidence.run))
+    held = usage.throttled(gpu)
+    when = getattr(held, kind) & (usage.weights(evidence.run, gpu) > 0)
+    duration = lasts(evidence, gpu, when)
+    if duration < SHORTEST_SHARE or not (is_ours or kind == "brake"):
+        return None
+    clock_mhz = float(np.median(gpu["clock_mhz"][when]))
+    loss = 1 - clock_mhz / held.full_mhz
+    share = duration * loss * evidence.computing * is_ours
+    is_unusual = kind != "power" or loss >= GRAVE_POWER_LOSS or usage.is_power_lowered(gpu).any()
+    is_problem = share >= PROBLEM_SHARE and bool(is_unusual or slowdown(evidence, gpu, when) > 1)
+    return _Case(share, gpu, when, clock_mhz, held.full_mhz, is_problem)
+
+
+def _facts(evidence: Evidence, case: _Case, kind: str) -> Iterator[str]:
+    gpu = case.gpu
+
+    def meanwhile(metric: str) -> float:
+        return usage.mean(evidence.run, gpu, np.where(case.when, gpu[metric], np.nan))
+
+    for metric, unit, limit in (
+        ("temperature_c", "°C", "temperature_limit_c"),
+        ("power_w", "W", "power_limit_w"),
+    ):
+        if meanwhile(metric) >= 0:
+            bound = f", against a limit of {meanwhile(limit):.0f}" if meanwhile(limit) > 0 else ""
+            yield f"{gpu.title} was at {meanwhile(metric):.0f} {unit}{bound}."
+    if kind == "power" and usage.is_power_lowered(gpu).any():
+        yield f"That limit is below the maker's {gpu.latest('default_power_limit_w'):.0f} W."
+    if (slower := slowdown(evidence, gpu, case.when)) > 1:
+        yield f"Steps compute {units.factor(slower)} as long meanwhile."
+    if np.isnan(gpu[f"throttled_{kind}"]).all():
+        yield "The driver gives no reason. It is inferred from the low clock at that limit."
+    if not case.share:
+        yield "This run does not train on it."

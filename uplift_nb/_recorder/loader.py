@@ -1,0 +1,59 @@
+"""The input side of a run whose batches Python fetches from a loader that is not tf.data."""
+
+from dataclasses import replace
+from math import nan
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+
+from uplift_nb._core.measurements import Floats, Stage
+
+# From this part of the time on, Python in the pipeline may keep the step from the GIL.
+MUCH_PYTHON = 0.15
+UNTIMED_WORKERS = "a PyDataset is not timed inside its workers"
+
+
+class LoaderTimings:
+    def __init__(self, stage: Stage) -> None:
+        self.unavailable = {"stages": UNTIMED_WORKERS} if stage.parallel else {}
+        self.overlaps = stage.parallel
+        self._stage = stage
+        self._batches = 0
+        self._wall_s = self._cpu_s = 0.0
+        self._batch_bytes = nan
+        self._asked = (0.0, perf_counter())
+
+    def add(self, wall_s: float, cpu_s: float, batches: int, batch_bytes: float) -> None:
+        self._wall_s += wall_s
+        self._cpu_s += cpu_s
+        self._batches += batches
+        self._batch_bytes = batch_bytes
+
+    def stages(self, fetches: int) -> list[Stage]:
+        stage = replace(self._stage, elements=self._batches, element_bytes=self._batch_bytes)
+        # With workers, what we time is only the wait for them.
+        if stage.parallel or not self._batches:
+            return [stage]
+        each_s = self._wall_s / self._batches
+        stage = replace(stage, per_element_s=each_s, per_batch_s=each_s)
+        if not stage.python:
+            return [stage]
+        cpu_s = self._cpu_s / self._batches
+        return [replace(stage, python_per_batch_s=each_s, python_cpu_per_batch_s=cpu_s)]
+
+    def runs_much_python(self) -> bool:
+        (cpu_before, before), self._asked = self._asked, (self._cpu_s, perf_counter())
+        is_much = self._cpu_s - cpu_before >= MUCH_PYTHON * (self._asked[1] - before)
+        return self._stage.parallel or (self._stage.python and is_much)
+
+    def python_clock(self) -> float:
+        return self._wall_s
+
+    def gaps(self, first: int, stop: int) -> Floats:
+        return np.full(stop - first, nan)
+
+    def attach(self, feed: Any, fetches: int, in_graph: bool) -> None: ...
+    def poll(self) -> None: ...
+    def buffered_bytes(self) -> None: ...
+    def close(self) -> None: ...

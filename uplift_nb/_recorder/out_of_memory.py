@@ -1,0 +1,42 @@
+"""Reads an out-of-memory error of TensorFlow's, JAX's or Python's."""
+
+import re
+from math import nan
+
+import numpy as np
+
+from uplift_nb._core.hardware import OutOfMemory
+
+_CLASSES = ("ResourceExhaustedError", "InternalError", "XlaRuntimeError", "JaxRuntimeError")
+# The last is all that TensorFlow says when a copy to the device finds no room.
+_SAYS_SO = re.compile(
+    r"OOM when|[Oo]ut of memory|(?:[Ff]ailed|Attempting) to allocate|Dst tensor is not initialized"
+)
+_TENSOR = re.compile(r"shape ?\[([\d, ]*)\] and type (\w+)")
+_AMOUNT = re.compile(r"(?:allocat\w+(?: request for)?|Used) ([\d.]+) ?([KMGTP]?)(?:i?B|bytes|\b)")
+_ITEM_BYTES = {"float": 4, "half": 2, "bfloat16": 2, "double": 8, "bool": 1}
+
+
+def is_one(error: BaseException | None) -> bool:
+    """The same classes also stand for a full disk, or too many open files."""
+    if type(error).__name__ in _CLASSES:
+        return bool(_SAYS_SO.search(str(error)))
+    return isinstance(error, MemoryError)
+
+
+def read(error: BaseException, *, on_cpu: bool) -> OutOfMemory:
+    message = str(error)
+    on_host = on_cpu or isinstance(error, MemoryError)
+    on_host |= bool(re.search(r"by allocator \w*(cpu|host)", message))
+    place = re.search(r"device:GPU:(\d+) (?:by allocator|in order to)", message)
+    number = int(place[1]) if place else None
+    if tensor := _TENSOR.search(message):
+        shape = tuple(map(int, re.findall(r"\d+", tensor[1])))
+        bits = re.search(r"\d+$", tensor[2])
+        item_bytes = _ITEM_BYTES.get(tensor[2], int(bits[0]) / 8 if bits else nan)
+        size = float(np.prod(shape, dtype=float)) * item_bytes
+        return OutOfMemory(on_host, size, f"{tensor[2]} {shape}", number)
+    if amount := _AMOUNT.search(message):
+        size = float(amount[1].rstrip(".")) * 1024 ** " KMGTP".index(amount[2] or " ")
+        return OutOfMemory(on_host, size, "", number)
+    return OutOfMemory(on_host, allocator=number)

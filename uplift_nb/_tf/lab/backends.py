@@ -1,0 +1,58 @@
+"""What experiments need of TensorFlow or of JAX. Neither is imported before the user has."""
+
+import operator
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol
+
+
+class FirstBatches(NamedTuple):
+    sizes: Sequence[int]
+    mean_bytes: float
+    # Gives data that repeats them from memory for ever, and the mean size of its batches.
+    repeated: Callable[[], tuple[Any, float]]
+
+
+class Backend(Protocol):
+    def waiting(self) -> Callable[[Any], object] | None:
+        """Where steps are asynchronous: what waits for the one that gave this result."""
+
+    def own_function(self, model: Any) -> Any:
+        """The model's training function, if running it changes nothing that is not put back."""
+
+    def new_function(self, model: Any) -> Any:
+        """One that shares no trace with the model's own. It may set attributes that `fit` sets."""
+
+    def has_accelerator(self) -> bool: ...
+    def reset_device_peak(self) -> None: ...
+    def device_peak_bytes(self) -> float | None: ...
+    def batches_of(self, adapter: Any) -> Iterable[Any]: ...
+    def first_batches(self, adapter: Any) -> FirstBatches: ...
+
+
+def tensorflow() -> Any:
+    return sys.modules.get("tensorflow")
+
+
+def is_jax() -> bool:
+    keras: Any = sys.modules.get("keras")
+    return bool(keras and hasattr(keras, "ops") and keras.backend.backend() == "jax")
+
+
+def is_keras(value: Any, kind: str) -> bool:
+    keras: Any = sys.modules.get("keras")
+    return bool(keras and isinstance(value, operator.attrgetter(kind)(keras)))
+
+
+def is_dataset(value: Any) -> bool:
+    return bool(tensorflow() and isinstance(value, tensorflow().data.Dataset))
+
+
+def backend() -> Backend:
+    if is_jax():
+        from uplift_nb._tf.lab import with_jax
+
+        return with_jax
+    from uplift_nb._tf.lab import with_tensorflow
+
+    return with_tensorflow

@@ -1,0 +1,1 @@
+"""Keras on its JAX backend. Nothing in here needs TensorFlow."""
