@@ -145,7 +145,7 @@ def test_any_steps_give_a_report_that_can_be_shown(panel, rows, stage_s, samples
     assert severities == sorted(severities, reverse=True)
     assert all(finding.estimated_speedup >= 1 for finding in report.findings)
     assert not re.search(r"\b(nan|inf)\b", repr(report))
-    assert len(Parsed(report).images) == 4
+    assert len(Parsed(report).images) == 4 + bool(report._page().measurements.timeline)
 
 
 class Parsed(HTMLParser):

@@ -183,3 +183,15 @@ def test_work_that_a_device_has_only_queued_is_counted(clock):
     steps_s = timed(stopwatch.Stopwatch(Pace(0.3, 4), finish=finish), clock, launches())
     assert np.mean(steps_s) == pytest.approx(0.05)
     assert len(steps_s) < 12
+
+
+def test_one_quick_step_does_not_make_an_asynchronous_turn_long(monkeypatch):
+    clock = [0.0]
+    monkeypatch.setattr(stopwatch, "perf_counter", lambda: clock[0])
+    watch = stopwatch.Stopwatch(Pace(0.2, 4), finish=lambda: None)
+    watch.pass_begins()
+    for step_s in (0.03, 1e-4, *[0.03] * 1000):
+        clock[0] += step_s
+        if watch.step_ended():
+            break
+    assert 0.2 < clock[0] < 0.4

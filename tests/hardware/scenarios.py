@@ -24,6 +24,7 @@ def train(device="gpu:0", samples=6, *, step=lambda sample: 0.02, until=lambda: 
         steps = 0
         while steps < 25 or samples_of(device) < samples or not until():
             assert time.monotonic() < deadline, f"{device} was not sampled"
+            assert not _process.hub.faults.off
             with uplift_nb.step(examples=64):
                 time.sleep(step(samples_of(device)))
             steps += 1

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import tpu_info.device
+import tpu_info.metrics
 from amd_driver import write_files
 from scenarios import expect, expect_nothing, latest, samples_of, train, unavailable, verdict
 from tpu_runtime import DUTY, PCI_IDS, TOTAL, USED, Runtime
@@ -84,6 +85,12 @@ def test_duty_cycle_and_memory_of_each_chip(chips, kind, duty, used, expected):
     expect_nothing(report)
     assert f"The TPU is {expected[0][0]:.0%} busy" in str(report)
     assert "no NVIDIA" not in str(report)
+
+
+def test_tpu_infos_own_client_reads_the_simulated_runtime(chips):
+    runtime = chips("v3", [90], [1e9, 2e9])
+    usage = tpu_info.metrics.get_chip_usage(tpu_info.device.TpuChip.V3, f"localhost:{runtime.port}")
+    assert usage == [(0, 1e9, 16e9, 90), (1, 2e9, 16e9, 90)]
 
 
 def test_a_duty_cycle_that_is_not_there_yet_is_missing(chips):

@@ -102,6 +102,7 @@ class Placement:
 class OutOfMemory:
     """What the error that ended a run said."""
 
+    steps: int  # that came before it
     on_host: bool
     request_bytes: float = nan
     tensor: str = ""  # its shape and type

@@ -33,7 +33,7 @@ def timeline(run: Run) -> Timeline | None:
         *rows.memory(),
         *rows.traffic(),
     )
-    return Timeline(start, end, lanes)
+    return Timeline(start, end, lanes) if len(lanes) > 1 else None
 
 
 def _joined(*parts: str) -> str:
@@ -149,11 +149,7 @@ class _Rows:
     def memory(self) -> Iterator[Lane]:
         for memory in self._run.devices_of("memory"):
             limit = memory.latest("memory_limit_bytes")
-            own = [process.latest("memory_bytes") for process in self._run.devices_of("process")]
-            figure = _joined(
-                _held(memory.latest("memory_bytes"), limit),
-                *(f"this process {units.size(size)}" for size in own),
-            )
+            figure = _held(memory.latest("memory_bytes"), limit)
             yield Lane(
                 "Host memory", figure, self._area(memory, memory["memory_bytes"] / limit, view.GREY)
             )

@@ -114,7 +114,7 @@ def after_error(evidence: Evidence) -> Iterator[Finding]:
     request = error.request_bytes
     asked = f", asking for {units.size(request)}" if request > 0 else ""
     asked += f" for a tensor of {error.tensor}" if error.tensor else ""
-    when = f"after {units.count(run.step_count, 'step')}" if run.step_count else "in the first step"
+    when = f"after {units.count(error.steps, 'step')}" if error.steps else "in the first step"
     if error.on_host:
         limit = max(
             (heap.latest("memory_limit_bytes") for heap in run.devices_of("heap")), default=nan
@@ -157,13 +157,13 @@ def after_error(evidence: Evidence) -> Iterator[Finding]:
     elif request > limit:
         why = " That alone is more than there is."
         fix = f"{_IS_IT_MEANT} If it is, train on smaller batches."
-    elif run.step_count and peak + request < (1 - SPARE) * limit:
+    elif error.steps and peak + request < (1 - SPARE) * limit:
         name = "fragmentation"
         why = f" At least {units.size(limit - peak)} were free, so they are likely in small pieces."
         fix = "Pad batches to a few fixed shapes, and restart the kernel."
         if run.placement and run.placement.framework == "TensorFlow":
             fix += " On NVIDIA cards, `TF_GPU_ALLOCATOR=cuda_malloc_async` also helps."
-    elif run.step_count:
+    elif error.steps:
         why = " Earlier steps fitted, so a larger batch or validation needed more."
     yield Finding(
         id=name,

@@ -117,9 +117,6 @@ def _cache_fill(evidence: Evidence, later: Evidence) -> Finding:
 
 def _waiting(evidence: Evidence, share: float) -> Finding:
     run, step_s = evidence.run, evidence.mean_step_s
-    direct = share - ratio(run.interference_s, evidence.summary.total_s)
-    is_problem = direct >= PROBLEM_SHARE or share >= INDIRECT_PROBLEM_SHARE
-    severity: Severity = "problem" if is_problem else "advice"
     least = "at least " if run.wait_is_lower_bound else ""
     opening = f"Steps wait for input {least}{units.percent(share)} of the time."
     culprit = blame(evidence, share * step_s)
@@ -128,6 +125,12 @@ def _waiting(evidence: Evidence, share: float) -> Finding:
     limit = limit_on_input(evidence, stage, why)
     if limit and limit.is_io and stage:
         why = "waiting" if stage.python else "storage"
+    # A used-up quota stops every thread at once, so most of what the pipeline costs is no stall.
+    takes_quota = busy_per_batch_s(run.stages) / step_s >= evidence.mean("cpu", "quota_cores") / 2
+    direct = share - ratio(run.interference_s, evidence.summary.total_s)
+    is_problem = direct >= PROBLEM_SHARE or share >= INDIRECT_PROBLEM_SHARE
+    is_problem |= bool(limit and limit.layer == "quota" and takes_quota)
+    severity: Severity = "problem" if is_problem else "advice"
     finding = Finding(
         id="input-wait",
         cause="input",

@@ -40,9 +40,10 @@ class Limit(NamedTuple):
 def limit_on_input(evidence: Evidence, stage: Stage | None, why: Mechanism) -> Limit | None:
     """None unless two signals agree, or one lines up with the stalls."""
     waits = why in ("waiting", "storage", "unknown")
+    may_read = stage and (stage.reads_files or stage.python)
     return (
         _quota(evidence)
-        or (_storage(evidence) if waits or (stage and stage.reads_files) else None)
+        or (_storage(evidence, waits=waits) if waits or may_read else None)
         or (_network(evidence, stage) if waits else None)
         or (
             _processors(evidence, stage, why)
@@ -72,7 +73,8 @@ def _quota(evidence: Evidence) -> Limit | None:
     return Limit("quota", f"The quota of {quota} is used up, {_DOES_NOT}", fact, fix)
 
 
-def _storage(evidence: Evidence) -> Limit | None:
+def _storage(evidence: Evidence, *, waits: bool) -> Limit | None:
+    """A stage that computes also reads whenever it stalls the step, which proves nothing."""
     run, share = evidence.run, evidence.summary.input_wait_fraction
     disk = max(run.devices_of("disk"), key=lambda d: _busy(evidence, d), default=None)
     busy = _busy(evidence, disk) if disk else 0.0
@@ -80,11 +82,11 @@ def _storage(evidence: Evidence) -> Limit | None:
     # On many cores, pressure is diluted by the ones that work. A busy disk is the weaker sign.
     blocked = max(np.nan_to_num(pressure), 0.5 * busy)
     reads = evidence.of_family("read_bytes_per_s")
-    waits = evidence.steps.input_wait_s
+    wait_s = evidence.steps.input_wait_s
 
     def in_step(metric: str) -> bool:
         devices = [*run.devices_of("process"), *([disk] if disk else [])]
-        return any(lines_up(evidence, device, device[metric], waits) for device in devices)
+        return any(lines_up(evidence, device, device[metric], wait_s) for device in devices)
 
     if not (reads >= SMALLEST_BYTES_PER_S and blocked >= 0.1 * share):
         return None
@@ -97,7 +99,7 @@ def _storage(evidence: Evidence) -> Limit | None:
     if written >= max(CHECKPOINT_BYTES_PER_S, 0.2 * reads) and in_step("write_bytes_per_s"):
         sentence = f"The stalls line up with writes to the disk, {_DOES_NOT}"
         return Limit("storage", sentence, fact, "Write checkpoints less often, or to another disk.")
-    if not (blocked >= 0.3 * share or in_step("read_bytes_per_s")):
+    if not (blocked >= 0.3 * share or (waits and in_step("read_bytes_per_s"))):
         return None
     if disk and busy >= BUSY_DISK and usage.mean(run, disk, "queue_depth") >= DEEP_QUEUE:
         fix = "Read fewer bytes, or move the files to a faster disk."

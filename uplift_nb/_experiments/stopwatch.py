@@ -7,6 +7,7 @@ from uplift_nb._experiments.arms import Pace, Turn
 
 # Batches that come in bursts show as a slow first one. A turn should span two bursts, up to this.
 LONGEST_BURSTS_S = 1.5
+GROUP_GROWTH = 4
 
 
 class Stopwatch:
@@ -81,7 +82,9 @@ class Stopwatch:
             launching_s, now = sum(steps_s), perf_counter()
             group_s = launching_s + now - self._last
             steps_s = [seconds * group_s / launching_s for seconds in steps_s]
-            self._group = max(2, int(self._wanted_s / 2 / (group_s / len(steps_s))))
+            # A few quick steps, as from a buffer, say little about the next ones.
+            affordable = int(self._wanted_s / 2 / (group_s / len(steps_s)))
+            self._group = max(2, min(affordable, GROUP_GROWTH * len(steps_s)))
             self._last = now
         self._steps_s += steps_s
         self._total_s += sum(steps_s)

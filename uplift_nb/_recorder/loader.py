@@ -24,9 +24,11 @@ class LoaderTimings:
         self._batch_bytes = nan
         self._asked = (0.0, perf_counter())
 
-    def add(self, wall_s: float, cpu_s: float, batches: int, batch_bytes: float) -> None:
+    def add_time(self, wall_s: float, cpu_s: float) -> None:
         self._wall_s += wall_s
         self._cpu_s += cpu_s
+
+    def add_batches(self, batches: int, batch_bytes: float) -> None:
         self._batches += batches
         self._batch_bytes = batch_bytes
 

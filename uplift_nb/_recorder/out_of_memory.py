@@ -24,7 +24,7 @@ def is_one(error: BaseException | None) -> bool:
     return isinstance(error, MemoryError)
 
 
-def read(error: BaseException, *, on_cpu: bool) -> OutOfMemory:
+def read(error: BaseException, steps: int, *, on_cpu: bool) -> OutOfMemory:
     message = str(error)
     on_host = on_cpu or isinstance(error, MemoryError)
     on_host |= bool(re.search(r"by allocator \w*(cpu|host)", message))
@@ -35,8 +35,8 @@ def read(error: BaseException, *, on_cpu: bool) -> OutOfMemory:
         bits = re.search(r"\d+$", tensor[2])
         item_bytes = _ITEM_BYTES.get(tensor[2], int(bits[0]) / 8 if bits else nan)
         size = float(np.prod(shape, dtype=float)) * item_bytes
-        return OutOfMemory(on_host, size, f"{tensor[2]} {shape}", number)
+        return OutOfMemory(steps, on_host, size, f"{tensor[2]} {shape}", number)
     if amount := _AMOUNT.search(message):
         size = float(amount[1].rstrip(".")) * 1024 ** " KMGTP".index(amount[2] or " ")
-        return OutOfMemory(on_host, size, "", number)
-    return OutOfMemory(on_host, allocator=number)
+        return OutOfMemory(steps, on_host, size, "", number)
+    return OutOfMemory(steps, on_host, allocator=number)

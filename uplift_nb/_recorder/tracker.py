@@ -173,13 +173,15 @@ class Tracker:
             log.ended_by = None if error is None else type(error).__name__
             self.hub.close_run(log)
             if error and out_of_memory.is_one(error):
-                self.hub.faults.guard("reading the error", self._ran_out_of_memory, log, error)
+                self.hub.faults.guard(
+                    "reading the error", self._ran_out_of_memory, log, error, log.batches
+                )
         completions, self._completions = self._completions, None
         if completions:
             completions.stop(drain=error is None)
 
-    def _ran_out_of_memory(self, log: RunLog, error: BaseException) -> None:
+    def _ran_out_of_memory(self, log: RunLog, error: BaseException, steps: int) -> None:
         on_cpu = log.placement is None or log.placement.kind == "cpu"
-        log.out_of_memory = out_of_memory.read(error, on_cpu=on_cpu)
+        log.out_of_memory = out_of_memory.read(error, steps, on_cpu=on_cpu)
         if self._site and self._site.allocators:
             log.devices.add(perf_counter(), 0.0, self._site.allocators())  # for their peaks

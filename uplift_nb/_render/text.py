@@ -60,7 +60,7 @@ def _measurements(view: Measurements) -> list[str]:
 def _lanes(view: Timeline) -> str:
     """Without the first, which is the steps themselves."""
     rows = tuple((lane.label, lane.figure, lane.warning) for lane in view.lanes[1:])
-    return _table(Table(("Device", "After warm-up", ""), rows)) if rows else ""
+    return _table(Table(("Device", "After warm-up", ""), rows))
 
 
 def _wrapped(text: str, lead: str) -> str:

@@ -14,7 +14,7 @@ _VALUE_TYPES = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
 class Refusal(Missing):
     def __init__(self, code: int) -> None:
-        reason = f"NVML says: {pynvml.NVMLError(code)}"
+        reason = f"NVML says: {pynvml.NVMLError(code)}".rstrip(".")
         super().__init__(reason, for_good=code in _LASTING, is_lost=code == GPU_IS_LOST)
         self.code = code
 

@@ -7,6 +7,7 @@ the process that has loaded it, and so would get into the user's loader workers.
 
 import importlib.util
 import json
+import os
 import sys
 from typing import Any
 
@@ -39,7 +40,8 @@ def main(port: str, deadline_s: str, *names: str) -> None:
     requests = [tpu_metric_service_pb2.MetricRequest(metric_name=name) for name in names]
     for _ in sys.stdin:
         calls = [ask.future(request, timeout=float(deadline_s)) for request in requests]
-        print(json.dumps([values(call) for call in calls]), flush=True)
+        line = json.dumps([values(call) for call in calls]) + "\n"
+        os.write(sys.stdout.fileno(), line.encode())  # in one piece, as it is read
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from keras.src.trainers import data_adapters
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._experiments.arms import NotRun
-from uplift_nb._tf.lab.backends import FirstBatches, backend
+from uplift_nb._tf.lab.backends import FirstBatches, backend, is_jax
 from uplift_nb._tf.lab.supply import UNSEEN, WARM, Supply
 from uplift_nb._tf.subject import Arrays
 
@@ -80,7 +80,8 @@ class _Window(keras.utils.PyDataset):  # type: ignore[misc]
             max_queue_size=max(getattr(loader, "_max_queue_size", 10), workers),
         )
         self._loader, self._first, self._length = loader, data.position, data.length
-        self._known = list(data.known)  # Keras begins each `fit` by asking for a few, for shapes
+        # On TensorFlow, Keras begins each `fit` by asking for a few, for their shapes.
+        self._known = [] if is_jax() else list(data.known)
         self._spare = data.known[0]
         self._fewest_batches = fewest_batches
         self._is_hurried = False

@@ -24,7 +24,8 @@ _MODEL_ATTRIBUTES = (
 class Trainer:
     pause_s: float = 0.0  # after each step, in place of callbacks
     eagerly: bool | None = None  # for all of the user's `tf.function`s
-    _result: Any = field(default=None, init=False)  # of the latest step
+    # Of the step before the latest. Waiting for that leaves the device busy, as it is in training.
+    _result: Any = field(default=None, init=False)
 
     def run(self, supply: Supply, pace: Pace) -> Turn:
         wait = backend().waiting()
@@ -91,15 +92,16 @@ class KerasTrainer(Trainer):
         from uplift_nb._tf.lab.keras_data import fit_arguments
 
         model, state = self.model, vars(self.model)
-        is_first = True
+        is_first, latest = True, None
 
         def timed(*args: Any) -> Any:
-            nonlocal is_first
+            nonlocal is_first, latest
             if is_first:
                 is_first = False
                 watch.pass_begins()
             logs = self.function(*args)
-            self._result = logs[0] if isinstance(logs, tuple) else None  # JAX adds the state
+            # JAX gives the state too, which the next step takes over.
+            self._result, latest = latest, logs[0] if isinstance(logs, tuple) else None
             state["stop_training"] = self._stepped(watch)
             return logs
 

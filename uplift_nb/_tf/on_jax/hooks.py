@@ -1,38 +1,83 @@
 """Reports fetches, compilation and `train_on_batch`."""
 
+from collections.abc import Callable, Iterable
+from functools import partial
+from inspect import signature
 from threading import get_ident
-from time import perf_counter
+from time import perf_counter, thread_time
 from typing import Any
 
 import jax
 import keras
 from jax._src import compiler
 from keras.src.backend.jax.trainer import JAXEpochIterator
+from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
 from uplift_nb._recorder.hub import Hub, Watch
 from uplift_nb._tf.keras_fit import is_float32
 from uplift_nb._tf.on_jax import compiles, placement
-from uplift_nb._tf.on_jax.fit import JaxFit, TimedBatches
+from uplift_nb._tf.on_jax.fit import JaxFit
 from uplift_nb._tf.patching import Function, Patches, hide_frame, observer
 
 Args = tuple[Any, ...]
 
 
 def install(hub: Hub, patches: Patches) -> None:
-    def time_batches(original: Function) -> Function:
-        def wrapper(owner: Any) -> Any:
-            batches, watch = original(owner), hub.watch()
-            if not isinstance(watch.tracker, JaxFit) or watch.busy:
-                return batches
-            return (
-                hub.faults.guard("step timing", TimedBatches, iter(batches), hub, owner) or batches
-            )
-
-        return wrapper
-
-    patches.wrap(JAXEpochIterator, "_get_iterator", time_batches)
+    _hook_batches(hub, patches)
     hub.faults.guard("compile tracking", _hook_compiler, hub, patches)
     _hook_single_steps(hub, patches)
+
+
+class _Reported:
+    """Stands in for an iterator of Keras's, and tells a `fit` of each batch and when it began."""
+
+    def __init__(self, batches: Iterable[Any], hub: Hub, report: Callable[..., None]) -> None:
+        self._batches = iter(batches)
+        self._hub = hub
+        self._report = report
+
+    def __iter__(self) -> "_Reported":
+        return self
+
+    def __next__(self) -> Any:
+        start, cpu_s = perf_counter(), thread_time()
+        try:
+            data = next(self._batches)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        if fit := _fit_of(self._hub):
+            self._hub.faults.guard("step timing", self._report, fit, data, start, cpu_s)
+        return data
+
+
+def _fit_of(hub: Hub) -> JaxFit | None:
+    """None inside a callback, which may evaluate or predict."""
+    watch = hub.watch()
+    return watch.tracker if isinstance(watch.tracker, JaxFit) and not watch.busy else None
+
+
+def _hook_batches(hub: Hub, patches: Patches) -> None:
+    def reporting(
+        report_for: Callable[[Any], Callable[..., None]],
+    ) -> Callable[[Function], Function]:
+        def make_wrapper(original: Function) -> Function:
+            def wrapper(owner: Any, *args: Any, **kwargs: Any) -> Any:
+                batches = original(owner, *args, **kwargs)
+                report = _fit_of(hub) and hub.faults.guard("step timing", report_for, owner)
+                return _Reported(batches, hub, report) if report else batches
+
+            return wrapper
+
+        return make_wrapper
+
+    def handing_over(epochs: Any) -> Callable[..., None]:
+        can_stack = "super_batch" in signature(epochs.data_adapter.get_jax_iterator).parameters
+        return partial(JaxFit.handed_over, is_stacked=can_stack and epochs.steps_per_execution > 1)
+
+    patches.wrap(JAXEpochIterator, "_get_iterator", reporting(handing_over))
+    for adapter in DataAdapter.__subclasses__():
+        patches.wrap(adapter, "get_jax_iterator", reporting(lambda _: JaxFit.loaded))
 
 
 def _hook_compiler(hub: Hub, patches: Patches) -> None:

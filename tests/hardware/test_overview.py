@@ -1,0 +1,84 @@
+"""The timeline, and `uplift-nb doctor`."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
+
+import numpy as np
+from nvidia_driver import DRIVER
+from scenarios import train
+
+from uplift_nb._cli import doctor
+from uplift_nb._core.timeline import timeline
+from uplift_nb._diagnosis.verdict import judge
+from uplift_nb._render import lanes
+
+SCRIPT = """
+from nvidia_driver import SOFT_HEAT, Driver
+from scenarios import train
+Driver().add(reasons=SOFT_HEAT, clock=600)
+train()
+"""
+
+
+def with_cores(run, count, pinned):
+    core = run.devices_of("core")[0]
+    random = np.random.default_rng(0)
+    uses = [random.uniform(0, 0.3, len(core.time_s)) + 0.7 * (n == pinned) for n in range(count)]
+    cores = [
+        replace(core, name=f"core:{n}", metrics={"utilization": u}) for n, u in enumerate(uses)
+    ]
+    others = [device for device in run.devices if device.kind != "core"]
+    return replace(run, devices=(*others, *cores), cores=count)
+
+
+def test_8_cards_and_128_cores_fit_on_a_screen(nvidia):
+    for _ in range(8):
+        nvidia.add("Simulated <b>&")
+    run = with_cores(train("gpu:7")._runs[0], 128, pinned=77)
+    view = timeline(run)
+    assert [lane.label[:5] for lane in view.lanes[1:9]] == [f"GPU {n}" for n in range(8)]
+    [cores] = [lane for lane in view.lanes if lane.bands is not None]
+    assert len(cores.bands) == 16 and "1 of 128 above" in cores.figure
+    assert np.nanmin(cores.bands[0]) > 0.69 > 0.31 > np.nanmax(cores.bands[1:])
+    drawing = ElementTree.fromstring(lanes.drawing(view, inline=True))
+    assert float(drawing.get("viewBox").split()[3]) < 420
+    assert "Simulated <b>&" in "".join(drawing.itertext())
+    assert len(judge([run])._repr_html_()) < 100_000
+
+
+def test_the_command_reports_a_card(nvml_library, tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    folder = Path(__file__).parent
+    environment = {key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"}
+    environment |= {
+        "LD_LIBRARY_PATH": str(nvml_library.parent),
+        "PYTHONPATH": f"{folder}:{folder.parent}",
+    }
+    command = [sys.executable, "-m", "uplift_nb", "run", "--json", "out.json", "train.py"]
+    text = subprocess.check_output(command, env=environment, cwd=tmp_path, text=True)
+    assert json.loads((tmp_path / "out.json").read_text())["cause"] == "throttling"
+    assert "GPU 0 · Simulated A" in text and "too hot" in text
+
+
+def says(capsys):
+    assert doctor.doctor() == 0
+    return " ".join(capsys.readouterr().out.split())
+
+
+def test_doctor_lists_what_is_read_and_what_is_not(nvidia, capsys):
+    nvidia.add(power_mw=None)
+    readable, rest = says(capsys).split("Cannot be read")
+    assert "gpu:0 (Simulated A): utilization, memory_bytes" in readable
+    assert "power_w" not in readable
+    assert "power): NVML says: Not Supported. Fix:" in rest
+    assert "TensorFlow would train on the CPU" in rest and "tensorflow[and-cuda]" in rest
+
+
+def test_doctor_explains_a_broken_driver(nvidia, capsys):
+    nvidia.set(DRIVER, error=18)
+    assert "version mismatch. Fix: The driver was updated while in use." in says(capsys)
