@@ -28,7 +28,7 @@ sys.path[:0] = [str(TESTS), str(TESTS / "hardware")]
 import nvidia_driver  # noqa: E402
 
 ARMS = {"nothing": None, "8 GPUs": open_gpus, "the host": open_host}
-# A run that is younger than this is sampled more often than the budget allows.
+# The first seconds include opening the devices, and are sampled more often.
 YOUNG_S = 5.0
 
 

@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 from amd_driver import add_to_sysfs
 from jobs import batches, compiled, diagnosed, fit, graph_step, loop
-from nvidia_driver import GPM, IDLE
+from nvidia_driver import DRIVER, GPM, IDLE
 from scenarios import expect, expect_nothing, found, train
 from system import program
 
@@ -41,6 +41,11 @@ def test_a_gpu_that_is_hidden_is_only_advice(nvidia, monkeypatch):
     nvidia.add(ours=False, **IDLE)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
     assert found(diagnosed(fit, compiled(step_s=0.02), batches(30))) == {"gpu-hidden": "advice"}
+
+
+def test_a_driver_that_no_longer_matches_its_library(nvidia):
+    nvidia.set(DRIVER, error=18)
+    expect(diagnosed(fit, compiled(step_s=0.02), batches(30)), "placement", "gpu-unseen", "Reboot")
 
 
 def test_an_amd_card_but_not_a_processors_graphics(no_nvidia, root):

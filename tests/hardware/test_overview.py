@@ -9,6 +9,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
+from amd_driver import write_files
 from nvidia_driver import DRIVER
 from scenarios import train
 
@@ -23,6 +25,10 @@ from scenarios import train
 Driver().add(reasons=SOFT_HEAT, clock=600)
 train()
 """
+DRIVER_SET_UP = (
+    "import nvidia_driver; driver = nvidia_driver.Driver(); driver.add(memory_clock=None)"
+)
+SMI = "0, 96, 28610, 38147, 80, 310.00, 400.00, 1410, 1410, [N/A], 4, 4, 16, 16"
 
 
 def with_cores(run, count, pinned):
@@ -39,7 +45,7 @@ def with_cores(run, count, pinned):
 def test_8_cards_and_128_cores_fit_on_a_screen(nvidia):
     for _ in range(8):
         nvidia.add("Simulated <b>&")
-    run = with_cores(train("gpu:7")._runs[0], 128, pinned=77)
+    run = with_cores(train("gpu:7", 3)._runs[0], 128, pinned=77)
     view = timeline(run)
     assert [lane.label[:5] for lane in view.lanes[1:9]] == [f"GPU {n}" for n in range(8)]
     [cores] = [lane for lane in view.lanes if lane.bands is not None]
@@ -82,3 +88,31 @@ def test_doctor_lists_what_is_read_and_what_is_not(nvidia, capsys):
 def test_doctor_explains_a_broken_driver(nvidia, capsys):
     nvidia.set(DRIVER, error=18)
     assert "version mismatch. Fix: The driver was updated while in use." in says(capsys)
+
+
+@pytest.mark.slow
+def test_the_check_for_real_gpus_compares_with_nvidia_smi(nvml_library, tmp_path):
+    """On a CPU its verdicts must fail, and its readings hold but for the one that differs."""
+    write_files(
+        tmp_path, {"nvidia-smi": f"#!/bin/sh\necho '{SMI}'", "sitecustomize.py": DRIVER_SET_UP}
+    )
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    folder = Path(__file__).parent
+    environment = {key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"}
+    environment |= {
+        "LD_LIBRARY_PATH": str(nvml_library.parent),
+        "PYTHONPATH": f"{tmp_path}:{folder}:{folder.parent}",
+        "PATH": f"{tmp_path}:{os.environ['PATH']}",
+    }
+    command = [
+        sys.executable,
+        folder.parents[1] / "benchmarks/real_gpu.py",
+        "--seconds=2",
+        "--width=32",
+    ]
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    readings = [line for line in result.stdout.splitlines() if ", nvidia-smi " in line]
+    assert (result.returncode, len(readings)) == (1, 13), result.stderr
+    assert [line for line in readings if not line.startswith("ok")] == [
+        "FAIL gpu:0 temperature_c: 64, nvidia-smi 80"
+    ]

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ from tpu_runtime import DUTY, PCI_IDS, TOTAL, USED, Runtime
 
 import uplift_nb
 from uplift_nb import _process
+from uplift_nb._core.hardware import Placement
+from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._samplers import tpu
 
 # Beside workers that are forked again and again.
@@ -137,6 +140,25 @@ def test_a_leak_in_hbm(chips):
         return 0.02
 
     expect(verdict("tpu:0", 10, step=step), "memory", "device-memory-growth", "TPU 0", "full in")
+
+
+@pytest.mark.parametrize(
+    ("placement", "cause", "finding", "says"),
+    [
+        (Placement("JAX", "cpu", obstacle="build"), "placement", "gpu-unseen", "jax[tpu]"),
+        (
+            Placement("TensorFlow", "cpu", obstacle="build"),
+            "placement",
+            "gpu-unseen",
+            "TPUStrategy",
+        ),
+        (Placement("JAX", "tpu", (0,), 4), "configuration", "idle-accelerators", "TPU 1 idle"),
+    ],
+)
+def test_chips_that_the_framework_leaves_idle(chips, placement, cause, finding, says):
+    chips("v3", [90 * (placement.kind == "tpu"), 0], [1e9] * 4)
+    [run] = train("tpu:1", 3)._runs
+    expect(judge([replace(run, placement=placement)]), cause, finding, says)
 
 
 def test_it_prints_nothing_loads_no_grpc_and_survives_forks(chips, root):

@@ -4,7 +4,7 @@ import importlib.util
 import os
 import sys
 
-os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
 if os.environ.get("HIDE_TENSORFLOW"):
     sys.modules["tensorflow"] = None
 

@@ -70,6 +70,18 @@ def test_training_goes_on_as_if_no_experiment_had_run():
     assert_same(train(experiments), train(lambda: None))
 
 
+def test_a_model_on_several_devices_is_watched_and_put_back_on_them():
+    with keras.distribution.DataParallel().scope():
+        model = compiled(dropout=0.3)
+        assert diagnosed(model, Loader(25, 0.03)).cause == "input"
+        before = state_of(model), [weight.value.sharding for weight in model.weights]
+        assert run("synthetic-input").verdict["synthetic"] == "faster"
+        assert_same(state_of(model), before[0])
+        assert [weight.value.sharding for weight in model.weights] == before[1]
+        assert len(before[1][0].device_set) == 2
+        assert model.fit(Loader(3), verbose=0).history["loss"][0] > 0
+
+
 def test_an_arm_gets_a_trace_of_its_own():
     seen = set()
 

@@ -11,7 +11,7 @@ from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Floats, Run
 from uplift_nb._core.summary import fused_label, leads
 from uplift_nb._core.targets import Targets
-from uplift_nb._core.usage import accelerators, in_use
+from uplift_nb._core.usage import accelerators, in_use, mean
 from uplift_nb._render import view
 from uplift_nb._render.view import Bar, BarChart, Plot, Series
 
@@ -103,8 +103,6 @@ def _over_time(
     times = max((device.time_s for _, _, device, _ in lines), key=len)
     series = tuple(
         Series(label, colour, binned(np.interp(times, device.time_s, values, nan, nan)))
-        if len(values) != len(times)
-        else Series(label, colour, binned(values))
         for label, colour, device, values in lines
     )
     top = top or 1.1 * _top([line.values for line in series])
@@ -114,7 +112,7 @@ def _over_time(
 def _gpus(run: Run) -> list[tuple[str, str, Device]]:
     """The busiest few of the run's, in their own order."""
     gpus = in_use(run) or accelerators(run)
-    shown = sorted(gpus, key=lambda gpu: -np.nansum(gpu["utilization"]))[:MOST_GPUS]
+    shown = sorted(gpus, key=lambda gpu: -np.nan_to_num(mean(run, gpu, "utilization")))[:MOST_GPUS]
     shown = [gpu for gpu in gpus if any(gpu is other for other in shown)]
     return [(g.title, _GPU_COLOURS[i], g) for i, g in enumerate(shown)]
 

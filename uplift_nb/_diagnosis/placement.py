@@ -43,11 +43,14 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     present = [device for device in usage.accelerators(run) if can_train(device)]
     # A TPU's runtime answers only once a framework has started it.
     has_tpu = "tpu" in run.unavailable or bool(run.devices_of("tpu"))
-    if not (present or has_tpu or placement.seen):
+    is_mismatched = "version mismatch" in run.unavailable.get("gpu", "")
+    if not (present or has_tpu or placement.seen or is_mismatched):
         return
     maker = "tpu" if has_tpu else (present[0].about.vendor if present else None) or "nvidia"
     what = titles(present) if present else "a TPU" if has_tpu else "an accelerator"
     why, fix = explained(placement, maker)
+    if is_mismatched:
+        why, fix = "its driver was updated while in use, and no longer starts", "Reboot."
     compute_s = evidence.mean_step_s * evidence.computing
     is_taken = bool(present) and all(usage.mean(run, d, "utilization") >= TAKEN for d in present)
     is_worth_it = compute_s >= WORTH_MOVING_S and evidence.computing >= 0.5 and not is_taken

@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from math import inf
 from time import perf_counter, thread_time
 from typing import TypeVar
 
@@ -25,6 +26,7 @@ class Sampler:
     read: Callable[[], list[Reading]]
     budget: float  # the part of a core that it may take; it is polled less often to keep to it
     close: Callable[[], object] = lambda: None
+    overdraws: bool = False  # while a run is young, or a short one would have no evidence
 
 
 # Gives the samplers that work here. It and they note in its argument why a value is missing.
@@ -67,7 +69,7 @@ class Sampling:
 
     def poll(self, sampler: Sampler) -> None:
         pace, before = slowing(FIRST_INTERVAL_S, self._interval_s), perf_counter()
-        cpu_s = 0.0
+        cpu_s: float | None = None  # the first sample also sets things up, and does not count
 
         def tick() -> float | None:
             nonlocal before, cpu_s
@@ -78,9 +80,10 @@ class Sampling:
                 before = now
             if sampler.name in self._faults.off:
                 return None
-            cost_s, cpu_s = thread_time() - cpu_s, thread_time()
-            # A young run may overdraw the budget, or a short one would have no evidence.
-            return max(pace(), min(cost_s / sampler.budget, (now - self._began) / 2))
+            earned_s = (thread_time() - (cpu_s or thread_time())) / sampler.budget
+            cpu_s = thread_time()
+            longest_s = (now - self._began) / 2 if sampler.overdraws else inf
+            return max(pace(), min(earned_s, longest_s))
 
         def close() -> None:
             self._faults.guard(sampler.name, sampler.close)

@@ -97,7 +97,9 @@ class Tracker:
         if site and self.log and self.log.sampling:
             self.log.placement = site.placement
             if site.allocators:
-                sampler = Sampler("allocator sampling", site.allocators, ALLOCATOR_BUDGET)
+                sampler = Sampler(
+                    "allocator sampling", site.allocators, ALLOCATOR_BUDGET, overdraws=True
+                )
                 self.log.sampling.poll(sampler)
 
     def site(self) -> Site | None:

@@ -10,7 +10,7 @@ from uplift_nb._render.view import SKY, VERMILLION, Lane, Timeline
 
 TITLE = "Under the run"
 WIDTH = 820
-_LEFT, _RIGHT, _TOP = 178, 556, 24
+_LEFT, _RIGHT, _TOP = 178, 512, 24
 _ROW, _GAP, _LOWEST_BAND = 17, 4, 2.5
 _SHADES = 5
 _LONGEST_LABEL = 25

@@ -14,9 +14,9 @@ def open_host(unavailable: dict[str, str]) -> list[Sampler]:
     from uplift_nb._samplers.traffic import TrafficSampler
 
     return [
-        Sampler("host sampling", HostSampler(unavailable), 0.003),
-        Sampler("disk and network sampling", TrafficSampler(unavailable), 0.002),
-        Sampler("process sampling", ProcessSampler(unavailable), 0.002),
+        Sampler("host sampling", HostSampler(unavailable), 0.003, overdraws=True),
+        Sampler("disk and network sampling", TrafficSampler(unavailable), 0.002, overdraws=True),
+        Sampler("process sampling", ProcessSampler(unavailable), 0.002, overdraws=True),
     ]
 
 

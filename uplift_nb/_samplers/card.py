@@ -15,7 +15,7 @@ Values = Mapping[str, float]
 Reader = Callable[[], Values]
 
 # The part of a core that sampling all cards together may take.
-BUDGET = 0.007
+BUDGET = 0.006
 # What makes the driver wait, or takes many calls, is read only this often.
 SELDOM_S = 1.0
 # The generation of a PCIe link that makes this many gigatransfers a second.

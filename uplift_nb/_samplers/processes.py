@@ -174,5 +174,6 @@ def name_of(pid: int) -> str:
 
 def is_ours(pid: int) -> bool:
     with suppress(psutil.Error):
-        return os.getpid() in (pid, *(parent.pid for parent in psutil.Process(pid).parents()))
-    return False
+        while pid > 1 and pid != os.getpid():
+            pid = psutil.Process(pid).ppid()
+    return pid == os.getpid()

@@ -48,7 +48,7 @@ def samplers(unavailable: dict[str, str]) -> list[Sampler]:
         unavailable["tpu"] = "tpu-info is not installed"
         return []
     runtime = _Runtime(*chip, unavailable)
-    return [Sampler("tpu sampling", runtime.read, BUDGET, runtime.close)]
+    return [Sampler("tpu sampling", runtime.read, BUDGET, runtime.close, overdraws=True)]
 
 
 def _chip() -> tuple[str, int] | None:

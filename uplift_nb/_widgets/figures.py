@@ -39,7 +39,8 @@ class _Figure:
     def _describe(self, chart: Plot | BarChart, *, has_data: bool) -> None:
         self._caption.value = html.caption(chart)
         self._figure.layout.visibility = "visible" if has_data else "hidden"
-        self._x_axis.visible = self._y_axis.visible = has_data  # they do not inherit it
+        for part in (self._x_axis, self._y_axis, self._mark):
+            part.visible = has_data  # they do not inherit it
         self._x_axis.label = chart.x_label
 
     @staticmethod
