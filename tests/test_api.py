@@ -21,7 +21,7 @@ def recording():
 
 
 def test_names():
-    functions = {"current", "diagnose", "experiment", "record", "step", "tune"}
+    functions = {"current", "diagnose", "experiment", "record", "step", "tune", "wizard"}
     types = {"Finding", "Recorder", "Recording", "Report", "UpliftError"}
     types |= {"Comparison", "Targets", "Tuning"}
     assert set(uplift_nb.__all__) == functions | types
@@ -49,7 +49,7 @@ def test_arguments():
     targets = ("targets", "KEYWORD_ONLY", None)
     subject = [(name, "POSITIONAL_OR_KEYWORD", None) for name in ("model", "dataset")]
     budget = ("budget_s", "KEYWORD_ONLY", 60)
-    assert arguments(uplift_nb.current) == []
+    assert arguments(uplift_nb.current) == arguments(uplift_nb.wizard) == []
     assert arguments(uplift_nb.record) == [targets]
     assert arguments(uplift_nb.experiment)[1:] == [
         *subject,

@@ -7,7 +7,7 @@ In a notebook, run `%load_ext uplift_nb` and train as usual. In a script:
     print(uplift_nb.diagnose())
 """
 
-from uplift_nb._api import Recorder, current, diagnose, experiment, record, step, tune
+from uplift_nb._api import Recorder, current, diagnose, experiment, record, step, tune, wizard
 from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.recording import Recording
@@ -29,6 +29,7 @@ __all__ = [
     "record",
     "step",
     "tune",
+    "wizard",
 ]
 
 

@@ -8,7 +8,7 @@ from time import perf_counter
 from types import TracebackType
 from typing import Any
 
-from uplift_nb import _experimenting, _process
+from uplift_nb import _experimenting, _front_end, _process
 from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.recording import Recording
@@ -140,6 +140,18 @@ def tune(model: Any = None, dataset: Any = None, *, budget_s: float = 60) -> Tun
     The arguments are those of `experiment`. The result's code is in the caller's own names.
     """
     return _experimenting.tune(model, dataset, budget_s, names_in(sys._getframe(1)))
+
+
+def wizard() -> Any:
+    """The click-through wizard, as a widget to display.
+
+    Where nobody can click, as in a terminal or under nbconvert, it runs all its tests on the
+    likeliest model and data, shows the result, and returns None.
+    """
+    from uplift_nb._wizard.start import start
+
+    shell = _front_end.shell()
+    return start(shell.user_ns if shell else sys._getframe(1).f_globals)
 
 
 def _checked(targets: Targets | None) -> Targets | None:

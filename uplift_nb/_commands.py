@@ -28,6 +28,7 @@ def magic_parser() -> argparse.ArgumentParser:
         "report": "show the verdict on the latest cell that trained",
         "experiment": "change one thing about the latest run, and measure what that does",
         "tune": "search for a faster input pipeline for the latest run",
+        "wizard": "find the cause and its fix, one click at a time",
         "on": "watch every cell from here on",
         "off": "stop watching, and remove every hook",
     }

@@ -12,31 +12,38 @@ from typing import TYPE_CHECKING, Any
 from uplift_nb import _process
 from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.measurements import Run
 from uplift_nb._core.outcome import EXPERIMENTS, Outcome, Trial
 from uplift_nb._experiments import conclusion, recorded
-from uplift_nb._experiments.arms import Budget
-from uplift_nb._experiments.race import Track, compare
-from uplift_nb._progress import Progress
+from uplift_nb._experiments.arms import Budget, Pace
+from uplift_nb._experiments.race import Track, compare, training_failed
+from uplift_nb._progress import Progress, Show
 from uplift_nb._recorder.assemble import assemble
 from uplift_nb._render.view import Card
 
 if TYPE_CHECKING:
     from uplift_nb._tf.lab.bench import Bench
+    from uplift_nb._tf.lab.choosing import Choice
 
 # The part of the budget that is kept for closing the last turn and putting everything back.
 RESERVE, LONGEST_RESERVE_S = 0.08, 2.5
 
+# A baseline trains for this part of its budget, and goes on for this many steps at least.
+BASELINE_SHARE, BASELINE_STEPS = 0.4, 24
+
 _one_at_a_time = threading.Lock()
 
 
-def experiment(name: str, model: Any, dataset: Any, values: Any, budget_s: float) -> Comparison:
+def experiment(
+    name: str, model: Any, dataset: Any, values: Any, budget_s: float, show: Show | None = None
+) -> Comparison:
     if name not in EXPERIMENTS:
         close = difflib.get_close_matches(str(name), EXPERIMENTS, 1)
         hint = f" Did you mean {close[0]!r}?" if close else ""
         raise UpliftError(
             f"There is no experiment {name!r}.{hint} They are: {', '.join(EXPERIMENTS)}."
         )
-    with _bench(name, model, dataset, budget_s) as bench:
+    with _bench(name, model, dataset, budget_s, show) as bench:
         from uplift_nb._tf.lab.catalogue import plan as plan_of
 
         plan = plan_of(name, bench, values)
@@ -53,8 +60,14 @@ def experiment(name: str, model: Any, dataset: Any, values: Any, budget_s: float
     return Comparison(tone, Card(title, summary), outcomes, notes)
 
 
-def tune(model: Any, dataset: Any, budget_s: float, namespace: Mapping[str, Any]) -> Tuning:
-    with _bench("tune", model, dataset, budget_s) as bench:
+def tune(
+    model: Any,
+    dataset: Any,
+    budget_s: float,
+    namespace: Mapping[str, Any],
+    show: Show | None = None,
+) -> Tuning:
+    with _bench("tune", model, dataset, budget_s, show) as bench:
         bench.require_pipeline("`tune`")
         from uplift_nb._tf.tuning import code, tuner
 
@@ -71,6 +84,50 @@ def tune(model: Any, dataset: Any, budget_s: float, namespace: Mapping[str, Any]
     return Tuning(dataset=tuned.dataset, code=text, comparison=comparison)
 
 
+def chosen(model: Any, dataset: Any) -> "Choice":
+    """Raises what an experiment would raise before it began."""
+    from uplift_nb._tf.lab.choosing import choose
+
+    return choose(model, dataset, _process.hub.subject)
+
+
+def baseline(model: Any, dataset: Any, budget_s: float, show: Show | None) -> tuple[Run, ...]:
+    """Records some training of the borrowed model."""
+    with _process.hooks(), _bench("baseline", model, dataset, budget_s, show) as bench:
+        budget = bench.track.budget
+        supply = (
+            bench.pipeline.supply(is_rotated=False) if bench.choice.tree else bench.data.supply()
+        )
+
+        def must_stop() -> bool:
+            bench.track.announce("training")
+            return not budget.left_s
+
+        # Compiling may take any time, and is no reason to end without a step.
+        try:
+            bench.trainer.run(supply, Pace(0, 1))
+            budget = Budget(max(budget.left_s, BASELINE_SHARE * budget_s))
+            with _process.recorded_apart() as runs:
+                bench.trainer.run(
+                    supply, Pace(BASELINE_SHARE * budget_s, BASELINE_STEPS, must_stop)
+                )
+        except Exception as error:
+            raise training_failed(error) from error
+    return runs.snapshot()
+
+
+def rebatched(model: Any, dataset: Any, size: int, namespace: Mapping[str, Any]) -> tuple[Any, str]:
+    """The pipeline with batches of another size, and its code."""
+    from uplift_nb._tf.pipeline.building import build
+    from uplift_nb._tf.pipeline.reading import read
+    from uplift_nb._tf.pipeline.rewrites import batching
+    from uplift_nb._tf.tuning import code
+
+    original = chosen(model, dataset).data
+    tree = batching(read(original), size)
+    return build(tree), code.write(tree, original, namespace)
+
+
 def _doubt(bench: "Bench", outcomes: Sequence[Outcome]) -> str | None:
     # The first fill of a large shuffle buffer is warm-up in a recording, and not in a miniature.
     with_warmup = getattr(bench.data, "has_miniature", False)
@@ -78,7 +135,9 @@ def _doubt(bench: "Bench", outcomes: Sequence[Outcome]) -> str | None:
 
 
 @contextmanager
-def _bench(title: str, model: Any, dataset: Any, budget_s: float) -> Iterator["Bench"]:
+def _bench(
+    title: str, model: Any, dataset: Any, budget_s: float, show: Show | None
+) -> Iterator["Bench"]:
     if isinstance(budget_s, bool) or not isinstance(budget_s, Real) or not 0 < budget_s < inf:
         raise UpliftError(f"budget_s must be a number of seconds above 0, not {budget_s!r}.")
     budget = Budget(budget_s - min(RESERVE * budget_s, LONGEST_RESERVE_S))
@@ -89,18 +148,17 @@ def _bench(title: str, model: Any, dataset: Any, budget_s: float) -> Iterator["B
     importlib.import_module("scipy.stats")  # now, and not when the budget has run out
     from uplift_nb._samplers.meter import MachineMeter
     from uplift_nb._tf.lab.bench import borrowed
-    from uplift_nb._tf.lab.choosing import choose
 
     if not _one_at_a_time.acquire(blocking=False):
         raise UpliftError("Another experiment is running, and has borrowed the model. Let it end.")
     try:
         with (
             _process.hub.suspended(),
-            closing(Progress(title, budget)) as progress,
+            closing(Progress(title, budget, show)) as progress,
             closing(MachineMeter()) as meter,
         ):
             subject = _process.hub.subject
-            choice = choose(model, dataset, subject)
+            choice = chosen(model, dataset)
             run = assemble(subject.log, 0.0) if subject and choice.same_data else None
             track = Track(budget, meter, progress.show, recorded.steps_for_a_turn(run))
             progress.show("saving the model's state")

@@ -45,6 +45,22 @@ def hooks() -> Iterator[None]:
                 attachment.remove()
 
 
+@contextmanager
+def recorded_apart() -> Iterator["Runs"]:
+    """Records training of the kit's own, which no other recorder sees and nothing remembers."""
+    global latest
+    watch = hub.watch()
+    saved = hub.recorders, hub.subject, latest, watch.busy
+    runs = Runs()
+    try:
+        hub.recorders, watch.busy = [], False
+        runs.start()
+        yield runs
+    finally:
+        runs.stop(None)
+        hub.recorders, hub.subject, latest, watch.busy = saved
+
+
 def latest_rate() -> float:
     """The examples per second of the latest run, as a baseline for those that follow."""
     return latest.rate() if latest else nan

@@ -1,25 +1,31 @@
 """A bar that shows how much of an experiment's budget is left."""
 
 import sys
+from collections.abc import Callable
 from time import perf_counter
 from typing import Any
 
+from uplift_nb import _front_end
 from uplift_nb._experiments.arms import Budget
 from uplift_nb._render import html, text
 
 INTERVAL_S = 0.25
 _BAR = 20
 
+# Is told the part of the budget that is used, and what is going on.
+Show = Callable[[float, str], None]
+
 
 class Progress:
     """It is drawn between turns, so that it takes nothing from one."""
 
-    def __init__(self, title: str, budget: Budget) -> None:
+    def __init__(self, title: str, budget: Budget, show: Show | None = None) -> None:
+        """`show` takes the place of the bar."""
+        self._show = show
         self._title = title
         self._budget = budget
         self._due = 0.0
-        ipython: Any = sys.modules.get("IPython")
-        self._in_notebook = bool(ipython) and hasattr(ipython.get_ipython(), "kernel")
+        self._in_notebook = _front_end.in_notebook()
         self._in_terminal = not self._in_notebook and bool(sys.stderr and sys.stderr.isatty())
         self._output: Any = None
 
@@ -30,7 +36,9 @@ class Progress:
         left_s = self._budget.left_s
         done = 1 - left_s / self._budget.seconds
         label = f"{self._title}: at most {left_s:.0f} s left; {activity}"
-        if self._in_notebook:
+        if self._show:
+            self._show(done, label)
+        elif self._in_notebook:
             self._display({"text/html": html.progress(done, label), "text/plain": label})
         elif self._in_terminal:
             bar = ("#" * round(done * _BAR)).ljust(_BAR, ".")

@@ -83,13 +83,14 @@ class Lab:
         self._token = token
 
     @contextlib.contextmanager
-    def open(self, name, *, width=1100, height=1000, scheme="light", kernel=True):
+    def open(self, name, *, width=1100, height=1000, scheme="light", kernel=True, app="lab/tree"):
+        """`app` is "notebooks" for Notebook 7, which the same server serves."""
         page = self._browser.new_page(
             viewport={"width": width, "height": height}, color_scheme=scheme
         )
         page.set_default_timeout(PATIENCE_S * 1000)
         tab = Tab(page)
-        page.goto(f"{self._address}lab/tree/{name}?reset&token={self._token}")
+        page.goto(f"{self._address}{app}/{name}?reset&token={self._token}")
         page.wait_for_function(
             f"window.jupyterapp && {PANEL}?.context?.path == {name!r} && {PANEL}.context.isReady"
         )

@@ -10,12 +10,12 @@ from typing import TextIO
 
 from uplift_nb import _process
 from uplift_nb._cli import script
-from uplift_nb._cli.status import open_status
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.report import Report
 from uplift_nb._core.targets import Aim, Targets
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._live import LiveView
+from uplift_nb._status import open_status
 
 TARGET_MISSED = 3
 

@@ -163,6 +163,7 @@ class Run:
     ended_by: str | None = None  # the exception that stopped it
     unavailable: Mapping[str, str] = field(default_factory=dict)
     trials: tuple[Trial, ...] = ()
+    is_simulated: bool = False
 
     def devices_of(self, kind: str) -> list[Device]:
         return [device for device in self.devices if device.kind == kind]

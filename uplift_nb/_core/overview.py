@@ -75,6 +75,8 @@ def _figures(run: Run, summary: Summary) -> Iterator[str]:
 
 
 def _notes(run: Run) -> Iterator[str]:
+    if run.is_simulated:
+        yield "Simulated: these figures are made up, and no hardware was measured."
     if run.ended_by:
         yield f"The run was cut short by {run.ended_by}. This covers the steps until then."
     if run.pooled > 1:

@@ -153,6 +153,8 @@ class Report:
         goals = tuple(item.goal() for item in self._checks)
         if self._shown is None:
             return Page(tone, cards[0], (), Measurements(goals=goals))
+        if self._shown.is_simulated:
+            cards[0] = replace(cards[0], title=f"Simulated. {cards[0].title}", proof="")
         culprit = self._findings[0]._stage_index if tone == "problem" else None
         measured = overview(self._shown, culprit, self._notes(self._shown), self._targets)
         return Page(tone, cards[0], tuple(cards[1:]), replace(measured, goals=goals))

@@ -12,7 +12,7 @@ from types import CodeType, FrameType
 from typing import Any
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_DEMO = _PACKAGE + "_demo.py"  # plays the part of a user's script
+_DEMOS = (_PACKAGE + "_demo.py", _PACKAGE + "_example.py")  # they play the part of a user's code
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 _LIBRARY = re.compile(r"[\\/](site|dist)-packages[\\/]|^<frozen |__autograph_generated_file")
 
@@ -47,7 +47,7 @@ class Source:
 
 @functools.lru_cache(maxsize=4096)
 def is_user_file(filename: str) -> bool:
-    if filename == _DEMO:
+    if filename in _DEMOS:
         return True
     return not (filename.startswith((_PACKAGE, _STANDARD_LIBRARY)) or _LIBRARY.search(filename))
 

@@ -8,6 +8,7 @@ from typing import Literal
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Run, Steps
+from uplift_nb._core.outcome import Outcome
 from uplift_nb._core.summary import ratio, summarise
 from uplift_nb._core.usage import accelerator_use, accelerators, in_use
 from uplift_nb._render import html, units
@@ -129,11 +130,24 @@ def check(aim: Aim, runs: Sequence[Run]) -> Iterator[Check]:
             value, reason = getattr(summary, name), "the batch size was not seen"
             if name == "input_wait_fraction":
                 reason = runs[-1].unavailable.get("input_wait", "it was not measured")
-        if math.isnan(value):
-            yield Check(name, target, None, "unknown", reason)
-        else:
-            is_met = value <= target if _KINDS[name].is_ceiling else value >= target
-            yield Check(name, target, value, "met" if is_met else "missed", None)
+        yield _checked(name, target, value, reason)
+
+
+def check_outcome(targets: Targets | None, outcome: Outcome | None) -> tuple[Goal, ...]:
+    """Holds one arm of an experiment against those targets that it has a figure for."""
+    wanted = targets._set() if targets else []
+    values = [getattr(outcome, name, math.nan) for name, _ in wanted]
+    return tuple(
+        _checked(*wish, value, "it was not measured").goal()
+        for wish, value in zip(wanted, values, strict=True)
+    )
+
+
+def _checked(name: str, target: float, value: float, why_unknown: str) -> Check:
+    if math.isnan(value):
+        return Check(name, target, None, "unknown", why_unknown)
+    is_met = value <= target if _KINDS[name].is_ceiling else value >= target
+    return Check(name, target, value, "met" if is_met else "missed", None)
 
 
 def _speedup(aim: Aim, runs: Sequence[Run]) -> float:

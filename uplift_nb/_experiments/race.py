@@ -141,7 +141,7 @@ class Race:
         except Exception as error:
             arm.failure = reason(error)
             if arm is self._arms[0]:
-                raise _baseline_failed(error) from error
+                raise training_failed(error) from error
         finally:
             usage = meter.stop()
         if meter.is_short_of_memory:
@@ -160,7 +160,7 @@ class Race:
         return turn, usage
 
 
-def _baseline_failed(error: Exception) -> UpliftError:
+def training_failed(error: Exception) -> UpliftError:
     if isinstance(error, UpliftError):
         return UpliftError(str(error))
     return UpliftError(

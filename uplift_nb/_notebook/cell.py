@@ -7,15 +7,31 @@ from typing import Any
 
 from IPython.display import DisplayHandle, display
 
-from uplift_nb import _process
+from uplift_nb import _front_end, _process
 from uplift_nb._core.targets import Aim
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._live import LiveView
+from uplift_nb._notebook.plain_panel import PlainPanel
+from uplift_nb._status import open_status
 from uplift_nb._tf.patching import Function, Patches
 
 
 def bundle(result: Any) -> dict[str, str]:
     return {"text/html": result._repr_html_(), "text/plain": repr(result)}
+
+
+def _new_panel(*, on_colab: bool) -> Any:
+    if not _front_end.can_click():
+        return PlainPanel()
+    try:
+        from uplift_nb._widgets.panel import Panel  # bqplot is slow to import
+    except ImportError:
+        return PlainPanel()
+    if on_colab:
+        from google.colab import output
+
+        output.enable_custom_widget_manager()
+    return Panel()
 
 
 class CellWatcher:
@@ -42,23 +58,23 @@ class CellWatcher:
 
     def _run_began(self) -> None:
         # Output from another thread may land in another cell.
-        in_kernel = hasattr(self._shell, "kernel") and threading.get_ident() == self._thread
-        if self._view is None and in_kernel:
+        if self._view or threading.get_ident() != self._thread:
+            return
+        if hasattr(self._shell, "kernel"):
             self._open_panel()
+        elif status := open_status(sys.stderr):
+            self._view = LiveView(self._runs, status.show)
+            self._cleanup.callback(status.close)
 
     def _open_panel(self) -> None:
-        from uplift_nb._widgets.panel import Panel  # bqplot is slow to import
-
         on_colab = "google.colab" in sys.modules
-        if on_colab:
-            from google.colab import output
-
-            output.enable_custom_widget_manager()
-        panel = Panel()
+        panel = _new_panel(on_colab=on_colab)
         self._view = LiveView(self._runs, panel.show, from_training=on_colab)
         self._cleanup.callback(panel.close)
         self._view.refresh()
         self._output = display(panel.bundle(), raw=True, display_id=True)
+        if isinstance(panel, PlainPanel):
+            panel.output = self._output
         patches = Patches()
         self._cleanup.callback(patches.undo)
         patches.wrap(self._shell.display_pub, "clear_output", self._noticed)

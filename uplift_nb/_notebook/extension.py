@@ -64,7 +64,10 @@ class _Extension:
             return _api.experiment(options.name, values=options.values, budget_s=options.budget)
         if options.command == "tune":
             return _experimenting.tune(None, None, options.budget, self._shell.user_ns)
-        if options.command == "on":
+        if options.command == "wizard":
+            if (box := _api.wizard()) is not None:
+                display(box)
+        elif options.command == "on":
             wanted = targets.parse(options.target)
             self._aim = Aim(wanted, _process.latest_rate()) if wanted else Aim()
             self.turn_on()

@@ -47,35 +47,36 @@ def page(view: Page) -> str:
         else "",
         details(measured),
     ]
-    return _root("".join(parts))
+    return root("".join(parts))
 
 
 def result(view: Result) -> str:
-    notes = "".join(f"<li>{_prose(note)}</li>" for note in view.notes)
+    notes = "".join(f"<li>{prose(note)}</li>" for note in view.notes)
     parts = [
         card(view.headline, _TONES[view.tone]),
         _block(view.code.rstrip()) if view.code else "",
+        _goals(view.goals),
         _image(svg.intervals(view.chart), view.chart.title, f"width:100%;max-width:{svg.WIDE}px"),
         _table(view.table),
         f'<ul style="margin:4px 0;padding-left:18px;{_SMALL}">{notes}</ul>',
     ]
-    return _root("".join(parts))
+    return root("".join(parts))
 
 
 def progress(done: float, label: str) -> str:
     bar = f'<div style="height:8px;width:{done:.0%};background-color:{BLUE}"></div>'
-    return _root(f'<div style="{_SHADE}">{bar}</div><div style="{_SMALL}">{escape(label)}</div>')
+    return root(f'<div style="{_SHADE}">{bar}</div><div style="{_SMALL}">{escape(label)}</div>')
 
 
 def finding(view: Card) -> str:
-    return _root(card(view, GREY))
+    return root(card(view, GREY))
 
 
 def headline(view: Page) -> str:
     """For the live panel. Its height is steady, so that the charts below it do not jump."""
     head = Card(view.headline.title, view.headline.summary)
     body = card(head, _TONES[view.tone], min_height_px=66, badge="live, provisional")
-    return _root(body + figures(view.measurements))
+    return root(body + figures(view.measurements))
 
 
 def card(
@@ -83,15 +84,15 @@ def card(
 ) -> str:
     parts = [
         f'<span style="float:right;{_SMALL}">{escape(badge)}</span>' if badge else "",
-        f'<div style="font-size:{size_px}px;font-weight:bold">{_prose(view.title)}</div>',
-        f"<div>{_prose(view.summary)}</div>",
+        f'<div style="font-size:{size_px}px;font-weight:bold">{prose(view.title)}</div>',
+        f"<div>{prose(view.summary)}</div>",
     ]
     if view.proof:
-        parts.append(f'<div style="margin-top:6px">{_prose(view.proof)}</div>')
+        parts.append(f'<div style="margin-top:6px">{prose(view.proof)}</div>')
     if view.fix:
-        parts.append(f'<div style="margin-top:6px"><b>Fix:</b> {_prose(view.fix)}</div>')
+        parts.append(f'<div style="margin-top:6px"><b>Fix:</b> {prose(view.fix)}</div>')
     if view.evidence:
-        items = "".join(f"<li>{_prose(item)}</li>" for item in view.evidence)
+        items = "".join(f"<li>{prose(item)}</li>" for item in view.evidence)
         parts.append(f'<ul style="margin:4px 0 0 0;padding-left:18px;{_SMALL}">{items}</ul>')
     style = f"border-left:5px solid {colour};padding:2px 0 2px 10px;margin:6px 0"
     return f'<div style="{style};min-height:{min_height_px}px">{"".join(parts)}</div>'
@@ -104,7 +105,7 @@ def figures(view: Measurements) -> str:
 
 
 def details(view: Measurements) -> str:
-    notes = "".join(f"<div>{_prose(note)}</div>" for note in view.notes)
+    notes = "".join(f"<div>{prose(note)}</div>" for note in view.notes)
     table = _table(view.stages) if view.stages else ""
     return f'<div class="tex2jax_ignore mathjax_ignore" style="{_SMALL}">{table}{notes}</div>'
 
@@ -125,13 +126,13 @@ def caption(chart: Plot | BarChart) -> str:
     return f'<div style="{_SMALL}"><b>{escape(chart.title)}</b>{keys}{note}</div>'
 
 
-def _root(body: str) -> str:
+def root(body: str) -> str:
     # The further classes keep a pair of dollar signs from being typeset as mathematics.
     style = f"max-width:{MAX_WIDTH_PX}px;font-size:14px;line-height:1.45"
     return f'<div class="uplift-nb tex2jax_ignore mathjax_ignore" style="{style}">{body}</div>'
 
 
-def _prose(text: str) -> str:
+def prose(text: str) -> str:
     blocks = []
     for is_code, lines in groupby(text.split("\n"), lambda line: line.startswith("    ")):
         if is_code:

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 
 from uplift_nb._render import units
-from uplift_nb._render.view import Card, Measurements, Page, Result, Table, Timeline
+from uplift_nb._render.view import Card, Goal, Measurements, Page, Result, Table, Timeline
 
 WIDTH = 100
 
@@ -21,7 +21,13 @@ def page(view: Page) -> str:
 
 def result(view: Result) -> str:
     notes = "\n".join(_wrapped(note, "- ") for note in view.notes)
-    blocks = [card(view.headline), view.code.rstrip(), _table(view.table), notes]
+    blocks = [
+        card(view.headline),
+        view.code.rstrip(),
+        _goals(view.goals),
+        _table(view.table),
+        notes,
+    ]
     return printable("\n\n".join(filter(None, blocks)))
 
 
@@ -41,20 +47,30 @@ def listing(title: str, items: Sequence[str]) -> str:
     return printable("\n".join(lines))
 
 
-def split(view: Measurements) -> str:
+def status(view: Page) -> str:
+    """The provisional verdict in one line."""
+    parts = ["uplift-nb", view.headline.title, _split(view.measurements)]
+    return printable(" | ".join(filter(None, [*parts, *view.measurements.figures[:2]])))
+
+
+def _split(view: Measurements) -> str:
     return ", ".join(f"{part.label} {units.percent(part.value)}" for part in view.split)
 
 
 def _measurements(view: Measurements) -> list[str]:
-    figures = [split(view), "; ".join(view.figures)]
+    figures = [_split(view), "; ".join(view.figures)]
     blocks = [
         "\n".join(_wrapped(line, "") for line in figures if line),
-        "\n".join(_wrapped(f"Target {goal.status}: {goal.text}", "") for goal in view.goals),
+        _goals(view.goals),
         _table(view.stages) if view.stages else "",
         _lanes(view.timeline) if view.timeline else "",
         "\n".join(_wrapped(note, "") for note in view.notes),
     ]
     return [printable(block) for block in blocks if block]
+
+
+def _goals(goals: Sequence[Goal]) -> str:
+    return "\n".join(_wrapped(f"Target {goal.status}: {goal.text}", "") for goal in goals)
 
 
 def _lanes(view: Timeline) -> str:

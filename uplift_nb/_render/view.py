@@ -147,3 +147,16 @@ class Result:
     chart: IntervalChart
     table: Table
     notes: tuple[str, ...]
+    goals: tuple[Goal, ...] = ()
+
+
+@dataclass(frozen=True)
+class Screen:
+    """One of the wizard's."""
+
+    place: str
+    question: Card
+    history: tuple[Page | Result, ...]
+    ending: tuple[Page | Result, ...]  # the verdict and its proof, once it is reached
+    notes: tuple[str, ...]
+    trouble: Card | None

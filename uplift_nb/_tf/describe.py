@@ -1,5 +1,6 @@
 """Reads a dataset's chain of Python objects as the stages that the user wrote."""
 
+import os
 import re
 import sys
 import weakref
@@ -43,6 +44,7 @@ _CLASSES = {
     "Csv": ("CsvDataset", "reader", ""),
     "Load": ("load", "reader", ""),
 }
+_BUILDERS = tuple(os.path.join(os.path.dirname(__file__), part, "") for part in ("pipeline", "lab"))
 _WITHOUT_NODE = {"Options", "Restructured"}
 _NO_OP_COUNTS = {"take": -1, "skip": 0, "repeat": 1}
 _FUNCTIONS = ("_map_func", "_predicate", "_key_func", "_scan_func")
@@ -99,6 +101,8 @@ def note_origin(dataset: Any) -> None:
                 call = (id(frame), frame.f_lasti)
                 _origins[dataset] = _Origin(entry, written_at, call, code.co_filename, ids)
             return
+        if code.co_filename.startswith(_BUILDERS):
+            return  # a copy that the kit makes, or a tuned pipeline, has no line of the user's
         if code.co_name not in ("wrapper", "error_handler", "new_func", "guard", "note_origin"):
             entry = code.co_name.removesuffix("_v2")
 

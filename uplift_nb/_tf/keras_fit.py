@@ -105,7 +105,8 @@ def _loader(data: Any) -> Stage | None:
     """The one stage to show for input that is not a tf.data dataset."""
     if isinstance(data, keras.utils.PyDataset):
         workers = getattr(data, "_workers", 1)
-        source = user_source(data) or Source(type(data).__qualname__)
+        users = getattr(data, "_stands_for", data)  # an experiment reads it through a window
+        source = user_source(users) or Source(type(users).__qualname__)
         return Stage(
             None,
             source.name or "",

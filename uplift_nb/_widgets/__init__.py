@@ -1,1 +1,1 @@
-"""The live panel."""
+"""The live panel, and the wizard's controls."""

@@ -1,6 +1,5 @@
 """The live panel: a headline, four charts, the timeline and the stage table."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import ipywidgets
@@ -8,6 +7,7 @@ import ipywidgets
 from uplift_nb._render import html
 from uplift_nb._render.view import Page
 from uplift_nb._widgets.figures import BarFigure, PlotFigure
+from uplift_nb._widgets.showing import close_all, view_of
 
 
 class Panel:
@@ -34,20 +34,8 @@ class Panel:
 
     def bundle(self) -> dict[str, Any]:
         """What to display. The text stands in wherever the widget cannot be drawn."""
-        view = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
         text = "uplift_nb is watching this cell. Its verdict follows when the cell ends."
-        return {"application/vnd.jupyter.widget-view+json": view, "text/plain": text}
+        return {**view_of(self.widget), "text/plain": text}
 
     def close(self) -> None:
-        """ipywidgets keeps every widget, and saves it with the notebook, until it is closed."""
-        for widget in dict.fromkeys(_with_parts(self.widget)):
-            widget.close()
-
-
-def _with_parts(value: Any) -> Iterator[Any]:
-    if isinstance(value, ipywidgets.Widget):
-        yield value
-        value = [getattr(value, name) for name in value.keys]
-    if isinstance(value, dict | list | tuple):
-        for part in value.values() if isinstance(value, dict) else value:
-            yield from _with_parts(part)
+        close_all(self.widget)

@@ -79,7 +79,7 @@ class _Window(keras.utils.PyDataset):  # type: ignore[misc]
             use_multiprocessing=getattr(loader, "_use_multiprocessing", False),
             max_queue_size=max(getattr(loader, "_max_queue_size", 10), workers),
         )
-        self._loader, self._first, self._length = loader, data.position, data.length
+        self._stands_for, self._first, self._length = loader, data.position, data.length
         # On TensorFlow, Keras begins each `fit` by asking for a few, for their shapes.
         self._known = [] if is_jax() else list(data.known)
         self._spare = data.known[0]
@@ -96,7 +96,7 @@ class _Window(keras.utils.PyDataset):  # type: ignore[misc]
         if self._is_hurried:
             return self._spare
         index += self._first
-        return self._loader[index % self._length if self._length else index]
+        return self._stands_for[index % self._length if self._length else index]
 
     def hurry(self) -> None:
         """Keras finishes all that it has queued before its workers stop."""

@@ -81,8 +81,13 @@ class PipelineData:
         _require_batches(tree, self.batches)
         self.first = first_of(self.batches)
 
-    def supply(self, tree: Node | None = None, *, is_rebatched: bool = False) -> Supply:
-        """`is_rebatched` says that `tree` gives batches of another size than the user's."""
+    def supply(
+        self, tree: Node | None = None, *, is_rebatched: bool = False, is_rotated: bool = True
+    ) -> Supply:
+        """`is_rebatched` says that `tree` gives batches of another size than the user's.
+
+        Starting further on in the data adds stages, which a recording should not show.
+        """
         tree = tree or self.tree
         batches = self._first_batches(tree) if is_rebatched else self.batches
         if not batches.elements:
@@ -98,7 +103,7 @@ class PipelineData:
         self.has_miniature |= state.whole
         self._reads |= any(map(_reads, copy.walk()))
         return Supply(
-            lambda: build(self._rotation.applied(copy)),
+            lambda: build(self._rotation.applied(copy) if is_rotated else copy),
             float(np.mean(sizes)),
             whole=state.whole and not is_short,
             fills_cache=state.fills_cache,

@@ -25,9 +25,7 @@ class StatusLine:
         self._rows = 0  # of the terminal, when its last row was set aside
 
     def show(self, page: Page) -> None:
-        measured = page.measurements
-        parts = ["uplift-nb", page.headline.title, text.split(measured), *measured.figures[:2]]
-        line = text.printable(" | ".join(filter(None, parts)))
+        line = text.status(page)
         size = os.get_terminal_size(self._descriptor)
         columns, rows = size.columns or 80, size.lines or 24
         reserve = "" if rows == self._rows else f"{_MAKE_ROOM}{_SAVE}\x1b[1;{rows - 1}r{_RESTORE}"

@@ -1,0 +1,196 @@
+"""The wizard, clicked through in a real browser."""
+
+import importlib.metadata
+import re
+
+import nbformat
+import pytest
+from cells import BUILD, LOAD, TRAIN, TRAIN_ON
+from lab import PATIENCE_S, jupyter_lab, notebook
+from playwright.sync_api import expect
+
+from uplift_nb._wizard.start import DEAF_S
+
+expect.set_options(timeout=2 * PATIENCE_S * 1000)
+
+WIZARD = "%uplift wizard"
+JOB = """\
+import keras, numpy as np, tensorflow as tf
+x, y = np.ones((4096, {width}), "float32"), np.ones((4096, 1), "float32")
+train_ds = tf.data.Dataset.from_tensor_slices((x, y)).batch({batch})
+layers = [keras.layers.Dense({width}, "relu") for _ in range(2)]
+model = keras.Sequential([keras.Input(({width},)), *layers, keras.layers.Dense(1)])
+model.compile("sgd", "mse")
+"""
+
+
+@pytest.fixture(scope="module")
+def lab(tmp_path_factory):
+    with jupyter_lab(tmp_path_factory.mktemp("lab")) as lab:
+        yield lab
+
+
+class Wizard:
+    def __init__(self, tab, index):
+        self.tab, self.cell = tab, tab.cell(index)
+        self.box = self.cell.locator(".uplift-nb-wizard")
+        self.clicks = 0
+        tab.command("notebook:run-all-cells")
+        self.expect("Which training is slow?")
+
+    def expect(self, words):
+        expect(self.box).to_contain_text(words)
+
+    def button(self, label):
+        """Waits as a person would, so that the click is not taken for half of a double click."""
+        button = self.box.get_by_role("button", name=label)
+        expect(button).to_be_visible()
+        self.tab.page.wait_for_timeout(DEAF_S * 1000 + 200)
+        return button
+
+    def click(self, label, then):
+        self.button(label).click()
+        self.clicks += 1
+        self.expect(then)
+
+    def value(self, code):
+        """What the kernel prints for it."""
+        return self.tab.page.evaluate(
+            """async code => {
+                const kernel = jupyterapp.shell.currentWidget.sessionContext.session.kernel
+                const request = kernel.requestExecute({code: '', user_expressions: {it: code}})
+                const reply = await request.done
+                return reply.content.user_expressions.it.data['text/plain']
+            }""",
+            code,
+        )
+
+
+def test_an_input_bound_job_is_made_faster_in_five_clicks(lab):
+    nbformat.write(notebook(LOAD, BUILD, TRAIN, WIZARD), lab.folder / "input.ipynb")
+    with lab.open("input.ipynb", height=2400) as tab:
+        tab.page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        wizard = Wizard(tab, 3)
+        weights = wizard.value("model.get_weights()")
+        expect(wizard.box.get_by_label("Model")).to_have_value(re.compile("last.run"))
+        wizard.click("Next", "How fast should it be?")
+        wizard.box.get_by_label("Times as fast").fill("1.5")
+        wizard.click("Run it all", re.compile(r"at most \d+ s left"))
+        wizard.expect("How it was found")
+        for words in (
+            "Waiting for input",
+            "fetch_photo",
+            "Confirmed by",
+            "Target met: speedup",
+            "Try a cache",
+        ):
+            wizard.expect(words)
+        wizard.click("Copy the code", "Copied")
+        assert "train_ds = (" in tab.page.evaluate("navigator.clipboard.readText()")
+        wizard.click("Keep the dataset", "now holds")
+        assert wizard.value("tuned_ds is not train_ds and len(list(tuned_ds))") == "20"
+        assert wizard.value("model.get_weights()") == weights
+
+        tab.save()
+        assert "The fix: " in str(nbformat.read(lab.folder / "input.ipynb", 4))
+        wizard.button("Done").click()
+        expect(wizard.box).to_have_count(0)
+        expect(wizard.cell.get_by_text("The fix: ")).to_be_visible()
+        tab.save()
+        assert not tab.errors and wizard.clicks + 1 <= 5
+    assert "widget-view" not in str(nbformat.read(lab.folder / "input.ipynb", 4))
+
+
+@pytest.mark.slow
+def test_a_small_batch_job_by_keyboard_alone(lab):
+    nbformat.write(notebook(LOAD, JOB.format(width=8, batch=2), WIZARD), lab.folder / "small.ipynb")
+    with lab.open("small.ipynb", height=2400) as tab:
+        wizard, keyboard = Wizard(tab, 2), tab.page.keyboard
+        wizard.box.get_by_label("Model").focus()
+        for key in ("Tab", "Tab"):
+            keyboard.press(key)
+        answers = [
+            "How fast",
+            "Measure a baseline",
+            "Baseline: Batches too small",
+            "Does it compile again",
+        ]
+        for words in [*answers, "Try other batch sizes", "Try the XLA"]:
+            expect(wizard.button(re.compile("Next|Run this test"))).to_be_focused()
+            keyboard.press("Space")
+            wizard.expect(words)
+        wizard.button("Run this test")
+        for key in ("Tab", "Tab"):
+            keyboard.press(key)
+        for words in ("Try several steps", "Is it the hardware?", "Before and after"):
+            expect(wizard.button("Skip")).to_be_focused()
+            keyboard.press("Space")
+            wizard.expect(words)
+        wizard.button("Run it all")
+        for key in ("Shift+Tab", "Enter"):
+            keyboard.press(key)
+        wizard.expect("The fix: ")
+        wizard.expect(re.compile(r"Batches too small.*\.batch\(\d\d+", re.S))
+        assert not tab.errors
+
+
+@pytest.mark.slow
+def test_a_healthy_job(lab):
+    nbformat.write(
+        notebook(LOAD, JOB.format(width=1024, batch=512), WIZARD), lab.folder / "well.ipynb"
+    )
+    with lab.open("well.ipynb", height=2400) as tab:
+        wizard = Wizard(tab, 2)
+        wizard.click("Run it all", "How it was found")
+        for words in ("Healthy: the model is the limit", "Does it compile", "Is it the hardware?"):
+            wizard.expect(words)
+        expect(wizard.box).not_to_contain_text("The fix: ")
+        expect(wizard.box).not_to_contain_text("Try a cache")
+
+
+def test_an_error_a_double_click_and_an_interrupt(lab):
+    broken = "broken = train_ds.map(lambda x, y: (x[:, :3], y))"
+    nbformat.write(notebook(LOAD, BUILD, broken, WIZARD), lab.folder / "rough.ipynb")
+    with lab.open("rough.ipynb", height=2400) as tab:
+        wizard = Wizard(tab, 3)
+        wizard.click("Run it all", "That did not work")
+        wizard.expect("does not train on this dataset")
+        wizard.expect("run it again, skip it, or go back")
+        wizard.click("Back", "How fast should it be?")
+        wizard.click("Back", "Which training is slow?")
+        wizard.box.get_by_label("Data").select_option(label="train_ds")
+        wizard.button("Next").dblclick()
+        wizard.expect("How fast should it be?")
+        wizard.click("Skip", "Measure a baseline")
+        weights = wizard.value("model.get_weights()")
+        wizard.button("Run this test").dblclick()
+        wizard.expect("Baseline: Waiting for input")
+        assert wizard.value("model.get_weights()") == weights
+        wizard.expect("Is it the data?")
+
+        wizard.click("Run it all", re.compile(r"read-vs-decode: at most \d+ s left"))
+        tab.command("notebook:interrupt-kernel")
+        wizard.expect("Your model is as it was, and the earlier results are kept.")
+        wizard.expect("Input is the limit")
+        assert wizard.value("model.get_weights()") == weights
+        wizard.click("Skip", "Try prefetching")
+        assert not tab.errors
+
+
+@pytest.mark.slow
+def test_notebook_7_shows_the_panel_and_the_built_in_example(lab):
+    if int(importlib.metadata.version("notebook").split(".")[0]) < 7:
+        pytest.skip("needs Notebook 7")
+    nbformat.write(notebook(LOAD, WIZARD, BUILD, TRAIN_ON), lab.folder / "seven.ipynb")
+    with lab.open("seven.ipynb", height=2400, app="notebooks") as tab:
+        wizard = Wizard(tab, 1)
+        wizard.expect("so you can try a slow example")
+        panel = tab.cell(3).locator(".uplift-nb-live")
+        expect(panel).to_contain_text("Waiting for input")
+        expect(panel.locator(".bqplot.figure rect.bar").first).to_be_attached()
+        tab.command("notebook:interrupt-kernel")
+        expect(tab.cell(3)).to_contain_text("Fix:")
+        wizard.click("Run it all", "The fix: ")
+        wizard.expect("A pause simulates its slow storage")
+        wizard.expect("read_picture")
+        assert not tab.errors

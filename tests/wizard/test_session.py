@@ -1,0 +1,101 @@
+"""The wizard's work on real jobs, with no widget."""
+
+import keras
+import numpy as np
+import pytest
+from jobs import batches, compiled, examples, fit, graph_step, loop, recorded, slowly, table
+
+import uplift_nb
+from uplift_nb import _process
+from uplift_nb._core.comparison import Comparison, Tuning
+from uplift_nb._core.outcome import Outcome
+from uplift_nb._diagnosis.guide import Answer
+from uplift_nb._render import wizard as render
+from uplift_nb._render.view import Card
+from uplift_nb._wizard.choices import EXAMPLE, LAST_DATA, LAST_MODEL
+from uplift_nb._wizard.screens import screen
+from uplift_nb._wizard.session import Session
+
+
+@pytest.fixture(autouse=True)
+def no_last_run(monkeypatch):
+    monkeypatch.setattr(_process.hub, "subject", None)
+
+
+def at_baseline(namespace, *names):
+    session = Session(namespace)
+    session.pick(*(names or session.names))
+    session.skip()
+    return session
+
+
+def test_what_the_notebook_has_is_offered_likeliest_first():
+    x, y = table(64)
+    names = {"old": compiled(), "model": compiled(), "raw": keras.Sequential(), "_5": compiled()}
+    names |= {"train_ds": batches(12), "val_ds": batches(2), "X_test": x, "y_test": y, "x_odd": x}
+    choices = Session(names).choices
+    assert choices.models == ["model", "old", EXAMPLE]
+    assert choices.data == ["train_ds", "val_ds", "X_test, y_test"]
+    assert Session({}).names == (EXAMPLE, None)
+    recorded(fit, names["model"], names["train_ds"])
+    assert Session(names).names == (LAST_MODEL, LAST_DATA)
+
+
+def test_a_baseline_leaves_the_model_and_the_latest_recording_alone():
+    def crop(x, y):
+        return slowly(0.002)(x, y)
+
+    recorded(fit, compiled(), batches(3))
+    latest, model = uplift_nb.current().steps, compiled()
+    weights = model.get_weights()
+    session = at_baseline(
+        {"model": model, "data": examples(4000).shuffle(50).map(crop).batch(16)}, "model", "data"
+    )
+    with uplift_nb.record() as outer:
+        session.run(None)
+    report = session.path.result("baseline")
+    assert (report.cause, report.findings[0].stage) == ("input", "map")
+    assert [stage.method for stage in report._runs[0].stages][1:] == ["shuffle", "map", "batch"]
+    assert outer.snapshot().steps.empty and uplift_nb.current().steps.equals(latest)
+    assert all(map(np.array_equal, model.get_weights(), weights))
+
+
+def test_the_last_loop_is_its_own_baseline_until_another_run_is_made():
+    step, data = graph_step(0.01), batches(20)
+    recorded(loop, step, data)
+    session = at_baseline({})
+    assert "It takes no time" in screen(session).question.proof
+    session.run(None)
+    assert session.path.result("baseline").cause == "compute"
+    recorded(fit, compiled(), data)
+    assert not session.attempt(lambda: session.run(None))
+    assert "Another run has been made" in session.trouble.summary
+    assert session.path.step == "synthetic-input"
+
+
+def test_bad_input_is_shown_as_text_and_changes_nothing():
+    session = Session({"model": compiled(), "data": examples(64)})
+    session.pick("model", "data")
+    assert not session.attempt(lambda: session.aim({"speedup": "<b>fast", "p95_s": ""}))
+    assert "&lt;b&gt;fast" in render.messages(screen(session))
+    session.aim({"speedup": "2", "p95_s": "50"})
+    assert session.path.targets == uplift_nb.Targets(speedup=2, p95_s=0.05)
+    assert not session.attempt(lambda: session.run(None))
+    assert "not batched" in session.trouble.summary and session.path.step == "baseline"
+
+
+def test_no_variable_is_replaced_unasked():
+    names = {"tuned_ds": "mine"}
+    session = Session(names)
+    comparison = Comparison(
+        "gain", Card("", ""), [Outcome(name="baseline", verdict="baseline")], ()
+    )
+    tuning = Tuning(dataset="faster", code="", comparison=comparison)
+    session.path = type(session.path)(answers=(Answer("tune", tuning),))
+    assert session.unused_name() == "tuned_ds2"
+    for name in ("tuned_ds", "other", "tuned_ds"):
+        session.keep(name)
+    assert names == {"tuned_ds": "mine", "other": "faster"}
+    session.keep("tuned_ds")
+    assert names["tuned_ds"] == "faster"
+    assert not session.attempt(lambda: session.keep("class"))

@@ -1,0 +1,82 @@
+"""Writes the badges and the Colab set-up cells from the one setting in `pyproject.toml`.
+
+    python tools/links.py
+
+While that setting is empty there are no badges, and the cell installs an uploaded wheel.
+"""
+
+import json
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+START, END = "<!-- badges -->", "<!-- /badges -->"
+FIRST_NOTEBOOK = "training-is-slow.ipynb"
+
+_UPLOADED = """\
+    if not glob.glob("uplift_nb-*.whl"):
+        from google.colab import files
+
+        print("Upload the wheel that `pip wheel --no-deps .` makes in a clone of uplift_nb.")
+        files.upload()
+    source = max(glob.glob("uplift_nb-*.whl"), key=os.path.getmtime)
+"""
+_SET_UP = """\
+# On Colab, this installs the kit and changes no package that is there. Elsewhere it does nothing.
+import {modules}
+from importlib import invalidate_caches, metadata, util
+
+if "google.colab" in sys.modules and not util.find_spec("uplift_nb"):
+{source}\
+    pins = {{d.name: d.version for d in reversed(list(metadata.distributions())) if d.name}}
+    with open("pins.txt", "w") as file:
+        for name, version in pins.items():
+            file.write(f"{{name}}=={{version}}\\n" if version.replace(".", "").isdigit() else "")
+    tf_data = "" if util.find_spec("tensorflow") else "tensorflow-cpu"  # the TPU image has none
+    %pip install --quiet --constraint pins.txt "{{source}}" {{tf_data}}
+    invalidate_caches()"""
+
+
+def repository(root: Path = ROOT) -> str:
+    found = re.search(r'^repository = "(.*)"', (root / "pyproject.toml").read_text(), re.M)
+    if not found or not re.fullmatch(r"([\w.-]+/[\w.-]+)?", found[1]):
+        raise SystemExit('In pyproject.toml, `repository` must be "owner/name", or empty.')
+    return found[1]
+
+
+def set_up_cell(name: str) -> str:
+    source = f'    source = "git+https://github.com/{name}"\n' if name else _UPLOADED
+    return _SET_UP.format(modules="sys" if name else "glob\nimport os\nimport sys", source=source)
+
+
+def badges(name: str, notebook: str) -> str:
+    colab = f"https://colab.research.google.com/github/{name}/blob/main/notebooks/{notebook}"
+    binder = f"https://mybinder.org/v2/gh/{name}/main?labpath=notebooks/{notebook}"
+    links = (
+        f"\n[![Open in Colab](https://colab.research.google.com/assets/colab-badge.svg)]({colab})"
+        f"\n[![Open in Binder](https://mybinder.org/badge_logo.svg)]({binder})\n"
+    )
+    return START + (f"\n{links}\n" if name else "") + END
+
+
+def rewritten(root: Path = ROOT) -> dict[Path, str]:
+    """What each file should hold."""
+    name = repository(root)
+
+    def with_badges(text: str, notebook: str) -> str:
+        return re.sub(f"{START}.*?{END}", lambda _: badges(name, notebook), text, flags=re.S)
+
+    readme = root / "README.md"
+    files = {readme: with_badges(readme.read_text("utf-8"), FIRST_NOTEBOOK)}
+    for path in sorted((root / "notebooks").glob("*.ipynb")):
+        book = json.loads(path.read_text("utf-8"))
+        for cell in book["cells"]:
+            text = set_up_cell(name) if cell["id"] == "set-up" else "".join(cell["source"])
+            cell["source"] = with_badges(text, path.name).splitlines(keepends=True)
+        files[path] = json.dumps(book, indent=1, ensure_ascii=False, sort_keys=True) + "\n"
+    return files
+
+
+if __name__ == "__main__":
+    for file, content in rewritten().items():
+        file.write_text(content, "utf-8")

@@ -1,0 +1,144 @@
+"""Turns a session into what is shown."""
+
+from dataclasses import replace
+
+from uplift_nb._core.comparison import Comparison, Tuning
+from uplift_nb._core.report import Report
+from uplift_nb._core.targets import check_outcome
+from uplift_nb._diagnosis import guide
+from uplift_nb._diagnosis.guide import Answer, Path
+from uplift_nb._render import units
+from uplift_nb._render.view import Card, Measurements, Page, Result, Screen, Tone
+from uplift_nb._wizard import script
+from uplift_nb._wizard.choices import EXAMPLE
+from uplift_nb._wizard.session import Session
+
+_HARDWARE = ("placement", "configuration", "interconnect", "throttling", "contention", "memory")
+_SIMULATED = "This is the built-in example. A pause simulates its slow storage."
+_NOTHING_TO_DIAGNOSE = "This notebook has no model with data yet, so you can try a slow example."
+_STEP_TIME = 1  # among a page's charts
+
+
+def screen(session: Session) -> Screen:
+    path, step = session.path, session.path.step
+    lines = script.lines(path, step)
+    ahead = [script.lines(path, later).budget_s for later in path.route[len(path.answers) :]]
+    history = tuple(filter(None, (_shown(path, answer) for answer in path.answers)))
+    notes = [_SIMULATED] if path.answers and session.names[0] == EXAMPLE else []
+    if step == guide.PICK and session.choices.models[0] == EXAMPLE:
+        notes = [_NOTHING_TO_DIAGNOSE]
+    duration = ""
+    if step not in (guide.PICK, guide.TARGETS, guide.END):
+        duration = f"At most {lines.budget_s:.0f} s." if lines.budget_s else "It takes no time."
+        duration += f" All that is left: at most {sum(ahead):.0f} s." if sum(ahead[1:]) else ""
+    return Screen(
+        place=f"Step {len(path.answers) + 1} of about {len(path.route)}",
+        question=Card(lines.title, f"{lines.what} {lines.why}", proof=duration),
+        history=history,
+        ending=_ending(session) if step == guide.END else (),
+        notes=(*notes, *filter(None, [session.notice])),
+        trouble=session.trouble and _with_a_way_on(session.trouble, step),
+    )
+
+
+def _with_a_way_on(trouble: Card, step: str) -> Card:
+    if step == guide.PICK:
+        return replace(trouble, proof="Choose something else, or the built-in example.")
+    if step in (guide.TARGETS, guide.END):
+        return trouble
+    return replace(trouble, proof="You can run it again, skip it, or go back.")
+
+
+def _shown(path: Path, answer: Answer) -> Page | Result | None:
+    title, result = script.lines(path, answer.step).title, answer.result
+    if isinstance(result, Report):
+        return _of_report(answer.step, title, result)
+    if isinstance(result, Comparison | Tuning):
+        view = (result if isinstance(result, Comparison) else result.comparison)._result()
+        return replace(view, headline=replace(view.headline, title=title))
+    return _card("unknown", title, answer.excuse) if answer.excuse else None
+
+
+def _card(tone: Tone, title: str, summary: str) -> Page:
+    return Page(tone, Card(title, summary), (), Measurements())
+
+
+def _of_report(step: str, title: str, report: Report) -> Page:
+    """The baseline, or one side of it."""
+    page = report._page()
+    measured = page.measurements
+    chart = measured.charts[_STEP_TIME : _STEP_TIME + 1]
+    if step == guide.BASELINE:
+        headline = Card(f"Baseline: {page.headline.title}", page.headline.summary)
+        return Page(
+            page.tone,
+            headline,
+            (),
+            replace(measured, charts=chart, stages=None, timeline=None, notes=()),
+        )
+    if step == guide.RECOMPILES:
+        found = [finding for finding in report.findings if finding.cause == "retracing"]
+        warmup = units.count(report.to_dict()["warmup_steps"], "step")
+        clear = f"No. Apart from warm-up ({warmup}), compiling took no time worth naming."
+        seen = Measurements(charts=chart)
+    else:
+        found = [finding for finding in report.findings if finding.cause in _HARDWARE]
+        clear = "Nothing that could be read shows a fault of the machine."
+        seen = Measurements(timeline=measured.timeline, notes=measured.notes)
+    if report.cause == "unknown" and not found:
+        return Page("unknown", Card(title, f"Cannot tell. {page.headline.summary}"), (), seen)
+    if not found:
+        return Page("healthy", Card(title, clear), (), seen)
+    tone: Tone = "problem" if found[0].severity == "problem" else "unknown"
+    cards = [replace(finding._card(), proof="") for finding in found]
+    return Page(tone, replace(cards[0], title=title), tuple(cards[1:]), seen)
+
+
+def _ending(session: Session) -> tuple[Page | Result, ...]:
+    path, tuning = session.path, session.tuning
+    verdict = _verdict(path)
+    measured = path.result(guide.TUNE) or path.result(guide.CONFIRM) or path.result(guide.SYNTHETIC)
+    comparison = getattr(measured, "comparison", measured)
+    if tuning is None:
+        goals = check_outcome(path.targets, comparison and comparison._outcomes[0])
+        summary = "No change was measured to be faster, so there is no before and after."
+        summary += (
+            " Apply the fix above, train, and start the wizard again."
+            if verdict.headline.fix
+            else ""
+        )
+        return verdict, replace(
+            _card("unknown", "Before and after", summary), measurements=Measurements(goals=goals)
+        )
+    before, after = tuning.comparison._outcomes[:2]
+    view = tuning.comparison._result(tuning.code)
+    slow, quick = (units.number(outcome.examples_per_s) for outcome in (before, after))
+    rates = f"From {slow} to {quick} examples a second."
+    kind = "The fix" if verdict.tone == "problem" else "Still, one change"
+    headline = Card(
+        f"{kind}: {units.speedup(after.speedup)} as fast", f"{rates} {view.headline.summary}"
+    )
+    verdict = (
+        replace(verdict, headline=replace(verdict.headline, fix="")) if _cures(path) else verdict
+    )
+    return verdict, replace(view, headline=headline, goals=check_outcome(path.targets, after))
+
+
+def _cures(path: Path) -> bool:
+    """Whether the measured change is the fix for the verdict, and not a gain beside it."""
+    setting, problem = path.setting, path.problem
+    return path.is_input_bound or bool(
+        setting and problem and setting.experiment == problem.experiment
+    )
+
+
+def _verdict(path: Path) -> Page:
+    report, synthetic = path.verdict, path.result(guide.SYNTHETIC)
+    if path.is_input_bound and synthetic and not (report and report.cause == "input"):
+        return _card("problem", "Waiting for input", synthetic._headline.summary)
+    if report is None:
+        return _card("unknown", "Cannot tell", "A verdict needs the baseline, which was skipped.")
+    page = report._page()
+    is_tested = bool(report.findings and report.findings[0].outcome)
+    card = replace(page.headline, evidence=(), proof=page.headline.proof if is_tested else "")
+    return Page(page.tone, card, (), Measurements())

@@ -1,0 +1,174 @@
+"""One walk through the wizard: it does the work that each move asks for."""
+
+import keyword
+from collections.abc import Callable, Mapping, MutableMapping
+from dataclasses import replace
+from math import inf
+from typing import Any
+
+from uplift_nb import _experimenting, _process
+from uplift_nb._core.comparison import Comparison, Tuning
+from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.report import Report
+from uplift_nb._core.targets import Aim, Targets
+from uplift_nb._diagnosis import guide
+from uplift_nb._diagnosis.guide import Job, Path, Setting
+from uplift_nb._diagnosis.verdict import judge
+from uplift_nb._experiments.race import reason
+from uplift_nb._progress import Show
+from uplift_nb._recorder.assemble import assemble
+from uplift_nb._render.view import Card
+from uplift_nb._tf.lab.backends import is_jax, is_keras
+from uplift_nb._tf.subject import Arrays
+from uplift_nb._wizard import script
+from uplift_nb._wizard.choices import Choices, Picked
+
+# For each target that can be set: its label, and the scale of what is typed.
+TARGET_FIELDS = {
+    "speedup": ("Times as fast as now, at least", 1.0),
+    "examples_per_s": ("Examples a second, at least", 1.0),
+    "p95_s": ("Slow steps (p95), at most, in ms", 1e-3),
+}
+
+_INTERRUPTED = Card(
+    "Interrupted",
+    "That test was cancelled. Your model is as it was, and the earlier results are kept.",
+)
+
+
+class Session:
+    """No move raises. What went wrong is in `trouble`, and the path is where it was."""
+
+    def __init__(self, namespace: MutableMapping[str, Any]) -> None:
+        self.path = Path()
+        self.choices = Choices(namespace)
+        self.names: tuple[str, str | None] = (
+            self.choices.models[0],
+            next(iter(self.choices.data), None),
+        )
+        self.trouble: Card | None = None
+        self.notice = ""
+        self._namespace = namespace
+        self._asked_about: str | None = None
+
+    def attempt(self, move: Callable[[], object]) -> bool:
+        self.trouble, self.notice = None, ""
+        try:
+            move()
+        except KeyboardInterrupt:
+            self.trouble = _INTERRUPTED
+        except Exception as error:
+            self.trouble = Card("That did not work", reason(error))
+        return self.trouble is None
+
+    def pick(self, model: str, data: str | None) -> None:
+        self.names = model, data
+        picked = self._picked()
+        choice = _experimenting.chosen(picked.model, picked.data)
+        job = Job(
+            "pipeline"
+            if choice.tree
+            else "arrays"
+            if isinstance(choice.data, Arrays)
+            else "loader",
+            is_keras(choice.model, "Model"),
+            is_jax(),
+            choice.same_model and choice.same_data and self._recorded().cause != "unknown",
+        )
+        self.path = self.path.picked(job)
+
+    def aim(self, typed: Mapping[str, str]) -> None:
+        values = {}
+        for name, words in typed.items():
+            label, scale = TARGET_FIELDS[name]
+            if words.strip():
+                values[name] = _number(label, words) * scale
+        self.path = self.path.aimed(Targets(**values) if values else None)
+
+    def skip(self) -> None:
+        self.path = self.path.skipped()
+
+    def back(self) -> None:
+        self.path = self.path.back()
+        if self.path.step == guide.PICK:
+            self.choices.look()
+
+    def run(self, show: Show | None) -> None:
+        """With no `show`, progress appears as it does for an experiment."""
+        step = self.path.step
+        try:
+            self.path = self.path.answered(self._result(step, show))
+        except UpliftError as refusal:
+            # The first two show whether the job trains at all. A later one may just not suit it.
+            if step in (guide.BASELINE, guide.SYNTHETIC):
+                raise
+            self.path = self.path.answered(None, f"Not run. {refusal}")
+
+    @property
+    def tuning(self) -> Tuning | None:
+        """The change that was measured to be faster, if there is one."""
+        found = self.path.result(guide.TUNE) or self.path.result(guide.CONFIRM)
+        return found if found and found.comparison._tone == "gain" else None
+
+    def unused_name(self) -> str:
+        names = ("tuned_ds", *(f"tuned_ds{number}" for number in range(2, 1000)))
+        return next(name for name in names if name not in self._namespace)
+
+    def keep(self, name: str) -> None:
+        """A name that is taken has to be asked for twice in a row."""
+        name, dataset = name.strip(), self.tuning and self.tuning.dataset
+        if not name.isidentifier() or keyword.iskeyword(name):
+            raise UpliftError(f"{name!r} cannot be the name of a variable.")
+        asked, self._asked_about = self._asked_about, None
+        if self._namespace.get(name, dataset) is not dataset and asked != name:
+            self._asked_about = name
+            self.notice = f"`{name}` is in use. Press again to replace it, or choose another name."
+        else:
+            self._namespace[name] = dataset
+            self.notice = f"`{name}` now holds the faster dataset. Train on it in place of yours."
+
+    def _picked(self) -> Picked:
+        return self.choices.get(*self.names)
+
+    def _recorded(self) -> Report:
+        run = assemble(_process.hub.subject.log, 0.0)
+        return judge([replace(run, trials=())], Aim(self.path.targets))
+
+    def _result(self, step: str, show: Show | None) -> Report | Comparison | Tuning:
+        path, budget_s = self.path, script.lines(self.path, step).budget_s
+        if step in (guide.RECOMPILES, guide.HARDWARE):
+            baseline: Report = path.result(guide.BASELINE)
+            return baseline
+        picked = self._picked()
+        job = picked.model, picked.data
+        if step == guide.BASELINE and path.job and path.job.is_recorded:
+            return self._recorded()
+        if step == guide.BASELINE:
+            return judge(_experimenting.baseline(*job, budget_s, show), Aim(path.targets))
+        if step == guide.TUNE:
+            return _experimenting.tune(*job, budget_s, picked.namespace, show)
+        if step == guide.CONFIRM and path.setting:
+            return self._confirmed(path.setting, picked, budget_s, show)
+        return _experimenting.experiment(step, *job, None, budget_s, show)
+
+    def _confirmed(
+        self, setting: Setting, picked: Picked, budget_s: float, show: Show | None
+    ) -> Tuning:
+        job = picked.model, picked.data
+        comparison = _experimenting.experiment(
+            setting.experiment, *job, [setting.value], budget_s, show
+        )
+        facts = self.path.job or Job("arrays")
+        dataset, code = None, script.code_for(setting, is_keras=facts.is_keras)
+        if setting.experiment == "batch-size" and facts.data == "pipeline":
+            dataset, code = _experimenting.rebatched(*job, setting.value, picked.namespace)
+        return Tuning(dataset=dataset, code=code, comparison=comparison)
+
+
+def _number(label: str, words: str) -> float:
+    try:
+        if 0 < (number := float(words)) < inf:
+            return number
+    except ValueError:
+        pass
+    raise UpliftError(f'"{label}" needs a number above 0, not {words!r}.')

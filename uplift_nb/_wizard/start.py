@@ -1,0 +1,106 @@
+"""Starts the wizard: as a widget where someone can click, and otherwise straight through."""
+
+from collections.abc import MutableMapping
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+from uplift_nb import _front_end
+from uplift_nb._diagnosis import guide
+from uplift_nb._render import wizard as render
+from uplift_nb._wizard.choices import EXAMPLE
+from uplift_nb._wizard.screens import screen
+from uplift_nb._wizard.session import TARGET_FIELDS, Session
+
+if TYPE_CHECKING:
+    from uplift_nb._widgets.wizard import WizardBox
+
+# Clicks that were made during a test arrive just after it, as does the second of a double click.
+DEAF_S = 0.4
+
+_LABELS = {guide.PICK: "Next", guide.TARGETS: "Next", guide.END: "Done"}
+
+
+def start(namespace: MutableMapping[str, Any]) -> "WizardBox | None":
+    session = Session(namespace)
+    if _front_end.can_click():
+        return _Clicks(session).box
+    _straight_through(session)
+    return None
+
+
+def _straight_through(session: Session) -> None:
+    if session.attempt(lambda: session.pick(*session.names)):
+        session.skip()
+        while session.path.step != guide.END and session.attempt(lambda: session.run(None)):
+            pass
+    view = screen(session)
+    _front_end.show(render.saved(view, is_open=True), render.text(view))
+
+
+class _Clicks:
+    """Work runs in the click's handler, so that no cell of the user's can run beside it."""
+
+    def __init__(self, session: Session) -> None:
+        from uplift_nb._widgets.wizard import WizardBox
+
+        self._session = session
+        self._deaf_until = 0.0
+        labels = {name: label for name, (label, _) in TARGET_FIELDS.items()}
+        self.box = WizardBox(self._clicked, labels, EXAMPLE)
+        self._paint()
+
+    def _clicked(self, button: str) -> None:
+        if monotonic() < self._deaf_until:
+            return
+        self._deaf_until = float("inf")
+        session = self._session
+        try:
+            if button == "next" and session.path.step == guide.END:
+                view = screen(session)
+                self.box.finish(render.saved(view, is_open=True), render.text(view))
+                return
+            session.attempt(lambda: self._move(button))
+            self._paint()
+        finally:
+            self._deaf_until = monotonic() + DEAF_S
+
+    def _move(self, button: str) -> None:
+        session = self._session
+        if button == "keep":
+            session.keep(self.box.variable.value)
+        elif button == "back":
+            session.back()
+        elif button == "skip":
+            session.skip()
+        else:
+            self._advance()
+            while button == "all" and session.path.step != guide.END:
+                self._advance()
+
+    def _advance(self) -> None:
+        session, box = self._session, self.box
+        self._paint(is_running=True)
+        if session.path.step == guide.PICK:
+            session.pick(box.model.value, box.data.value)
+        elif session.path.step == guide.TARGETS:
+            session.aim({name: field.value for name, field in box.targets.items()})
+        else:
+            session.run(lambda done, label: box.show_progress(render.progress(done, label)))
+
+    def _paint(self, *, is_running: bool = False) -> None:
+        session, step = self._session, self._session.path.step
+        view, tuning = screen(session), session.tuning
+        parts = {"next", "back"} if session.path.answers else {"next", "pick"}
+        if step != guide.END:
+            parts |= {"all"} if step == guide.PICK else {"all", "skip"}
+            parts |= {"targets"} if step == guide.TARGETS else set()
+        elif tuning:
+            parts |= {"copy"} if tuning.dataset is None else {"copy", "keep"}
+            self.box.offer(render.copy_button(tuning.code), session.unused_name())
+        if step == guide.PICK and not is_running:
+            self.box.list_choices(session.choices.models, session.choices.data)
+        label = "Working…" if is_running else _LABELS.get(step, "Run this test")
+        self.box.show(render.live(view), render.messages(view), parts, label)
+        self.box.show_progress(render.progress(0, "Starting") if is_running else "")
+        if not is_running:
+            self.box.save(render.saved(view, is_open=False), render.text(view))
