@@ -21,7 +21,10 @@ OLDEST, NEWEST = (3, 10), (3, 13)
 
 # The extras that each task needs, and its commands.
 TASKS = {
-    "tour": ("tensorflow,lab", [["jupyter-lab", "notebooks/tour.ipynb", f"--notebook-dir={ROOT}"]]),
+    "tour": (
+        "tensorflow,lab,notebooks",
+        [["jupyter-lab", "notebooks/tour.ipynb", f"--notebook-dir={ROOT}"]],
+    ),
     "test": ("tensorflow,lab,test", [["pytest", "--nbval-lax", "--nbval-current-env"]]),
     "lint": (
         "lint",

@@ -95,9 +95,9 @@ def baseline(model: Any, dataset: Any, budget_s: float, show: Show | None) -> tu
     """Records some training of the borrowed model."""
     with _process.hooks(), _bench("baseline", model, dataset, budget_s, show) as bench:
         budget = bench.track.budget
-        supply = (
-            bench.pipeline.supply(is_rotated=False) if bench.choice.tree else bench.data.supply()
-        )
+        supply = bench.data.supply()
+        if tree := bench.choice.tree:  # as one run, however short a pass is
+            supply = bench.pipeline.supply(tree.then("repeat"), is_rotated=False)
 
         def must_stop() -> bool:
             bench.track.announce("training")

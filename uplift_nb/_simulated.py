@@ -133,7 +133,7 @@ def recording(fault: str) -> Recording:
 
 
 def _at(signal: Signal, times: Floats) -> Floats:
-    return np.ones(len(times)) * (signal(times) if callable(signal) else signal)
+    return np.full(len(times), signal(times) if callable(signal) else signal, dtype=float)
 
 
 def _device(name: str, signals: Mapping[str, Signal], random: np.random.Generator) -> Device:

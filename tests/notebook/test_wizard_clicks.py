@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 
 from uplift_nb._wizard.start import DEAF_S
 
-expect.set_options(timeout=2 * PATIENCE_S * 1000)
+expect.set_options(timeout=PATIENCE_S * 1000)
 
 WIZARD = "%uplift wizard"
 JOB = """\
@@ -39,7 +39,10 @@ class Wizard:
         self.expect("Which training is slow?")
 
     def expect(self, words):
-        expect(self.box).to_contain_text(words)
+        is_whole_run = words in ("How it was found", "The fix: ")
+        expect(self.box).to_contain_text(
+            words, timeout=PATIENCE_S * (2000 if is_whole_run else 500)
+        )
 
     def button(self, label):
         """Waits as a person would, so that the click is not taken for half of a double click."""

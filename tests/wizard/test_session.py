@@ -1,5 +1,8 @@
 """The wizard's work on real jobs, with no widget."""
 
+import signal
+from contextlib import suppress
+
 import keras
 import numpy as np
 import pytest
@@ -55,7 +58,12 @@ def test_a_baseline_leaves_the_model_and_the_latest_recording_alone():
         session.run(None)
     report = session.path.result("baseline")
     assert (report.cause, report.findings[0].stage) == ("input", "map")
-    assert [stage.method for stage in report._runs[0].stages][1:] == ["shuffle", "map", "batch"]
+    assert [stage.method for stage in report._runs[0].stages][1:] == [
+        "shuffle",
+        "map",
+        "batch",
+        "repeat",
+    ]
     assert outer.snapshot().steps.empty and uplift_nb.current().steps.equals(latest)
     assert all(map(np.array_equal, model.get_weights(), weights))
 
@@ -99,3 +107,13 @@ def test_no_variable_is_replaced_unasked():
     session.keep("tuned_ds")
     assert names["tuned_ds"] == "faster"
     assert not session.attempt(lambda: session.keep("class"))
+
+
+def test_an_interrupt_that_something_swallows_still_cancels():
+    def swallow(*_):
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+
+    session = at_baseline({"model": compiled(), "data": batches(30)})
+    assert not session.attempt(lambda: session.run(swallow))
+    assert (session.trouble.title, session.path.step) == ("Interrupted", "baseline")

@@ -17,11 +17,15 @@ _COPY = (
 def live(view: Screen) -> str:
     """The answer to the step before, and then the next question."""
     if view.ending:
-        return html.root("".join(map(_whole, view.ending)) + _steps(view, "How it was found"))
+        return html.root("".join(map(_whole, view.ending)))
     latest = "".join(map(_whole, view.history[-1:]))
     rule = '<hr style="border:0;border-top:1px solid rgba(128,128,128,.4);margin:10px 0">'
     question = html.card(view.question, GREY, badge=view.place)
     return html.root(f'{latest}{rule if latest else ""}<div aria-live="polite">{question}</div>')
+
+
+def footer(view: Screen) -> str:
+    return html.root(_steps(view)) if view.ending else ""
 
 
 def messages(view: Screen) -> str:
@@ -44,7 +48,7 @@ def saved(view: Screen, *, is_open: bool) -> str:
     if not (view.history or is_open):
         return "<div></div>"
     body = "".join(map(_whole, view.ending)) + messages(view)
-    body += _steps(view, "How it was found") if view.ending else "".join(map(_whole, view.history))
+    body += _steps(view) if view.ending else "".join(map(_whole, view.history))
     title = view.ending[0].headline.title if view.ending else "the results so far"
     return html.root(body if is_open else _folded(f"Saved with the notebook: {title}", body))
 
@@ -60,12 +64,12 @@ def _whole(part: Page | Result) -> str:
     return html.result(part) if isinstance(part, Result) else html.page(part)
 
 
-def _steps(view: Screen, title: str) -> str:
+def _steps(view: Screen) -> str:
     """Each step's answer in a line, which opens to show its chart."""
     lines = (
         _folded(f"**{p.headline.title}** {p.headline.summary}", _whole(p)) for p in view.history
     )
-    return f'<div style="font-weight:bold;margin-top:10px">{escape(title)}</div>{"".join(lines)}'
+    return f'<div style="font-weight:bold;margin-top:10px">How it was found</div>{"".join(lines)}'
 
 
 def _folded(summary: str, body: str) -> str:

@@ -34,9 +34,7 @@ class WizardBox(ipywidgets.VBox):  # type: ignore[misc]
             name: field(ipywidgets.Text, text, 220, 340) for name, text in targets.items()
         }
         self.variable = field(ipywidgets.Text, "Variable", 60, 240)
-        self._body, self._messages, self._progress, self._copy = (
-            ipywidgets.HTML() for _ in range(4)
-        )
+        self._body, self._messages, self._footer, self._copy = (ipywidgets.HTML() for _ in range(4))
         self._parts = {name: button(name, label) for name, label in _BUTTONS.items()}
         self._parts["next"].button_style = "primary"
         buttons = ipywidgets.HBox(list(self._parts.values()))
@@ -49,7 +47,7 @@ class WizardBox(ipywidgets.VBox):  # type: ignore[misc]
         take = ipywidgets.HBox([self._copy, self._parts["keep"]])
         forms = [self._parts["pick"], self._parts["targets"], take]
         super().__init__(
-            [self._body, *forms, self._messages, buttons, self._progress],
+            [self._body, *forms, self._messages, buttons, self._footer],
             layout={"max_width": f"{MAX_WIDTH_PX}px"},
         )
         self.add_class("uplift-nb-wizard")
@@ -88,8 +86,8 @@ class WizardBox(ipywidgets.VBox):  # type: ignore[misc]
         if is_button_gone and self._outputs and hasattr(self, "focus"):  # from ipywidgets 8 on
             self._parts["next"].focus()
 
-    def show_progress(self, html: str) -> None:
-        self._progress.value = html
+    def show_below(self, html: str) -> None:
+        self._footer.value = html
 
     def save(self, html: str, text: str) -> None:
         self._record = {"text/html": html, "text/plain": text}

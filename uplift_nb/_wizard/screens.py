@@ -31,8 +31,9 @@ def screen(session: Session) -> Screen:
     if step not in (guide.PICK, guide.TARGETS, guide.END):
         duration = f"At most {lines.budget_s:.0f} s." if lines.budget_s else "It takes no time."
         duration += f" All that is left: at most {sum(ahead):.0f} s." if sum(ahead[1:]) else ""
+    is_decided = guide.SYNTHETIC in path.route[: len(path.answers)]
     return Screen(
-        place=f"Step {len(path.answers) + 1} of about {len(path.route)}",
+        place=f"Step {len(path.answers) + 1}" + (f" of {len(path.route)}" if is_decided else ""),
         question=Card(lines.title, f"{lines.what} {lines.why}", proof=duration),
         history=history,
         ending=_ending(session) if step == guide.END else (),
@@ -59,6 +60,11 @@ def _shown(path: Path, answer: Answer) -> Page | Result | None:
     return _card("unknown", title, answer.excuse) if answer.excuse else None
 
 
+def _without_estimate(card: Card) -> Card:
+    """The wizard measures the gain, and a second figure would confuse."""
+    return replace(card, title=card.title.partition(": up to")[0])
+
+
 def _card(tone: Tone, title: str, summary: str) -> Page:
     return Page(tone, Card(title, summary), (), Measurements())
 
@@ -69,7 +75,9 @@ def _of_report(step: str, title: str, report: Report) -> Page:
     measured = page.measurements
     chart = measured.charts[_STEP_TIME : _STEP_TIME + 1]
     if step == guide.BASELINE:
-        headline = Card(f"Baseline: {page.headline.title}", page.headline.summary)
+        headline = Card(
+            f"Baseline: {_without_estimate(page.headline).title}", page.headline.summary
+        )
         return Page(
             page.tone,
             headline,
@@ -140,5 +148,9 @@ def _verdict(path: Path) -> Page:
         return _card("unknown", "Cannot tell", "A verdict needs the baseline, which was skipped.")
     page = report._page()
     is_tested = bool(report.findings and report.findings[0].outcome)
-    card = replace(page.headline, evidence=(), proof=page.headline.proof if is_tested else "")
+    card = replace(
+        _without_estimate(page.headline),
+        evidence=(),
+        proof=page.headline.proof if is_tested else "",
+    )
     return Page(page.tone, card, (), Measurements())

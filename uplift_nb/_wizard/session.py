@@ -13,6 +13,7 @@ from uplift_nb._core.report import Report
 from uplift_nb._core.targets import Aim, Targets
 from uplift_nb._diagnosis import guide
 from uplift_nb._diagnosis.guide import Job, Path, Setting
+from uplift_nb._diagnosis.pooling import pooled
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._experiments.race import reason
 from uplift_nb._progress import Show
@@ -22,6 +23,7 @@ from uplift_nb._tf.lab.backends import is_jax, is_keras
 from uplift_nb._tf.subject import Arrays
 from uplift_nb._wizard import script
 from uplift_nb._wizard.choices import Choices, Picked
+from uplift_nb._wizard.interrupts import Interrupts
 
 # For each target that can be set: its label, and the scale of what is typed.
 TARGET_FIELDS = {
@@ -49,12 +51,14 @@ class Session:
         self.trouble: Card | None = None
         self.notice = ""
         self._namespace = namespace
+        self._interrupts = Interrupts()
         self._asked_about: str | None = None
 
     def attempt(self, move: Callable[[], object]) -> bool:
         self.trouble, self.notice = None, ""
         try:
-            move()
+            with self._interrupts.noted():
+                move()
         except KeyboardInterrupt:
             self.trouble = _INTERRUPTED
         except Exception as error:
@@ -96,8 +100,15 @@ class Session:
     def run(self, show: Show | None) -> None:
         """With no `show`, progress appears as it does for an experiment."""
         step = self.path.step
+
+        def shown(done: float, label: str) -> None:
+            self._interrupts.check()
+            if show:
+                show(done, label)
+
+        self._interrupts.check()
         try:
-            self.path = self.path.answered(self._result(step, show))
+            self.path = self.path.answered(self._result(step, show and shown))
         except UpliftError as refusal:
             # The first two show whether the job trains at all. A later one may just not suit it.
             if step in (guide.BASELINE, guide.SYNTHETIC):
@@ -130,9 +141,13 @@ class Session:
     def _picked(self) -> Picked:
         return self.choices.get(*self.names)
 
+    def _baseline_aim(self) -> Aim:
+        """A speedup is over the baseline itself."""
+        return Aim(self.path.targets and replace(self.path.targets, speedup=None))
+
     def _recorded(self) -> Report:
         run = assemble(_process.hub.subject.log, 0.0)
-        return judge([replace(run, trials=())], Aim(self.path.targets))
+        return judge([replace(run, trials=())], self._baseline_aim())
 
     def _result(self, step: str, show: Show | None) -> Report | Comparison | Tuning:
         path, budget_s = self.path, script.lines(self.path, step).budget_s
@@ -144,7 +159,10 @@ class Session:
         if step == guide.BASELINE and path.job and path.job.is_recorded:
             return self._recorded()
         if step == guide.BASELINE:
-            return judge(_experimenting.baseline(*job, budget_s, show), Aim(path.targets))
+            return judge(
+                pooled(_experimenting.baseline(*job, budget_s, show), lambda _: True),
+                self._baseline_aim(),
+            )
         if step == guide.TUNE:
             return _experimenting.tune(*job, budget_s, picked.namespace, show)
         if step == guide.CONFIRM and path.setting:

@@ -85,7 +85,7 @@ class _Clicks:
         elif session.path.step == guide.TARGETS:
             session.aim({name: field.value for name, field in box.targets.items()})
         else:
-            session.run(lambda done, label: box.show_progress(render.progress(done, label)))
+            session.run(lambda done, label: box.show_below(render.progress(done, label)))
 
     def _paint(self, *, is_running: bool = False) -> None:
         session, step = self._session, self._session.path.step
@@ -101,6 +101,6 @@ class _Clicks:
             self.box.list_choices(session.choices.models, session.choices.data)
         label = "Working…" if is_running else _LABELS.get(step, "Run this test")
         self.box.show(render.live(view), render.messages(view), parts, label)
-        self.box.show_progress(render.progress(0, "Starting") if is_running else "")
+        self.box.show_below(render.progress(0, "Starting") if is_running else render.footer(view))
         if not is_running:
             self.box.save(render.saved(view, is_open=False), render.text(view))
