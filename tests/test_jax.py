@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 
-@pytest.mark.parametrize("tensorflow", ["without", "with"])
+@pytest.mark.parametrize("tensorflow", ["without", pytest.param("with", marks=pytest.mark.slow)])
 def test_keras_on_jax(tensorflow):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     folder = Path(__file__).with_name("on_jax")

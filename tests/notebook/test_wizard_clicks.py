@@ -1,6 +1,5 @@
 """The wizard, clicked through in a real browser."""
 
-import importlib.metadata
 import re
 
 import nbformat
@@ -69,6 +68,7 @@ class Wizard:
         )
 
 
+@pytest.mark.slow
 def test_an_input_bound_job_is_made_faster_in_five_clicks(lab):
     nbformat.write(notebook(LOAD, BUILD, TRAIN, WIZARD), lab.folder / "input.ipynb")
     with lab.open("input.ipynb", height=2400) as tab:
@@ -182,8 +182,7 @@ def test_an_error_a_double_click_and_an_interrupt(lab):
 
 @pytest.mark.slow
 def test_notebook_7_shows_the_panel_and_the_built_in_example(lab):
-    if int(importlib.metadata.version("notebook").split(".")[0]) < 7:
-        pytest.skip("needs Notebook 7")
+    pytest.importorskip("notebook", minversion="7")
     nbformat.write(notebook(LOAD, WIZARD, BUILD, TRAIN_ON), lab.folder / "seven.ipynb")
     with lab.open("seven.ipynb", height=2400, app="notebooks") as tab:
         wizard = Wizard(tab, 1)
@@ -196,4 +195,5 @@ def test_notebook_7_shows_the_panel_and_the_built_in_example(lab):
         wizard.click("Run it all", "The fix: ")
         wizard.expect("A pause simulates its slow storage")
         wizard.expect("read_picture")
-        assert not tab.errors
+        # Notebook 7.7 has an error of its own as it loads its settings.
+        assert all("reading 'schema'" in error for error in tab.errors)

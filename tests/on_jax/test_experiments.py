@@ -33,6 +33,7 @@ def test_synthetic_input_confirms_a_slow_loader_and_workers_cure_it():
     assert not sys.modules.get("tensorflow")
 
 
+@pytest.mark.slow
 def test_steps_are_timed_as_the_device_finishes_them():
     model, step_s = heavy()
     frame = run("synthetic-input", model, Loader(99, 0.5 * step_s))
@@ -40,6 +41,7 @@ def test_steps_are_timed_as_the_device_finishes_them():
     assert frame.low["synthetic"] < 1.1 or not overlaps()  # loading stays hidden behind the step
 
 
+@pytest.mark.slow
 def test_larger_batches_and_a_compiled_step_are_faster():
     model = compiled()
     recorded(model, *table(4000), batch_size=4)
@@ -82,6 +84,7 @@ def test_a_model_on_several_devices_is_watched_and_put_back_on_them():
         assert model.fit(Loader(3), verbose=0).history["loss"][0] > 0
 
 
+@pytest.mark.slow
 def test_an_arm_gets_a_trace_of_its_own():
     seen = set()
 
