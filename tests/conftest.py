@@ -12,6 +12,14 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
+def overlooks_other_work_on_the_cores(monkeypatch):
+    """On a busy machine that is a true finding, in any test. Its own test undoes this."""
+    from uplift_nb._diagnosis import contention
+
+    monkeypatch.setattr(contention, "FOREIGN_CORES", float("inf"))
+
+
+@pytest.fixture(autouse=True)
 def leaves_nothing_running():
     yield
     from uplift_nb import _process

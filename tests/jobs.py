@@ -5,7 +5,6 @@ import time
 import keras
 import numpy as np
 import tensorflow as tf
-from system import require_own_cores
 
 import uplift_nb
 
@@ -137,7 +136,6 @@ def figures(job, *arguments, **options):
 
 def expect(report, cause, stage=None, function=None, *, says=()):
     """Checks the verdict and returns its top finding. `says` must be in the summary or the fix."""
-    require_own_cores(report, cause)
     assert report.cause == cause, str(report)
     if cause in ("compute", "unknown"):
         return None

@@ -1,4 +1,4 @@
-"""What the tests need of the machine."""
+"""Programs that pip cannot install."""
 
 import os
 import shutil
@@ -13,9 +13,3 @@ def program(*names, package):
         reason = f"needs {names[0]} on PATH; on Debian or Ubuntu: apt install {package}"
         (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
     return path
-
-
-def require_own_cores(report, cause):
-    """A test that did not cause contention itself cannot go on if there is some."""
-    if cause != "contention" and report.cause == "contention":
-        pytest.skip(report.findings[0].summary)

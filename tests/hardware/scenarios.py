@@ -1,5 +1,7 @@
 """A job that needs no framework, for scenarios in which only the hardware matters."""
 
+import gc
+import itertools
 import time
 
 import uplift_nb
@@ -20,14 +22,19 @@ def train(device="gpu:0", samples=6, *, step=lambda sample: 0.02, until=lambda: 
     `step` gets the number of samples so far, may change the hardware, and gives the step's length.
     """
     deadline = time.monotonic() + PATIENCE_S
-    with uplift_nb.record() as recorder:
-        steps = 0
-        while steps < 25 or samples_of(device) < samples or not until():
-            assert time.monotonic() < deadline, f"{device} was not sampled"
-            assert not _process.hub.faults.off
-            with uplift_nb.step(examples=64):
-                time.sleep(step(samples_of(device)))
-            steps += 1
+    # All of the time has to lie within steps, a collection's too, or it would be a finding.
+    gc.disable()
+    try:
+        with uplift_nb.record() as recorder:
+            for number in itertools.count(1):
+                with uplift_nb.step(examples=64):
+                    time.sleep(step(samples_of(device)))
+                    assert time.monotonic() < deadline, f"{device} was not sampled"
+                    assert not _process.hub.faults.off
+                    if number >= 25 and samples_of(device) >= samples and until():
+                        break
+    finally:
+        gc.enable()
     assert "internal error" not in str(uplift_nb.diagnose().to_dict()["unavailable"])
     return recorder.snapshot()
 
@@ -47,8 +54,7 @@ def unavailable(recording):
 
 
 def found(report):
-    """Without a pause of the test machine's own making."""
-    return {f.id: f.severity for f in report.findings if f.id != "shared-cores"}
+    return {f.id: f.severity for f in report.findings}
 
 
 def expect(report, cause, finding, *says):

@@ -162,7 +162,8 @@ def test_a_quota(half_a_core):
     assert "cpu-quota" in [finding.id for finding in computing.findings]
 
 
-def test_another_process_on_the_cores():
+def test_another_process_on_the_cores(monkeypatch):
+    monkeypatch.undo()
     with on_cores(1), hogs(2) as pids:
         crowded = diagnosed(marked_loop, lambda: spin(0.01), 3)
         unharmed = diagnosed(marked_loop, lambda: time.sleep(0.03), 2)
@@ -171,7 +172,9 @@ def test_another_process_on_the_cores():
     expect(unharmed, "compute")
 
 
-def test_our_own_workers_are_measured_and_are_no_strangers():
+def test_our_own_workers_are_measured_and_are_no_strangers(monkeypatch):
+    monkeypatch.undo()
+
     class Rows(keras.utils.PyDataset):
         def __len__(self):
             return 40
@@ -216,6 +219,7 @@ def test_cold_files_and_the_same_files_warm(tmp_path):
     recording = recorded(fit, model, Scattered())
     if not recording.devices[recording.devices.device == "process"].read_bytes_per_s.max() > 0:
         pytest.skip("the temporary folder is in memory")
+    skip_unless_quiet(recording)
     top = expect(uplift_nb.diagnose(recording), "input", says=["more parallelism will help"])
     assert top.layer == "storage"
     assert "storage" not in [

@@ -6,7 +6,6 @@ import time
 import jax
 import keras
 import numpy as np
-from system import require_own_cores
 
 import uplift_nb
 
@@ -91,7 +90,6 @@ def diagnosed(*arguments, **options):
 
 
 def expect(report, cause, *says):
-    require_own_cores(report, cause)
     assert report.cause == cause, str(report)
     for words in says:
         assert words in " ".join(str(report).split()), str(report)

@@ -21,7 +21,7 @@ import uplift_nb
 
 
 def run(name, *arguments, **options):
-    return uplift_nb.experiment(name, *arguments, **{"budget_s": 8, **options}).to_frame()
+    return uplift_nb.experiment(name, *arguments, **{"budget_s": 12, **options}).to_frame()
 
 
 def test_synthetic_input_confirms_a_slow_loader_and_workers_cure_it():

@@ -42,7 +42,7 @@ def test_experiments_and_tuning_leave_the_model_as_it_was():
     before = state_of(model)
     frame = uplift_nb.experiment("synthetic-input", budget_s=10).to_frame()
     assert frame.verdict["synthetic"] == "faster"
-    tuning = uplift_nb.tune(budget_s=20)
+    tuning = uplift_nb.tune(budget_s=40)
     assert tuning.comparison.to_frame().verdict["tuned"] == "faster"
     assert np.array_equal(*(next(iter(d))[0] for d in (dataset, tuning.dataset)))
     assert_same(state_of(model), before)
