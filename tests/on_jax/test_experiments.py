@@ -122,3 +122,12 @@ def test_what_needs_a_pipeline_says_so():
     for call in (lambda: run("prefetch"), lambda: run("cache"), lambda: uplift_nb.tune(model)):
         with pytest.raises(uplift_nb.UpliftError, match=r"needs a tf\.data pipeline"):
             call()
+
+
+@pytest.mark.slow
+def test_the_wizard_cures_a_slow_loader(capsys):
+    recorded(model := compiled(), Loader(40, 0.03))
+    assert uplift_nb.wizard() is None  # there is nobody to click
+    shown = capsys.readouterr().out
+    del model  # it was held only so that the wizard could find it
+    assert "The fix: " in shown and "YourPyDataset(..., workers=" in shown

@@ -40,7 +40,9 @@ class Choices:
         subject = _process.hub.subject
         self._subject = subject and weakref.ref(subject)
         names = {
-            name: value for name, value in reversed(list(self._namespace.items())) if name[0] != "_"
+            name: value
+            for name, value in reversed(list(self._namespace.items()))
+            if name[:1] != "_"
         }
         models = [
             n for n, v in names.items() if is_keras(v, "Model") and getattr(v, "compiled", False)
@@ -62,7 +64,7 @@ class Choices:
             )
         if model == LAST_MODEL or data == LAST_DATA:
             subject = _process.hub.subject
-            if subject is None or subject is not self._subject():
+            if not (subject and self._subject and subject is self._subject()):
                 raise UpliftError("Another run has been made since. Go back, and choose again.")
         parts = [] if data == LAST_DATA else [self._named(name) for name in data.split(", ")]
         return Picked(

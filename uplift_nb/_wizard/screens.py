@@ -102,34 +102,31 @@ def _of_report(step: str, title: str, report: Report) -> Page:
     return Page(tone, replace(cards[0], title=title), tuple(cards[1:]), seen)
 
 
-def _ending(session: Session) -> tuple[Page | Result, ...]:
+def _ending(session: Session) -> tuple[Page, Page | Result]:
     path, tuning = session.path, session.tuning
     verdict = _verdict(path)
-    measured = path.result(guide.TUNE) or path.result(guide.CONFIRM) or path.result(guide.SYNTHETIC)
-    comparison = getattr(measured, "comparison", measured)
     if tuning is None:
-        goals = check_outcome(path.targets, comparison and comparison._outcomes[0])
-        summary = "No change was measured to be faster, so there is no before and after."
-        summary += (
-            " Apply the fix above, train, and start the wizard again."
-            if verdict.headline.fix
-            else ""
-        )
-        return verdict, replace(
-            _card("unknown", "Before and after", summary), measurements=Measurements(goals=goals)
-        )
+        return verdict, _unproved(path, has_fix=bool(verdict.headline.fix))
     before, after = tuning.comparison._outcomes[:2]
     view = tuning.comparison._result(tuning.code)
     slow, quick = (units.number(outcome.examples_per_s) for outcome in (before, after))
-    rates = f"From {slow} to {quick} examples a second."
-    kind = "The fix" if verdict.tone == "problem" else "Still, one change"
-    headline = Card(
-        f"{kind}: {units.speedup(after.speedup)} as fast", f"{rates} {view.headline.summary}"
-    )
-    verdict = (
-        replace(verdict, headline=replace(verdict.headline, fix="")) if _cures(path) else verdict
-    )
+    summary = f"From {slow} to {quick} examples a second. {view.headline.summary}"
+    kind = "Beside that, one change"
+    if _cures(path):
+        kind, verdict = "The fix", replace(verdict, headline=replace(verdict.headline, fix=""))
+    headline = Card(f"{kind}: {units.speedup(after.speedup)} as fast", summary)
     return verdict, replace(view, headline=headline, goals=check_outcome(path.targets, after))
+
+
+def _unproved(path: Path, *, has_fix: bool) -> Page:
+    """The targets are then held against the set-up as it stands."""
+    tried = path.result(guide.TUNE) or path.result(guide.CONFIRM)
+    comparison = tried.comparison if tried else path.result(guide.SYNTHETIC)
+    summary = comparison._headline.summary if tried else "There is no change to measure."
+    if has_fix:
+        summary += " Apply the fix above, train, and start the wizard again."
+    goals = check_outcome(path.targets, comparison and comparison._outcomes[0])
+    return Page("unknown", Card("Before and after", summary), (), Measurements(goals=goals))
 
 
 def _cures(path: Path) -> bool:

@@ -67,18 +67,13 @@ class Session:
 
     def pick(self, model: str, data: str | None) -> None:
         self.names = model, data
+        self.choices.look()  # "the last run" is the one at this moment
         picked = self._picked()
         choice = _experimenting.chosen(picked.model, picked.data)
-        job = Job(
-            "pipeline"
-            if choice.tree
-            else "arrays"
-            if isinstance(choice.data, Arrays)
-            else "loader",
-            is_keras(choice.model, "Model"),
-            is_jax(),
-            choice.same_model and choice.same_data and self._recorded().cause != "unknown",
-        )
+        is_recorded = choice.same_model and choice.same_data and self._recorded().cause != "unknown"
+        job = Job("pipeline", is_keras(choice.model, "Model"), is_jax(), is_recorded)
+        if choice.tree is None:
+            job = replace(job, data="arrays" if isinstance(choice.data, Arrays) else "loader")
         self.path = self.path.picked(job)
 
     def aim(self, typed: Mapping[str, str]) -> None:
@@ -159,10 +154,8 @@ class Session:
         if step == guide.BASELINE and path.job and path.job.is_recorded:
             return self._recorded()
         if step == guide.BASELINE:
-            return judge(
-                pooled(_experimenting.baseline(*job, budget_s, show), lambda _: True),
-                self._baseline_aim(),
-            )
+            passes = _experimenting.baseline(*job, budget_s, show)
+            return judge(pooled(passes, lambda _: True), self._baseline_aim())
         if step == guide.TUNE:
             return _experimenting.tune(*job, budget_s, picked.namespace, show)
         if step == guide.CONFIRM and path.setting:

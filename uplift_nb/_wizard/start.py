@@ -6,7 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from uplift_nb import _front_end
 from uplift_nb._diagnosis import guide
+from uplift_nb._experiments.race import reason
+from uplift_nb._render import html
 from uplift_nb._render import wizard as render
+from uplift_nb._render.view import Card
 from uplift_nb._wizard.choices import EXAMPLE
 from uplift_nb._wizard.screens import screen
 from uplift_nb._wizard.session import TARGET_FIELDS, Session
@@ -61,6 +64,9 @@ class _Clicks:
                 return
             session.attempt(lambda: self._move(button))
             self._paint()
+        except Exception as fault:  # raised from a click, it would be shown nowhere
+            trouble = Card("The screen could not be drawn", reason(fault), proof="Go back.")
+            self.box.show_below(html.finding(trouble))
         finally:
             self._deaf_until = monotonic() + DEAF_S
 
