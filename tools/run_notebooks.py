@@ -21,6 +21,7 @@ FOLDER = Path(__file__).resolve().parents[1] / "notebooks"
 LONGEST_S = 180
 # Binder's 2 GB, less what its JupyterLab takes.
 MOST_BYTES = 1.8e9
+_ERASED = {"text/plain": ""}
 
 
 def kernel_bytes() -> int:
@@ -56,8 +57,10 @@ def run(path: Path, *, save: bool) -> bool:
 
 
 def _is_worth_saving(output: nbformat.NotebookNode) -> bool:
-    """Warnings hold this machine's paths, and a progress bar leaves an empty output behind."""
-    return output.get("name") != "stderr" and output.get("data") != {"text/plain": ""}
+    """Warnings may hold this machine's paths, and progress bars are litter on a code host."""
+    text = output.get("text", "")
+    is_litter = "\x1b[" in text or text.startswith(("WARNING:", "Epoch "))
+    return not (output.get("name") == "stderr" or is_litter or output.get("data") == _ERASED)
 
 
 def main() -> int:
