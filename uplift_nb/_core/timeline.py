@@ -68,7 +68,6 @@ class _Rows:
 
     def accelerators(self) -> Iterator[Lane]:
         run = self._run
-        ours = usage.in_use(run)
         for device in usage.accelerators(run):
             use, metric, word = self._mean(device, "utilization"), "utilization", "busy"
             if np.isnan(use) and self._mean(device, "sm_activity") >= 0:
@@ -83,7 +82,7 @@ class _Rows:
                 f"{units.number(self._mean(device, 'temperature_c'))} °C",
                 f"{units.number(self._mean(device, 'power_w'))} W",
             )
-            colour = view.GREEN if any(device is other for other in ours) else view.GREY
+            colour = view.GREEN if usage.is_in_use(run, device) else view.GREY
             yield Lane(
                 _joined(device.title, _model(device)),
                 figure,

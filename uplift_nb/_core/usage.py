@@ -41,6 +41,10 @@ def in_use(run: Run) -> list[Device]:
     return ours or found
 
 
+def is_in_use(run: Run, device: Device) -> bool:
+    return any(device is ours for ours in in_use(run))
+
+
 def _works_on(run: Run, device: Device) -> bool:
     ours = [client for client in clients_on(run, device) if client.about.is_ours]
     return any(mean(run, client, "utilization") >= 0.05 for client in ours)

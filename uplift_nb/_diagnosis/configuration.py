@@ -58,7 +58,7 @@ def _idle(evidence: Evidence, placement: Placement) -> Iterator[Finding]:
     idle = [
         device
         for device in run.devices_of(placement.kind)
-        if not any(device is used for used in ours)
+        if not usage.is_in_use(run, device)
         and usage.mean(run, device, "utilization") < IDLE
         and not on_card(run, device)[0]
     ][: placement.seen - len(placement.used)]

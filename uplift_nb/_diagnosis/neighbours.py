@@ -35,7 +35,7 @@ def on_card(run: Run, gpu: Device) -> tuple[list[Neighbour], bool]:
     others = [described(run, client, gpu) for client in clients if not client.about.is_ours]
     others.sort(key=lambda other: tuple(-np.nan_to_num([other.use, other.memory_bytes])))
     is_recognised = len(others) < len(clients)
-    may_be_among_them = not is_recognised and any(gpu is ours for ours in usage.in_use(run))
+    may_be_among_them = not is_recognised and usage.is_in_use(run, gpu)
     return others[may_be_among_them:], is_recognised
 
 

@@ -72,7 +72,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
 
 def _case(evidence: Evidence, gpu: Device, kind: str) -> _Case | None:
     """A card that the run does not use costs it nothing, but a braked one is broken."""
-    is_ours = any(gpu is ours for ours in usage.in_use(evidence.run))
+    is_ours = usage.is_in_use(evidence.run, gpu)
     held = usage.throttled(gpu)
     when = getattr(held, kind) & (usage.weights(evidence.run, gpu) > 0)
     duration = lasts(evidence, gpu, when)
