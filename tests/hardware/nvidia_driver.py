@@ -59,6 +59,14 @@ def build(folder, *options):
     return library
 
 
+def environment(library, *folders, **settings):
+    """For another process that is to find this library, and the tests' own modules."""
+    here = Path(__file__).parent
+    path = os.pathsep.join(map(str, [*folders, here, here.parent]))
+    inherited = {key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"}
+    return inherited | {"LD_LIBRARY_PATH": str(library.parent), "PYTHONPATH": path, **settings}
+
+
 class Driver:
     def __init__(self, path="libnvidia-ml.so.1"):
         self.library = ctypes.CDLL(str(path))

@@ -1,13 +1,13 @@
 """Findings on what the framework does with the cards."""
 
 import json
-import os
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import nvidia_driver
 import pytest
 import tensorflow as tf
 from amd_driver import add_to_sysfs
@@ -64,13 +64,8 @@ def reports(nvml_library, tmp_path_factory):
     command = [program("gcc", "cc", package="gcc"), "-shared", "-fPIC", HERE / "fake_accelerator.c"]
     command += [f"-I{home}/include", f"-L{home}", "-l:libtensorflow_framework.so.2", "-o", plugin]
     subprocess.run(command, check=True)
-    environment = {key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"}
-    environment |= {
-        "FAKE_GPUS": "2",
-        "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": str(plugin),
-        "LD_LIBRARY_PATH": str(nvml_library.parent),
-        "PYTHONPATH": str(HERE.parent),
-    }
+    settings = {"FAKE_GPUS": "2", "TF_PLUGGABLE_DEVICE_LIBRARY_PATH": str(plugin)}
+    environment = nvidia_driver.environment(nvml_library, **settings)
     script = [sys.executable, HERE / "on_simulated_gpus.py", "150"]
     reports = json.loads(subprocess.check_output(script, env=environment).splitlines()[-1])
     assert "internal error" not in str(reports)
@@ -193,3 +188,10 @@ def test_an_out_of_memory_error_is_explained(nvidia, error, peak, finding, says)
 
 def test_other_exhausted_resources_are_not_memory():
     assert not out_of_memory.is_one(exhausted("checkpoint; No space left on device"))
+
+
+def test_jax_on_a_card_is_not_taken_for_the_host_beside_tensorflow_on_the_cpu():
+    on_card = XlaRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes.")
+    assert not out_of_memory.read(on_card, 0, on_cpu=True).on_host
+    on_host = XlaRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes.")
+    assert out_of_memory.read(on_host, 0, on_cpu=False).on_host

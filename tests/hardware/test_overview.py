@@ -9,6 +9,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import nvidia_driver
 import pytest
 from amd_driver import write_files
 from nvidia_driver import DRIVER
@@ -59,12 +60,7 @@ def test_8_cards_and_128_cores_fit_on_a_screen(nvidia):
 
 def test_the_command_reports_a_card(nvml_library, tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
-    folder = Path(__file__).parent
-    environment = {key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"}
-    environment |= {
-        "LD_LIBRARY_PATH": str(nvml_library.parent),
-        "PYTHONPATH": f"{folder}:{folder.parent}",
-    }
+    environment = nvidia_driver.environment(nvml_library)
     command = [sys.executable, "-m", "uplift_nb", "run", "--json", "out.json", "train.py"]
     text = subprocess.check_output(command, env=environment, cwd=tmp_path, text=True)
     assert json.loads((tmp_path / "out.json").read_text())["cause"] == "throttling"
@@ -98,12 +94,8 @@ def test_the_check_for_real_gpus_compares_with_nvidia_smi(nvml_library, tmp_path
     )
     (tmp_path / "nvidia-smi").chmod(0o755)
     folder = Path(__file__).parent
-    environment = {key: value for key, value in os.environ.items() if key != "CUDA_VISIBLE_DEVICES"}
-    environment |= {
-        "LD_LIBRARY_PATH": str(nvml_library.parent),
-        "PYTHONPATH": f"{tmp_path}:{folder}:{folder.parent}",
-        "PATH": f"{tmp_path}:{os.environ['PATH']}",
-    }
+    path = f"{tmp_path}:{os.environ['PATH']}"
+    environment = nvidia_driver.environment(nvml_library, tmp_path, PATH=path)
     command = [
         sys.executable,
         folder.parents[1] / "benchmarks/real_gpu.py",

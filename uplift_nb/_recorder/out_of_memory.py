@@ -7,11 +7,14 @@ import numpy as np
 
 from uplift_nb._core.hardware import OutOfMemory
 
-_CLASSES = ("ResourceExhaustedError", "InternalError", "XlaRuntimeError", "JaxRuntimeError")
+_OF_JAX = ("XlaRuntimeError", "JaxRuntimeError")
+_CLASSES = ("ResourceExhaustedError", "InternalError", *_OF_JAX)
 # The last is all that TensorFlow says when a copy to the device finds no room.
 _SAYS_SO = re.compile(
     r"OOM when|[Oo]ut of memory|(?:[Ff]ailed|Attempting) to allocate|Dst tensor is not initialized"
 )
+# The second is how XLA says it on a CPU, and only there.
+_ON_HOST = re.compile(r"by allocator \w*(cpu|host)|Out of memory allocating")
 _TENSOR = re.compile(r"shape ?\[([\d, ]*)\] and type (\w+)")
 _AMOUNT = re.compile(r"(?:allocat\w+(?: request for)?|Used) ([\d.]+) ?([KMGTP]?)(?:i?B|bytes|\b)")
 _ITEM_BYTES = {"float": 4, "half": 2, "bfloat16": 2, "double": 8, "bool": 1}
@@ -26,8 +29,9 @@ def is_one(error: BaseException | None) -> bool:
 
 def read(error: BaseException, steps: int, *, on_cpu: bool) -> OutOfMemory:
     message = str(error)
-    on_host = on_cpu or isinstance(error, MemoryError)
-    on_host |= bool(re.search(r"by allocator \w*(cpu|host)", message))
+    # Beside JAX, TensorFlow's being on the CPU says nothing.
+    on_host = on_cpu and type(error).__name__ not in _OF_JAX
+    on_host |= isinstance(error, MemoryError) or bool(_ON_HOST.search(message))
     place = re.search(r"device:GPU:(\d+) (?:by allocator|in order to)", message)
     number = int(place[1]) if place else None
     if tensor := _TENSOR.search(message):

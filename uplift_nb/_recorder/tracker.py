@@ -183,7 +183,7 @@ class Tracker:
             completions.stop(drain=error is None)
 
     def _ran_out_of_memory(self, log: RunLog, error: BaseException, steps: int) -> None:
-        on_cpu = log.placement is None or log.placement.kind == "cpu"
+        on_cpu = log.placement is not None and log.placement.kind == "cpu"
         log.out_of_memory = out_of_memory.read(error, steps, on_cpu=on_cpu)
         if self._site and self._site.allocators:
             log.devices.add(perf_counter(), 0.0, self._site.allocators())  # for their peaks
