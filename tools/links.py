@@ -34,7 +34,8 @@ if "google.colab" in sys.modules and not util.find_spec("uplift_nb"):
             file.write(f"{{name}}=={{version}}\\n" if version.replace(".", "").isdigit() else "")
     tf_data = "" if util.find_spec("tensorflow") else "tensorflow-cpu"  # the TPU image has none
     %pip install --quiet --constraint pins.txt "{{source}}" {{tf_data}}
-    invalidate_caches()"""
+    invalidate_caches()
+    print("No restart is needed." if util.find_spec("uplift_nb") else "Installing failed.")"""
 
 
 def repository(root: Path = ROOT) -> str:
