@@ -83,12 +83,27 @@ class Lab:
         self._token = token
 
     @contextlib.contextmanager
-    def open(self, name, *, width=1100, height=1000, scheme="light", kernel=True, app="lab/tree"):
-        """`app` is "notebooks" for Notebook 7, which the same server serves."""
+    def open(
+        self,
+        name,
+        *,
+        width=1100,
+        height=1000,
+        scheme="light",
+        kernel=True,
+        app="lab/tree",
+        without=None,
+    ):
+        """`app` is "notebooks" for Notebook 7, which the same server serves.
+
+        `without` names an extension whose JavaScript is not to load.
+        """
         page = self._browser.new_page(
             viewport={"width": width, "height": height}, color_scheme=scheme
         )
         page.set_default_timeout(PATIENCE_S * 1000)
+        if without:
+            page.route(f"**/extensions/{without}/**", lambda route: route.abort())
         tab = Tab(page)
         page.goto(f"{self._address}{app}/{name}?reset&token={self._token}")
         page.wait_for_function(

@@ -84,3 +84,16 @@ def test_targets_are_drawn_and_an_experiment_shows_its_progress_and_result(lab):
         chart = tab.cell(4).locator(".uplift-nb img")
         assert chart.evaluate("image => image.decode().then(() => image.width)") > 400
         assert not tab.errors
+
+
+@pytest.mark.slow
+def test_a_front_end_without_bqplot_still_shows_progress_and_the_verdict(lab):
+    pytest.importorskip("ipywidgets", minversion="8", reason="before, one broken part hides all")
+    nbformat.write(notebook(LOAD, BUILD, TRAIN_ON), lab.folder / "bare.ipynb")
+    with lab.open("bare.ipynb", without="bqplot") as tab:
+        tab.command("notebook:run-all-cells")
+        panel = tab.cell(2).locator(".uplift-nb-live")
+        expect(panel).to_contain_text(re.compile("Waiting for input.*Under the run", re.S))
+        expect(panel.locator(".bqplot.figure")).to_have_count(0)
+        tab.command("notebook:interrupt-kernel")
+        expect_verdict(tab.cell(2))
