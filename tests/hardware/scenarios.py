@@ -39,6 +39,12 @@ def train(device="gpu:0", samples=6, *, step=lambda sample: 0.02, until=lambda: 
     return recorder.snapshot()
 
 
+def train_with_gpus(count):
+    """Each card has a thread of its own, so the last may be sampled before the first."""
+    names = [f"gpu:{number}" for number in range(count)]
+    return train(samples=0, until=lambda: min(map(samples_of, names)) >= 3)
+
+
 def verdict(*arguments, **options):
     return uplift_nb.diagnose(train(*arguments, **options))
 

@@ -13,7 +13,7 @@ import nvidia_driver
 import pytest
 from amd_driver import write_files
 from nvidia_driver import DRIVER
-from scenarios import train
+from scenarios import train_with_gpus
 
 from uplift_nb._cli import doctor
 from uplift_nb._core.timeline import timeline
@@ -22,7 +22,7 @@ from uplift_nb._render import lanes
 
 SCRIPT = """
 from nvidia_driver import SOFT_HEAT, Driver
-from scenarios import train
+from scenarios import train_with_gpus, train
 Driver().add(reasons=SOFT_HEAT, clock=600)
 train()
 """
@@ -46,7 +46,7 @@ def with_cores(run, count, pinned):
 def test_8_cards_and_128_cores_fit_on_a_screen(nvidia):
     for _ in range(8):
         nvidia.add("Simulated <b>&")
-    run = with_cores(train("gpu:7", 3)._runs[0], 128, pinned=77)
+    run = with_cores(train_with_gpus(8)._runs[0], 128, pinned=77)
     view = timeline(run)
     assert [lane.label[:5] for lane in view.lanes[1:9]] == [f"GPU {n}" for n in range(8)]
     [cores] = [lane for lane in view.lanes if lane.bands is not None]

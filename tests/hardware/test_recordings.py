@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 from amd_driver import add_to_sysfs
 from nvidia_driver import FIRST_INSTANCE
-from scenarios import expect, expect_nothing, found, latest, train
+from scenarios import expect, expect_nothing, found, latest, train_with_gpus
 
 import uplift_nb
 
@@ -108,7 +108,7 @@ def replay(nvidia, name, section=None):
         for slot, size in enumerate(held):
             pid, is_cast = 2**22 + 1 + slot if is_cast else os.getpid(), True
             nvidia.process(home, slot, pid, size * 2**20, 0 if slot else values.get("utilization"))
-    return train(f"gpu:{len(cards) - 1}", 3)
+    return train_with_gpus(len(cards))
 
 
 @pytest.mark.parametrize(
@@ -162,7 +162,7 @@ def test_healthy_amd_cards_raise_nothing(amd, root, name, through):
         values = {key: int(re.search(r"\d+", card[field])[0]) for key, field in keys.items()}
         values["name"] = "Replayed AMD"
         amd.add(**values) if through == "amdsmi" else add_to_sysfs(root, number, **values)
-    recording = train(f"gpu:{len(cards) - 1}", 3)
+    recording = train_with_gpus(len(cards))
     assert len(latest(recording)) == len(cards)
     expect_nothing(uplift_nb.diagnose(recording))
 
@@ -182,6 +182,6 @@ def test_dcgm_figures_of_an_idle_node_raise_nothing(nvidia):
             cards[int(card)][names[name][0]] = float(value) * names[name][1]
     for values in cards:
         nvidia.add("Replayed H100", base=values, ours=False)
-    recording = train("gpu:7", 3)
+    recording = train_with_gpus(8)
     assert latest(recording).temperature_c.notna().all()
     expect_nothing(uplift_nb.diagnose(recording))
