@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from uplift_nb._core.hardware import Device, OutOfMemory, Placement
+from uplift_nb._core.hardware import Floats as Floats
 from uplift_nb._core.outcome import Trial
 from uplift_nb._core.source import Source
 
-Floats = NDArray[np.float64]
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
 

@@ -122,7 +122,7 @@ def describe(dataset: Any) -> Pipeline:
 def full_batch_size(dataset: Any) -> int | None:
     """The size of the last `batch`, if only stages that keep it come after."""
     while dataset is not None:
-        name = _class_name(dataset)
+        name = bare_class_name(dataset)
         if name in ("Batch", "PaddedBatch"):
             return int(dataset._batch_size)
         if name in ("Unbatch", "Rebatch", "FlatMap", "Interleave", "GroupByWindow", "Window"):
@@ -131,7 +131,7 @@ def full_batch_size(dataset: Any) -> int | None:
     return None
 
 
-def _class_name(dataset: Any) -> str:
+def bare_class_name(dataset: Any) -> str:
     return re.sub(r"^_?(Parallel)?|Dataset(V\d)?$", "", type(dataset).__name__)
 
 
@@ -152,9 +152,9 @@ class _Reader:
 
     def read(self, dataset: Any, consumer: int | None, hidden: bool = False) -> Op:
         """A `hidden` dataset, with all its inputs, is only an ingredient of the consumer."""
-        while _class_name(dataset) in _WITHOUT_NODE:
+        while bare_class_name(dataset) in _WITHOUT_NODE:
             dataset = dataset._inputs()[0]
-        name, inputs = _class_name(dataset), list(dataset._inputs())
+        name, inputs = bare_class_name(dataset), list(dataset._inputs())
         snake = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()
         method, kind, pattern = _CLASSES.get(name, (snake, "other", ""))
         wrapper = next(filter(None, (getattr(dataset, key, None) for key in _FUNCTIONS)), None)
@@ -165,13 +165,13 @@ class _Reader:
             method, kind, ingredients = "from_generator", "generator", 1
         elif function.maker.endswith("bucket_by_sequence_length"):
             method = "bucket_by_sequence_length"
-        elif name == "Zip" and _class_name(inputs[0]) == "Variant":
+        elif name == "Zip" and bare_class_name(inputs[0]) == "Variant":
             method, kind, ingredients = "enumerate", "enumerate", 1
         elif name == "DirectedInterleave" or (
-            kind == "reader" and inputs and _class_name(inputs[0]) == "TensorSlice"
+            kind == "reader" and inputs and bare_class_name(inputs[0]) == "TensorSlice"
         ):
             ingredients = 1
-        elif name == "Batch" and _class_name(inputs[0]) == "DenseToRagged":
+        elif name == "Batch" and bare_class_name(inputs[0]) == "DenseToRagged":
             method = "ragged_batch"
 
         origin = _origins.get(dataset)

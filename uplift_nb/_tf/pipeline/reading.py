@@ -1,12 +1,12 @@
 """Reads a dataset's Python objects back into the calls that made them."""
 
-import re
 from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework import graph_pb2
 
+from uplift_nb._tf.describe import bare_class_name
 from uplift_nb._tf.pipeline.tree import AUTOTUNE, READERS, Node
 from uplift_nb._tf.stage_functions import read_function
 
@@ -65,7 +65,7 @@ def class_name(dataset: Any) -> str:
     name = type(dataset).__name__
     if name == "ParallelInterleaveDataset":  # the experimental one, with other arguments
         return name
-    return re.sub(r"^_?(Parallel)?|Dataset(V\d)?$", "", name)
+    return bare_class_name(dataset)
 
 
 def read(dataset: Any) -> Node:
