@@ -24,6 +24,7 @@ from jobs import (
     recorded,
     spin,
 )
+from scenarios import PATIENCE_S, samples_of
 
 import uplift_nb
 from uplift_nb._samplers import cgroups
@@ -68,8 +69,12 @@ def hogs(count):
 
 
 def marked_loop(work, seconds):
-    until = time.monotonic() + seconds
-    while time.monotonic() < until:
+    """The time counts from the end of warm-up, which can be long on a crowded core."""
+    with uplift_nb.step():
+        work()
+    until, enough = time.monotonic() + seconds, samples_of("cpu") + 4
+    while time.monotonic() < until or samples_of("cpu") < enough:
+        assert time.monotonic() < until + PATIENCE_S, "the cores were not sampled"
         with uplift_nb.step():
             work()
 
