@@ -17,6 +17,8 @@ Cause = Literal["first", "shape", "recreated"]
 MOST_FLOPS = 5e9
 # The optimizer reads and writes each parameter about this often.
 PARAMETER_VISITS = 12
+# On a CPU, drawing random numbers is a loop, but a short one. JAX 0.6 inlines it into the sampler.
+_DRAWS = re.compile(r"threefry|@_(uniform|randint)(_\d+)?$")
 
 
 @dataclass
@@ -77,8 +79,7 @@ def work_of(program: Any, executable: Any, parameters: float) -> Work | None:
     if flops > MOST_FLOPS:
         return None
     text = program.operation.get_asm(large_elements_limit=4)
-    # On a CPU, drawing random numbers is a loop too, but a short one.
-    own = [part for part in text.split("func.func") if "threefry" not in part.partition("(")[0]]
+    own = [part for part in text.split("func.func") if not _DRAWS.search(part.partition("(")[0])]
     if any(op in part for part in own for op in ("stablehlo.while", "stablehlo.custom_call")):
         return None
     elements = max(costs.get("bytes accessed", 0.0) / 4 - PARAMETER_VISITS * parameters, 0.0) / 4
