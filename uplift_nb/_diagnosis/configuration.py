@@ -7,7 +7,7 @@ from uplift_nb._core.hardware import Placement
 from uplift_nb._core.report import Finding
 from uplift_nb._diagnosis.evidence import Evidence, speedup_without
 from uplift_nb._diagnosis.layers import quota_fact
-from uplift_nb._diagnosis.neighbours import listed, on_card, titles
+from uplift_nb._diagnosis.neighbours import on_card, titles
 from uplift_nb._render import units
 
 BUSY, IDLE = 0.75, 0.05
@@ -94,7 +94,7 @@ def _reserved(evidence: Evidence, placement: Placement) -> Iterator[Finding]:
                     severity="advice",
                     summary=f"{placement.framework} has reserved {units.size(limit)} of "
                     f"{gpu.title} and needs {units.size(peak)}, on a card that it shares with "
-                    f"{listed(other.name for other in others)}.",
+                    f"{units.listed(other.name for other in others)}.",
                     fix=f"Have it take memory as it needs it. Before it is imported:\n"
                     f"    {_GROW[placement.framework]}",
                 )

@@ -9,7 +9,7 @@ from uplift_nb._core.hardware import Device
 from uplift_nb._core.report import Finding
 from uplift_nb._core.summary import busy_per_batch_s, ratio
 from uplift_nb._diagnosis.evidence import SATURATED_CPU, Evidence, speedup_without
-from uplift_nb._diagnosis.neighbours import described, listed, on_card
+from uplift_nb._diagnosis.neighbours import described, on_card
 from uplift_nb._diagnosis.signals import lasts, slowdown
 from uplift_nb._render import units
 
@@ -58,7 +58,7 @@ def _cores(evidence: Evidence) -> Iterator[Finding]:
         for client in usage.clients_on(run, cpu)
     ]
     named = sorted((n for n in named if n.use * run.cores >= 0.1), key=lambda n: -n.use)
-    who = listed(n.name for n in named) or "processes that cannot be seen from here"
+    who = units.listed(n.name for n in named) or "processes that cannot be seen from here"
     yield Finding(
         id="shared-cores",
         cause="contention",
@@ -90,7 +90,7 @@ def _card(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
             cause="contention",
             severity="problem" if share >= CARD_PROBLEM_SHARE else "advice",
             summary=f"{gpu.title} spends {units.percent(min(taken, 1))} of its time on other work: "
-            f"{listed(other.name for other in busy)}.",
+            f"{units.listed(other.name for other in busy)}.",
             fix="Choose a free card before the framework starts, with `CUDA_VISIBLE_DEVICES`, or "
             "agree on turns with whoever runs that.",
             evidence=(*facts, *doubt),
@@ -104,7 +104,8 @@ def _card(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
             cause="contention",
             severity="advice",
             summary=f"{units.size(held)} of the {units.size(gpu.latest('memory_limit_bytes'))} on "
-            f"{gpu.title} are held by what does no work there: {listed(o.name for o in idle)}.",
+            f"{gpu.title} are held by what does no work there: "
+            f"{units.listed(other.name for other in idle)}.",
             fix="That is often a forgotten notebook. If it is yours, shut its kernel down. The kit "
             "never stops a process.",
             evidence=doubt,

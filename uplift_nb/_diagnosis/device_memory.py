@@ -13,7 +13,7 @@ from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.report import Finding
 from uplift_nb._diagnosis.evidence import Evidence, at
-from uplift_nb._diagnosis.neighbours import listed, on_card
+from uplift_nb._diagnosis.neighbours import on_card
 from uplift_nb._diagnosis.signals import correlates, rising_floor
 from uplift_nb._render import units
 
@@ -152,7 +152,7 @@ def after_error(evidence: Evidence) -> Iterator[Finding]:
     if leaks:
         why, fix = " Memory had been growing with every step.", leaks.fix
     elif is_crowded:
-        why = f" Others hold {units.size(foreign)} of it: {listed(o.name for o in others)}."
+        why = f" Others hold {units.size(foreign)} of it: {units.listed(o.name for o in others)}."
         fix = "Use a free card, or shut those down if they are yours. Then restart the kernel."
     elif request > limit:
         why = " That alone is more than there is."

@@ -1,6 +1,5 @@
 """Tells this run's processes on a card from other people's."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +7,7 @@ import numpy as np
 from uplift_nb._core import usage
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Run
+from uplift_nb._render import units
 
 
 class Neighbour(NamedTuple):
@@ -39,16 +39,9 @@ def on_card(run: Run, gpu: Device) -> tuple[list[Neighbour], bool]:
     return others[may_be_among_them:], is_recognised
 
 
-def listed(names: Iterable[str], most: int = 3) -> str:
-    words = list(names)
-    if len(words) > most:
-        words[most:] = [f"{len(words) - most} more"]
-    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))
-
-
 def titles(devices: list[Device]) -> str:
     """As in "GPUs 0, 1 and 3"."""
     if len(devices) == 1:
         return devices[0].title
-    numbers = listed((device.name.partition(":")[2] for device in devices), 8)
+    numbers = units.listed((device.name.partition(":")[2] for device in devices), 8)
     return f"{devices[0].kind.upper()}s {numbers}"

@@ -1,6 +1,7 @@
 """Numbers as people read them. A missing value is never shown as zero."""
 
 import math
+from collections.abc import Iterable
 
 MISSING = "n/a"
 
@@ -58,3 +59,10 @@ def speedup(value: float) -> str:
 
 def count(amount: int, noun: str) -> str:
     return f"{amount:,} {noun}" + ("" if amount == 1 else "s")
+
+
+def listed(names: Iterable[str], most: int = 3) -> str:
+    words = list(names)
+    if len(words) > most:
+        words[most:] = [f"{len(words) - most} more"]
+    return " and ".join(filter(None, [", ".join(words[:-1]), *words[-1:]]))

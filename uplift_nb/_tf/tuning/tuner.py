@@ -138,7 +138,8 @@ def _concluded(
             return Tuned("healthy", "No clear gain", summary + tip, outcomes, notes)
     if tuned and is_gain:
         when = " from the second epoch on" if new_cache(best.tree) else ""
-        summary = f"Training is {tuned.gain} as fast{when}, with {_listed(best.changes)}.{tip}"
+        changes = units.listed(best.changes, most=len(best.changes))
+        summary = f"Training is {tuned.gain} as fast{when}, with {changes}.{tip}"
         title = f"Tuned: {units.speedup(tuned.speedup)} as fast"
         return Tuned("gain", title, summary, outcomes, notes, best.tree, _built(best, data))
     judged = tuned or named(outcomes, EVERYWHERE)
@@ -159,7 +160,3 @@ def _built(best: Candidate, data: PipelineData) -> Any:
     # Keras's loaders hang such things as `class_names` on their datasets.
     vars(dataset).update((k, v) for k, v in vars(data.tree.original).items() if k[0] != "_")
     return dataset
-
-
-def _listed(changes: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(changes[:-1]), changes[-1]]))
