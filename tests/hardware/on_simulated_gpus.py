@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import time
 from contextlib import nullcontext, suppress
 
 import keras
@@ -61,7 +62,9 @@ def shared_card():
     keras.mixed_precision.set_global_policy("mixed_bfloat16")
     model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
     keras.mixed_precision.set_global_policy("float32")
-    fit(compiled(model), batches(50, 256), callbacks=[keras.callbacks.LambdaCallback()])
+    # The model alone would be done before the card has been sampled.
+    pause = keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs: time.sleep(0.02))
+    fit(compiled(model), batches(50, 256), callbacks=[pause])
 
 
 @scenario
