@@ -45,6 +45,7 @@ def steps_of(rows, warmup=1):
         warmup=np.arange(count) < warmup,
         epoch=np.arange(count) // 7,
         host_cost=np.full(count, -1),
+        sync_s=np.full(count, np.nan),
     )
 
 

@@ -7,12 +7,22 @@ In a notebook, run `%load_ext uplift_nb` and train as usual. In a script:
     print(uplift_nb.diagnose())
 """
 
-from uplift_nb._api import Recorder, current, diagnose, experiment, record, step, tune, wizard
+from uplift_nb._api import (
+    Recorder,
+    current,
+    diagnose,
+    experiment,
+    profile,
+    record,
+    step,
+    tune,
+    wizard,
+)
 from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.recording import Recording
 from uplift_nb._core.report import Finding, Report
 from uplift_nb._core.targets import Targets
+from uplift_nb._recording import Recording
 
 __all__ = [
     "Comparison",
@@ -26,6 +36,7 @@ __all__ = [
     "current",
     "diagnose",
     "experiment",
+    "profile",
     "record",
     "step",
     "tune",

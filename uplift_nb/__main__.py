@@ -17,7 +17,7 @@ def main() -> int:
             return run.demo()
         if options.command == "doctor":
             return doctor.doctor()
-        return run.run(options.script, options.json, targets.parse(options.target))
+        return run.run(options.script, options.json, targets.parse(options.target), options.expose)
     except UpliftError as error:
         print(f"uplift-nb: {error}", file=sys.stderr)
         return REFUSED

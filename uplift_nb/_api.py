@@ -1,5 +1,6 @@
 """The public functions."""
 
+import os
 import sys
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
@@ -11,26 +12,29 @@ from typing import Any
 from uplift_nb import _experimenting, _front_end, _process
 from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.recording import Recording
 from uplift_nb._core.report import Report
 from uplift_nb._core.source import names_in
 from uplift_nb._core.targets import Aim, Targets
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._recorder.loop import LoopTracker
+from uplift_nb._recording import Recording
 
 
 class Recorder:
     """Records the training that happens inside its `with` block. `record()` makes one."""
 
-    def __init__(self, _targets: Targets | None = None) -> None:
+    def __init__(self, _targets: Targets | None = None, _expose: int | str | None = None) -> None:
+        self._expose = _expose
         self._runs = _process.Runs(aim=Aim(_targets))
         self._hooks: ExitStack | None = None
 
     def __enter__(self) -> "Recorder":
         if self._hooks is not None:
             raise UpliftError("This recorder is already recording. Call record() for another.")
-        self._hooks = ExitStack()
-        self._hooks.enter_context(_process.hooks())
+        with ExitStack() as stack:
+            stack.enter_context(_process.hooks())
+            stack.enter_context(self._runs.exposed(self._expose))
+            self._hooks = stack.pop_all()
         self._runs.start()
         return self
 
@@ -73,7 +77,7 @@ class _Step:
             _process.hub.faults.guard("step timing", loop.mark_ended, perf_counter(), bool(kind))
 
 
-def record(*, targets: Targets | None = None) -> Recorder:
+def record(*, targets: Targets | None = None, expose: int | str | None = None) -> Recorder:
     """Returns a context manager that records all training inside it.
 
     with record() as recorder:
@@ -82,7 +86,7 @@ def record(*, targets: Targets | None = None) -> Recorder:
 
     Its live panel and its reports show whether `targets` are met.
     """
-    return Recorder(_checked(targets))
+    return Recorder(_checked(targets), expose)
 
 
 def step(*, examples: int | None = None) -> AbstractContextManager[None]:
@@ -117,9 +121,12 @@ def diagnose(recording: Recording | None = None, *, targets: Targets | None = No
     if not isinstance(recording, Recording):
         hint = " Pass `recorder.snapshot()`." if isinstance(recording, Recorder) else ""
         raise UpliftError(f"diagnose() takes a Recording, not {type(recording).__name__}.{hint}")
-    return judge(
-        recording._runs, replace(recording._aim, targets=targets or recording._aim.targets)
-    )
+    aim = replace(recording._aim, targets=targets or recording._aim.targets)
+    if recording._cluster:
+        from uplift_nb._diagnosis.cluster import judge_cluster
+
+        return judge_cluster(recording._runs, recording._cluster, aim)
+    return judge(recording._runs, aim)
 
 
 def experiment(
@@ -140,6 +147,19 @@ def tune(model: Any = None, dataset: Any = None, *, budget_s: float = 60) -> Tun
     The arguments are those of `experiment`. The result's code is in the caller's own names.
     """
     return _experimenting.tune(model, dataset, budget_s, names_in(sys._getframe(1)))
+
+
+def profile(
+    model: Any = None, dataset: Any = None, *, logdir: str | os.PathLike[str] | None = None
+) -> Report:
+    """Captures a few steps with TensorFlow's profiler, and shows the time by layer and by op.
+
+    `model` and `dataset` are those of `experiment`. With `logdir`, the capture is kept there, for
+    XProf and TensorBoard.
+    """
+    from uplift_nb import _profiling
+
+    return _profiling.profile(model, dataset, logdir)
 
 
 def wizard() -> Any:

@@ -29,6 +29,8 @@ def magic_parser() -> argparse.ArgumentParser:
         "experiment": "change one thing about the latest run, and measure what that does",
         "tune": "search for a faster input pipeline for the latest run",
         "wizard": "find the cause and its fix, one click at a time",
+        "profile": "look inside the latest run's step: time by layer and by op",
+        "cluster": "show the workers that a Prometheus server knows, live",
         "on": "watch every cell from here on",
         "off": "stop watching, and remove every hook",
     }
@@ -40,6 +42,15 @@ def magic_parser() -> argparse.ArgumentParser:
         parsers[name].add_argument(
             "--budget", type=float, default=60, metavar="SECONDS", help="60 unless given"
         )
+    parsers["profile"].add_argument("--logdir", metavar="DIR", help="keep the capture, for XProf")
+    cluster = parsers["cluster"]
+    cluster.add_argument("address", metavar="URL", help="such as http://localhost:9090")
+    cluster.add_argument(
+        "--label", action="append", default=[], metavar="NAME=VALUE", help="only such workers"
+    )
+    cluster.add_argument(
+        "--seconds", type=float, metavar="N", help="stop after this long, not at an interrupt"
+    )
     for name in ("report", "on"):
         _add_target(parsers[name])
     return parser
@@ -67,6 +78,7 @@ def command_parser() -> argparse.ArgumentParser:
     )
     run = commands["run"]
     run.add_argument("--json", metavar="FILE", help="also write the report to FILE, as JSON")
+    run.add_argument("--expose", metavar="[HOST:]PORT", help="serve the step figures to Prometheus")
     _add_target(run)
     run.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS...]")
     run.usage = "uplift-nb run [-h] [--json FILE] [--target NAME=VALUE] SCRIPT [ARGS...]"

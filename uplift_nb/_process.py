@@ -2,18 +2,18 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from math import isnan, nan
 from time import perf_counter
 
 from uplift_nb._core.measurements import Run
-from uplift_nb._core.recording import Recording
 from uplift_nb._core.summary import summarise
 from uplift_nb._core.targets import Aim
 from uplift_nb._recorder.assemble import assemble
 from uplift_nb._recorder.hub import Hub
 from uplift_nb._recorder.log import RunLog
+from uplift_nb._recording import Recording
 from uplift_nb._samplers import OPENERS
 from uplift_nb._tf.attach import Attachment
 
@@ -86,6 +86,14 @@ class Runs:
 
     def stop(self, error: BaseException | None) -> None:
         hub.remove(self, error)
+
+    def exposed(self, address: int | str | None) -> AbstractContextManager[object]:
+        """Serves the latest steps' figures to Prometheus, if there is an address."""
+        if address is None:
+            return nullcontext()
+        from uplift_nb._samplers.exporter import exposed
+
+        return exposed(address, lambda: self.live() if self.logs else None, hub.faults)
 
     def add_run(self, log: RunLog) -> None:
         global latest

@@ -11,8 +11,8 @@ import numpy as np
 
 from uplift_nb._core.hardware import About, Device, Floats, Placement
 from uplift_nb._core.measurements import Run, Stage, Steps
-from uplift_nb._core.recording import Recording
 from uplift_nb._core.source import Source
+from uplift_nb._recording import Recording
 
 SECONDS, SAMPLE_S, CORES = 60.0, 0.5, 16
 _TIMES = np.arange(SAMPLE_S, SECONDS, SAMPLE_S)
@@ -158,6 +158,5 @@ def _steps(scene: _Scene, random: np.random.Generator) -> Steps:
         time += wait + compute
     start, duration, waits, computes = np.array(rows).T
     none, numbers = np.zeros(len(rows)), np.zeros(len(rows), dtype=np.int64)
-    return Steps(
-        start, duration, waits, computes, none, none + 128, none, start == 0, numbers, numbers - 1
-    )
+    times = start, duration, waits, computes, none
+    return Steps(*times, none + 128, none, start == 0, numbers, numbers - 1, none + np.nan)

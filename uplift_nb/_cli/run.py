@@ -20,7 +20,12 @@ from uplift_nb._status import open_status
 TARGET_MISSED = 3
 
 
-def run(command: list[str], json_file: str | None, targets: Targets | None = None) -> int:
+def run(
+    command: list[str],
+    json_file: str | None,
+    targets: Targets | None = None,
+    expose: str | None = None,
+) -> int:
     command = command[command[:1] == ["--"] :]
     if not command:
         raise UpliftError("name the script to run: uplift-nb run [--json FILE] SCRIPT [ARGS...]")
@@ -30,7 +35,7 @@ def run(command: list[str], json_file: str | None, targets: Targets | None = Non
 
     with ExitStack() as stack:
         stack.enter_context(_process.hooks())
-        runs = _watched(stack, Aim(targets))
+        runs = _watched(stack, Aim(targets), expose)
         error = script.execute(command[0], text, command[1:])
         if os.getpid() != process:  # a child that the script forked has no report to give
             stack.pop_all()
@@ -59,7 +64,7 @@ def demo() -> int:
     return run([str(Path(__file__).parent.with_name("_demo.py"))], None)
 
 
-def _watched(stack: ExitStack, aim: Aim) -> _process.Runs:
+def _watched(stack: ExitStack, aim: Aim, expose: str | None) -> _process.Runs:
     """Starts to record. In a terminal, a status line appears with the first run."""
     status = open_status(sys.stderr)
 
@@ -69,6 +74,7 @@ def _watched(stack: ExitStack, aim: Aim) -> _process.Runs:
             stack.callback(LiveView(runs, status.show).stop)
 
     runs = _process.Runs(run_began, aim)
+    stack.enter_context(runs.exposed(expose))
     runs.start()
     return runs
 

@@ -23,6 +23,8 @@ class Steps:
 
     `closing_s` is a pause after the step while TensorFlow closed an iterator. It strikes at random
     and can last as long as an epoch, so it is kept out of the duration, and of every share.
+    `sync_s` is the part of compute from the step's first collective on: the exchange itself, and
+    the wait for the other workers. It is NaN where there is no collective, or none was timed.
     """
 
     start_s: Floats
@@ -35,6 +37,7 @@ class Steps:
     warmup: Flags
     epoch: Ints
     host_cost: Ints  # the index in `Run.host_costs` of what took most host time, or -1
+    sync_s: Floats
 
     def __len__(self) -> int:
         return len(self.start_s)
@@ -135,13 +138,42 @@ class Eager:
 
 
 @dataclass(frozen=True)
+class Worker:
+    """One task of a cluster that trains in step."""
+
+    index: int  # among the tasks of its kind
+    count: int  # of all the tasks that train
+    task: str = "worker"
+    has_chief: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.task if self.task == "chief" else f"{self.task} {self.index}"
+
+    @property
+    def rank(self) -> int:
+        """From 0 to `count`, the chief first."""
+        return self.index + (self.has_chief and self.task != "chief")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where and when a run took place."""
+
+    unix_s: float = nan  # the wall clock at time 0
+    host: str = ""
+    processor: str = ""
+    versions: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Run:
     """One `fit` call, or one custom loop."""
 
     kind: Literal["fit", "loop"]
     source: Source
     steps: Steps
-    step_count: int  # above len(steps) in a live view, which holds only the latest steps
+    step_count: int  # above len(steps) where only the latest are held: live, or in a long run
     pooled: int = 1  # how many short `fit` calls it stands for
     step_source: Source = field(default_factory=Source)
     batches_per_call: int = 1
@@ -164,6 +196,14 @@ class Run:
     unavailable: Mapping[str, str] = field(default_factory=dict)
     trials: tuple[Trial, ...] = ()
     is_simulated: bool = False
+    setting: Setting = field(default_factory=Setting)
+    worker: Worker | None = None
+    is_cut_short: bool = False  # it was read from a file that was never finished
+
+    @property
+    def first_step(self) -> int:
+        """The number of the first of `steps`."""
+        return self.step_count - len(self.steps)
 
     def devices_of(self, kind: str) -> list[Device]:
         return [device for device in self.devices if device.kind == kind]

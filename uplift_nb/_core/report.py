@@ -32,6 +32,7 @@ _TITLES = {
     "interconnect": "Held back by a link",
     "throttling": "Throttled",
     "contention": "Sharing the hardware",
+    "straggler": "One worker holds the others back",
     "compute": "Healthy: the model is the limit",
     "unknown": "Cannot tell",
 }

@@ -14,6 +14,7 @@ from uplift_nb._commands import magic_parser
 from uplift_nb._core import source, targets
 from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.report import Report
 from uplift_nb._core.targets import Aim
 from uplift_nb._notebook.cell import CellWatcher, bundle
 from uplift_nb._notebook.cell_numbers import cell_number
@@ -45,7 +46,7 @@ class _Extension:
         self._aim = Aim()
         self._depth = 0  # `%%capture` and `%run` of a notebook run cells inside a cell
 
-    def uplift(self, line: str) -> Comparison | Tuning | None:
+    def uplift(self, line: str) -> Comparison | Tuning | Report | None:
         """Shows what uplift_nb found, tests it, or turns it on or off. See `%uplift --help`."""
         try:
             words = shlex.split(line, comments=True)
@@ -58,13 +59,19 @@ class _Extension:
         except SystemExit:
             return None  # argparse has printed the help
 
-    def _do(self, options: argparse.Namespace) -> Comparison | Tuning | None:
+    def _do(self, options: argparse.Namespace) -> Comparison | Tuning | Report | None:
         """An experiment's result is returned, so that it can be assigned."""
         if options.command == "experiment":
             return _api.experiment(options.name, values=options.values, budget_s=options.budget)
         if options.command == "tune":
             return _experimenting.tune(None, None, options.budget, self._shell.user_ns)
-        if options.command == "wizard":
+        if options.command == "profile":
+            return _api.profile(logdir=options.logdir)
+        if options.command == "cluster":
+            from uplift_nb._notebook.cluster import watch
+
+            watch(options.address, options.label, options.seconds)
+        elif options.command == "wizard":
             if (box := _api.wizard()) is not None:
                 display(box)
         elif options.command == "on":

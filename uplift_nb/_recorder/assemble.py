@@ -1,13 +1,25 @@
 """Turns the raw log of a run into an immutable `Run`."""
 
+import socket
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 from math import inf, nan
+from time import perf_counter, time
 
 import numpy as np
 
 from uplift_nb._core.compiles import recurring, steps_of
-from uplift_nb._core.measurements import Compile, Flags, Floats, HostCost, Run, Stage, Steps, Work
+from uplift_nb._core.measurements import (
+    Compile,
+    Flags,
+    Floats,
+    HostCost,
+    Run,
+    Setting,
+    Stage,
+    Steps,
+    Work,
+)
 from uplift_nb._core.summary import busy_per_batch_s
 from uplift_nb._recorder.graph_wait import wait_from_gaps
 from uplift_nb._recorder.host_costs import attribute, inside
@@ -55,6 +67,8 @@ def assemble(log: RunLog, origin: float, last: int | None = None) -> Run:
         devices=log.devices.series(origin, until),
         cores=log.devices.cores(),
         placement=log.placement,
+        worker=log.worker,
+        setting=Setting(time() - perf_counter() + origin, socket.gethostname()),
         out_of_memory=log.out_of_memory,
         validation_steps=log.validation_steps,
         validation_s=float(np.diff(validations).sum()),
@@ -118,6 +132,7 @@ def _with_steps(
         warmup=warmup[row],
         epoch=rows.epoch.astype(np.int64)[row],
         host_cost=host.main_cost[row],
+        sync_s=(np.minimum(rows.sync_s, compute) / batches)[row],
     )  # type: ignore[misc]
     loaders = [cost for cost in host.costs if cost.kind == "loader"]
     steady = int((~steps.warmup).sum())

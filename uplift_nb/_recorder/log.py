@@ -7,8 +7,9 @@ from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
+from uplift_nb._core import cluster
 from uplift_nb._core.hardware import OutOfMemory, Placement
-from uplift_nb._core.measurements import Compile, Eager, Floats, Stage, Work
+from uplift_nb._core.measurements import Compile, Eager, Floats, Stage, Work, Worker
 from uplift_nb._core.outcome import Trial
 from uplift_nb._core.source import Source, Stack
 from uplift_nb._recorder.devices import DeviceLog, Reading
@@ -29,6 +30,7 @@ class Rows(NamedTuple):
     examples: Floats
     batches: Floats
     epoch: Floats
+    sync_s: Floats  # from the call's first collective to its end; NaN if none was timed
     # The rest describe a graph that fetches by itself; `iterator` is NaN for any other.
     iterator: Floats
     graph_start: Floats
@@ -124,6 +126,7 @@ class RunLog:
         self.devices = DeviceLog()
         self.sampling: Sampling | None = None
         self.placement: Placement | None = None
+        self.worker: Worker | None = cluster.this_worker()
         self.out_of_memory: OutOfMemory | None = None
         self.prompt_steps = PromptSteps()
         self.on_close: list[Callable[[], None]] = [self.prompt_steps.restore]

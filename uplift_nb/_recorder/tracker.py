@@ -35,6 +35,7 @@ class Cycle:
     feeds: tuple[Feed, ...] = ()
     graph: tuple[float, float] | None = None  # the span of a graph that fetches by itself
     model_s = 0.0
+    sync_s = nan
 
     def __init__(self, start: float) -> None:
         self.start = start
@@ -158,6 +159,7 @@ class Tracker:
                 cycle.examples,
                 cycle.batches,
                 self.epoch,
+                cycle.sync_s,
                 *in_graph,
             ]
         )

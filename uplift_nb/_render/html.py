@@ -30,19 +30,20 @@ MAX_WIDTH_PX = 900
 
 _TONES = {"problem": VERMILLION, "healthy": GREEN, "unknown": GREY, "gain": BLUE}
 _GOALS = {"met": (GREEN, "&#10004;"), "missed": (VERMILLION, "&#10008;"), "unknown": (GREY, "?")}
-_SHADE = "background-color:rgba(128,128,128,0.14)"
-_CODE = f"{_SHADE};color:inherit;font-size:0.95em"
-_SMALL = "font-size:12px;line-height:1.5"
+SHADE = "background-color:rgba(128,128,128,0.14)"
+_CODE = f"{SHADE};color:inherit;font-size:0.95em"
+SMALL = "font-size:12px;line-height:1.5"
 
 
 def page(view: Page) -> str:
     measured = view.measurements
     parts = [
         card(view.headline, _TONES[view.tone]),
+        *(section.html() for section in view.sections),
         figures(measured),
         f"<div>{''.join(map(_half_wide, measured.charts))}</div>",
         *(card(other, GREY, size_px=14) for other in view.others),
-        _image(lanes.drawing(measured.timeline, inline=False), lanes.TITLE, "width:100%")
+        image(lanes.drawing(measured.timeline, inline=False), lanes.TITLE, "width:100%")
         if measured.timeline
         else "",
         details(measured),
@@ -56,16 +57,16 @@ def result(view: Result) -> str:
         card(view.headline, _TONES[view.tone]),
         _block(view.code.rstrip()) if view.code else "",
         _goals(view.goals),
-        _image(svg.intervals(view.chart), view.chart.title, f"width:100%;max-width:{svg.WIDE}px"),
-        _table(view.table),
-        f'<ul style="margin:4px 0;padding-left:18px;{_SMALL}">{notes}</ul>',
+        image(svg.intervals(view.chart), view.chart.title, f"width:100%;max-width:{svg.WIDE}px"),
+        table(view.table),
+        f'<ul style="margin:4px 0;padding-left:18px;{SMALL}">{notes}</ul>',
     ]
     return root("".join(parts))
 
 
 def progress(done: float, label: str) -> str:
     bar = f'<div style="height:8px;width:{done:.0%};background-color:{BLUE}"></div>'
-    return root(f'<div style="{_SHADE}">{bar}</div><div style="{_SMALL}">{escape(label)}</div>')
+    return root(f'<div style="{SHADE}">{bar}</div><div style="{SMALL}">{escape(label)}</div>')
 
 
 def finding(view: Card) -> str:
@@ -83,7 +84,7 @@ def card(
     view: Card, colour: str, *, size_px: int = 17, min_height_px: int = 0, badge: str = ""
 ) -> str:
     parts = [
-        f'<span style="float:right;{_SMALL}">{escape(badge)}</span>' if badge else "",
+        f'<span style="float:right;{SMALL}">{escape(badge)}</span>' if badge else "",
         f'<div style="font-size:{size_px}px;font-weight:bold">{prose(view.title)}</div>',
         f"<div>{prose(view.summary)}</div>",
     ]
@@ -93,21 +94,21 @@ def card(
         parts.append(f'<div style="margin-top:6px"><b>Fix:</b> {prose(view.fix)}</div>')
     if view.evidence:
         items = "".join(f"<li>{prose(item)}</li>" for item in view.evidence)
-        parts.append(f'<ul style="margin:4px 0 0 0;padding-left:18px;{_SMALL}">{items}</ul>')
+        parts.append(f'<ul style="margin:4px 0 0 0;padding-left:18px;{SMALL}">{items}</ul>')
     style = f"border-left:5px solid {colour};padding:2px 0 2px 10px;margin:6px 0"
     return f'<div style="{style};min-height:{min_height_px}px">{"".join(parts)}</div>'
 
 
 def figures(view: Measurements) -> str:
     line = " &middot; ".join(escape(figure).replace(" ", "&nbsp;") for figure in view.figures)
-    line = f'<div style="{_SMALL};margin-bottom:4px">{line}</div>'
+    line = f'<div style="{SMALL};margin-bottom:4px">{line}</div>'
     return _split(view.split) + line + _goals(view.goals)
 
 
 def details(view: Measurements) -> str:
     notes = "".join(f"<div>{prose(note)}</div>" for note in view.notes)
-    table = _table(view.stages) if view.stages else ""
-    return f'<div class="tex2jax_ignore mathjax_ignore" style="{_SMALL}">{table}{notes}</div>'
+    stages = table(view.stages) if view.stages else ""
+    return f'<div class="tex2jax_ignore mathjax_ignore" style="{SMALL}">{stages}{notes}</div>'
 
 
 def timeline(view: Measurements) -> str:
@@ -119,11 +120,11 @@ def timeline(view: Measurements) -> str:
 def caption(chart: Plot | BarChart) -> str:
     """A live chart's title and legend."""
     series = chart.series if isinstance(chart, Plot) else ()
-    keys = "".join(f" &nbsp;{_key(line.colour, line.label)}" for line in series)
+    keys = "".join(f" &nbsp;{key(line.colour, line.label)}" for line in series)
     for level in chart.levels if isinstance(chart, Plot) else ():
-        keys += f" &nbsp;{_key(level.colour, level.label, '<b>- -</b>')}"
+        keys += f" &nbsp;{key(level.colour, level.label, '<b>- -</b>')}"
     note = f"<div>{escape(chart.note)}</div>" if chart.note else ""
-    return f'<div style="{_SMALL}"><b>{escape(chart.title)}</b>{keys}{note}</div>'
+    return f'<div style="{SMALL}"><b>{escape(chart.title)}</b>{keys}{note}</div>'
 
 
 def root(body: str) -> str:
@@ -154,10 +155,10 @@ def _goals(goals: tuple[Goal, ...]) -> str:
         colour, sign = _GOALS[goal.status]
         mark = f'<span style="color:{colour}">{sign}</span> <b>Target {goal.status}:</b>'
         rows.append(f"<div>{mark} {escape(goal.text)}</div>")
-    return f'<div style="{_SMALL};margin-bottom:4px">{"".join(rows)}</div>' if rows else ""
+    return f'<div style="{SMALL};margin-bottom:4px">{"".join(rows)}</div>' if rows else ""
 
 
-def _key(colour: str, label: str, symbol: str = "&#9632;") -> str:
+def key(colour: str, label: str, symbol: str = "&#9632;") -> str:
     swatch = f'<span style="color:{colour}">{symbol}</span>'
     return f'<span style="white-space:nowrap">{swatch} {escape(label)}</span>'
 
@@ -170,23 +171,23 @@ def _split(parts: tuple[Bar, ...]) -> str:
         f'background-color:{part.colour}"></div>'
         for part in parts
     )
-    keys = " &nbsp; ".join(_key(p.colour, f"{p.label} {units.percent(p.value)}") for p in parts)
+    keys = " &nbsp; ".join(key(p.colour, f"{p.label} {units.percent(p.value)}") for p in parts)
     return (
-        f'<div style="height:16px;margin-top:8px;overflow:hidden;{_SHADE}">{blocks}</div>'
+        f'<div style="height:16px;margin-top:8px;overflow:hidden;{SHADE}">{blocks}</div>'
         f"<div><b>Where a step goes:</b> &nbsp; {keys}</div>"
     )
 
 
 def _half_wide(chart: Plot | BarChart) -> str:
-    return _image(svg.chart(chart), chart.title, "width:49%;margin:2px 1% 2px 0;vertical-align:top")
+    return image(svg.chart(chart), chart.title, "width:49%;margin:2px 1% 2px 0;vertical-align:top")
 
 
-def _image(drawing: str, title: str, style: str) -> str:
+def image(drawing: str, title: str, style: str) -> str:
     source = f"data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}"
     return f'<img alt="{escape(title)}" style="{style}" src="{source}">'
 
 
-def _table(table: Table) -> str:
+def table(view: Table) -> str:
     def row(cells: tuple[str, ...], tag: str) -> str:
         style = (
             "text-align:left;padding:1px 12px 1px 0;border-bottom:1px solid rgba(128,128,128,.3)"
@@ -194,6 +195,6 @@ def _table(table: Table) -> str:
         line = "".join(f'<{tag} style="{style}">{escape(cell)}</{tag}>' for cell in cells)
         return f'<tr style="background-color:transparent">{line}</tr>'
 
-    rows = row(table.header, "th") + "".join(row(cells, "td") for cells in table.rows)
+    rows = row(view.header, "th") + "".join(row(cells, "td") for cells in view.rows)
     style = "border-collapse:collapse;margin:6px 0;font-size:12px;table-layout:auto"
     return f'<table style="{style}">{rows}</table>'

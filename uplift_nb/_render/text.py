@@ -15,27 +15,28 @@ def printable(text: str) -> str:
 
 
 def page(view: Page) -> str:
-    blocks = [card(view.headline), *map(card, view.others), *_measurements(view.measurements)]
+    blocks = [card(view.headline), *(printable(section.text()) for section in view.sections)]
+    blocks += [*map(card, view.others), *_measurements(view.measurements)]
     return "\n\n".join(blocks)
 
 
 def result(view: Result) -> str:
-    notes = "\n".join(_wrapped(note, "- ") for note in view.notes)
+    notes = "\n".join(wrapped(note, "- ") for note in view.notes)
     blocks = [
         card(view.headline),
         view.code.rstrip(),
         _goals(view.goals),
-        _table(view.table),
+        table(view.table),
         notes,
     ]
     return printable("\n\n".join(filter(None, blocks)))
 
 
 def card(view: Card) -> str:
-    lines = [view.title, _wrapped(view.summary, "  ")]
-    lines += [_wrapped(view.proof, "  ")] if view.proof else []
-    lines += [_wrapped(f"Fix: {view.fix}", "  ")] if view.fix else []
-    lines += [_wrapped(item, "  - ") for item in view.evidence]
+    lines = [view.title, wrapped(view.summary, "  ")]
+    lines += [wrapped(view.proof, "  ")] if view.proof else []
+    lines += [wrapped(f"Fix: {view.fix}", "  ")] if view.fix else []
+    lines += [wrapped(item, "  - ") for item in view.evidence]
     return printable("\n".join(lines))
 
 
@@ -43,7 +44,7 @@ def listing(title: str, items: Sequence[str]) -> str:
     """An item's later lines stand under its first."""
     lines = [title]
     for first, _, rest in (item.partition("\n") for item in items):
-        lines += [_wrapped(first, "- "), *([_wrapped(rest, "  ")] if rest else [])]
+        lines += [wrapped(first, "- "), *([wrapped(rest, "  ")] if rest else [])]
     return printable("\n".join(lines))
 
 
@@ -60,26 +61,26 @@ def _split(view: Measurements) -> str:
 def _measurements(view: Measurements) -> list[str]:
     figures = [_split(view), "; ".join(view.figures)]
     blocks = [
-        "\n".join(_wrapped(line, "") for line in figures if line),
+        "\n".join(wrapped(line, "") for line in figures if line),
         _goals(view.goals),
-        _table(view.stages) if view.stages else "",
+        table(view.stages) if view.stages else "",
         _lanes(view.timeline) if view.timeline else "",
-        "\n".join(_wrapped(note, "") for note in view.notes),
+        "\n".join(wrapped(note, "") for note in view.notes),
     ]
     return [printable(block) for block in blocks if block]
 
 
 def _goals(goals: Sequence[Goal]) -> str:
-    return "\n".join(_wrapped(f"Target {goal.status}: {goal.text}", "") for goal in goals)
+    return "\n".join(wrapped(f"Target {goal.status}: {goal.text}", "") for goal in goals)
 
 
 def _lanes(view: Timeline) -> str:
     """Without the first, which is the steps themselves."""
     rows = tuple((lane.label, lane.figure, lane.warning) for lane in view.lanes[1:])
-    return _table(Table(("Device", "After warm-up", ""), rows))
+    return table(Table(("Device", "After warm-up", ""), rows))
 
 
-def _wrapped(text: str, lead: str) -> str:
+def wrapped(text: str, lead: str) -> str:
     indent = " " * len(lead)
     return "\n".join(
         indent + line
@@ -96,7 +97,7 @@ def _wrapped(text: str, lead: str) -> str:
     )
 
 
-def _table(table: Table) -> str:
-    rows = [table.header, *table.rows]
+def table(view: Table) -> str:
+    rows = [view.header, *view.rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -4,7 +4,7 @@ In any sentence, `backticks` mark code, and lines indented by four spaces are a 
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -129,12 +129,20 @@ class Measurements:
     timeline: Timeline | None = None
 
 
+class Section(Protocol):
+    """A part that only some pages have. It stands under the headline, and draws itself."""
+
+    def html(self) -> str: ...
+    def text(self) -> str: ...
+
+
 @dataclass(frozen=True)
 class Page:
     tone: Tone
     headline: Card
     others: tuple[Card, ...]
     measurements: Measurements
+    sections: tuple[Section, ...] = ()
 
 
 @dataclass(frozen=True)

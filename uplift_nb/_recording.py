@@ -1,8 +1,10 @@
 """The measurements of one or more runs."""
 
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+import os
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
+from uplift_nb._core.cluster import Cluster
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.overview import overview
 from uplift_nb._core.targets import Aim
@@ -20,7 +22,10 @@ class Recording:
     column numbers them. Times are seconds since recording began; NaN means "could not be read".
     """
 
-    def __init__(self, _runs: Iterable[Run] = (), _aim: Aim | None = None) -> None:
+    def __init__(
+        self, _runs: Iterable[Run] = (), _aim: Aim | None = None, _cluster: Cluster | None = None
+    ) -> None:
+        self._cluster = _cluster
         self._runs = tuple(_runs)
         self._aim = _aim or Aim()
 
@@ -44,6 +49,21 @@ class Recording:
         from uplift_nb._core import frames
 
         return frames.devices(self._runs)
+
+    def to_tensorboard(self, logdir: str | os.PathLike[str]) -> None:
+        """Writes the steps and device samples as `tf.summary` scalars, under `logdir`."""
+        from uplift_nb._tf import summaries
+
+        summaries.write(self._runs, logdir)
+
+    def with_cloud_monitoring(
+        self, project: str, *, metrics: Mapping[str, str] | None = None, client: Any = None
+    ) -> "Recording":
+        """A copy with Google Cloud Monitoring's TPU and VM series among its devices."""
+        from uplift_nb._samplers import cloud
+
+        runs = cloud.overlaid(self._runs, project, metrics, client)
+        return Recording(runs, self._aim, self._cluster)
 
     def _page(self) -> Page:
         if not self._runs:
