@@ -21,10 +21,16 @@ def _hook_tensorflow(hub: Hub, patches: Patches) -> None:
 def _hook_keras(hub: Hub, patches: Patches) -> None:
     from uplift_nb._tf import keras_hooks
 
-    keras_hooks.install(hub, patches)
+    keras_hooks.install(hub, patches, sys.modules["keras"])
 
 
-_HOOKS = {"tensorflow": _hook_tensorflow, "keras": _hook_keras}
+def _hook_legacy_keras(hub: Hub, patches: Patches) -> None:
+    from uplift_nb._tf import keras_hooks
+
+    keras_hooks.install_legacy(hub, patches, sys.modules["tf_keras"])
+
+
+_HOOKS = {"tensorflow": _hook_tensorflow, "keras": _hook_keras, "tf_keras": _hook_legacy_keras}
 
 
 class _NotifyingLoader:

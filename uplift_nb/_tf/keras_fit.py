@@ -6,14 +6,12 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-import keras
-
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.source import Source, innermost, is_user_file, source_of, user_stack
 from uplift_nb._recorder.fit import FitTracker
 from uplift_nb._recorder.hub import Hub
 from uplift_nb._recorder.log import RunLog, Site
-from uplift_nb._tf import subject
+from uplift_nb._tf import keras_versions, subject
 from uplift_nb._tf.user_functions import user_source
 
 # A callback that is quicker than this does nothing worth a record.
@@ -24,7 +22,7 @@ class KerasFit(FitTracker):
     """The tracker, with what only the hooks need."""
 
     def __init__(self, hub: Hub, model: Any, log: RunLog) -> None:
-        super().__init__(hub, lambda: _examples_this_epoch(model))
+        super().__init__(hub, lambda: keras_versions.examples_this_epoch(model))
         self.model = model
         self.planned_log = log
         self.subject: subject.Subject | None = None
@@ -34,7 +32,7 @@ class KerasFit(FitTracker):
         self.first_callback_at = 0.0
 
     def site(self) -> Site | None:
-        if keras.backend.backend() != "tensorflow":
+        if keras_versions.backend_of(self.model) != "tensorflow":
             return None
         from uplift_nb._tf import placement
 
@@ -47,7 +45,8 @@ class KerasFit(FitTracker):
 
 
 def is_float32(model: Any) -> bool:
-    layers = [layer for layer in model._flatten_layers() if layer._trainable_variables]
+    own = "_trainable_weights" if keras_versions.is_legacy(model) else "_trainable_variables"
+    layers = [layer for layer in model._flatten_layers() if getattr(layer, own)]
     return bool(layers) and all(layer.compute_dtype == "float32" for layer in layers)
 
 
@@ -93,39 +92,40 @@ def _callback_source(callback: Any, fit_call: Source) -> Source:
     return replace(fit_call, function=name)
 
 
-def _examples_this_epoch(model: Any) -> float | None:
-    """Keras's own `train_step` weights the running loss by the size of each batch."""
-    tracker = getattr(model, "_loss_tracker", None)
-    if tracker is None or type(model).train_step is not keras.Model.train_step:
-        return None
-    return float(tracker.count.numpy())
+def _loader(arguments: dict[str, Any], fit_call: Source | None) -> Stage | None:
+    """The one stage to show for input that is not a tf.data dataset.
 
+    `fit_call` is for Keras 2, where it is `fit` that is told how many workers to use.
+    """
+    data = arguments.get("x")
+    data = getattr(data, "_made_from", data)  # by an experiment, for Keras 2
+    workers = subject.workers_of(data, arguments)
 
-def _loader(data: Any) -> Stage | None:
-    """The one stage to show for input that is not a tf.data dataset."""
-    if isinstance(data, keras.utils.PyDataset):
-        workers = getattr(data, "_workers", 1)
-        users = getattr(data, "_stands_for", data)  # an experiment reads it through a window
+    def in_python(kind: str, users: Any) -> Stage:
         source = user_source(users) or Source(type(users).__qualname__)
         return Stage(
             None,
             source.name or "",
-            "pydataset",
+            kind,
             source,
+            written_at=fit_call or Source(),
             python=True,
-            parallel=workers > 1 or bool(workers and getattr(data, "_use_multiprocessing", False)),
-            parallelism=max(workers, 1),
+            parallel=workers.count > 1 or bool(workers.count and workers.are_processes),
+            parallelism=max(workers.count, 1),
         )
+
+    if keras_versions.is_loader(data):
+        # An experiment reads it through a window.
+        return in_python("pydataset", getattr(data, "_stands_for", data))
     if any(
-        "Dataset" in kind.__name__ and "tensorflow" in kind.__module__
+        "Dataset" in kind.__name__ and kind.__module__.startswith(("tensorflow", "tf_keras"))
         for kind in type(data).__mro__
     ):
         return None
     if hasattr(data, "__next__") or any(
         part in type(data).__module__ for part in ("torch.utils", "grain")
     ):
-        source = user_source(data) or Source(type(data).__qualname__)
-        return Stage(None, source.name or "", "loader", source, python=True, parallelism=1)
+        return in_python("loader", data)
     return Stage(None, "arrays in memory", "arrays", parallelism=1)
 
 
@@ -134,13 +134,11 @@ def plan(model: Any, arguments: dict[str, Any]) -> RunLog:
     log.step_source = user_source(model.train_step) or replace(
         log.source, function=f"{type(model).__name__}.train_step"
     )
-    log.batches_per_call = int(getattr(model, "steps_per_execution", 1) or 1)
-    log.loader = _loader(arguments.get("x"))
+    log.batches_per_call = keras_versions.batches_per_call(model)
+    log.loader = _loader(arguments, log.source if keras_versions.is_legacy(model) else None)
     if log.loader and log.loader.kind == "arrays":
         log.batch_size = float(arguments.get("batch_size") or 32)
-    if keras.backend.backend() not in ("tensorflow", "jax"):
+    if (backend := keras_versions.backend_of(model)) not in ("tensorflow", "jax"):
         log.splittable = False
-        log.unavailable["input_wait"] = (
-            f"steps are not split on Keras's {keras.backend.backend()} backend"
-        )
+        log.unavailable["input_wait"] = f"steps are not split on Keras's {backend} backend"
     return log

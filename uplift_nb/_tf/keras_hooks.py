@@ -1,31 +1,47 @@
 """Reports the course of `fit`. It adds no callback, which would change how Keras runs others."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
-
-import keras
 
 from uplift_nb._core.source import innermost, user_stack
 from uplift_nb._recorder.hub import Hub, Watch
 from uplift_nb._recorder.tracker import UPDATE
 from uplift_nb._tf import subject
 from uplift_nb._tf.keras_fit import KerasFit, TimedCallbacks, plan
+from uplift_nb._tf.keras_versions import is_legacy
 from uplift_nb._tf.patching import After, Function, Patches, hide_frame, observer
 
 Args = tuple[Any, ...]
 
 
-def install(hub: Hub, patches: Patches) -> None:
+def install(hub: Hub, patches: Patches, keras: Any) -> None:
     if not hasattr(keras, "ops"):
-        return  # Keras 2: its `fit` is seen as a custom loop
+        return  # Keras 2 under its old name: its `fit` is seen as a custom loop
     kind = KerasFit
     if keras.backend.backend() == "jax":
         from uplift_nb._tf.on_jax import fit, hooks
 
         kind = fit.JaxFit
         hooks.install(hub, patches)
+    _hook_model(hub, patches, keras, kind)
+    updating = _updating(hub, keras, lambda optimizer: optimizer._trainable_variables)
+    for optimizer in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer):
+        patches.wrap(optimizer, "apply", updating)
+
+
+def install_legacy(hub: Hub, patches: Patches, keras: Any) -> None:
+    """For `tf_keras`. TensorFlow may be importing it, and so be only half there itself."""
+    _hook_model(hub, patches, keras, KerasFit)
+    updating = _updating(hub, keras, lambda optimizer: optimizer.variables())
+    scaling = keras.mixed_precision.LossScaleOptimizer.__subclasses__()
+    for optimizer in (keras.optimizers.Optimizer, keras.optimizers.legacy.Optimizer, *scaling):
+        patches.wrap(optimizer, "apply_gradients", updating)
+
+
+def _hook_model(hub: Hub, patches: Patches, keras: Any, kind: type[KerasFit]) -> None:
     patches.wrap(keras.Model, "fit", lambda original: _watched_fit(hub, kind, original))
-    _hook_callback_list(hub, patches)
+    _hook_callback_list(hub, patches, keras)
 
     def predicted(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
         """Inside a custom loop, a prediction is host time, and its fetches are not the loop's."""
@@ -36,16 +52,19 @@ def install(hub: Hub, patches: Patches) -> None:
 
     patches.wrap(keras.Model, "predict", observer(hub, predicted))
 
+
+def _updating(
+    hub: Hub, keras: Any, variables_of: Callable[[Any], Any]
+) -> Callable[[Function], Function]:
     def updated(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
         watch.tracker.eager_work(UPDATE, start, end)
         subject.note_eager_work(hub, watch)
         if watch.loop.is_unlocated and keras.backend.backend() == "tensorflow":
             from uplift_nb._tf import placement
 
-            watch.loop.locate(lambda: placement.site_of(args[0]._trainable_variables))
+            watch.loop.locate(lambda: placement.site_of(variables_of(args[0])))
 
-    for optimizer in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer):
-        patches.wrap(optimizer, "apply", observer(hub, updated))
+    return observer(hub, updated)
 
 
 def _watched_fit(hub: Hub, kind: type[KerasFit], original: Function) -> Function:
@@ -90,7 +109,7 @@ def _watched_fit(hub: Hub, kind: type[KerasFit], original: Function) -> Function
     return wrapper
 
 
-def _hook_callback_list(hub: Hub, patches: Patches) -> None:
+def _hook_callback_list(hub: Hub, patches: Patches, keras: Any) -> None:
     def is_ours(watch: Watch, args: Args) -> bool:
         return getattr(watch.tracker, "callback_list", None) is args[0]
 
@@ -99,7 +118,8 @@ def _hook_callback_list(hub: Hub, patches: Patches) -> None:
         if not isinstance(fit, KerasFit) or fit.log:
             return False
         fit.callback_list, fit.callbacks = callback_list, callback_list.callbacks
-        fit.asynchronous = getattr(callback_list, "_async_train", False)
+        # Keras 2 leaves a step's results on the device until a callback wants them.
+        fit.asynchronous = getattr(callback_list, "_async_train", is_legacy(callback_list))
         callback_list.callbacks = TimedCallbacks(fit.callbacks, fit)
         fit.begin(fit.planned_log, (callback_list.params or {}).get("steps"))
         hub.subject = fit.subject

@@ -12,6 +12,7 @@ from uplift_nb._tf.python_calls import token_of
 from uplift_nb._tf.user_functions import callees, library_name, user_code
 
 READING_OPS = ("ReadFile", "TFRecordDataset", "TextLineDataset", "FixedLengthRecord", "CSVDataset")
+_LIBRARIES = ("tensorflow", "keras", "tf_keras")
 _RANDOM_OPS = ("Random", "Multinomial", "TruncatedNormal", "SampleDistorted", "RngReadAndSkip")
 
 
@@ -46,7 +47,7 @@ def read_function(wrapper: Any) -> StageFunction:
     # Of several Python functions in one stage, none is known to be the slow one.
     found = inner.pop() if len(inner) == 1 else outer
     named = outer or found
-    is_library = str(getattr(function, "__module__", "")).startswith(("tensorflow", "keras"))
+    is_library = str(getattr(function, "__module__", "")).startswith(_LIBRARIES)
     maker = getattr(function, "__qualname__", "").partition(".<locals>")[0] if is_library else ""
     source = source_of(found[0], function=found[1]) if found else Source()
     name = source_of(named[0], function=named[1]).name if named else library_name(function)

@@ -11,6 +11,7 @@ from typing import Any
 from uplift_nb._core.source import frames_from, is_user_file, names_in
 from uplift_nb._recorder.hub import Hub, Watch
 from uplift_nb._recorder.log import RunLog
+from uplift_nb._tf.keras_versions import is_legacy, is_loader
 
 # A loop's step is noted during its second round, when the loop is known to train.
 NOTED_STEP = 1
@@ -35,6 +36,22 @@ class OneShot:
 
 
 @dataclass(frozen=True)
+class Workers:
+    """Those that call a loader's `__getitem__`."""
+
+    count: int
+    are_processes: bool
+    queue_size: int
+
+
+def workers_of(loader: Any, fit_arguments: Mapping[str, Any]) -> Workers:
+    """Keras 3 has these settings in the loader, and Keras 2 among the arguments of `fit`."""
+    usual = {"workers": 1, "use_multiprocessing": False, "max_queue_size": 10}
+    own = getattr(loader, "__dict__", {}) if is_loader(loader) and not is_legacy(loader) else {}
+    return Workers(*(own.get(f"_{k}", fit_arguments.get(k, value)) for k, value in usual.items()))
+
+
+@dataclass(frozen=True)
 class Call:
     function: Callable[[], Any]  # a weak reference
     paths: tuple[Path, ...]
@@ -48,6 +65,7 @@ class Subject:
     model: Callable[[], Any] | None = None  # a weak reference
     class_weight: Any = None
     has_whole_epochs: bool = False
+    workers: Workers | None = None
     # For a custom loop: its step's calls, or else the step that the user would have to pass.
     calls: list[Call] = field(default_factory=list)
     to_pass: str | None = None
@@ -63,7 +81,8 @@ def of_fit(log: RunLog, model: Any, arguments: Mapping[str, Any]) -> Subject:
     elif log.loader and log.loader.kind == "loader":
         data = OneShot(log.loader.label)
     is_whole = arguments.get("steps_per_epoch") is None
-    return Subject(log, data, weakref.ref(model), arguments.get("class_weight"), is_whole)
+    workers = workers_of(data, arguments) if is_legacy(data) else None
+    return Subject(log, data, weakref.ref(model), arguments.get("class_weight"), is_whole, workers)
 
 
 def note_graph_call(

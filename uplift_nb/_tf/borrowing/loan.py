@@ -53,6 +53,10 @@ class Loan:
 
             found = all_of(TensorFlowState.KIND)
             self._states.append(TensorFlowState(found, is_users_step=is_users_step))
+        if "tf_keras" in frameworks:
+            from uplift_nb._tf.borrowing.legacy_seeds import LegacySeeds
+
+            self._states.append(LegacySeeds(all_of(LegacySeeds.KIND)))
         if "jax" in frameworks:
             from uplift_nb._tf.borrowing.jax_state import JaxState
 

@@ -42,6 +42,7 @@ def reach(roots: Iterable[Any], attributes: Iterable[str] = ()) -> Reach:
 
 
 def comes_from(value: Any, *packages: str) -> bool:
+    packages += ("tf_keras",) * ("keras" in packages)
     return any(str(kind.__module__).split(".")[0] in packages for kind in type(value).__mro__)
 
 

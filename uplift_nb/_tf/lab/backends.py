@@ -5,6 +5,8 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from uplift_nb._tf.keras_versions import is_loader
+
 
 class FirstBatches(NamedTuple):
     sizes: Sequence[int]
@@ -40,8 +42,11 @@ def is_jax() -> bool:
 
 
 def is_keras(value: Any, kind: str) -> bool:
-    keras: Any = sys.modules.get("keras")
-    return bool(keras and isinstance(value, operator.attrgetter(kind)(keras)))
+    """Of either version."""
+    if kind == "utils.PyDataset":
+        return is_loader(value)
+    modules = filter(None, map(sys.modules.get, ("keras", "tf_keras")))
+    return any(isinstance(value, operator.attrgetter(kind)(keras)) for keras in modules)
 
 
 def is_dataset(value: Any) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,11 +14,13 @@ from uplift_nb._core.measurements import Run
 from uplift_nb._experiments.arms import BASELINE, Arm, Pace, Turn
 from uplift_nb._experiments.race import Track, reason
 from uplift_nb._tf.borrowing.loan import Loan
+from uplift_nb._tf.keras_versions import is_legacy
 from uplift_nb._tf.lab.backends import backend, is_jax, is_keras, tensorflow
 from uplift_nb._tf.lab.choosing import Choice, RecordedStep
+from uplift_nb._tf.lab.legacy_trainer import LegacyTrainer
 from uplift_nb._tf.lab.supply import UNSEEN, WARM, Data, Supply
 from uplift_nb._tf.lab.trainers import KerasTrainer, StepTrainer, Trainer
-from uplift_nb._tf.subject import Arrays, Subject
+from uplift_nb._tf.subject import Arrays, Subject, Workers
 
 if TYPE_CHECKING:
     from uplift_nb._tf.lab.pipeline_data import PipelineData
@@ -99,15 +102,18 @@ def borrowed(
         class_weight = subject.class_weight if subject and choice.same_data else None
         recompiles = run and choice.same_model and sum(c.kind == "xla" for c in run.compiles) > 3
         function = None if recompiles else backend().own_function(model)
-        trainer = KerasTrainer(model=model, class_weight=class_weight, function=function)
+        kind = LegacyTrainer if is_legacy(model) else KerasTrainer
+        trainer = kind(model=model, class_weight=class_weight, function=function)
     data_run = run if choice.same_data else None
 
     def open_data() -> Data:
         epoch = _epoch_length(subject, data_run) if subject and data_run else None
-        return opened(choice.data, choice.tree, track, data_run, epoch)
+        workers = subject.workers if subject and choice.same_data else None
+        return opened(choice.data, choice.tree, track, data_run, epoch, workers)
 
     was_passed = not (uses_fit or isinstance(model, RecordedStep))
     frameworks = ["tensorflow"] * bool(tensorflow()) + ["jax"] * is_jax()
+    frameworks += ["tf_keras"] * ("tf_keras" in sys.modules)
     loan = Loan(
         choice.step_reach,
         choice.data_reach,
@@ -122,7 +128,12 @@ def borrowed(
 
 
 def opened(
-    data: Any, tree: "Node | None", track: Track, run: Run | None = None, epoch: int | None = None
+    data: Any,
+    tree: "Node | None",
+    track: Track,
+    run: Run | None = None,
+    epoch: int | None = None,
+    workers: Workers | None = None,
 ) -> Data:
     """`run` is the recorded run on this data. A pipeline needs TensorFlow, and the rest Keras."""
     if tree is not None:
@@ -132,7 +143,7 @@ def opened(
     from uplift_nb._tf.lab.keras_data import ArrayData, LoaderData
 
     batches_read = run.step_count if run else 0
-    return ArrayData(data) if isinstance(data, Arrays) else LoaderData(data, batches_read)
+    return ArrayData(data) if isinstance(data, Arrays) else LoaderData(data, batches_read, workers)
 
 
 def _epoch_length(subject: Subject, run: Run) -> int | None:

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._tf.borrowing.python_state import foreign, one_shot
 from uplift_nb._tf.borrowing.reach import Reach, comes_from, reach
-from uplift_nb._tf.lab.backends import is_dataset, is_keras
+from uplift_nb._tf.keras_versions import backend_of, is_compiled, is_legacy
+from uplift_nb._tf.lab.backends import is_dataset, is_jax, is_keras
 from uplift_nb._tf.subject import Arrays, Call, OneShot, Subject
 
 if TYPE_CHECKING:
@@ -114,11 +115,14 @@ def _checked_model(model: Any) -> Reach:
 
 
 def _checked_keras_model(model: Any) -> Reach:
-    import keras
-
-    if keras.backend.backend() not in ("tensorflow", "jax"):
+    if backend_of(model) not in ("tensorflow", "jax"):
         raise UpliftError("Experiments need Keras on its TensorFlow or its JAX backend.")
-    if not getattr(model, "compiled", False) or getattr(model, "optimizer", None) is None:
+    if is_legacy(model) and is_jax():
+        raise UpliftError(
+            "The model is one of `tf_keras`, and Keras 3 is set to JAX in the same process. Start "
+            "it with KERAS_BACKEND=tensorflow to run experiments on this model."
+        )
+    if not is_compiled(model) or getattr(model, "optimizer", None) is None:
         raise UpliftError(
             "The model is not compiled. Call `model.compile(...)` first, or pass the function "
             "that trains it as `model=lambda batch: train_step(*batch)`."
@@ -127,7 +131,7 @@ def _checked_keras_model(model: Any) -> Reach:
 
 
 def _require_step(step: Callable[..., Any]) -> None:
-    if not callable(step) or inspect.isclass(step) or is_keras(step, "Layer"):
+    if not callable(step) or inspect.isclass(step) or is_keras(step, "layers.Layer"):
         raise UpliftError(f"A {type(step).__name__} cannot be trained. {_PASS_MODEL}")
     try:
         inspect.signature(step).bind(None)

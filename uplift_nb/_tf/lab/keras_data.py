@@ -10,9 +10,10 @@ from keras.src.trainers import data_adapters
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._experiments.arms import NotRun
+from uplift_nb._tf.keras_versions import is_legacy
 from uplift_nb._tf.lab.backends import FirstBatches, backend, is_jax
 from uplift_nb._tf.lab.supply import UNSEEN, WARM, Supply
-from uplift_nb._tf.subject import Arrays
+from uplift_nb._tf.subject import Arrays, Workers, workers_of
 
 # Keras copies its arrays at the start of every `fit`, so a turn gets only this many batches.
 MOST_ARRAY_BATCHES, MOST_ARRAY_BYTES = 256, 256e6
@@ -76,8 +77,8 @@ class _Window(keras.utils.PyDataset):  # type: ignore[misc]
         loader = data.loader
         super().__init__(
             workers=workers,
-            use_multiprocessing=getattr(loader, "_use_multiprocessing", False),
-            max_queue_size=max(getattr(loader, "_max_queue_size", 10), workers),
+            use_multiprocessing=data.settings.are_processes,
+            max_queue_size=max(data.settings.queue_size, workers),
         )
         self._stands_for, self._first, self._length = loader, data.position, data.length
         # On TensorFlow, Keras begins each `fit` by asking for a few, for their shapes.
@@ -104,12 +105,13 @@ class _Window(keras.utils.PyDataset):  # type: ignore[misc]
 
 
 class LoaderData:
-    def __init__(self, loader: Any, batches_read: int) -> None:
+    def __init__(self, loader: Any, batches_read: int, workers: Workers | None = None) -> None:
         self.loader = loader
-        self.length: int | None = loader.num_batches
+        self.settings = workers or workers_of(loader, {})
+        self.length: int | None = len(loader) if is_legacy(loader) else loader.num_batches
         if self.length == 0:
             raise UpliftError("The PyDataset is empty. Pass one that has batches.")
-        self.workers = max(getattr(loader, "_workers", 1), 1)
+        self.workers = max(self.settings.count, 1)
         self.position = batches_read
         self._was_shuffled = batches_read > 0  # as `fit` does unless told not to
         probes = data_adapters.data_adapter_utils.NUM_BATCHES_FOR_TENSOR_SPEC

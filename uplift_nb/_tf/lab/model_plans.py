@@ -9,6 +9,7 @@ from uplift_nb._core.outcome import Outcome
 from uplift_nb._experiments.arms import Arm, Pace, Plan, Turn
 from uplift_nb._experiments.conclusion import fastest
 from uplift_nb._render import units
+from uplift_nb._tf.keras_versions import batches_per_call, is_legacy
 from uplift_nb._tf.lab import values as checked
 from uplift_nb._tf.lab.backends import backend, is_jax, tensorflow
 from uplift_nb._tf.lab.bench import Bench, with_device_peak
@@ -103,7 +104,11 @@ def xla(bench: Bench, values: Any) -> Plan:
         if not isinstance(bench.trainer, KerasTrainer):
             arms.append(_compiled(bench, name, xla=bool(turn_on)))
             continue
-        unable = [layer.name for layer in model._flatten_layers() if not layer.supports_jit]
+        unable = [
+            layer.name
+            for layer in model._flatten_layers()
+            if not getattr(layer, "supports_jit", True)
+        ]
         if turn_on and unable:
             raise UpliftError(f"XLA cannot be tried: the layer `{unable[-1]}` does not support it.")
         arms.append(
@@ -118,7 +123,7 @@ def steps_per_execution(bench: Bench, values: Any) -> Plan:
     model = _keras_model(bench, "steps-per-execution", instead)
     if model.run_eagerly:
         raise UpliftError("Steps that run eagerly gain nothing from this. Try `graph` first.")
-    counts = [count for count in STEPS_PER_EXECUTION if count != model.steps_per_execution]
+    counts = [count for count in STEPS_PER_EXECUTION if count != batches_per_call(model)]
     if values is not None:
         counts = checked.counts(values, "`steps_per_execution`")
     elif bench.run and len(bench.run.steps):
@@ -149,6 +154,12 @@ def steps_per_execution(bench: Bench, values: Any) -> Plan:
 def mixed_precision(bench: Bench, values: Any) -> Plan:
     instead = "a step of your own may cast by itself, and needs its loss scaled."
     model = _keras_model(bench, "mixed-precision", instead)
+    if is_legacy(model):
+        raise UpliftError(
+            "`tf_keras` fixes a layer's precision when it is built, so it cannot be changed in "
+            "place. Build the model again after `mixed_precision.set_global_policy`, train it, and "
+            "`compare` the two recordings."
+        )
     import keras
 
     layers = list(model._flatten_layers())

@@ -9,6 +9,7 @@ from typing import Any
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._experiments.arms import Pace, Turn
 from uplift_nb._experiments.stopwatch import Stopwatch
+from uplift_nb._tf.keras_versions import batches_per_call, keras_of
 from uplift_nb._tf.lab.backends import backend, tensorflow
 from uplift_nb._tf.lab.supply import Supply
 
@@ -84,13 +85,9 @@ class KerasTrainer(Trainer):
 
     @property
     def batches_per_call(self) -> int:
-        return int(self.settings.get("steps_per_execution", self.model.steps_per_execution))
+        return int(self.settings.get("steps_per_execution", batches_per_call(self.model)))
 
     def _pass(self, data: Any, watch: Stopwatch) -> bool:
-        import keras
-
-        from uplift_nb._tf.lab.keras_data import fit_arguments
-
         model, state = self.model, vars(self.model)
         is_first, latest = True, None
 
@@ -105,17 +102,32 @@ class KerasTrainer(Trainer):
             state["stop_training"] = self._stepped(watch)
             return logs
 
+        with self._set_up():
+            self.function = self.function or backend().new_function(model)
+            self._install(timed)
+            # Not the subclass's `fit`, which may add callbacks.
+            fit = keras_of(model).Model.fit
+            fit(model, **self._arguments(data), class_weight=self.class_weight, verbose=0)
+            return bool(state["stop_training"])
+
+    @contextmanager
+    def _set_up(self) -> Iterator[None]:
+        state = vars(self.model)
         with ExitStack() as stack:
             stack.enter_context(_kept(state, _MODEL_ATTRIBUTES))
             state.update(self.settings, _initial_epoch=None)
             for layer, policy in self.policies.items():
                 stack.enter_context(_kept(vars(layer), ("_dtype_policy",)))
                 vars(layer)["_dtype_policy"] = policy
-            self.function = self.function or backend().new_function(model)
-            state["train_function"] = timed
-            # Not the subclass's `fit`, which may add callbacks.
-            keras.Model.fit(model, **fit_arguments(data), class_weight=self.class_weight, verbose=0)
-            return bool(state["stop_training"])
+            yield
+
+    def _install(self, function: Callable[..., Any]) -> None:
+        vars(self.model)["train_function"] = function
+
+    def _arguments(self, data: Any) -> dict[str, Any]:
+        from uplift_nb._tf.lab.keras_data import fit_arguments
+
+        return fit_arguments(data)
 
 
 @contextmanager

@@ -1,0 +1,53 @@
+"""What differs between Keras 3 and Keras 2, which is `tf_keras`. One process may use both.
+
+Nothing here imports either.
+"""
+
+import sys
+from typing import Any
+
+
+def is_legacy(value: Any) -> bool:
+    return any(str(kind.__module__).startswith("tf_keras.") for kind in type(value).__mro__)
+
+
+def keras_of(value: Any) -> Any:
+    return sys.modules["tf_keras" if is_legacy(value) else "keras"]
+
+
+def backend_of(model: Any) -> str:
+    return str(keras_of(model).backend.backend())
+
+
+def is_compiled(model: Any) -> bool:
+    return bool(getattr(model, "_is_compiled" if is_legacy(model) else "compiled", False))
+
+
+def is_loader(data: Any) -> bool:
+    """A `PyDataset`, or the `Sequence` that came before it."""
+    utils = [getattr(sys.modules.get(name), "utils", None) for name in ("keras", "tf_keras")]
+    return any(isinstance(data, getattr(module, "Sequence", ())) for module in utils)
+
+
+def batches_per_call(model: Any) -> int:
+    count: Any = getattr(model, "steps_per_execution", None)
+    return 1 if count is None else int(count.numpy() if is_legacy(model) else count)
+
+
+def examples_this_epoch(model: Any) -> float | None:
+    """Keras's own `train_step` weights the running loss by the size of each batch."""
+    own = keras_of(model).Model
+    if type(model).train_step is not own.train_step:
+        return None
+    if not is_legacy(model):
+        tracker = getattr(model, "_loss_tracker", None)
+        return None if tracker is None else _in_this_process(tracker.count.value)
+    if type(model).compute_loss is not own.compute_loss:
+        return None
+    return _in_this_process(model.compiled_loss._total_loss_mean.count)
+
+
+def _in_this_process(count: Any) -> float:
+    """Reading a strategy's variable itself would wait for all other workers to do the same."""
+    parts = getattr(count, "_values", None)
+    return float(count) if parts is None else sum(float(part.numpy()) for part in parts)
