@@ -9,9 +9,11 @@ In a notebook, run `%load_ext uplift_nb` and train as usual. In a script:
 
 from uplift_nb._api import (
     Recorder,
+    compare,
     current,
     diagnose,
     experiment,
+    load,
     profile,
     record,
     step,
@@ -33,9 +35,11 @@ __all__ = [
     "Targets",
     "Tuning",
     "UpliftError",
+    "compare",
     "current",
     "diagnose",
     "experiment",
+    "load",
     "profile",
     "record",
     "step",

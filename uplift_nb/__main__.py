@@ -2,12 +2,9 @@
 
 import sys
 
-from uplift_nb._cli import doctor, run
+from uplift_nb._cli import doctor, run, saved
 from uplift_nb._commands import command_parser
-from uplift_nb._core import targets
 from uplift_nb._core.errors import UpliftError
-
-REFUSED = 2
 
 
 def main() -> int:
@@ -17,10 +14,11 @@ def main() -> int:
             return run.demo()
         if options.command == "doctor":
             return doctor.doctor()
-        return run.run(options.script, options.json, targets.parse(options.target), options.expose)
+        command = {"report": saved.report, "compare": saved.compare, "run": run.run}
+        return command[options.command](options)
     except UpliftError as error:
         print(f"uplift-nb: {error}", file=sys.stderr)
-        return REFUSED
+        return run.REFUSED
 
 
 if __name__ == "__main__":

@@ -12,10 +12,15 @@ from typing import Any
 from uplift_nb import _experimenting, _front_end, _process
 from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.files import writing
+from uplift_nb._core.files.folders import read_folder
+from uplift_nb._core.files.reading import read
 from uplift_nb._core.report import Report
 from uplift_nb._core.source import names_in
 from uplift_nb._core.targets import Aim, Targets
 from uplift_nb._diagnosis.verdict import judge
+from uplift_nb._experiments import separate
+from uplift_nb._recorder.journal import Journal
 from uplift_nb._recorder.loop import LoopTracker
 from uplift_nb._recording import Recording
 
@@ -23,9 +28,15 @@ from uplift_nb._recording import Recording
 class Recorder:
     """Records the training that happens inside its `with` block. `record()` makes one."""
 
-    def __init__(self, _targets: Targets | None = None, _expose: int | str | None = None) -> None:
-        self._expose = _expose
+    def __init__(
+        self,
+        _targets: Targets | None = None,
+        _journal: Journal | None = None,
+        _expose: int | str | None = None,
+    ) -> None:
         self._runs = _process.Runs(aim=Aim(_targets))
+        self._journal = _journal
+        self._expose = _expose
         self._hooks: ExitStack | None = None
 
     def __enter__(self) -> "Recorder":
@@ -34,8 +45,9 @@ class Recorder:
         with ExitStack() as stack:
             stack.enter_context(_process.hooks())
             stack.enter_context(self._runs.exposed(self._expose))
+            self._runs.start()
+            stack.enter_context(self._runs.written(self._journal))
             self._hooks = stack.pop_all()
-        self._runs.start()
         return self
 
     def __exit__(
@@ -54,7 +66,7 @@ class Recorder:
 
     def __repr__(self) -> str:
         state = "recording" if self._hooks else "not recording"
-        return f"<Recorder, {state}, runs: {len(self._runs.logs)}>"
+        return f"<Recorder, {state}, runs: {self._runs.count}>"
 
 
 class _Step:
@@ -77,16 +89,25 @@ class _Step:
             _process.hub.faults.guard("step timing", loop.mark_ended, perf_counter(), bool(kind))
 
 
-def record(*, targets: Targets | None = None, expose: int | str | None = None) -> Recorder:
+def record(
+    *,
+    path: str | os.PathLike[str] | None = None,
+    targets: Targets | None = None,
+    expose: int | str | None = None,
+) -> Recorder:
     """Returns a context manager that records all training inside it.
 
     with record() as recorder:
         model.fit(dataset)
     recording = recorder.snapshot()
 
-    Its live panel and its reports show whether `targets` are met.
+    Its live panel and its reports show whether `targets` are met. With `path`, a new file or a
+    folder for a cluster's workers, it writes as it goes. With `expose`, a port or "HOST:PORT", it
+    serves its step figures to Prometheus.
     """
-    return Recorder(_checked(targets), expose)
+    _checked(targets)
+    journal = None if path is None else Journal(path, "Choose another name, or remove it.")
+    return Recorder(targets, journal, expose)
 
 
 def step(*, examples: int | None = None) -> AbstractContextManager[None]:
@@ -110,17 +131,34 @@ def current() -> Recording:
     return _process.latest.recording()
 
 
+def load(path: str | os.PathLike[str]) -> Recording:
+    """Reads a saved recording: one file, or a folder with a file for each worker."""
+    place = writing.path_of(path)
+    contents = read_folder(place) if os.path.isdir(place) else read(place)
+    header = contents.header
+    if contents.is_cut_short and not any(run.step_count for run in contents.runs):
+        raise UpliftError(f"{place} holds nothing readable: it is cut short before its first step.")
+    return Recording(contents.runs, header.aim, header.cluster)
+
+
+def compare(before: Recording, after: Recording) -> Comparison:
+    """Shows how two recordings differ: in speed, verdict, pipeline, versions and hardware."""
+    return compared(before, after, None)
+
+
+def compared(before: Recording, after: Recording, targets: Targets | None) -> Comparison:
+    old, new = (_recording("compare", recording) for recording in (before, after))
+    unaimed = Recording(new._runs, Aim(), new._cluster)
+    return separate.compare(diagnose(old), diagnose(unaimed, targets=targets), targets)
+
+
 def diagnose(recording: Recording | None = None, *, targets: Targets | None = None) -> Report:
     """Names what slows the training down. `recording` defaults to `current()`.
 
     `targets` default to those that it was recorded with.
     """
     _checked(targets)
-    if recording is None:
-        recording = current()
-    if not isinstance(recording, Recording):
-        hint = " Pass `recorder.snapshot()`." if isinstance(recording, Recorder) else ""
-        raise UpliftError(f"diagnose() takes a Recording, not {type(recording).__name__}.{hint}")
+    recording = current() if recording is None else _recording("diagnose", recording)
     aim = replace(recording._aim, targets=targets or recording._aim.targets)
     if recording._cluster:
         from uplift_nb._diagnosis.cluster import judge_cluster
@@ -172,6 +210,14 @@ def wizard() -> Any:
 
     shell = _front_end.shell()
     return start(shell.user_ns if shell else sys._getframe(1).f_globals)
+
+
+def _recording(function: str, value: Any) -> Recording:
+    if isinstance(value, Recording):
+        return value
+    hint = " Pass `recorder.snapshot()`." if isinstance(value, Recorder) else ""
+    hint = " Pass `uplift_nb.load(path)`." if isinstance(value, str | os.PathLike) else hint
+    raise UpliftError(f"{function}() takes a Recording, not {type(value).__name__}.{hint}")
 
 
 def _checked(targets: Targets | None) -> Targets | None:

@@ -6,9 +6,13 @@ from dataclasses import replace
 from time import perf_counter, thread_time
 
 from uplift_nb import _process
+from uplift_nb._core.measurements import Run
+from uplift_nb._core.summary import summarise
 from uplift_nb._diagnosis.verdict import FEWEST_STEPS, judge
+from uplift_nb._recorder.stalls import SHORTEST_S, Stall, StallWatch
 from uplift_nb._recorder.ticker import Ticker
-from uplift_nb._render.view import Page
+from uplift_nb._render import units
+from uplift_nb._render.view import Card, Page
 
 INTERVAL_S, LONGEST_INTERVAL_S = 0.5, 2.5
 # Steps that come this quickly are mostly Python, so they stand still while a frame has the GIL.
@@ -17,12 +21,31 @@ QUICK_STEP_S = 0.01
 BUDGET = 0.01
 FIRST_FRAMES = 4
 
+_ACTIVITIES = {
+    "input": "waiting for its next batch",
+    "step": "inside one call of the step",
+    "validation": "in validation",
+    "host": "outside the step",
+}
+
 
 def pause_after(frame_s: float, step_s: float) -> float:
     """How long to wait after a frame that took this much CPU time."""
     if step_s > QUICK_STEP_S:
         return INTERVAL_S
     return min(max(frame_s / BUDGET, INTERVAL_S), LONGEST_INTERVAL_S)
+
+
+def _stalled(page: Page, stall: Stall, run: Run) -> Page:
+    summary = f"Since step {run.step_count:,}, the run has been {_ACTIVITIES[stall.activity]}"
+    summary += f", at {stall.source}." if stall.source.file else "."
+    if stall.elsewhere:
+        summary += f" TensorFlow is running your code at {stall.elsewhere}."
+    seconds = units.duration(stall.seconds)
+    # Validation may be compiling, and a custom loop gives no sign that it is over.
+    if stall.activity == "validation" or (run.kind == "loop" and stall.activity == "host"):
+        return replace(page, tone="unknown", headline=Card(f"No step for {seconds}", summary))
+    return replace(page, tone="problem", headline=Card(f"Stalled: no step for {seconds}", summary))
 
 
 class LiveView:
@@ -37,14 +60,19 @@ class LiveView:
         self._seen = (perf_counter(), 0)  # the time and the number of calls at the latest frame
         self._due = perf_counter() + INTERVAL_S
         self._thread = threading.get_ident()
-        self._ticker = None if from_training else Ticker("refresh", self.refresh, INTERVAL_S)
+        self._stalls = StallWatch()
+        self._painting = threading.Lock()
+        self._ticker = Ticker(
+            "refresh", self._overdue if from_training else self.refresh, INTERVAL_S
+        )
         if from_training:
             _process.hub.heartbeat = self._heartbeat
 
     def refresh(self) -> float:
         """Returns the seconds until the next frame is due."""
         cpu_s = thread_time()
-        _process.hub.faults.guard("live view", self._frame)
+        with self._painting:
+            _process.hub.faults.guard("live view", self._frame)
         (then, before), self._seen = self._seen, (perf_counter(), self._runs.logs[-1].calls)
         self._frames += 1
         calls = self._seen[1] - before
@@ -53,17 +81,26 @@ class LiveView:
         return pause_after(thread_time() - cpu_s, (self._seen[0] - then) / calls)
 
     def stop(self) -> None:
-        if self._ticker:
-            self._ticker.stop()
-        else:
+        self._ticker.stop()
+        if _process.hub.heartbeat == self._heartbeat:
             _process.hub.heartbeat = None
+
+    def _overdue(self) -> float:
+        """A stalled training thread cannot paint, so this one tries."""
+        if perf_counter() > self._due + SHORTEST_S:
+            self.refresh()
+        return SHORTEST_S / 2
 
     def _frame(self) -> None:
         log = self._runs.logs[-1]
         if log is not self._finished:
             self._finished = None if log.open else log
-            page = judge([self._runs.live()], self._runs.live_aim())._page()
-            if page.tone == "unknown" and log.open and log.calls <= 2 * FEWEST_STEPS:
+            run = self._runs.live()
+            page = judge([run], self._runs.live_aim())._page()
+            slow_call_s = summarise(run.steps).p95_s * run.batches_per_call
+            if stall := self._stalls.look(log, slow_call_s):
+                page = _stalled(page, stall, run)
+            elif page.tone == "unknown" and log.open and log.calls <= 2 * FEWEST_STEPS:
                 page = replace(page, headline=replace(page.headline, title="Measuring…"))
             self._paint(page)
 

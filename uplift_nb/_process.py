@@ -5,20 +5,21 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from math import isnan, nan
-from time import perf_counter
 
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.summary import summarise
 from uplift_nb._core.targets import Aim
-from uplift_nb._recorder.assemble import assemble
+from uplift_nb._core.windows import window
 from uplift_nb._recorder.hub import Hub
+from uplift_nb._recorder.journal import Journal
 from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.shelf import Shelf
 from uplift_nb._recording import Recording
 from uplift_nb._samplers import OPENERS
 from uplift_nb._tf.attach import Attachment
 
-# A live view reads this many of the latest calls, so that its cost does not grow with the run.
-LIVE_WINDOW = 2000
+# A live view reads this many of the latest steps, so that its cost does not grow with the run.
+LIVE_STEPS, FEWEST_LIVE_CALLS = 1000, 30
 
 hub = Hub(OPENERS)
 latest: "Runs | None" = None
@@ -72,11 +73,19 @@ class Runs:
     def __init__(self, on_run: Callable[[], None] | None = None, aim: Aim | None = None) -> None:
         """`on_run` is called on the training thread as each run begins."""
         self.aim = aim or Aim()
-        self.logs: list[RunLog] = []
+        self._shelf = Shelf()
         self._on_run = on_run
-        self._origin = perf_counter()
         self._final: tuple[Run, ...] | None = None
         self._rate: tuple[object, float] = (None, nan)
+
+    @property
+    def logs(self) -> tuple[RunLog, ...]:
+        """Of the latest run, and of any other that is still open."""
+        return self._shelf.logs
+
+    @property
+    def count(self) -> int:
+        return self._shelf.count
 
     def start(self) -> None:
         self._final = None
@@ -95,6 +104,16 @@ class Runs:
 
         return exposed(address, lambda: self.live() if self.logs else None, hub.faults)
 
+    @contextmanager
+    def written(self, journal: Journal | None) -> Iterator[None]:
+        if journal:
+            journal.start(self._shelf, lambda: self.aim, hub.faults)
+        try:
+            yield
+        finally:
+            if journal:
+                journal.stop()
+
     def add_run(self, log: RunLog) -> None:
         global latest
         latest = self
@@ -102,18 +121,19 @@ class Runs:
         aims = [r.aim for r in hub.recorders if isinstance(r, Runs) and r.aim.targets]
         if self._on_run and aims:
             self.aim = aims[-1]
-        self.logs.append(log)
+        self._shelf.add(log)
+        hub.faults.guard("summarising old runs", self._shelf.tidy)
         if self._on_run:
             hub.faults.guard("live view", self._on_run)
 
     def snapshot(self) -> tuple[Run, ...]:
-        if self._final is not None:
-            pairs = zip(self._final, self.logs, strict=True)
-            return tuple(replace(run, trials=tuple(log.trials)) for run, log in pairs)
-        is_over = self not in hub.recorders and not any(log.open for log in self.logs)
-        runs = tuple(assemble(log, self._origin) for log in self.logs[:])
-        self._final = runs if is_over else None
-        return runs
+        if self._final is None:
+            is_over = self not in hub.recorders and not any(log.open for log in self.logs)
+            runs = self._shelf.runs()
+            self._final = runs if is_over else None
+            return runs
+        trials = [tuple(log.trials) for log in self.logs[-1:]]  # experiments are on the last run
+        return self._final[:-1] + tuple(replace(self._final[-1], trials=each) for each in trials)
 
     def rate(self) -> float:
         """Of the last run's latest steps. Every cell asks for it, so it is kept."""
@@ -128,11 +148,13 @@ class Runs:
 
     def live_aim(self) -> Aim:
         """A live view has only the latest run, so it is told the rate of the first."""
-        if not self.aim.targets or len(self.logs) < 2:
+        if not self.aim.targets or self.count < 2:
             return self.aim
-        first = assemble(self.logs[0], self._origin, LIVE_WINDOW)
+        first = self._shelf.run(next(self._shelf.numbered())[1], LIVE_STEPS)
         return replace(self.aim, baseline_per_s=summarise(first.steps).examples_per_s)
 
     def live(self) -> Run:
-        """The latest steps of the latest run."""
-        return assemble(self.logs[-1], self._origin, LIVE_WINDOW)
+        """The latest steps of the latest run, with the stage timings of their time."""
+        log = self.logs[-1]
+        run = self._shelf.run(log, max(LIVE_STEPS // log.batches_per_call, FEWEST_LIVE_CALLS))
+        return window(run, run.first_step) if run.first_step else run

@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from uplift_nb._core.cluster import Cluster
+from uplift_nb._core.files import writing
+from uplift_nb._core.files.records import Contents, Header
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.overview import overview
 from uplift_nb._core.targets import Aim
@@ -31,7 +33,7 @@ class Recording:
 
     @property
     def steps(self) -> "pd.DataFrame":
-        """One row for each training step, warm-up included and flagged, validation left out."""
+        """One row for each training step, or for `count` old ones of a long run. No validation."""
         from uplift_nb._core import frames  # pandas is slow to import
 
         return frames.steps(self._runs)
@@ -50,6 +52,14 @@ class Recording:
 
         return frames.devices(self._runs)
 
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+        """Writes it to one file, which `load` reads."""
+        self._save(path, overwrite, "Choose another name, or pass overwrite=True.")
+
+    def _save(self, path: str | os.PathLike[str], overwrite: bool, how_to_replace: str) -> None:
+        contents = Contents(Header(self._aim, None, self._cluster), self._runs)
+        writing.save(writing.path_of(path), contents, None if overwrite else how_to_replace)
+
     def to_tensorboard(self, logdir: str | os.PathLike[str]) -> None:
         """Writes the steps and device samples as `tf.summary` scalars, under `logdir`."""
         from uplift_nb._tf import summaries
@@ -57,21 +67,30 @@ class Recording:
         summaries.write(self._runs, logdir)
 
     def with_cloud_monitoring(
-        self, project: str, *, metrics: Mapping[str, str] | None = None, client: Any = None
+        self,
+        project: str,
+        *,
+        instance: str | Mapping[str, str] | None = None,
+        metrics: Mapping[str, str] | None = None,
+        client: Any = None,
     ) -> "Recording":
         """A copy with Google Cloud Monitoring's TPU and VM series among its devices."""
         from uplift_nb._samplers import cloud
 
-        runs = cloud.overlaid(self._runs, project, metrics, client)
+        runs = cloud.overlaid(self._runs, project, metrics, client, instance)
         return Recording(runs, self._aim, self._cluster)
 
     def _page(self) -> Page:
         if not self._runs:
             return Page("unknown", Card("Recording", "No training was seen."), (), Measurements())
-        steps = units.count(sum(run.step_count for run in self._runs), "step")
-        summary = f"{steps} in {units.count(len(self._runs), 'run')}."
-        summary += " The last run is shown." if len(self._runs) > 1 else ""
-        return Page("unknown", Card("Recording", summary), (), overview(self._runs[-1]))
+        own = [run for run in self._runs if run.worker == self._runs[0].worker]
+        steps = units.count(sum(run.step_count for run in own), "step")
+        summary = f"{steps} in {units.count(sum(run.pooled for run in own), 'run')}."
+        summary += " The last run is shown." if len(own) > 1 else ""
+        if self._cluster and (worker := own[0].worker):
+            found = f"{self._cluster.size - len(self._cluster.absent)} of {self._cluster.size}"
+            summary = f"Files of {found} workers. This is {worker.name}: {summary}"
+        return Page("unknown", Card("Recording", summary), (), overview(own[-1]))
 
     def __repr__(self) -> str:
         return text.page(self._page())

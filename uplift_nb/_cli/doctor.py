@@ -20,7 +20,16 @@ from uplift_nb._tf import survey
 # Rates need two samples, and some are taken only once a second. A driver may be slow to start.
 LISTENING_S, LONGEST_S = 1.5, 10.0
 
-_PACKAGES = ("tensorflow", "keras", "jax", "nvidia-ml-py", "amdsmi", "tpu-info", "psutil")
+_PACKAGES = (
+    "tensorflow",
+    "keras",
+    "tf-keras",
+    "jax",
+    "nvidia-ml-py",
+    "amdsmi",
+    "tpu-info",
+    "psutil",
+)
 # By a part of the reason.
 _REMEDIES = {
     NO_DRIVER: "If this machine has a GPU, install its driver. A container needs `--gpus all`, or "

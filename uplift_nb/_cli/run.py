@@ -1,67 +1,71 @@
 """`uplift-nb run` and `uplift-nb demo`."""
 
+import argparse
 import importlib.util
-import json
 import os
 import sys
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TextIO
 
-from uplift_nb import _process
+from uplift_nb import _api, _process
 from uplift_nb._cli import script
+from uplift_nb._cli.saved import GATE_FAILED, misses_a_target, show
+from uplift_nb._commands import command_parser
+from uplift_nb._core import targets
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.report import Report
-from uplift_nb._core.targets import Aim, Targets
-from uplift_nb._diagnosis.verdict import judge
+from uplift_nb._core.files import writing
+from uplift_nb._core.targets import Aim
+from uplift_nb._exports import HOW_TO_REPLACE, Exports
 from uplift_nb._live import LiveView
+from uplift_nb._recorder.journal import Journal
 from uplift_nb._status import open_status
 
-TARGET_MISSED = 3
+REFUSED = 2
 
 
-def run(
-    command: list[str],
-    json_file: str | None,
-    targets: Targets | None = None,
-    expose: str | None = None,
-) -> int:
-    command = command[command[:1] == ["--"] :]
+def run(options: argparse.Namespace) -> int:
+    command = options.script[options.script[:1] == ["--"] :]
+    wanted = targets.parse(options.target)
     if not command:
-        raise UpliftError("name the script to run: uplift-nb run [--json FILE] SCRIPT [ARGS...]")
+        raise UpliftError("name the script to run: uplift-nb run [OPTIONS] SCRIPT [ARGS...]")
     text = script.read(command[0])
-    target = None if json_file is None else _writable(json_file, command[0])
-    stdout, process = sys.stdout, os.getpid()
+    _check_outputs({"--json": options.json, "--save": options.save}, command[0])
+    exports = Exports(options.json, None, None, overwrite=True)
+    how_to_replace = None if options.overwrite else HOW_TO_REPLACE
+    journal = None if options.save is None else Journal(options.save, how_to_replace)
+    stdout, process, guard = sys.stdout, os.getpid(), _process.hub.faults.guard
 
+    # The file is finished here, and not as Python ends: a worker that prefetches can hang there.
     with ExitStack() as stack:
         stack.enter_context(_process.hooks())
-        runs = _watched(stack, Aim(targets), expose)
+        runs = _watched(stack, Aim(wanted), options.expose)
+        stack.enter_context(runs.written(journal))
         error = script.execute(command[0], text, command[1:])
         if os.getpid() != process:  # a child that the script forked has no report to give
             stack.pop_all()
             return script.exit_status(error)
         runs.stop(None if isinstance(error, SystemExit) else error)
-    status = script.exit_status(error)
+    status = script.exit_status(error) or (REFUSED if journal and journal.failure else 0)
 
-    aim = Aim(targets, runs.aim.baseline_per_s) if targets else runs.aim
-    report = _process.hub.faults.guard("the verdict", lambda: judge(runs.snapshot(), aim))
-    if report is None:
+    recording = guard("the verdict", runs.recording)
+    report = guard("the verdict", lambda: _api.diagnose(recording, targets=wanted))
+    if recording is None or report is None:
         return status
     try:
-        if target:
-            _write(report, target)
-    except OSError as failure:
-        print(f"uplift-nb: cannot write {target}: {failure.strerror}", file=sys.stderr)
-        status = status or 2
-    _process.hub.faults.guard("printing the report", _print, report, stdout)
-    is_missed = targets and any(check.status == "missed" for check in report._checks)
-    return status or (TARGET_MISSED if is_missed else 0)
+        exports.write(recording, report)
+    except UpliftError as failure:
+        print(f"uplift-nb: {failure}", file=sys.stderr)
+        status = status or REFUSED
+    guard("printing the report", lambda: show(f"\n{report}", stdout))
+    return status or (GATE_FAILED if wanted and misses_a_target(report) else 0)
 
 
 def demo() -> int:
     if importlib.util.find_spec("tensorflow") is None:
         raise UpliftError("the demo needs TensorFlow. Install it with: pip install tensorflow")
-    return run([str(Path(__file__).parent.with_name("_demo.py"))], None)
+    return run(
+        command_parser().parse_args(["run", str(Path(__file__).parent.with_name("_demo.py"))])
+    )
 
 
 def _watched(stack: ExitStack, aim: Aim, expose: str | None) -> _process.Runs:
@@ -69,7 +73,7 @@ def _watched(stack: ExitStack, aim: Aim, expose: str | None) -> _process.Runs:
     status = open_status(sys.stderr)
 
     def run_began() -> None:
-        if status and len(runs.logs) == 1:
+        if status and runs.count == 1:
             stack.callback(_process.hub.faults.guard, "closing the status line", status.close)
             stack.callback(LiveView(runs, status.show).stop)
 
@@ -79,34 +83,11 @@ def _watched(stack: ExitStack, aim: Aim, expose: str | None) -> _process.Runs:
     return runs
 
 
-def _writable(name: str, script_name: str) -> Path:
-    """Refuses before the training, not after it. The script may change directory meanwhile."""
-    target = Path(name).absolute()
-    if target.is_dir():
-        raise UpliftError(f"--json needs a file, and {name!r} is a folder")
-    if not target.parent.is_dir():
-        raise UpliftError(f"cannot write {name}: there is no folder {target.parent}")
-    if not os.access(target if target.exists() else target.parent, os.W_OK):
-        raise UpliftError(f"cannot write {name}: permission denied")
-    if target.suffix in (".py", ".ipynb") or (target.exists() and target.samefile(script_name)):
-        raise UpliftError(f"--json would write the report over {name}, which looks like your code")
-    return target
-
-
-def _write(report: Report, target: Path) -> None:
-    content = json.dumps(report.to_dict(), indent=2, allow_nan=False) + "\n"
-    if target.exists() and not target.is_file():  # a pipe, or /dev/stdout
-        target.write_text(content)
-        return
-    target = target.resolve()
-    draft = target.with_name(f".{target.name}.{os.getpid()}")
-    try:
-        draft.write_text(content)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _print(report: Report, stream: TextIO) -> None:
-    encoding = stream.encoding or "ascii"
-    print(f"\n{report}".encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+def _check_outputs(outputs: dict[str, str | None], script_name: str) -> None:
+    paths = {flag: writing.path_of(name) for flag, name in outputs.items() if name is not None}
+    for flag, path in paths.items():
+        is_script = os.path.exists(path) and path.samefile(script_name)
+        if is_script or path.suffix in (".py", ".ipynb"):
+            raise UpliftError(f"{flag} would write over {path.name}, which looks like your code")
+    if len(set(paths.values())) < len(paths):
+        raise UpliftError("--json and --save name the same file")

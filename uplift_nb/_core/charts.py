@@ -8,11 +8,12 @@ import numpy as np
 
 from uplift_nb._core.compiles import seconds_compiling
 from uplift_nb._core.hardware import Device
-from uplift_nb._core.measurements import Floats, Run
+from uplift_nb._core.measurements import Floats, Ints, Run
+from uplift_nb._core.past import whole
 from uplift_nb._core.summary import fused_label, leads
 from uplift_nb._core.targets import Targets
 from uplift_nb._core.usage import accelerators, in_use, mean
-from uplift_nb._render import view
+from uplift_nb._render import units, view
 from uplift_nb._render.view import Bar, BarChart, Plot, Series
 
 MOST_POINTS = 60
@@ -65,6 +66,20 @@ def step_parts(run: Run) -> list[Series]:
     return [*parts, Series("Host", view.PINK, steps.host_s - from_host)]
 
 
+def whole_parts(run: Run) -> tuple[list[Series], Ints]:
+    """`step_parts` with the summarised steps in front, and how many steps each row is."""
+    rows, parts = whole(run), step_parts(run)
+    steady = ~rows.means.warmup
+    if run.past:
+        old = step_parts(replace(run, steps=run.past.stretches.means, compiles=()))
+        earlier, zeros = {part.label: part.values for part in old}, 0 * old[0].values
+        parts = [
+            replace(part, values=np.append(earlier.get(part.label, zeros), part.values))
+            for part in parts
+        ]
+    return parts, rows.count[steady]
+
+
 def binned(values: Floats) -> Floats:
     """Means of equal groups of neighbours, so that a spike keeps its weight."""
     if len(values) <= MOST_POINTS:
@@ -80,12 +95,22 @@ def _top(values: list[Floats]) -> float:
 
 
 def _step_time(run: Run) -> Plot:
-    series = tuple(Series(p.label, p.colour, binned(p.values) * 1e3) for p in step_parts(run))
-    count, steady = len(series[0].values), int((~run.steps.warmup).sum())
-    if not count:
+    parts, count = whole_parts(run)
+    if not len(count):
         return Plot("Step time", "", "", _NOTHING, (), 1, True, "No step has ended after warm-up.")
+    steady = int(count.sum())
     each = -(-steady // MOST_POINTS)
-    x = run.step_count - steady + (each + 1) / 2 + each * np.arange(count, dtype=float)
+    edges, ends = np.append(np.arange(0, steady, each), steady), np.append(0, np.cumsum(count))
+
+    def means(values: Floats) -> Floats:
+        amounts = (np.nan_to_num(values) * count, ~np.isnan(values) * count)
+        total, known = (
+            np.diff(np.interp(edges, ends, np.append(0, np.cumsum(a)))) for a in amounts
+        )
+        return np.asarray(total / np.where(known > 0.5, known, nan))
+
+    series = tuple(replace(part, values=means(part.values) * 1e3) for part in parts)
+    x = run.step_count - steady + (each + 1) / 2 + edges[:-1].astype(float)
     top = _top([np.nansum([part.values for part in series], axis=0)])
     return Plot("Step time", "step", "ms per step", x, series, top, stacked=True)
 
@@ -106,7 +131,8 @@ def _over_time(
         for label, colour, device, values in lines
     )
     top = top or 1.1 * _top([line.values for line in series])
-    return Plot(title, "time (s)", unit, binned(times - times[0]), series, top)
+    time_unit, scale = units.time_axis(times[-1] - times[0])
+    return Plot(title, f"time ({time_unit})", unit, binned(times - times[0]) / scale, series, top)
 
 
 def _gpus(run: Run) -> list[tuple[str, str, Device]]:

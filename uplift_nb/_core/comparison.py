@@ -11,6 +11,7 @@ from uplift_nb._render.view import (
     GREY,
     VERMILLION,
     Card,
+    Goal,
     Interval,
     IntervalChart,
     Result,
@@ -36,11 +37,19 @@ _EXTRAS: dict[str, tuple[str, Callable[[float], str]]] = {
 
 
 class Comparison:
-    """What `experiment` returns: each arm against the baseline. It never changes."""
+    """What `experiment` and `compare` return: each arm against the baseline. It never changes."""
 
     def __init__(
-        self, _tone: Tone, _headline: Card, _outcomes: Sequence[Outcome], _notes: Sequence[str]
+        self,
+        _tone: Tone,
+        _headline: Card,
+        _outcomes: Sequence[Outcome],
+        _notes: Sequence[str],
+        _changes: Table | None = None,
+        _goals: Sequence[Goal] = (),
     ) -> None:
+        self._changes = _changes
+        self._goals = tuple(_goals)
         self._tone = _tone
         self._headline = _headline
         self._outcomes = tuple(_outcomes)
@@ -61,8 +70,18 @@ class Comparison:
             Interval(o.name, o.speedup, o.low, o.high, _COLOURS.get(o.verdict, GREY), o.verdict)
             for o in self._outcomes
         )
-        chart = IntervalChart("Speed against your set-up, with 95% intervals", intervals)
-        return Result(self._tone, self._headline, code, chart, self._table(), self._all_notes())
+        baseline = "the run before" if self._outcomes[0].name == "before" else "your set-up"
+        chart = IntervalChart(f"Speed against {baseline}, with 95% intervals", intervals)
+        return Result(
+            self._tone,
+            self._headline,
+            code,
+            chart,
+            self._table(),
+            self._all_notes(),
+            self._goals,
+            self._changes,
+        )
 
     def _all_notes(self) -> tuple[str, ...]:
         names: dict[str, list[str]] = {}

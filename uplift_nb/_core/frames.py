@@ -1,6 +1,7 @@
 """Measurements as pandas frames. The columns are public."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import pandas as pd
 
 from uplift_nb._core.hardware import METRICS
 from uplift_nb._core.measurements import Run, Steps
+from uplift_nb._core.past import whole
 from uplift_nb._core.summary import fused_label, stage_shares
 
 _STEP_COLUMNS = (
@@ -29,20 +31,40 @@ _DEVICE_COLUMNS = tuple(
 
 
 def steps(runs: Sequence[Run]) -> pd.DataFrame:
-    joined = Steps.join([run.steps for run in runs])
-    owners = [np.empty(0, dtype=object)]
-    for run in runs:
-        names = [cost.source.function or cost.source.place for cost in run.host_costs]
-        owners.append(np.array([*names, None], dtype=object)[run.steps.host_cost])
-    return pd.DataFrame(
+    parts = [whole(run) for run in runs]
+    joined = Steps.join([part.means for part in parts])
+
+    def column(values: Iterable[Any], kind: Any) -> Any:
+        return np.concatenate([np.empty(0, kind), *values])
+
+    count = column((part.count for part in parts), np.int64)
+    owners = (np.array([*p.host_functions, None], dtype=object)[p.means.host_cost] for p in parts)
+    longest_s = column((part.longest_s for part in parts), float)
+    frame = pd.DataFrame(
         {
-            "run": np.repeat(np.arange(len(runs)), [len(run.steps) for run in runs]),
+            "run": np.repeat(np.arange(len(runs)), [len(part.count) for part in parts]),
             **{name: getattr(joined, name) for name in _STEP_COLUMNS},
             "duration_s": joined.duration_s + joined.closing_s,
             "host_s": joined.host_s + joined.closing_s,
-            "host_function": np.concatenate(owners),
+            "host_function": column(owners, object),
+            "step": column((part.first for part in parts), np.int64),
+            "count": count,
+            "longest_s": longest_s + joined.closing_s,
         }
     )
+    return _with_workers(frame.assign(sync_s=joined.sync_s), runs)
+
+
+def _with_workers(frame: pd.DataFrame, runs: Sequence[Run]) -> pd.DataFrame:
+    """Each worker's runs are numbered by themselves."""
+    seen: Counter[object] = Counter()
+    numbers = []
+    for run in runs:
+        numbers.append(seen[run.worker])
+        seen[run.worker] += 1
+    position = frame["run"].to_numpy(dtype=np.int64)
+    ranks = pd.array([run.worker.rank if run.worker else pd.NA for run in runs], dtype="Int64")
+    return frame.assign(run=np.array(numbers, dtype=np.int64)[position], worker=ranks[position])
 
 
 def stages(runs: Sequence[Run]) -> pd.DataFrame:
@@ -63,7 +85,7 @@ def stages(runs: Sequence[Run]) -> pd.DataFrame:
                     "share": shares[index],
                 }
             )
-    return pd.DataFrame(rows, columns=_STAGE_COLUMNS).astype({"line": "Int64"})
+    return _with_workers(pd.DataFrame(rows, columns=_STAGE_COLUMNS).astype({"line": "Int64"}), runs)
 
 
 def devices(runs: Sequence[Run]) -> pd.DataFrame:
@@ -83,4 +105,4 @@ def devices(runs: Sequence[Run]) -> pd.DataFrame:
         if len(device.time_s)
     ]
     joined = pd.concat(parts, ignore_index=True) if parts else pd.DataFrame()
-    return joined.reindex(columns=_DEVICE_COLUMNS)
+    return _with_workers(joined.reindex(columns=_DEVICE_COLUMNS), runs)

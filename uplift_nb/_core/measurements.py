@@ -42,7 +42,7 @@ class Steps:
     def __len__(self) -> int:
         return len(self.start_s)
 
-    def where(self, mask: Flags) -> "Steps":
+    def where(self, mask: Flags | slice) -> "Steps":
         return Steps(*(getattr(self, column.name)[mask] for column in fields(self)))
 
     @staticmethod
@@ -52,6 +52,43 @@ class Steps:
             return np.concatenate([np.empty(0, kind), *(getattr(part, name) for part in parts)])
 
         return Steps(*(column(item.name) for item in fields(Steps)))
+
+
+@dataclass(frozen=True)
+class Stretches:
+    """Rows that each stand for `count` steps, from the one numbered `first`.
+
+    A spike or a warm-up step has a row of its own, and is left out of the stretch around it.
+    """
+
+    means: Steps  # but `start_s` and `epoch` are the first step's
+    first: Ints
+    count: Ints
+    longest_s: Floats
+    host_functions: tuple[str, ...]  # what `host_cost` points into
+
+    def total(self, means: Floats) -> float:
+        return float(means @ self.count)
+
+
+@dataclass(frozen=True)
+class Past:
+    """The steps of a long run that are no longer held. All but `stretches` leaves warm-up out."""
+
+    stretches: Stretches
+    class_s: Floats  # durations, rounded
+    class_count: Ints
+    squares: float  # the sum of the squared durations
+    idle_gaps: int
+    longest_idle_gap_s: float
+
+
+@dataclass(frozen=True)
+class StageMark:
+    """Seconds up to a step, three for each stage: its own, in Python, and Python's CPU time."""
+
+    step: int
+    seconds: Floats
 
 
 @dataclass(frozen=True)
@@ -174,10 +211,12 @@ class Run:
     source: Source
     steps: Steps
     step_count: int  # above len(steps) where only the latest are held: live, or in a long run
+    past: Past | None = None  # the steps before those, except live
     pooled: int = 1  # how many short `fit` calls it stands for
     step_source: Source = field(default_factory=Source)
     batches_per_call: int = 1
     stages: tuple[Stage, ...] = ()
+    stage_marks: tuple[StageMark, ...] = ()
     overlaps_input: bool = True  # something prepares batches while the model runs
     buffered_bytes: tuple[Floats, Floats] | None = None  # times, and bytes in all tf.data buffers
     host_costs: tuple[HostCost, ...] = ()

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from uplift_nb._core.charts import charts, step_parts
+from uplift_nb._core.charts import charts, whole_parts
 from uplift_nb._core.measurements import Run, Stage
-from uplift_nb._core.summary import Summary, leads, ratio, stage_shares, summarise
+from uplift_nb._core.past import whole
+from uplift_nb._core.summary import Summary, leads, ratio, stage_shares, summarise_runs
 from uplift_nb._core.targets import Targets
 from uplift_nb._core.timeline import timeline
 from uplift_nb._render import units
@@ -22,10 +23,10 @@ _HEADER = ("Stage", "Per element", "Share", "Threads", "Buffer", "Code")
 def overview(
     run: Run, culprit: int | None = None, notes: Sequence[str] = (), targets: Targets | None = None
 ) -> Measurements:
-    summary = summarise(run.steps)
+    summary, (parts, count) = summarise_runs([run]), whole_parts(run)
     split = tuple(
-        Bar(part.label, ratio(np.nansum(part.values), summary.total_s), part.colour)
-        for part in step_parts(run)
+        Bar(part.label, ratio(np.nansum(part.values * count), summary.total_s), part.colour)
+        for part in parts
     )
     return Measurements(
         split=split if summary.total_s > 0 and len(split) > 1 else (),
@@ -57,7 +58,7 @@ def missing(unavailable: Mapping[str, str]) -> list[str]:
 
 
 def _figures(run: Run, summary: Summary) -> Iterator[str]:
-    if run.step_count > len(run.steps):
+    if run.first_step and not run.past:
         yield f"Latest {summary.count:,} of {run.step_count:,} steps"
     else:
         yield f"{units.count(summary.count, 'step')} after warm-up"
@@ -77,17 +78,25 @@ def _figures(run: Run, summary: Summary) -> Iterator[str]:
 def _notes(run: Run) -> Iterator[str]:
     if run.is_simulated:
         yield "Simulated: these figures are made up, and no hardware was measured."
+    if run.is_cut_short:
+        yield "The file was cut short, or is still being written. This covers what it holds."
+    if run.past:
+        yield (
+            f"The first {run.first_step:,} steps are summarised. The figures and the step chart "
+            f"cover all; the verdict and the timeline are of the latest {len(run.steps):,}."
+        )
     if run.ended_by:
         yield f"The run was cut short by {run.ended_by}. This covers the steps until then."
     if run.pooled > 1:
-        yield f"{run.pooled:,} short `fit` calls are taken together. Stages are of the last."
-    apart = []
-    if run.steps.warmup.any():
-        apart.append(f"warm-up {units.seconds(run.steps.duration_s[run.steps.warmup].sum())}")
+        yield f"{run.pooled:,} `fit` calls or loops are taken together. Stages are of the last."
+    apart, rows = [], whole(run)
+    if rows.means.warmup.any():
+        warmup_s = rows.total(rows.means.duration_s * rows.means.warmup)
+        apart.append(f"warm-up {units.seconds(warmup_s)}")
     if run.validation_s:
-        apart.append(f"validation {units.seconds(run.validation_s)}")
-    if run.steps.closing_s.any():
-        apart.append(f"TensorFlow closing iterators {units.seconds(run.steps.closing_s.sum())}")
+        apart.append(f"validation {units.duration(run.validation_s)}")
+    if closing_s := rows.total(rows.means.closing_s):
+        apart.append(f"TensorFlow closing iterators {units.duration(closing_s)}")
     if apart:
         yield f"Kept apart: {', '.join(apart)}."
     if run.wait_is_lower_bound:

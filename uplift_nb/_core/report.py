@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any, Literal
 
 from uplift_nb._core import source
-from uplift_nb._core.measurements import Run, Steps
+from uplift_nb._core.measurements import Run
 from uplift_nb._core.overview import missing, overview
-from uplift_nb._core.summary import summarise
+from uplift_nb._core.past import whole
+from uplift_nb._core.summary import summarise_runs
 from uplift_nb._core.targets import Aim, check
 from uplift_nb._render import html, text, units
 from uplift_nb._render.view import Card, Measurements, Page, Tone
@@ -57,6 +58,10 @@ class Finding:
     estimated_speedup: float | None = None
     outcome: Literal["confirmed", "refuted"] | None = None
     layer: str | None = None
+    host: str | None = None
+    worker_cause: str | None = None
+    since_step: int | None = None
+    since_s: float | None = None
     _stage_index: int | None = field(default=None, compare=False)
     _proof: str = field(default="", compare=False)
 
@@ -116,7 +121,7 @@ class Report:
 
     def to_dict(self) -> dict[str, Any]:
         """The report as plain values that `json.dumps` takes. What is missing is None."""
-        summary = summarise(Steps.join([run.steps for run in self._runs]))
+        summary, rows = summarise_runs(self._runs), [whole(run) for run in self._runs]
         steps = {key: None if math.isnan(value) else value for key, value in vars(summary).items()}
         return {
             "format_version": FORMAT_VERSION,
@@ -128,10 +133,11 @@ class Report:
                 for finding in self._findings
             ],
             "steps": steps,
-            "warmup_steps": sum(int(run.steps.warmup.sum()) for run in self._runs),
+            "warmup_steps": sum(int(part.count[part.means.warmup].sum()) for part in rows),
             "validation_steps": sum(run.validation_steps for run in self._runs),
             "validation_s": sum(run.validation_s for run in self._runs),
-            "closing_s": sum(float(run.steps.closing_s.sum()) for run in self._runs),
+            "closing_s": sum(part.total(part.means.closing_s) for part in rows),
+            "is_cut_short": any(run.is_cut_short for run in self._runs),
             "unavailable": self._unavailable(),
             "targets": [asdict(item) for item in self._checks],
         }

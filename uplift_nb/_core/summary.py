@@ -6,10 +6,8 @@ from math import nan
 
 import numpy as np
 
-from uplift_nb._core.measurements import Floats, Stage, Steps
-
-# A pause this short is lost in the noise of thread scheduling.
-IDLE_GAP_S = 0.01
+from uplift_nb._core.measurements import Floats, Past, Run, Stage, Steps
+from uplift_nb._core.past import IDLE_GAP_S, idle_s, quantiles
 
 
 @dataclass(frozen=True)
@@ -39,33 +37,55 @@ def known_mean(values: Floats) -> float:
     return float(known.mean()) if len(known) else nan
 
 
-def summarise(steps: Steps) -> Summary:
-    steps = steps.where(~steps.warmup)
-    if not len(steps):
+def summarise(steps: Steps, pasts: Sequence[Past] = ()) -> Summary:
+    steps = rows = steps.where(~steps.warmup)
+    idle, ones = idle_s(steps), np.ones(len(steps), dtype=np.int64)
+    count = ones
+    if pasts:
+        old = [past.stretches for past in pasts]
+        rows = Steps.join([steps, *(part.means.where(~part.means.warmup) for part in old)])
+        count = np.concatenate([ones, *(part.count[~part.means.warmup] for part in old)])
+    if not len(rows):
         return Summary()
-    duration = steps.duration_s
+    seconds, number = rows.duration_s * count, int(count.sum())
 
     def rate(values: Floats) -> float:
         known = ~np.isnan(values)
-        return ratio(values[known].sum(), duration[known].sum())
+        return ratio((values * count)[known].sum(), seconds[known].sum())
 
-    idle = duration - steps.compute_s
-    idle = idle[~np.isnan(idle + steps.input_wait_s)]
-    median, p95, p99 = np.quantile(duration, [0.5, 0.95, 0.99])
+    median, p95, p99 = quantiles(
+        np.concatenate([steps.duration_s, *(past.class_s for past in pasts)]),
+        np.concatenate([ones, *(past.class_count for past in pasts)]),
+        [0.5, 0.95, 0.99],
+    )
+    mean_s = seconds.sum() / number
+    spread = np.square(steps.duration_s - mean_s).sum()
+    if pasts:
+        old_s, old_count = seconds[len(steps) :].sum(), number - len(steps)
+        spread += sum(past.squares for past in pasts) - 2 * mean_s * old_s + old_count * mean_s**2
+    gaps = [idle.max() if len(idle) else nan, *(past.longest_idle_gap_s for past in pasts)]
+    longest_gap_s = float(np.fmax.reduce(gaps))
     return Summary(
-        count=len(steps),
-        total_s=float(duration.sum()),
+        count=number,
+        total_s=float(seconds.sum()),
         median_s=float(median),
         p95_s=float(p95),
         p99_s=float(p99),
-        variation=ratio(duration.std(), duration.mean()),
-        examples_per_s=rate(steps.examples),
-        input_wait_fraction=rate(steps.input_wait_s),
-        compute_fraction=rate(steps.compute_s),
-        host_fraction=rate(steps.host_s),
-        idle_gaps=int((idle >= IDLE_GAP_S).sum()) if len(idle) else nan,
-        longest_idle_gap_s=float(idle.max()) if len(idle) else nan,
+        variation=ratio(np.sqrt(max(spread, 0.0) / number), mean_s),
+        examples_per_s=rate(rows.examples),
+        input_wait_fraction=rate(rows.input_wait_s),
+        compute_fraction=rate(rows.compute_s),
+        host_fraction=rate(rows.host_s),
+        idle_gaps=nan
+        if np.isnan(longest_gap_s)
+        else int((idle >= IDLE_GAP_S).sum()) + sum(past.idle_gaps for past in pasts),
+        longest_idle_gap_s=longest_gap_s,
     )
+
+
+def summarise_runs(runs: Sequence[Run]) -> Summary:
+    """With the steps that are no longer held."""
+    return summarise(Steps.join([run.steps for run in runs]), [r.past for r in runs if r.past])
 
 
 def leads(stages: Sequence[Stage], index: int) -> bool:

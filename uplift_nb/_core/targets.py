@@ -7,9 +7,9 @@ from numbers import Real
 from typing import Literal
 
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.measurements import Run, Steps
+from uplift_nb._core.measurements import Run
 from uplift_nb._core.outcome import Outcome
-from uplift_nb._core.summary import ratio, summarise
+from uplift_nb._core.summary import ratio, summarise_runs
 from uplift_nb._core.usage import accelerator_use, accelerators, in_use
 from uplift_nb._render import html, units
 from uplift_nb._render.view import Card, Goal
@@ -118,7 +118,7 @@ def _bound(name: str, value: float) -> str:
 def check(aim: Aim, runs: Sequence[Run]) -> Iterator[Check]:
     if aim.targets is None:
         return
-    summary = summarise(Steps.join([run.steps for run in runs]))
+    summary = summarise_runs(runs)
     for name, target in aim.targets._set():
         if not summary.count:
             value, reason = math.nan, "no step ended after warm-up"
@@ -152,13 +152,13 @@ def _checked(name: str, target: float, value: float, why_unknown: str) -> Check:
 
 def _speedup(aim: Aim, runs: Sequence[Run]) -> float:
     """Of the last run over the first, or of the only one over the run before the recording."""
-    before = summarise(runs[0].steps).examples_per_s if len(runs) > 1 else aim.baseline_per_s
-    return ratio(summarise(runs[-1].steps).examples_per_s, before)
+    before = summarise_runs(runs[:1]).examples_per_s if len(runs) > 1 else aim.baseline_per_s
+    return ratio(summarise_runs(runs[-1:]).examples_per_s, before)
 
 
 def _utilization(runs: Sequence[Run]) -> float:
     known = [
-        (use, summarise(run.steps).total_s)
+        (use, summarise_runs([run]).total_s)
         for run in runs
         if (use := accelerator_use(run, in_use(run) or accelerators(run))) >= 0
     ]

@@ -80,7 +80,7 @@ def _meters(run: Run) -> Iterator[tuple[str, Device, float]]:
 
 def _leak(evidence: Evidence, title: str, meter: Device, limit: float) -> Finding | None:
     """Use swings within a step, so the floor's rise has to show in the peak or the trend too."""
-    start, end = usage.steady_span(evidence.run)
+    start, end = evidence.steady_since_s, usage.steady_span(evidence.run)[1]
     during = (meter.time_s >= start) & (meter.time_s <= end) & (meter["memory_bytes"] >= 0)
     times, held, peaks = (
         x[during] for x in (meter.time_s, meter["memory_bytes"], meter["peak_bytes"])

@@ -37,6 +37,12 @@ class Evidence:
         return ratio(self.summary.total_s, self.summary.count)
 
     @cached_property
+    def steady_since_s(self) -> float:
+        """The end of warm-up, even where those steps are no longer held."""
+        steps = self.run.past.stretches.means if self.run.past else self.steps
+        return float(steps.start_s[~steps.warmup].min(initial=self.steps.start_s[0]))
+
+    @cached_property
     def host_costs(self) -> list[HostCost]:
         """Those that the user's code is to answer for."""
         little_s = min(CALLING_S * self.summary.count, 0.25 * self.summary.total_s)

@@ -153,6 +153,12 @@ def _for_generator(stage: Stage, mechanism: Mechanism, *, batched_later: bool) -
 
 def _for_loader(stage: Stage, mechanism: Mechanism) -> str:
     processes = ", use_multiprocessing=True" if mechanism in ("gil", "python calls") else ""
+    if stage.written_at.file and not stage.parallel:  # Keras 2, whose `fit` starts the workers
+        kind = "" if stage.kind == "pydataset" else ", as a `keras.utils.Sequence`"
+        return (
+            f"Load several batches of {_name(stage)} at once{kind}:\n"
+            f"    model.fit(..., workers=8{processes})"
+        )
     if stage.kind == "loader":
         return (
             f"{_name(stage)} makes one batch at a time. Turn it into a `keras.utils.PyDataset` "

@@ -124,7 +124,7 @@ def _cache(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]:
 
 def _leak(evidence: Evidence, heap: Device) -> Iterator[Finding]:
     run, steps = evidence.run, evidence.steps
-    during = (heap.time_s >= steps.start_s[0]) & (heap.time_s <= steps.start_s[-1])
+    during = (heap.time_s >= evidence.steady_since_s) & (heap.time_s <= steps.start_s[-1])
     times, held = heap.time_s[during], heap["memory_bytes"][during]
     if run.buffered_bytes is not None:
         # Freed buffers are reused, not given back, so their peak is what the process keeps.

@@ -5,8 +5,11 @@ from dataclasses import replace
 from math import inf
 
 from uplift_nb._core.measurements import Run
+from uplift_nb._core.past import whole
 from uplift_nb._core.report import Finding, Report
+from uplift_nb._core.summary import summarise_runs
 from uplift_nb._core.targets import Aim
+from uplift_nb._core.windows import window
 from uplift_nb._diagnosis import (
     configuration,
     contention,
@@ -18,6 +21,7 @@ from uplift_nb._diagnosis import (
     memory,
     placement,
     retracing,
+    slowdown,
     small_batch,
     throttling,
 )
@@ -63,31 +67,63 @@ def judge(runs: Sequence[Run], aim: Aim | None = None) -> Report:
     if not runs:
         return Report("unknown", _NO_TRAINING, [], [], None, aim)
     runs = pooled(runs, lambda run: int((~run.steps.warmup).sum()) < FEWEST_STEPS)
-    longest = sorted(map(Evidence, runs), key=lambda e: -e.steps.duration_s.sum())[:MOST_RUNS]
-    shortest_s = SHORTEST_RUN_SHARE * longest[0].summary.total_s
+    seconds = [rows.total(rows.means.duration_s) for rows in map(whole, runs)]
+    order = sorted(range(len(runs)), key=lambda number: -seconds[number])[:MOST_RUNS]
+    longest = [(_latest(runs[number]), runs[number]) for number in order]
+    shortest_s = SHORTEST_RUN_SHARE * summarise_runs([longest[0][1]]).total_s
     found = [
-        (finding, evidence)
-        for evidence in longest
-        if evidence.summary.total_s >= shortest_s
-        for finding in _findings(evidence)
+        (finding, basis, run)
+        for evidence, run in longest
+        if run is longest[0][1] or summarise_runs([run]).total_s >= shortest_s
+        for finding, basis in _dated(run, evidence)
     ]
-    found.sort(key=lambda pair: _rank(*pair))
+    found.sort(key=lambda item: _rank(*item[:2]))
     # An error that a later run got past is no longer the problem.
     last = Evidence(runs[-1])
-    found[:0] = [(finding, last) for finding in device_memory.after_error(last)]
+    found[:0] = [(finding, last, runs[-1]) for finding in device_memory.after_error(last)]
     distinct: dict[object, Finding] = {}
-    for finding, evidence in found:
+    for finding, _, run in found:
         if len(runs) > 1:
-            number = next(n for n, run in enumerate(runs, 1) if run is evidence.run)
-            where = f"Found in run {number} of {len(runs)} ({evidence.run.source.place})."
+            number = next(n for n, other in enumerate(runs, 1) if other is run)
+            where = f"Found in run {number} of {len(runs)} ({run.source.place})."
             finding = replace(finding, evidence=(*finding.evidence, where))
         distinct.setdefault((finding.id, finding.stage, finding.function, finding.line), finding)
     findings = list(distinct.values())
     if findings and findings[0].severity == "problem":
-        return Report(findings[0].cause, findings[0].summary, findings, runs, found[0][1].run, aim)
-    doubt = _too_short(longest[0]) or _unseen(longest[0]) or _refuted(findings)
-    summary = doubt or _healthy(longest[0], findings)
-    return Report("unknown" if doubt else "compute", summary, findings, runs, longest[0].run, aim)
+        return Report(findings[0].cause, findings[0].summary, findings, runs, found[0][2], aim)
+    evidence, run = longest[0]
+    doubt = _too_short(evidence) or _unseen(evidence) or _refuted(findings)
+    summary = doubt or _healthy(evidence, findings)
+    return Report("unknown" if doubt else "compute", summary, findings, runs, run, aim)
+
+
+def _latest(run: Run) -> Evidence:
+    """The rules judge a long run by the steps that are still held."""
+    return Evidence(replace(window(run, run.first_step), past=run.past) if run.past else run)
+
+
+def _dated(run: Run, evidence: Evidence) -> list[tuple[Finding, Evidence]]:
+    """A run that has turned slow is also judged from then on, since its start dilutes the cause."""
+    found = [(finding, evidence) for finding in _findings(evidence)]
+    slow = slowdown.find(run) if run.pooled == 1 and not _too_short(evidence) else None
+    if slow is None:
+        return found
+    later = evidence if slow.has_ended else Evidence(window(run, slow.first))
+    candidates = [] if slow.has_ended else [(finding, later) for finding in _findings(later)]
+    causes = [
+        p for p in candidates or found if p[0].severity == "problem" and p[0].cause in slow.causes
+    ]
+    if causes:
+        cause, basis = min(causes, key=lambda pair: _rank(*pair))
+        others = [pair for pair in found if not _is_same_fault(pair[0], cause)]
+        return [(slow.dated(cause, run), basis), *others]
+    finding = slowdown.unexplained(run, slow)
+    return [(finding, later), *found] if finding else found
+
+
+def _is_same_fault(first: Finding, second: Finding) -> bool:
+    """There is only one wait for input, whichever stage is blamed for it."""
+    return first.cause == second.cause and (first.cause == "input" or first.line == second.line)
 
 
 def _findings(evidence: Evidence) -> list[Finding]:
@@ -171,6 +207,10 @@ def _healthy(evidence: Evidence, advice: list[Finding]) -> str:
     summary = evidence.summary
     if any(finding.id == "cache-filling" for finding in advice):
         return "Once the cache is full, steps no longer wait long for their input."
+    if slow := next((finding for finding in advice if finding.id == "turned-slow"), None):
+        return (
+            f"No fault was found, but steps became slower at step {slow.since_step:,}: see below."
+        )
     sentence = f"The model computes {units.percent(summary.compute_fraction)} of the time"
     if summary.input_wait_fraction >= 0:
         sentence += f", and waits for input {units.percent(summary.input_wait_fraction)}"

@@ -16,8 +16,10 @@ from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.report import Report
 from uplift_nb._core.targets import Aim
+from uplift_nb._exports import HOW_TO_REPLACE, Exports
 from uplift_nb._notebook.cell import CellWatcher, bundle
 from uplift_nb._notebook.cell_numbers import cell_number
+from uplift_nb._recording import Recording
 
 _loaded: dict[Any, "_Extension"] = {}
 
@@ -67,7 +69,13 @@ class _Extension:
             return _experimenting.tune(None, None, options.budget, self._shell.user_ns)
         if options.command == "profile":
             return _api.profile(logdir=options.logdir)
-        if options.command == "cluster":
+        if options.command == "compare":
+            before, after = self._recording(options.before), self._recording(options.after)
+            return _api.compared(before, after, targets.parse(options.target))
+        if options.command == "save":
+            _api.current()._save(options.file, options.overwrite, HOW_TO_REPLACE)
+            print(f"Saved to {options.file}.")
+        elif options.command == "cluster":
             from uplift_nb._notebook.cluster import watch
 
             watch(options.address, options.label, options.seconds)
@@ -87,8 +95,20 @@ class _Extension:
         elif options.command == "show":
             display(bundle(_api.current()), raw=True)
         else:
-            display(bundle(_api.diagnose(targets=targets.parse(options.target))), raw=True)
+            self._report(options)
         return None
+
+    def _report(self, options: argparse.Namespace) -> None:
+        exports = Exports(options.json, options.html, options.tables, overwrite=options.overwrite)
+        recording = _api.current() if options.path is None else self._recording(options.path)
+        report = _api.diagnose(recording, targets=targets.parse(options.target))
+        exports.write(recording, report)
+        display(bundle(report), raw=True)
+
+    def _recording(self, word: str) -> Recording:
+        """A variable that holds one, or else a path."""
+        named = self._shell.user_ns.get(word)
+        return named if isinstance(named, Recording) else _api.load(word)
 
     def turn_on(self) -> None:
         if self._on is not None:

@@ -1,10 +1,8 @@
 """Turns the raw log of a run into an immutable `Run`."""
 
-import socket
 from collections.abc import Sequence
 from dataclasses import astuple, replace
 from math import inf, nan
-from time import perf_counter, time
 
 import numpy as np
 
@@ -15,12 +13,12 @@ from uplift_nb._core.measurements import (
     Floats,
     HostCost,
     Run,
-    Setting,
     Stage,
     Steps,
     Work,
 )
 from uplift_nb._core.summary import busy_per_batch_s
+from uplift_nb._core.windows import cut
 from uplift_nb._recorder.graph_wait import wait_from_gaps
 from uplift_nb._recorder.host_costs import attribute, inside
 from uplift_nb._recorder.interference import (
@@ -28,7 +26,8 @@ from uplift_nb._recorder.interference import (
     lost_to_cores,
     lost_to_gil,
 )
-from uplift_nb._recorder.log import Rows, RunLog, table
+from uplift_nb._recorder.log import Rows, RunLog, stage_mark, table
+from uplift_nb._recorder.setting import setting
 from uplift_nb._recorder.split import Split, handover, split
 
 # A call that is only suspected of compiling must compute this many times longer than the median.
@@ -43,10 +42,14 @@ _NO_GAPS = (
 )
 
 
-def assemble(log: RunLog, origin: float, last: int | None = None) -> Run:
+def assemble(
+    log: RunLog, origin: float, last: int | None = None, *, until_row: int | None = None
+) -> Run:
     """Times count from `origin`. With `last`, only that many of the latest calls are read."""
-    first_row, rows = log.rows(last)
-    stages = log.pipelines.stages(log.batches) if log.pipelines else []
+    first_row, rows, past = log.rows(last, until_row)
+    step_count = int(rows.first_fetch[-1] + rows.batches[-1]) if len(rows.start) else 0
+    marks, batches = log.stage_marks[:], log.batches
+    stages = log.pipelines.stages(batches) if log.pipelines else []
     validations = table(log.validations, 2)
     buffered = log.pipelines.buffered_bytes() if log.pipelines else None
     # A loop stays open until its cell ends, long after its last step perhaps.
@@ -57,10 +60,11 @@ def assemble(log: RunLog, origin: float, last: int | None = None) -> Run:
         kind=log.kind,
         source=log.source,
         steps=Steps.join([]),
-        step_count=log.batches,
+        step_count=step_count,
         step_source=log.step_source,
         batches_per_call=log.batches_per_call,
         stages=tuple(replace(s, active_until_s=s.active_until_s - origin) for s in stages),
+        stage_marks=(*(m for m in marks if m.step < batches), stage_mark(batches, stages)),
         overlaps_input=bool(log.pipelines and log.pipelines.overlaps),
         buffered_bytes=buffered and (buffered[0] - origin, buffered[1]),
         eager=log.eager,
@@ -68,7 +72,7 @@ def assemble(log: RunLog, origin: float, last: int | None = None) -> Run:
         cores=log.devices.cores(),
         placement=log.placement,
         worker=log.worker,
-        setting=Setting(time() - perf_counter() + origin, socket.gethostname()),
+        setting=setting(log.unix_s + origin),
         out_of_memory=log.out_of_memory,
         validation_steps=log.validation_steps,
         validation_s=float(np.diff(validations).sum()),
@@ -80,7 +84,14 @@ def assemble(log: RunLog, origin: float, last: int | None = None) -> Run:
             **(sampling.silent() if sampling else {}),
         },
     )
-    return _with_steps(run, log, first_row, rows, origin, last) if len(rows.start) else run
+    if step_count:
+        run = _with_steps(run, log, first_row, rows, origin, last)
+    if past is None or last:
+        return run
+    old = past.stretches
+    means = replace(old.means, start_s=old.means.start_s - origin)
+    past = replace(past, stretches=replace(old, means=means))
+    return replace(cut(run, int(old.count.sum())), past=past)
 
 
 def _with_steps(
@@ -181,7 +192,9 @@ def _with_graph_fetches(run: Run, log: RunLog, rows: Rows) -> tuple[Rows, bool]:
 def _with_interference(
     parts: Split, log: RunLog, stages: Sequence[Stage], rows: Rows, first_row: int, steady: Flags
 ) -> Split:
-    prompt = np.isin(np.arange(len(steady)) + first_row, log.prompt_steps.rows[-len(steady) :])
+    prompt = np.isin(
+        np.arange(len(steady)) + first_row, log.prompt_steps.rows[-(log.calls - first_row) :]
+    )
     from_host = lost_to_gil(parts.host_s, steady, prompt)
     from_compute = lost_to_gil(parts.compute_s, steady, prompt)
 

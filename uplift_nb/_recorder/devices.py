@@ -8,6 +8,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from uplift_nb._core.hardware import METRICS, About, Device, Floats
+from uplift_nb._core.slimming import averaged
 
 T = TypeVar("T")
 
@@ -55,23 +56,14 @@ class _History:
         self._values.fromlist([time, span_s, *(values.get(name, nan) for name in self.metrics)])
         if len(self._values) > MOST_SAMPLES * (2 + len(self.metrics)):
             rows = self.rows()
-            parts = [_averaged(rows[:-LATEST_SAMPLES]), rows[-LATEST_SAMPLES:]]
+            parts = [
+                averaged(rows[:-LATEST_SAMPLES], self.metrics, STRETCHES),
+                rows[-LATEST_SAMPLES:],
+            ]
             self._values = array("d", np.concatenate(parts).tobytes())
 
     def rows(self) -> Floats:
         return np.frombuffer(self._values[:], dtype=np.float64).reshape(-1, 2 + len(self.metrics))
-
-
-def _averaged(rows: Floats) -> Floats:
-    """Means over time, so that a rate keeps its total and a burst its weight."""
-    time, span, values = rows[:, 0], rows[:, 1:2], rows[:, 2:]
-    edges = np.linspace(time[0], time[-1], STRETCHES, endpoint=False)
-    firsts = np.unique(np.searchsorted(time, edges))
-    weight = np.maximum(span, 1e-9) * ~np.isnan(values)
-    known = np.add.reduceat(weight, firsts)
-    means = np.add.reduceat(np.nan_to_num(values) * weight, firsts) / np.where(known, known, nan)
-    ends = time[np.append(firsts[1:], len(time)) - 1]
-    return np.column_stack([ends, np.add.reduceat(span, firsts), means])
 
 
 class DeviceLog:

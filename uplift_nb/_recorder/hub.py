@@ -4,11 +4,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from time import perf_counter
 from typing import Any, Protocol
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Stage
+from uplift_nb._recorder.ageing import MOST_NUMBERS, age
 from uplift_nb._recorder.completion import AsyncDevice
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.log import Pipelines, RunLog, Site
@@ -20,6 +22,7 @@ from uplift_nb._recorder.tracker import Tracker
 
 POLL_INTERVAL_S = 0.2
 STACK_INTERVAL_S = 0.1
+MARK_INTERVAL_S = 2.0
 
 
 class Watch:
@@ -104,6 +107,7 @@ class Hub:
 
     def open_run(self, log: RunLog, tracker: Tracker) -> None:
         self.subject = None
+        log.age = partial(self.faults.guard, "summarising old steps", age)
         if log.pipelines is None:
             log.pipelines = self.faults.guard("stage timing", self.new_pipelines, log.loader)
         tickers = self._tickers[log] = []
@@ -113,7 +117,7 @@ class Hub:
         for name, opener in self._openers.items():
             log.sampling.open(name, opener)
         if log.pipelines:
-            tickers.append(Ticker("stages", self._stage_tick(log.pipelines)))
+            tickers.append(Ticker("stages", self._stage_tick(log, log.pipelines)))
         if isinstance(tracker, LoopTracker):
             tickers.append(Ticker("stacks", self._stack_tick(log, tracker)))
 
@@ -132,11 +136,16 @@ class Hub:
             log.pipelines.close()
         log.unavailable.update(self.faults.off)
 
-    def _stage_tick(self, pipelines: Pipelines) -> Callable[[], float]:
-        pace = slowing(0.04, POLL_INTERVAL_S)
+    def _stage_tick(self, log: RunLog, pipelines: Pipelines) -> Callable[[], float]:
+        pace, mark_pace = slowing(0.04, POLL_INTERVAL_S), slowing(0.1, MARK_INTERVAL_S)
+        mark_due = 0.0
 
         def tick() -> float:
+            nonlocal mark_due
             self.faults.guard("stage timing", pipelines.poll)
+            if perf_counter() >= mark_due:
+                mark_due = perf_counter() + mark_pace()
+                self.faults.guard("stage timing", log.mark_stages)
             return pace()
 
         return tick
@@ -147,7 +156,7 @@ class Hub:
 
         def sample(weight: float) -> None:
             frame = sys._current_frames().get(thread)
-            if frame is not None:
+            if frame is not None and len(log.samples) < 2 * MOST_NUMBERS:
                 found = activity(frame, {code for site in list(tracker.sites) for code, _ in site})
                 if found:
                     log.samples.fromlist([perf_counter(), log.owner(*found), weight])

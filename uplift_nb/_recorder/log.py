@@ -1,15 +1,27 @@
 """The raw timestamps of one run. The training thread appends; any thread may read."""
 
 from array import array
-from collections.abc import Callable, Hashable
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Sequence
 from math import nan
+from threading import get_ident
+from time import perf_counter, time
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
 from uplift_nb._core import cluster
 from uplift_nb._core.hardware import OutOfMemory, Placement
-from uplift_nb._core.measurements import Compile, Eager, Floats, Stage, Work, Worker
+from uplift_nb._core.measurements import (
+    Compile,
+    Eager,
+    Floats,
+    Past,
+    Stage,
+    StageMark,
+    Work,
+    Worker,
+)
 from uplift_nb._core.outcome import Trial
 from uplift_nb._core.source import Source, Stack
 from uplift_nb._recorder.devices import DeviceLog, Reading
@@ -35,13 +47,20 @@ class Rows(NamedTuple):
     iterator: Floats
     graph_start: Floats
     graph_end: Floats
-    first_fetch: Floats  # the position of the row's first batch among the run's fetches
+    first_fetch: Floats  # the number of the row's first step; the log fills it in for every row
     python_s: Floats  # time that the pipeline's Python functions took during the call
     model_s: Floats  # the same for the model's, which need not wait for the fetch
 
 
 WIDTH = len(Rows._fields)
-_END, _EXAMPLES, _BATCHES = map(Rows._fields.index, ("end", "examples", "batches"))
+_START, _END, _EXAMPLES, _BATCHES, _FIRST = map(
+    Rows._fields.index, ("start", "end", "examples", "batches", "first_fetch")
+)
+# A step on an asynchronous device can be timed only beside those that were queued before it.
+CONTEXT_ROWS, CONTEXT_STEPS = 64, 4096
+AGEING_STEPS = 256
+# Each stage mark that is kept is at least this many times as old as the next.
+MARK_SPACING, MOST_MARKS = 1.2, 160
 
 ChargeKind = Literal["callback", "restart", "code", "predict", "loader", "model"]
 
@@ -84,6 +103,7 @@ class Pipelines(Protocol):
     def stages(self, fetches: int) -> list[Stage]: ...
     def buffered_bytes(self) -> tuple[Floats, Floats] | None: ...
     def gaps(self, first: int, stop: int) -> Floats: ...
+    def forget_gaps(self, before: int) -> None: ...
     def close(self) -> None: ...
 
 
@@ -91,6 +111,14 @@ def table(values: "array[float]", width: int, last: int | None = None) -> Floats
     """Copies the last rows. Slicing is atomic, so no lock is needed beside a writer."""
     copy = values[-last * width :] if last else values[:]
     return np.frombuffer(copy, dtype=np.float64).reshape(-1, width)
+
+
+class _Held(NamedTuple):
+    """Replaced as a whole when old rows go, so that a reader needs no lock."""
+
+    first_row: int
+    values: "array[float]"
+    past: Past | None  # it overlaps the first rows, which are only their followers' context
 
 
 class RunLog:
@@ -106,7 +134,13 @@ class RunLog:
         self.unavailable: dict[str, str] = {}
         self.splittable = True  # false where we cannot see inside the framework's step
 
-        self._rows = array("d")
+        self.thread = get_ident()
+        self.unix_s = time() - perf_counter()
+        self.summarised_steps = 0
+        self.age: Callable[[RunLog], object] = lambda log: None  # called now and then
+        self._ages_at = AGEING_STEPS
+        self._held = _Held(0, array("d"), None)
+        self.stage_marks: list[StageMark] = []
         self.completions = array("d")  # (row, time at which the device had finished it)
         self.validations = array("d")  # (start, end)
         self.validation_steps = 0
@@ -132,19 +166,71 @@ class RunLog:
         self.on_close: list[Callable[[], None]] = [self.prompt_steps.restore]
 
     def append(self, row: list[float]) -> None:
-        self._rows.fromlist(row)
+        row[_FIRST] = self.batches
+        self._held.values.fromlist(row)
         self.calls += 1
         self.batches += int(row[_BATCHES])
+        if self.batches >= self._ages_at:
+            self._ages_at = self.batches + AGEING_STEPS
+            self.age(self)
 
     def extend_last(self, end: float) -> None:
         if self.calls:
-            self._rows[(self.calls - 1) * WIDTH + _END] = end
+            self._held.values[_END - WIDTH] = end
 
-    def rows(self, last: int | None = None) -> tuple[int, Rows]:
-        """Returns the number of the first row, and the columns."""
-        stop = self.calls
+    def rows(
+        self, last: int | None = None, until: int | None = None
+    ) -> tuple[int, Rows, Past | None]:
+        """Returns the number of the first row, the columns, and what came before them."""
+        offset, values, past = self._held
+        stop = len(values) // WIDTH if until is None else until - offset
         first = max(stop - last, 0) if last else 0
-        return first, Rows(*table(self._rows[first * WIDTH : stop * WIDTH], WIDTH).T)
+        columns = np.frombuffer(values[first * WIDTH : stop * WIDTH]).reshape(-1, WIDTH).T
+        return offset + first, Rows(*columns), past
+
+    def step_of(self, row: int) -> int:
+        return int(self._held.values[(row - self._held.first_row) * WIDTH + _FIRST])
+
+    def row_of(self, step: int) -> int:
+        rows = range(self._held.first_row, self.calls)
+        return rows.start + max(bisect_right(rows, step, key=self.step_of) - 1, 0)
+
+    def forget(self, row: int, past: Past) -> None:
+        """`past` takes the place of the rows before this one."""
+        offset, values, _ = self._held
+        # What goes with the rows goes one turn later, since another thread may be reading them.
+        since, step = values[_START], self.step_of(offset)
+        self.summarised_steps = self.step_of(row)
+        first_row = max(row - CONTEXT_ROWS, self.row_of(self.summarised_steps - CONTEXT_STEPS))
+        self._held = _Held(first_row, values[(first_row - offset) * WIDTH :], past)
+
+        for numbers, width, bound in (
+            (self.charges, 3, since),
+            (self.samples, 3, since),
+            (self.closings, 2, since),
+            (self.completions, 2, offset),
+            (self.prompt_steps.rows, 1, offset),
+        ):
+            del numbers[: width * int((table(numbers, width)[:, 0] < bound).sum())]
+        del self.compiles[: sum(event.time_s < since for event in self.compiles)]
+        spans = table(self.validations, 2)
+        if len(old := spans[spans[:, 1] < since]):  # they become one span, before any step
+            self.validations[: old.size] = array("d", [-np.diff(old).sum(), 0.0])
+        if self.pipelines:
+            self.pipelines.forget_gaps(step)
+
+    def mark_stages(self) -> None:
+        """Marks get sparser with age, so that any recent part of the run can be told apart."""
+        step, marks = self.batches, self.stage_marks
+        if not self.pipelines or step <= (marks[-1].step if marks else 0):
+            return
+        marks.append(stage_mark(step, self.pipelines.stages(step)))
+        if len(marks) > MOST_MARKS:
+            kept = marks[:1]
+            for mark in marks[1:]:
+                if (step - mark.step) * MARK_SPACING <= step - kept[-1].step:
+                    kept.append(mark)
+            self.stage_marks = kept
 
     def owner(self, kind: ChargeKind, source: Source) -> int:
         key = (kind, source)
@@ -158,19 +244,24 @@ class RunLog:
 
         The last call had `excess` batches fewer, and the epoch had `examples` in all.
         """
-        _, rows = self.rows(self.calls - first_row)
-        last = (self.calls - 1) * WIDTH
+        first, rows, _ = self.rows(self.calls - first_row)
+        values = self._held.values
         if 0 < excess < rows.batches[-1]:
             rows.examples[-1] *= 1 - excess / rows.batches[-1]
             rows.batches[-1] -= excess
             self.batches -= excess
-            self._rows[last + _BATCHES] = rows.batches[-1]
-            self._rows[last + _EXAMPLES] = rows.examples[-1]
-        if not examples:
+            values[_BATCHES - WIDTH] = rows.batches[-1]
+            values[_EXAMPLES - WIDTH] = rows.examples[-1]
+        if not examples or first > first_row:
             return
         remainder = examples - rows.examples[:-1].sum()
         if 0 < remainder <= rows.examples[-1]:
-            self._rows[last + _EXAMPLES] = remainder
+            values[_EXAMPLES - WIDTH] = remainder
             return
         spread = examples * rows.batches / rows.batches.sum()
-        self._rows[first_row * WIDTH + _EXAMPLES :: WIDTH] = array("d", spread)
+        values[_EXAMPLES - len(spread) * WIDTH :: WIDTH] = array("d", spread)
+
+
+def stage_mark(step: int, stages: Sequence[Stage]) -> StageMark:
+    each = [(s.per_batch_s, s.python_per_batch_s, s.python_cpu_per_batch_s) for s in stages]
+    return StageMark(step, step * np.array(each, dtype=float).ravel())

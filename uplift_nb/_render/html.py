@@ -27,6 +27,10 @@ from uplift_nb._render.view import (
 )
 
 MAX_WIDTH_PX = 900
+DOCUMENT_OPENING = (
+    '<!doctype html><html lang="en"><head><meta charset="utf-8">'
+    '<meta name="generator" content="uplift_nb">'
+)
 
 _TONES = {"problem": VERMILLION, "healthy": GREEN, "unknown": GREY, "gain": BLUE}
 _GOALS = {"met": (GREEN, "&#10004;"), "missed": (VERMILLION, "&#10008;"), "unknown": (GREY, "?")}
@@ -51,6 +55,22 @@ def page(view: Page) -> str:
     return root("".join(parts))
 
 
+def document(view: Page, footer: str) -> str:
+    """A file that opens by itself. Its policy lets it load nothing and run nothing."""
+    policy = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+    style = (
+        "body{font-family:system-ui,sans-serif;margin:24px auto;padding:0 16px;max-width:900px;"
+        "color:#222;background:#fff}@media(prefers-color-scheme:dark){body{color:#ddd;"
+        "background:#111}}"
+    )
+    return (
+        f'{DOCUMENT_OPENING}<meta http-equiv="Content-Security-Policy" content="{policy}">'
+        '<meta name="viewport" content="width=device-width,initial-scale=1">'
+        f"<title>{escape(view.headline.title)} - uplift_nb</title><style>{style}</style></head>"
+        f'<body>{page(view)}<p style="{SMALL}">{escape(footer)}</p></body></html>\n'
+    )
+
+
 def result(view: Result) -> str:
     notes = "".join(f"<li>{prose(note)}</li>" for note in view.notes)
     parts = [
@@ -59,6 +79,7 @@ def result(view: Result) -> str:
         _goals(view.goals),
         image(svg.intervals(view.chart), view.chart.title, f"width:100%;max-width:{svg.WIDE}px"),
         table(view.table),
+        table(view.changes) if view.changes else "",
         f'<ul style="margin:4px 0;padding-left:18px;{SMALL}">{notes}</ul>',
     ]
     return root("".join(parts))

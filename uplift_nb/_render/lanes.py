@@ -5,6 +5,7 @@ from itertools import groupby
 import numpy as np
 from numpy.typing import NDArray
 
+from uplift_nb._render import units
 from uplift_nb._render.svg import safe, ticks
 from uplift_nb._render.view import SKY, VERMILLION, Lane, Timeline
 
@@ -29,7 +30,7 @@ def drawing(view: Timeline, *, inline: bool) -> str:
         parts += _lane(lane, top, height)
         top += height + _GAP
     length_s = view.end_s - view.start_s
-    unit, scale = next((u for u in (("h", 3600), ("min", 60)) if length_s >= 3 * u[1]), ("s", 1))
+    unit, scale = units.time_axis(length_s)
     for tick in ticks(0, length_s / scale, 6):
         x = _LEFT + (_RIGHT - _LEFT) * tick * scale / length_s
         parts.append(f'<path stroke="#888" stroke-opacity=".3" d="M{x:.1f} {_TOP}V{top:.0f}"/>')

@@ -27,6 +27,7 @@ def result(view: Result) -> str:
         view.code.rstrip(),
         _goals(view.goals),
         table(view.table),
+        _changes(view.changes) if view.changes else "",
         notes,
     ]
     return printable("\n\n".join(filter(None, blocks)))
@@ -68,6 +69,17 @@ def _measurements(view: Measurements) -> list[str]:
         "\n".join(wrapped(note, "") for note in view.notes),
     ]
     return [printable(block) for block in blocks if block]
+
+
+def _changes(view: Table) -> str:
+    """A pipeline is too long for a column."""
+    items = [
+        f"{name}: {old} to {new}"
+        if len(old + new) < 60
+        else f"{name}\nbefore: {old}\nafter:  {new}"
+        for name, old, new in view.rows
+    ]
+    return listing(view.header[0], items)
 
 
 def _goals(goals: Sequence[Goal]) -> str:

@@ -20,6 +20,19 @@ def seconds(value: float) -> str:
     return f"{_figure(round(value * 1e6, 1))} µs"
 
 
+def duration(value: float) -> str:
+    """For a time that may be days long."""
+    for unit, scale in (("days", 86400), ("h", 3600), ("min", 60)):
+        if value >= 2 * scale:
+            return f"{value / scale:,.1f} {unit}"
+    return seconds(value)
+
+
+def time_axis(length_s: float) -> tuple[str, int]:
+    """The unit for an axis of this length, and its seconds."""
+    return next((u for u in (("h", 3600), ("min", 60)) if length_s >= 3 * u[1]), ("s", 1))
+
+
 def percent(fraction: float) -> str:
     return MISSING if math.isnan(fraction) else f"{fraction:.0%}"
 

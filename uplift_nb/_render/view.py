@@ -156,6 +156,7 @@ class Result:
     table: Table
     notes: tuple[str, ...]
     goals: tuple[Goal, ...] = ()
+    changes: Table | None = None  # between two separate runs
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ class RunPipelines:
         self._stand_in = stand_in
         self._timers: dict[tuple[Any, ...], StageTimer] = {}
         self._followed: dict[int, _Followed] = {}
-        self._gaps = array("d")
+        self._gaps = (0, array("d"))  # the number of the first one, and all from there on
         self._buffered: Thinned[tuple[float, float]] = Thinned()
         self._asked = (0.0, perf_counter())
         self._polling = threading.Lock()
@@ -97,17 +97,26 @@ class RunPipelines:
         first = offset + count - 1 - len(gaps)
         if len(gaps) == count or self._agreement(gaps, first + 1) > self._agreement(gaps, first):
             first += 1
+        offset, known = self._gaps
+        first -= offset
         if first < 0:
             gaps, first = gaps[-first:], 0
-        self._gaps.fromlist([nan] * (first + len(gaps) - len(self._gaps)))
-        self._gaps[first : first + len(gaps)] = array("d", gaps.tobytes())
+        known.fromlist([nan] * (first + len(gaps) - len(known)))
+        known[first : first + len(gaps)] = array("d", gaps.tobytes())
 
     def _agreement(self, gaps: Floats, first: int) -> int:
         return int((self.gaps(first, first + len(gaps)) == gaps).sum()) if first >= 0 else 0
 
     def gaps(self, first: int, stop: int) -> Floats:
-        known = np.frombuffer(self._gaps[first:stop], dtype=np.float64)
-        return np.concatenate([known, np.full(stop - first - len(known), nan)])
+        offset, known = self._gaps
+        found, start = np.full(stop - first, nan), max(first, offset)
+        part = np.frombuffer(known[start - offset : max(stop - offset, 0)], dtype=np.float64)
+        found[start - first : start - first + len(part)] = part
+        return found
+
+    def forget_gaps(self, before: int) -> None:
+        offset, known = self._gaps
+        self._gaps = (before, known[before - offset :])
 
     def python_clock(self) -> float:
         return sum(c.wall_s for timer in self._timers.values() for c in timer.clocks.values())

@@ -1,0 +1,1 @@
+"""The saved format, which docs/files.md describes."""

@@ -1,0 +1,72 @@
+"""A file is a series of records: each a line of JSON, in a gzip member of its own."""
+
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from uplift_nb._core.cluster import Cluster
+from uplift_nb._core.files.codec import encode
+from uplift_nb._core.hardware import Device
+from uplift_nb._core.measurements import Run, Steps, Worker
+from uplift_nb._core.targets import Aim
+
+FORMAT, VERSION, SUFFIX = "uplift-nb", 1, ".uplift"
+MOST_BYTES, MOST_RECORDS = 256 * 2**20, 200_000
+GZIP, MAGIC = 16 + zlib.MAX_WBITS, b"\x1f\x8b"
+# Records of steps grow from the first length to the second, so that little is lost to a cut.
+FIRST_STEPS, MOST_STEPS = 8, 4096
+
+Record = dict[str, Any]
+END: Record = {"record": "end"}
+
+
+@dataclass(frozen=True)
+class Header:
+    aim: Aim = field(default_factory=Aim)
+    worker: Worker | None = None  # in the file of one worker
+    cluster: Cluster | None = None  # in a file of all of them
+
+
+@dataclass(frozen=True)
+class Contents:
+    header: Header
+    runs: tuple[Run, ...]
+    is_cut_short: bool = False
+
+
+def line(record: Record) -> bytes:
+    return json.dumps(record, separators=(",", ":"), allow_nan=False).encode() + b"\n"
+
+
+def packed(data: bytes) -> bytes:
+    packer = zlib.compressobj(3, wbits=GZIP)
+    return packer.compress(data) + packer.flush()
+
+
+def of_header(header: Header) -> Record:
+    return {"format": FORMAT, "format_version": VERSION, **encode(Header, header)}
+
+
+def of_run(number: int, run: Run, *, grows: bool = True) -> Iterator[Record]:
+    """For a run that has been written before, `run` needs only the new steps and samples."""
+    facts = encode(Run, replace(run, steps=Steps.join([]), devices=()))
+    del facts["steps"], facts["devices"]
+    yield {"record": "run", "run": number, "value": facts}
+    start, length = 0, FIRST_STEPS if grows else MOST_STEPS
+    while start < len(run.steps):
+        part = encode(Steps, run.steps.where(slice(start, start + length)))
+        yield {"record": "steps", "run": number, "first": run.first_step + start, "value": part}
+        start, length = start + length, min(2 * length, MOST_STEPS)
+    if run.devices:
+        yield {"record": "samples", "run": number, "value": encode(tuple[Device, ...], run.devices)}
+
+
+def of_all(header: Header, runs: Sequence[Run]) -> Iterator[Record]:
+    """Without the end. Runs are numbered as they were before any were pooled."""
+    yield of_header(header)
+    number = 0
+    for run in runs:
+        yield from of_run(number, run)
+        number += run.pooled

@@ -1,0 +1,95 @@
+"""Makes finished runs fit into a given amount of memory."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import nan
+
+import numpy as np
+
+from uplift_nb._core.hardware import Device, Floats
+from uplift_nb._core.measurements import Run
+from uplift_nb._core.past import as_past
+from uplift_nb._core.windows import cut, cut_off, joined
+
+STEP_BYTES, STRETCH_BYTES, OBJECT_BYTES, ARRAY_BYTES = 81, 105, 500, 200
+# Enough for a verdict and its charts.
+FEWEST_STEPS, FEWEST_STRETCHES, FEWEST_SAMPLES = 200, 32, 8
+# Of these a stretch of samples keeps the highest, and of all others the mean.
+_PEAKS = ("memory_bytes", "peak_bytes", "temperature_c")
+
+
+def averaged(rows: Floats, metrics: Sequence[str], stretches: int) -> Floats:
+    """Means over equal times, so that a rate keeps its total and a burst its weight.
+
+    A row is a time, a span and the metrics.
+    """
+    time, span, values = rows[:, 0], rows[:, 1:2], rows[:, 2:]
+    edges = np.linspace(time[0], time[-1], stretches, endpoint=False)
+    firsts = np.unique(np.minimum(np.searchsorted(time, edges), len(time) - 1))
+    weight = np.maximum(span, 1e-9) * ~np.isnan(values)
+    known = np.add.reduceat(weight, firsts)
+    means = np.add.reduceat(np.nan_to_num(values) * weight, firsts) / np.where(known, known, nan)
+    is_peak = np.array([metric in _PEAKS for metric in metrics], dtype=bool)
+    means = np.where(is_peak, np.fmax.reduceat(values, firsts), means)
+    ends = time[np.append(firsts[1:], len(time)) - 1]
+    return np.column_stack([ends, np.add.reduceat(span, firsts), means])
+
+
+def weight(run: Run) -> int:
+    """Roughly the bytes that it takes."""
+    stretches = len(run.past.stretches.count) if run.past else 0
+    objects = len(run.compiles) + len(run.stages) + len(run.stage_marks) + 10
+    samples = sum((2 + len(d.metrics)) * (8 * len(d.time_s) + ARRAY_BYTES) for d in run.devices)
+    samples += 16 * len(run.buffered_bytes[0]) if run.buffered_bytes else 0
+    return (
+        len(run.steps) * STEP_BYTES + stretches * STRETCH_BYTES + objects * OBJECT_BYTES + samples
+    )
+
+
+def slimmed(run: Run, room: int = 0) -> Run:
+    """With fewer steps held and fewer samples, down to about `room` bytes if that can be done."""
+    if weight(run) <= room:
+        return run
+    held = max(FEWEST_STEPS, room // 3 // STEP_BYTES)
+    if len(run.steps) > held or run.past:
+        first = max(run.step_count - held, run.first_step)
+        most = max(FEWEST_STRETCHES, room // 6 // STRETCH_BYTES)
+        run = replace(cut(run, first), past=as_past([cut_off(run, first)], most))
+    columns = sum(2 + len(device.metrics) for device in run.devices) or 1
+    samples = max(FEWEST_SAMPLES, room // 3 // (8 * columns))
+    buffered = run.buffered_bytes
+    if buffered:
+        each = -(-len(buffered[0]) // samples) or 1
+        buffered = (buffered[0][::each].copy(), buffered[1][::each].copy())
+    return replace(
+        run,
+        devices=tuple(_thinned(device, samples) for device in run.devices),
+        buffered_bytes=buffered,
+        stage_marks=run.stage_marks[:: -(-len(run.stage_marks) // samples) or 1][:-1]
+        + run.stage_marks[-1:],
+    )
+
+
+def _thinned(device: Device, samples: int) -> Device:
+    if len(device.time_s) <= samples:
+        return device
+    rows = np.column_stack([device.time_s, device.span_s, *device.metrics.values()])
+    time_s, span_s, *columns = averaged(rows, list(device.metrics), samples).T
+    metrics = dict(zip(device.metrics, columns, strict=True))
+    return replace(device, time_s=time_s, span_s=span_s, metrics=metrics)
+
+
+def fitted(runs: Sequence[Run], room: int) -> list[Run]:
+    """The largest give way first. If there are too many, the oldest after the first become one."""
+    weights = [weight(run) for run in runs]
+    if sum(weights) <= room:
+        return list(runs)
+    # What each may keep, if all that are smaller stay as they are. Some room is left for more.
+    ordered, goal = np.sort(weights), 0.75 * room
+    shares = (goal - np.cumsum(ordered) + ordered) / np.arange(len(runs), 0, -1)
+    slim = [slimmed(run, int(shares[shares < ordered][0])) for run in runs]
+    ahead = np.cumsum([weight(run) for run in slim[::-1]])
+    kept = max(int((ahead <= goal).sum()), 1)
+    if ahead[-1] <= room or len(slim) - kept < 3:
+        return slim
+    return [slim[0], slimmed(joined(slim[1:-kept]), room // 20), *slim[-kept:]]
