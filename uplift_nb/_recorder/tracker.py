@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from math import nan
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from uplift_nb._recorder import out_of_memory
 from uplift_nb._recorder.completion import AsyncDevice, Completions
@@ -36,6 +36,9 @@ class Cycle:
     graph: tuple[float, float] | None = None  # the span of a graph that fetches by itself
     model_s = 0.0
     sync_s = nan
+    # The parts of it that passed during a fetch, and outside both fetch and work.
+    sync_in_fetch_s = 0.0
+    sync_in_host_s = 0.0
 
     def __init__(self, start: float) -> None:
         self.start = start
@@ -46,6 +49,14 @@ class Cycle:
 
     def add_examples(self, examples: float) -> None:
         self.examples = self.examples + examples if self.examples > 0 else examples
+
+    def add_sync(self, seconds: float, during: Literal["fetch", "work", "host"]) -> None:
+        """Time in collectives is compute wherever it passes, and never this worker's own wait."""
+        self.sync_s = self.sync_s + seconds if self.sync_s > 0 else seconds
+        if during == "fetch":
+            self.sync_in_fetch_s += seconds
+        elif during == "host":
+            self.sync_in_host_s += seconds
 
 
 class Tracker:
@@ -147,15 +158,16 @@ class Tracker:
                 cycle.model_s,
             )
             self._python_clock = clock
+        before_s, after_s = cycle.sync_in_fetch_s, cycle.sync_in_host_s
         log.append(
             [
                 cycle.start,
                 end,
-                cycle.fetch_s,
-                cycle.fetch_end,
-                cycle.work_start,
-                cycle.work_end,
-                cycle.work_s,
+                cycle.fetch_s - before_s,
+                cycle.fetch_end - before_s,
+                cycle.work_start - before_s,
+                cycle.work_end + after_s,
+                cycle.work_s + before_s + after_s,
                 cycle.examples,
                 cycle.batches,
                 self.epoch,

@@ -8,11 +8,13 @@ from typing import Any
 
 import tensorflow as tf
 from tensorflow.core.framework import model_pb2
+from tensorflow.python.distribute import input_lib, values
+from tensorflow.python.framework import ops
 
 from uplift_nb._core.source import user_stack
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._tf.async_device import own_executor
-from uplift_nb._tf.describe import full_batch_size
+from uplift_nb._tf.describe import bare_class_name, full_batch_size
 
 _serials = itertools.count()
 
@@ -28,7 +30,20 @@ def _batched_leaf(spec: Any) -> tuple[tuple[Any, ...], Any] | None:
     return ((), spec) if shape is not None and shape.rank != 0 else None
 
 
+def examples_path(spec: Any) -> tuple[tuple[Any, ...], Any] | None:
+    """A scalar label means that the elements are single examples."""
+    specs = [s for s in tf.nest.flatten(spec) if hasattr(s, "shape")]
+    return _batched_leaf(spec) if specs and specs[-1].shape.rank != 0 else None
+
+
+def _length(part: Any) -> float:
+    shape = part._shape_tuple() if isinstance(part, tf.Tensor) else part.shape
+    return nan if not shape or shape[0] is None else shape[0]
+
+
 class Feed:
+    is_distributed = False
+
     def __init__(self, iterator: Any, faults: Faults) -> None:
         self.serial = next(_serials)
         self.site = user_stack()
@@ -37,10 +52,10 @@ class Feed:
         self.has_timings = dataset is not None and dataset.options().autotune.enabled is not False
         self.first_count: int | None = None
 
-        specs = [s for s in tf.nest.flatten(iterator.element_spec) if hasattr(s, "shape")]
+        element = self._timed(iterator).element_spec
+        specs = [s for s in tf.nest.flatten(element) if hasattr(s, "shape")]
         self.shapes_vary = any(not spec.shape.is_fully_defined() for spec in specs)
-        # A scalar label means that the elements are single examples.
-        leaf = _batched_leaf(iterator.element_spec) if specs and specs[-1].shape.rank != 0 else None
+        leaf = examples_path(element)
         self._path = leaf and leaf[0]
         self._fixed_size = leaf[1].shape[0] if leaf and leaf[1].shape.rank else None
         size = self._fixed_size or faults.guard("stage timing", full_batch_size, dataset)
@@ -51,17 +66,22 @@ class Feed:
             return self._fixed_size or nan
         for key in self._path:
             batch = batch[key]
-        shape = batch._shape_tuple() if isinstance(batch, tf.Tensor) else batch.shape
-        return (shape[0] or nan) if shape else nan
+        return _length(batch) or nan
+
+    @staticmethod
+    def _timed(iterator: Any) -> Any:
+        """The iterator that tf.data keeps an account of."""
+        return iterator
 
     def model(self) -> Any:
         """tf.data's own account of the iterator, or None if it has none at present."""
         iterator = self.iterator()
         if iterator is None or not self.has_timings:
             return None
+        resource = self._timed(iterator)._iterator_resource
         try:
-            with own_executor(), tf.device(iterator._iterator_resource.device):
-                raw = tf.raw_ops.IteratorGetModelProto(iterator=iterator._iterator_resource).numpy()
+            with own_executor(), tf.device(resource.device):
+                raw = tf.raw_ops.IteratorGetModelProto(iterator=resource).numpy()
         except tf.errors.OpError:
             # Each failure also writes a line to TensorFlow's log, so there is no second try.
             self.has_timings = False
@@ -80,6 +100,56 @@ class Feed:
         return output and output[0] - (self.first_count or 0)
 
 
+class DistributedFeed(Feed):
+    """Under a strategy. Its examples are those of this process's replicas.
+
+    tf.data gives no account of the user's pipeline then, only of the buffer before each device.
+    """
+
+    is_distributed = True
+
+    def __init__(self, iterator: Any, faults: Faults) -> None:
+        if not hasattr(iterator, "_dataset"):
+            iterator._dataset = _undistributed(iterator._iterators[0]._dataset)
+        super().__init__(iterator, faults)
+        strategy = iterator._strategy
+        replicas = len(strategy.extended.worker_devices)
+        is_split = iterator._dataset is not getattr(iterator._iterators[0], "_dataset", None)
+        if is_split and not self._fixed_size:
+            self.batch_size /= strategy.num_replicas_in_sync
+        self.batch_size *= replicas
+        resource = self._timed(iterator)._iterator_resource
+        self.has_timings = isinstance(resource, ops.EagerTensor) and "CPU" in resource.device
+
+    @staticmethod
+    def _timed(iterator: Any) -> Any:
+        """The last replica's, whose batch is the last to be ready."""
+        local = iterator._iterators[-1]._iterator
+        return getattr(local, "_device_iterators", [local])[-1]
+
+    def examples_in(self, batch: Any) -> float:
+        if self._path is None:
+            return nan
+        for key in self._path:
+            batch = batch[key]
+        return sum(map(_length, batch.values if isinstance(batch, values.PerReplica) else [batch]))
+
+    def model(self) -> Any:
+        """Only its count and its gaps, since its nodes are none of the user's stages."""
+        model = super().model()
+        if model is not None:
+            del model.nodes[model.output].inputs[:]
+        return model
+
+
+def _undistributed(dataset: Any) -> Any:
+    """For an iterator that was made before the hooks: the dataset less a strategy's stages."""
+    inner = dataset._input_dataset if bare_class_name(dataset) == "AutoShard" else dataset
+    if bare_class_name(inner) == "Prefetch" and "Rebatch" in bare_class_name(inner._input_dataset):
+        inner = inner._input_dataset._input_dataset
+    return None if bare_class_name(inner) == "Remote" else inner
+
+
 class Feeds:
     def __init__(self, faults: Faults) -> None:
         self._faults = faults
@@ -93,7 +163,9 @@ class Feeds:
         key = id(iterator)
         feed = self._feeds.get(key)
         if feed is None:
-            feed = self._feeds[key] = Feed(iterator, self._faults)
+            is_distributed = isinstance(iterator, input_lib.DistributedIterator)
+            kind = DistributedFeed if is_distributed else Feed
+            feed = self._feeds[key] = kind(iterator, self._faults)
             weakref.finalize(iterator, self._feeds.pop, key, None)
         if counted and feed.first_count is None:
             feed.first_count = self._faults.guard("stage timing", feed.taken) or 0

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from uplift_nb._recorder.tracker import FORWARD, GRADIENT, UPDATE
-from uplift_nb._tf import python_calls
+from uplift_nb._tf import markers, python_calls
 
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter")
 _OPTIMIZER_OPS = ("ResourceApply", "ResourceSparseApply")
@@ -19,6 +19,8 @@ class Facts:
     xla: bool
     varying_inputs: tuple[int, ...]  # the inputs whose shape the trace leaves open
     clocks: list[python_calls.Clock]  # of its own Python ops, if it also fetches
+    times_fetches: bool  # it has markers for them
+    times_collectives: bool
     compiled_for: set[Any] = field(default_factory=set)
     latest_shapes: Any = None
     latest_output: Any = None
@@ -54,11 +56,12 @@ def facts_of(concrete: Any) -> Facts:
 
 def _read(concrete: Any) -> Facts:
     graph = concrete.graph
-    types, tokens, gradients = set(), set(), False
+    types, tokens, clocks, gradients = set(), set(), [], False
     for op_type, name, node in nodes_in(graph):
         types.add(op_type)
         tokens.add(python_calls.token_of(op_type, node))
         gradients = gradients or is_gradient(name)
+        clocks += [name] if op_type == "Timestamp" else []
     writes = any(op_type.startswith(_WRITES) for op_type in types)
     if (
         (gradients and writes)
@@ -76,6 +79,8 @@ def _read(concrete: Any) -> Facts:
     return Facts(
         level=level,
         fetches=fetches,
+        times_fetches=any(markers.FETCH in name for name in clocks),
+        times_collectives=any(markers.COLLECTIVE in name for name in clocks),
         clocks=[python_calls.clocks.setdefault(token, python_calls.Clock()) for token in timed],
         xla=any("_XlaMustCompile" in d.attr and d.attr["_XlaMustCompile"].b for d in definitions),
         varying_inputs=tuple(i for i, t in enumerate(passed) if not t.shape.is_fully_defined()),

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, optional_ops
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.distribute.input_lib import DistributedIterator
 from tensorflow.python.eager.polymorphic_function import tracing_compilation
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function as TfFunction
@@ -31,14 +32,17 @@ from uplift_nb._tf.graph_facts import facts_of
 from uplift_nb._tf.graph_work import estimate_work
 from uplift_nb._tf.patching import Function, Patches, hide_frame, observer
 from uplift_nb._tf.pipelines import RunPipelines
+from uplift_nb._tf.strategies import Strategies
 
 Args = tuple[Any, ...]
 
 
 def install(hub: Hub, patches: Patches) -> None:
     feeds = Feeds(hub.faults)
-    _hook_fetches(hub, patches, feeds)
-    _hook_graph_calls(hub, patches, feeds)
+    strategies = Strategies(hub, feeds)
+    _hook_fetches(hub, patches, feeds, strategies)
+    _hook_graph_calls(hub, patches, feeds, strategies)
+    hub.faults.guard("timing under tf.distribute", strategies.install, patches)
     _hook_eager_training(hub, patches)
     hub.faults.guard("stage timing", _hook_stages, hub, patches)
     hub.find_async_device = async_device.find
@@ -49,7 +53,7 @@ def _is_eager(watch: Watch, args: Args) -> bool:
     return bool(tf.executing_eagerly())
 
 
-def _hook_fetches(hub: Hub, patches: Patches, feeds: Feeds) -> None:
+def _hook_fetches(hub: Hub, patches: Patches, feeds: Feeds, strategies: Strategies) -> None:
     def fetching(watch: Watch, args: Args) -> bool:
         if not tf.executing_eagerly():
             return False
@@ -94,18 +98,25 @@ def _hook_fetches(hub: Hub, patches: Patches, feeds: Feeds) -> None:
     )
     patches.wrap(optional_ops._OptionalImpl, "get_value", observer(hub, unwrapped, before=is_batch))
     patches.wrap(OwnedIterator, "_create_iterator", observer(hub, created, before=_is_eager))
+    hub.faults.guard(
+        "timing under tf.distribute",
+        strategies.hook_fetches,
+        *(patches, fetching, fetched, fetched_optional, ran_out),
+    )
 
 
-def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds) -> None:
+def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds, strategies: Strategies) -> None:
     compiles = CompileWatcher()
 
     def calling(watch: Watch, args: Args) -> bool:
         if not tf.executing_eagerly():
             return False
         watch.graph, watch.trace_s = None, 0.0
+        if strategies.is_stale:
+            strategies.catch_up()
         # A concrete function's arguments come as one tuple.
         for argument in args[1:] if isinstance(args[0], TfFunction) else args[1]:
-            if type(argument) is OwnedIterator:
+            if type(argument) is OwnedIterator or type(argument) is DistributedIterator:
                 is_new = argument not in feeds
                 watch.feed = feeds.of(argument, counted=True)
                 if is_new:
@@ -119,8 +130,14 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds) -> None:
         (concrete, inputs, graph_start), watch.graph = watch.graph, None
         facts, tracker = facts_of(concrete), watch.tracker
         feed = watch.feed if facts.fetches else None
-        tracker.called(id(args[0]), facts.level, start, end, feed, graph_start)
+        call = (id(args[0]), facts.level, start, end, feed, graph_start)
+        if facts.times_fetches or facts.times_collectives:
+            strategies.called(watch, concrete, facts, *call)
+        else:
+            tracker.called(*call)
         log, cycle = tracker.log, tracker.cycle
+        if log and cycle and log.calls <= 1:
+            strategies.describe(log, cycle)
         if cycle and facts.clocks:
             cycle.model_s = python_calls.take_longest_s(facts.clocks)
         if log is None or (log.kind == "fit" and cycle is None):
@@ -138,8 +155,8 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds) -> None:
             estimate = hub.faults.guard("work estimate", estimate_work, concrete)
             log.work.append(estimate or (lambda examples: None))
         if watch.trace_s or facts.xla or (trains and not log.calls):
-            call = (args[0], concrete, inputs, feed, start, end, watch.trace_s, trains)
-            hub.faults.guard("compile tracking", compiles.note, log, *call)
+            seen = (args[0], concrete, inputs, feed, start, end, watch.trace_s, trains)
+            hub.faults.guard("compile tracking", compiles.note, log, *seen)
 
     def note_graph(original: Function) -> Function:
         def wrapper(self: Any, tensor_inputs: Any, *args: Any, **kwargs: Any) -> Any:
@@ -147,11 +164,14 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds) -> None:
             try:
                 result = original(self, tensor_inputs, *args, **kwargs)
             except BaseException as error:
+                strategies.is_stale = True
                 hide_frame(error)
                 raise
             watch = hub.watch()
             if watch.trace_s is not None:
                 watch.graph = (self, tensor_inputs, start)  # the outermost call returns last
+            else:
+                strategies.is_stale = True
             return result
 
         return wrapper

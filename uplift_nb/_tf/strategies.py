@@ -1,0 +1,355 @@
+"""Sees fetches, steps and collectives under a `tf.distribute` strategy."""
+
+import functools
+import operator
+import threading
+from math import nan
+from time import perf_counter
+from typing import Any, Literal
+
+import tensorflow as tf
+from tensorflow.python.distribute import (
+    cross_device_ops,
+    cross_device_utils,
+    input_lib,
+    mirrored_run,
+)
+from tensorflow.python.eager import context
+from tensorflow.python.framework import ops
+
+from uplift_nb._core.measurements import Worker
+from uplift_nb._recorder.hub import Hub, Watch
+from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.tracker import FORWARD, UPDATE, Cycle, Tracker
+from uplift_nb._tf import closing, markers, placement
+from uplift_nb._tf.feeds import Feed, Feeds, examples_path
+from uplift_nb._tf.graph_facts import Facts
+from uplift_nb._tf.patching import After, Before, Failed, Function, Patches, hide_frame, observer
+
+Args = tuple[Any, ...]
+
+PROBE = "timing under tf.distribute"
+_NO_STAGES = (
+    "TensorFlow gives none under tf.distribute, so only the pipeline's Python functions were "
+    'timed; `experiment("read-vs-decode")` measures the pipeline alone'
+)
+_MIRRORED = ("MirroredStrategy", "CollectiveAllReduceStrategy")
+
+
+def this_worker() -> Worker | None:
+    """As the process's `MultiWorkerMirroredStrategy` knows it. None without other workers."""
+    server = getattr(context.context(), "_collective_ops_server_def", None)
+    if server is None or server.job_name not in ("chief", "worker"):
+        return None
+    tasks = {job.name: len(job.tasks) for job in server.cluster.job}
+    count = tasks.get("chief", 0) + tasks.get("worker", 0)
+    return Worker(server.task_index, count, server.job_name, "chief" in tasks) if count > 1 else None
+
+
+class _Replica(Tracker):
+    """Notes how far a replica's thread goes toward training, for the thread that waits on it."""
+
+    level = FORWARD
+
+    def eager_work(self, level: int, start: float, end: float) -> None:
+        self.level = max(self.level, level)
+
+    def called(self, key: int, level: int, *_: Any) -> None:  # type: ignore[override]
+        self.level = max(self.level, level)
+
+
+class _Local(threading.local):
+    sync_s = nan  # in eager collectives, inside the fetch or the step that is being observed
+    replica: _Replica | None = None
+
+
+class Strategies:
+    # Graphs keep their markers, and the totals, when the hooks are removed.
+    _has_marked = False
+
+    def __init__(self, hub: Hub, feeds: Feeds) -> None:
+        self.is_stale = True  # a call may have added to the totals unobserved
+        self._hub = hub
+        self._feeds = feeds
+        self._reader = markers.Reader()
+        self._local = _Local()
+        self._leaders: dict[int, str] = {}  # a device for each group of collectives
+
+    def catch_up(self) -> None:
+        self.is_stale = False
+        if self._has_marked:
+            self._hub.faults.guard(PROBE, self._reader.take)
+
+    def called(
+        self,
+        watch: Watch,
+        concrete: Any,
+        facts: Facts,
+        key: int,
+        level: int,
+        start: float,
+        end: float,
+        feed: Feed | None,
+        graph_start: float,
+    ) -> None:
+        """In place of `Tracker.called`, for a graph with markers."""
+        tracker, totals = watch.tracker, self._hub.faults.guard(PROBE, self._reader.take)
+        self.is_stale = False
+        if totals is None:
+            tracker.called(key, level, start, end, feed, graph_start)
+            return
+        own = getattr(concrete.graph, "_uplift_nb_iterator", None)
+        if facts.times_fetches and (feed or own is not None):
+            fetched = start + min(totals.fetch_s, end - graph_start)
+            tracker.fetched(feed or self._feeds.of(own), start, fetched, totals.examples or nan)
+            if tracker.cycle:
+                tracker.cycle.batches = max(round(totals.batches), 1)
+            start, feed = fetched, None
+        tracker.called(key, level, start, end, feed, graph_start)
+        if tracker.cycle and facts.times_collectives:
+            is_work = tracker.cycle.work_end in (0.0, end)
+            sync_s = min(totals.sync_s, end - graph_start)
+            tracker.cycle.add_sync(sync_s, "work" if is_work else "host")
+
+    def describe(self, log: RunLog, cycle: Cycle) -> None:
+        """Call during a run's first steps."""
+        if any(getattr(feed, "is_distributed", False) for feed in cycle.feeds):
+            log.unavailable["stages"] = _NO_STAGES
+            if log.pipelines:
+                log.pipelines.overlaps = True  # type: ignore[misc]
+        if cycle.sync_s >= 0 or log.worker is None:
+            log.worker = self._hub.faults.guard(PROBE, this_worker) or log.worker
+
+    def _take_sync(self, watch: Watch, during: Literal["fetch", "work", "host"]) -> None:
+        seconds, self._local.sync_s = self._local.sync_s, nan
+        if seconds >= 0 and watch.tracker.cycle:
+            watch.tracker.cycle.add_sync(seconds, during)
+
+    def hook_fetches(
+        self, patches: Patches, fetching: Before, fetched: After, optional: After, ran_out: Failed
+    ) -> None:
+        """With a dataset that ends, workers agree in each fetch on whether any has data left."""
+
+        def begins(watch: Watch, args: Args) -> bool:
+            self._local.sync_s = nan
+            return type(args[0]) is input_lib.DistributedIterator and fetching(watch, args)
+
+        def with_sync(after: After) -> After:
+            def ended(watch: Watch, args: Args, batch: Any, start: float, end: float) -> None:
+                after(watch, args, batch, start, end)
+                self._take_sync(watch, "fetch")
+
+            return ended
+
+        def failed(watch: Watch, args: Args, error: Any, start: float, end: float) -> None:
+            self._take_sync(watch, "host")
+            ran_out(watch, args, error, start, end)
+
+        base = input_lib.DistributedIteratorBase
+        for name, after in (("get_next", fetched), ("get_next_as_optional", optional)):
+            patches.wrap(base, name, self._marking_fetches)
+            patches.wrap(
+                base, name, observer(self._hub, with_sync(after), before=begins, failed=failed)
+            )
+
+    def install(self, patches: Patches) -> None:
+        self._hook_iterators(patches)
+        self._hook_eager_steps(patches)
+        for name in ("all_reduce", "_all_gather"):
+            patches.wrap(cross_device_utils.CollectiveReplicaLauncher, name, self._marking)
+        self._hook_eager_collectives(patches)
+
+    def _hook_iterators(self, patches: Patches) -> None:
+        hub = self._hub
+
+        def noting_dataset(original: Function) -> Function:
+            def wrapper(dataset: Any) -> Any:
+                try:
+                    iterator = original(dataset)
+                except BaseException as error:
+                    hide_frame(error)
+                    raise
+                own = getattr(dataset, "_datasets", [None])[0]
+                iterator._dataset = getattr(dataset, "_original_dataset", own)
+                return iterator
+
+            return wrapper
+
+        def is_eager(watch: Watch, args: Args) -> bool:
+            return bool(tf.executing_eagerly())
+
+        def created(watch: Watch, args: Args, iterator: Any, start: float, end: float) -> None:
+            watch.tracker.iterator_created(start, end)
+            closing.time(iterator, closed)
+
+        def closed(start: float, end: float) -> None:
+            watch = hub.watches.get(threading.get_ident())
+            if watch and not watch.busy:
+                hub.faults.guard("step timing", watch.tracker.iterator_closed, start, end)
+
+        for kind in (input_lib.DistributedDataset, input_lib.DistributedDatasetsFromFunction):
+            patches.wrap(kind, "__iter__", noting_dataset)
+            patches.wrap(kind, "__iter__", observer(hub, created, before=is_eager))
+
+    def _marking_fetches(self, original: Function) -> Function:
+        def wrapper(iterator: Any, *args: Any, **kwargs: Any) -> Any:
+            with Patches() as patches:
+                if not tf.executing_eagerly():
+                    self._hub.faults.guard(PROBE, self._await_fetch, patches, iterator)
+                try:
+                    return original(iterator, *args, **kwargs)
+                except BaseException as error:
+                    hide_frame(error)
+                    raise
+
+        return wrapper
+
+    def _await_fetch(self, patches: Patches, iterator: Any) -> None:
+        """The marker belongs on the local fetch, before any collective that comes with it."""
+        kinds = {kind.__name__ for kind in type(iterator._strategy).__mro__}
+        if kinds.isdisjoint(_MIRRORED) or len(iterator._iterators) != 1 or not markers.can_mark():
+            return
+        graph, [local] = ops.get_default_graph(), iterator._iterators
+
+        def marking(original: Function) -> Function:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                replicas = original(*args, **kwargs)
+                if ops.get_default_graph() is graph:  # and not the branch that only raises the end
+                    self._hub.faults.guard(PROBE, self._mark_fetch, iterator, replicas)
+                return replicas
+
+            return wrapper
+
+        for name in ("get_next_as_list", "get_next_as_optional_list"):
+            patches.wrap(local, name, marking)
+
+    def _mark_fetch(self, iterator: Any, replicas: list[Any]) -> None:
+        [local] = iterator._iterators
+        leaf = examples_path(local.element_spec)
+
+        def length(batch: Any) -> Any:
+            if leaf is None:
+                return tf.constant(0)
+            return tf.shape(functools.reduce(operator.getitem, leaf[0], batch))[0]
+
+        given, lengths = [], []
+        for device, batch in zip(local._devices, replicas, strict=True):
+            with tf.device(device), tf.name_scope(markers.FETCH):
+                if isinstance(batch, tf.experimental.Optional):
+                    given.append(batch.has_value())
+                    opened = functools.partial(lambda batch: length(batch.get_value()), batch)
+                    lengths.append(tf.cond(given[-1], opened, lambda: tf.constant(0)))
+                else:
+                    given.append(tf.constant(True))
+                    lengths.append(length(batch))
+        with tf.device(local._worker), tf.name_scope(markers.FETCH):
+            counts = tf.reduce_any(given), tf.add_n(lengths)
+        Strategies._has_marked = True
+        markers.mark_fetch(local._worker, tf.nest.flatten(replicas, True), *counts)
+        graph = ops.get_default_graph()
+        while getattr(graph, "building_function", False):
+            graph._uplift_nb_iterator = iterator  # for one that is no argument of the call
+            graph = graph.outer_graph
+
+    def _marking(self, original: Function) -> Function:
+        def mark(launcher: Any, given: Any, result: Any) -> None:
+            if markers.can_mark() and this_worker():
+                device = launcher._device
+                leader = self._leaders.setdefault(launcher._group_key, device)
+                Strategies._has_marked = True
+                markers.mark_collective(given, result, device, leads=device == leader)
+
+        def wrapper(launcher: Any, input_tensor: Any, *args: Any, **kwargs: Any) -> Any:
+            try:
+                result = original(launcher, input_tensor, *args, **kwargs)
+            except BaseException as error:
+                hide_frame(error)
+                raise
+            self._hub.faults.guard(PROBE, mark, launcher, input_tensor, result)
+            return result
+
+        return wrapper
+
+    def _hook_eager_collectives(self, patches: Patches) -> None:
+        local = self._local
+
+        def timing(original: Function) -> Function:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                start = perf_counter()
+                try:
+                    return original(*args, **kwargs)
+                except BaseException as error:
+                    hide_frame(error)
+                    raise
+                finally:
+                    if tf.executing_eagerly() and self._hub.faults.guard(PROBE, this_worker):
+                        before_s = local.sync_s if local.sync_s > 0 else 0.0
+                        local.sync_s = before_s + perf_counter() - start
+
+            return wrapper
+
+        def begins(watch: Watch, args: Args) -> bool:
+            local.sync_s = nan
+            return bool(tf.executing_eagerly())
+
+        def ended(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
+            self._take_sync(watch, "work" if watch.tracker.working else "host")
+
+        owner, name = cross_device_ops.CollectiveAllReduce, "_all_reduce_per_replica_values"
+        patches.wrap(owner, name, timing)
+        patches.wrap(owner, name, observer(self._hub, ended, before=begins))
+
+    def _hook_eager_steps(self, patches: Patches) -> None:
+        """Each replica runs on a thread of its own, which must not be taken for another loop."""
+        hub, local = self._hub, self._local
+
+        def inheriting(original: Function) -> Function:
+            def wrapper(thread: Any, *args: Any, **kwargs: Any) -> None:
+                original(thread, *args, **kwargs)
+                thread._uplift_nb_replica = local.replica
+
+            return wrapper
+
+        def watched_apart(original: Function) -> Function:
+            def wrapper(thread: Any) -> None:
+                watch = hub.watches[threading.get_ident()] = Watch(hub)
+                replica = getattr(thread, "_uplift_nb_replica", None)
+                watch.tracker, watch.busy = replica or watch.tracker, replica is None
+                try:
+                    original(thread)
+                finally:
+                    hub.watches.pop(threading.get_ident(), None)
+
+            return wrapper
+
+        def begins(watch: Watch, args: Args) -> bool:
+            if not tf.executing_eagerly():
+                return False
+            local.sync_s, local.replica = nan, _Replica(hub)
+            return True
+
+        def failed(watch: Watch, args: Args, error: Any, start: float, end: float) -> None:
+            local.replica = None
+
+        def ended(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
+            replica, local.replica = local.replica, None
+            tracker, function = watch.tracker, args[1]
+            # The update itself may have been handed back to this thread, where it is not seen.
+            level = UPDATE if replica and replica.level else FORWARD
+            tracker.called(id(getattr(function, "__code__", None)), level, start, end, None, start)
+            self._take_sync(watch, "work" if level or tracker.working else "host")
+            log, cycle = tracker.log, tracker.cycle
+            if log and cycle and level:
+                if log.calls <= 1:
+                    self.describe(log, cycle)
+                if watch.loop.is_unlocated:
+                    watch.loop.locate(lambda: placement.site_of(()))
+
+        replica_thread = mirrored_run._MirroredReplicaThread
+        patches.wrap(replica_thread, "__init__", inheriting)
+        patches.wrap(replica_thread, "run", watched_apart)
+        patches.wrap(
+            mirrored_run,
+            "_call_for_each_replica",
+            observer(hub, ended, before=begins, failed=failed),
+        )
