@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from math import nan
 from time import perf_counter
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from uplift_nb._recorder import out_of_memory
 from uplift_nb._recorder.completion import AsyncDevice, Completions
@@ -36,9 +36,9 @@ class Cycle:
     graph: tuple[float, float] | None = None  # the span of a graph that fetches by itself
     model_s = 0.0
     sync_s = nan
-    # The parts of it that passed during a fetch, and outside both fetch and work.
-    sync_in_fetch_s = 0.0
-    sync_in_host_s = 0.0
+    # What counts as work, though it passed during a fetch, or outside both fetch and work.
+    work_in_fetch_s = 0.0
+    work_in_host_s = 0.0
 
     def __init__(self, start: float) -> None:
         self.start = start
@@ -50,13 +50,11 @@ class Cycle:
     def add_examples(self, examples: float) -> None:
         self.examples = self.examples + examples if self.examples > 0 else examples
 
-    def add_sync(self, seconds: float, during: Literal["fetch", "work", "host"]) -> None:
+    def add_sync(self, seconds: float, *, is_host: bool) -> None:
         """Time in collectives is compute wherever it passes, and never this worker's own wait."""
         self.sync_s = self.sync_s + seconds if self.sync_s > 0 else seconds
-        if during == "fetch":
-            self.sync_in_fetch_s += seconds
-        elif during == "host":
-            self.sync_in_host_s += seconds
+        if is_host:
+            self.work_in_host_s += seconds
 
 
 class Tracker:
@@ -158,7 +156,7 @@ class Tracker:
                 cycle.model_s,
             )
             self._python_clock = clock
-        before_s, after_s = cycle.sync_in_fetch_s, cycle.sync_in_host_s
+        before_s, after_s = cycle.work_in_fetch_s, cycle.work_in_host_s
         log.append(
             [
                 cycle.start,

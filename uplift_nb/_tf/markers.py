@@ -78,7 +78,9 @@ def _beside(name: str, device: str, after: Sequence[Any]) -> Iterator[None]:
 def _free(*made: Any) -> Any:
     """TensorFlow would chain ops with side effects, ours and the user's, in program order."""
     for each in made:
-        ops.get_default_graph().experimental_acd_manager.run_independently(getattr(each, "op", each))
+        ops.get_default_graph().experimental_acd_manager.run_independently(
+            getattr(each, "op", each)
+        )
     return made[-1]
 
 

@@ -5,9 +5,10 @@ import operator
 import threading
 from math import nan
 from time import perf_counter
-from typing import Any, Literal
+from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.data.ops.multi_device_iterator_ops import OwnedMultiDeviceIterator
 from tensorflow.python.distribute import (
     cross_device_ops,
     cross_device_utils,
@@ -43,7 +44,9 @@ def this_worker() -> Worker | None:
         return None
     tasks = {job.name: len(job.tasks) for job in server.cluster.job}
     count = tasks.get("chief", 0) + tasks.get("worker", 0)
-    return Worker(server.task_index, count, server.job_name, "chief" in tasks) if count > 1 else None
+    return (
+        Worker(server.task_index, count, server.job_name, "chief" in tasks) if count > 1 else None
+    )
 
 
 class _Replica(Tracker):
@@ -60,6 +63,7 @@ class _Replica(Tracker):
 
 class _Local(threading.local):
     sync_s = nan  # in eager collectives, inside the fetch or the step that is being observed
+    fetch_s = 0.0  # in the devices' own iterators, inside that fetch
     replica: _Replica | None = None
 
 
@@ -109,7 +113,7 @@ class Strategies:
         if tracker.cycle and facts.times_collectives:
             is_work = tracker.cycle.work_end in (0.0, end)
             sync_s = min(totals.sync_s, end - graph_start)
-            tracker.cycle.add_sync(sync_s, "work" if is_work else "host")
+            tracker.cycle.add_sync(sync_s, is_host=not is_work)
 
     def describe(self, log: RunLog, cycle: Cycle) -> None:
         """Call during a run's first steps."""
@@ -120,33 +124,54 @@ class Strategies:
         if cycle.sync_s >= 0 or log.worker is None:
             log.worker = self._hub.faults.guard(PROBE, this_worker) or log.worker
 
-    def _take_sync(self, watch: Watch, during: Literal["fetch", "work", "host"]) -> None:
+    def _take_sync(self, watch: Watch, *, is_host: bool) -> None:
         seconds, self._local.sync_s = self._local.sync_s, nan
         if seconds >= 0 and watch.tracker.cycle:
-            watch.tracker.cycle.add_sync(seconds, during)
+            watch.tracker.cycle.add_sync(seconds, is_host=is_host)
 
     def hook_fetches(
         self, patches: Patches, fetching: Before, fetched: After, optional: After, ran_out: Failed
     ) -> None:
-        """With a dataset that ends, workers agree in each fetch on whether any has data left."""
+        """Only a part of a distributed fetch waits for input.
+
+        The rest is a fixed cost of the step, and a collective where the dataset ends: the workers
+        agree each time on whether any has data left.
+        """
+        local = self._local
+
+        def timing(original: Function) -> Function:
+            def wrapper(*args: Any, **kwargs: Any) -> Any:
+                start = perf_counter()
+                try:
+                    return original(*args, **kwargs)
+                except BaseException as error:
+                    hide_frame(error)
+                    raise
+                finally:
+                    local.fetch_s += perf_counter() - start
+
+            return wrapper
 
         def begins(watch: Watch, args: Args) -> bool:
-            self._local.sync_s = nan
+            local.sync_s, local.fetch_s = nan, 0.0
             return type(args[0]) is input_lib.DistributedIterator and fetching(watch, args)
 
         def with_sync(after: After) -> After:
             def ended(watch: Watch, args: Args, batch: Any, start: float, end: float) -> None:
                 after(watch, args, batch, start, end)
-                self._take_sync(watch, "fetch")
+                self._take_sync(watch, is_host=False)
+                if watch.tracker.cycle and local.fetch_s:
+                    watch.tracker.cycle.work_in_fetch_s += end - start - local.fetch_s
 
             return ended
 
         def failed(watch: Watch, args: Args, error: Any, start: float, end: float) -> None:
-            self._take_sync(watch, "host")
+            self._take_sync(watch, is_host=True)
             ran_out(watch, args, error, start, end)
 
         base = input_lib.DistributedIteratorBase
         for name, after in (("get_next", fetched), ("get_next_as_optional", optional)):
+            patches.wrap(OwnedMultiDeviceIterator, name, timing)
             patches.wrap(base, name, self._marking_fetches)
             patches.wrap(
                 base, name, observer(self._hub, with_sync(after), before=begins, failed=failed)
@@ -293,7 +318,7 @@ class Strategies:
             return bool(tf.executing_eagerly())
 
         def ended(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
-            self._take_sync(watch, "work" if watch.tracker.working else "host")
+            self._take_sync(watch, is_host=not watch.tracker.working)
 
         owner, name = cross_device_ops.CollectiveAllReduce, "_all_reduce_per_replica_values"
         patches.wrap(owner, name, timing)
@@ -337,7 +362,7 @@ class Strategies:
             # The update itself may have been handed back to this thread, where it is not seen.
             level = UPDATE if replica and replica.level else FORWARD
             tracker.called(id(getattr(function, "__code__", None)), level, start, end, None, start)
-            self._take_sync(watch, "work" if level or tracker.working else "host")
+            self._take_sync(watch, is_host=not (level or tracker.working))
             log, cycle = tracker.log, tracker.cycle
             if log and cycle and level:
                 if log.calls <= 1:
