@@ -292,3 +292,19 @@ def test_a_stage_behind_a_tiny_repeated_source_is_still_timed():
 
     dataset = Dataset.counter().map(fetch).batch(4)
     assert "`map(fetch)` in parallel" in changes(dataset, Recipe(calls=8), is_timed=True)
+
+
+@pytest.mark.parametrize("reads", [1, 2])
+def test_csv_files_can_be_read_by_a_copy(reads, tmp_path):
+    for number in range(3):
+        (tmp_path / f"{number}.csv").write_text("x\n" + "".join(f"{number}{n}\n" for n in range(9)))
+
+    def made():
+        return tf.data.experimental.make_csv_dataset(
+            str(tmp_path / "*.csv"), 4, num_epochs=1, shuffle_seed=1, num_parallel_reads=reads
+        )
+
+    copy = build(read(made()))
+    assert sorted(int(x) for batch in copy for x in batch["x"]) == sorted(
+        int(x) for batch in made() for x in batch["x"]
+    )

@@ -1,6 +1,5 @@
 """Programs that know nothing of the kit give the same results with it, and a verdict that holds."""
 
-import contextlib
 import os
 from pathlib import Path
 
@@ -11,17 +10,37 @@ import tensorflow as tf
 import uplift_nb
 
 SCRIPTS = Path(__file__).parent / "scripts"
-CHEAP = ("pair_generator", "plain_tensorflow")
+# Where a program waits for its input: the stage, and the function if it is one of its own.
+WAITS_FOR = {
+    "csv_columns": ("make_csv_dataset", None),
+    "keras2_augmentation": (None, "NumpyArrayIterator"),
+    "pair_generator": (None, "pairs"),
+    "photo_folders": ("image_dataset_from_directory", None),
+    "plain_tensorflow": ("map", "rotate"),
+    "ragged_baskets": ("map", None),
+    "scan_loader": (None, "Scans"),
+    "sharded_records": ("map", "decode"),
+    "weather_windows": ("timeseries_dataset_from_array", None),
+}
+CHEAP = ("tape_loop", "scan_loader")
 NEEDS = {
     "keras2_augmentation": "tf_keras",
     "keras2_recommender": "tf_keras",
     "rare_fraud": "tensorboard",
 }
+# Between these gains from synthetic input, either verdict can be defended.
+NO_GAIN, CLEAR_GAIN = 1.15, 1.5
+PAIRS = ((tf.TensorSpec((None, 33)),) * 2, tf.TensorSpec((None,)))
+
+
+def programs():
+    for path in sorted(SCRIPTS.glob("*.py")):
+        yield pytest.param(path.stem, marks=() if path.stem in CHEAP else pytest.mark.slow)
 
 
 def run(name, folder):
     """Runs the script as Python would, and returns its names."""
-    path, before = SCRIPTS / f"{name}.py", os.getcwd()
+    path = SCRIPTS / f"{name}.py"
     names = {"__name__": "__main__", "__file__": str(path)}
     folder.mkdir()
     os.chdir(folder)
@@ -46,3 +65,45 @@ def results(names):
         elif isinstance(value, list) and all(isinstance(item, float) for item in value):
             found[name] = value
     return found
+
+
+def synthetic_gain(names):
+    """The speedup from synthetic input, and its interval."""
+    dataset = None
+    if "pairs" in names:  # a generator that has started cannot be borrowed
+        dataset = tf.data.Dataset.from_generator(names["pairs"], output_signature=PAIRS)
+    for budget_s in (4, 30):  # the second is for a busy machine, or a close call
+        frame = uplift_nb.experiment("synthetic-input", None, dataset, budget_s=budget_s).to_frame()
+        assert "failed" not in set(frame.verdict), frame.note.tolist()
+        gain = frame.loc["synthetic"]
+        if gain.speedup > 2 * CLEAR_GAIN or gain.speedup < NO_GAIN or gain.high < CLEAR_GAIN:
+            break
+    return gain
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize("name", list(programs()))
+def test_results_are_identical_and_the_verdict_holds(name, tmp_path, monkeypatch, capsys):
+    pytest.importorskip(NEEDS.get(name, "tensorflow"))
+    monkeypatch.chdir(tmp_path)
+    alone = results(run(name, tmp_path / "alone"))
+    with uplift_nb.record() as recorder:
+        names = run(name, tmp_path / "watched")
+    assert any(len(value) > 1 for value in alone.values() if isinstance(value, list))
+    assert [key for key, value in results(names).items() if value != alone[key]] == []
+
+    report = uplift_nb.diagnose(recorder.snapshot())
+    gain = synthetic_gain(names)
+    assert [key for key, value in results(names).items() if value != alone[key]] == []
+    assert "uplift_nb:" not in capsys.readouterr().err
+
+    both = f"{report}\n{gain}"
+    assert report.cause != "unknown", both
+    assert (report.cause == "input") == (name in WAITS_FOR), both
+    if report.cause == "input":
+        assert gain.speedup > NO_GAIN, both
+        top, (stage, function) = report.findings[0], WAITS_FOR[name]
+        assert top.stage == stage, both
+        assert function in (None, top.function), both
+    else:
+        assert gain.speedup < CLEAR_GAIN or gain.low < NO_GAIN, both

@@ -3,9 +3,21 @@
 import inspect
 
 import pytest
+import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import AUTOTUNE, batches, examples, graph_step, loop, recorded, slowly, without_autotuning
+from jobs import (
+    AUTOTUNE,
+    batches,
+    diagnosed,
+    examples,
+    expect,
+    graph_step,
+    loop,
+    recorded,
+    slowly,
+    without_autotuning,
+)
 
 
 @pytest.fixture(scope="module")
@@ -97,3 +109,24 @@ def test_the_slow_stage_gets_its_time_in_any_chain(step, before, after):
     methods = [name.split()[-1] for name in [*before, "map", *after]]
     assert stages.stage.tolist() == ["from_tensor_slices", *methods, "batch", "take"]
     assert stages.share[len(before) + 1] > 0.6
+
+
+def test_stages_that_are_given_no_function_of_the_users_are_named_as_written(step, tmp_path):
+    (tmp_path / "lengths").write_text("1\n2\n" * 48)
+    data = tf.data.Dataset.from_tensors(str(tmp_path / "lengths"))
+    data = data.interleave(tf.data.TextLineDataset).map(lambda _: (tf.ones(8), tf.ones(1)))
+    data = data.bucket_by_sequence_length(lambda x, y: tf.size(x), [4], [8, 8])
+    labels = [stage.label for stage in recorded(loop, step, data)._runs[0].stages]
+    assert labels[1] == "interleave(TextLineDataset)"
+    assert labels[3] == "bucket_by_sequence_length(lambda)"
+
+
+def test_no_cache_is_advised_after_a_helper_that_never_ends(step, tmp_path):
+    (tmp_path / "rows.csv").write_text("x\n" + "1.0\n" * 50)
+
+    def train():
+        rows = tf.data.experimental.make_csv_dataset(str(tmp_path / "rows.csv"), 4)
+        data = rows.map(lambda _: (tf.ones((4, 8)), tf.ones((4, 1)))).map(slowly(0.05))
+        loop(step, data.take(15))
+
+    assert "cache" not in expect(diagnosed(train), "input", "map").fix

@@ -122,6 +122,21 @@ def test_training_goes_on_as_if_there_had_been_no_experiment(name, values, kind)
     assert train(experiment) == train(lambda: None)
 
 
+@pytest.mark.slow
+def test_an_image_generator_goes_on_with_the_same_draws():
+    def draws(between):
+        augmenter = keras.preprocessing.image.ImageDataGenerator(rotation_range=20)
+        images = augmenter.flow(*table(64, 4, 4, 1), batch_size=4, seed=1)
+        model = keras.Sequential([keras.layers.Flatten(), keras.layers.Dense(1)])
+        model.compile("sgd", "mse")
+        keras.utils.set_random_seed(1)
+        recorded(fit, model, images)
+        between()
+        return images[0][0].tobytes()
+
+    assert draws(lambda: uplift_nb.experiment("synthetic-input", budget_s=2)) == draws(lambda: None)
+
+
 def test_what_cannot_be_tried_is_refused():
     with pytest.raises(uplift_nb.UpliftError, match="cannot be changed in place"):
         uplift_nb.experiment("mixed-precision", network(), batches(4))

@@ -163,7 +163,9 @@ class _Reader:
         ingredients = 0  # how many of the first inputs TensorFlow added by itself
         if function.maker.endswith("from_generator"):
             method, kind, ingredients = "from_generator", "generator", 1
-        elif function.maker.endswith("bucket_by_sequence_length"):
+        elif name == "GroupByWindow" and read_function(dataset._reduce_func).maker.endswith(
+            "bucket_by_sequence_length"
+        ):
             method = "bucket_by_sequence_length"
         elif name == "Zip" and bare_class_name(inputs[0]) == "Variant":
             method, kind, ingredients = "enumerate", "enumerate", 1
@@ -184,6 +186,9 @@ class _Reader:
         ):
             index = consumer
             self._stages[index] = _merged(self._stages[index], function, kind, origin)
+            # No cache could hold what never ends, and no two passes over it are alike.
+            if kind == "repeat" and _number(dataset, "_count") == -1 and not hidden:
+                self._stages[index] = replace(self._stages[index], random=True)
         else:
             index = len(self._stages)
             self._stages.append(_stage(dataset, method, kind, function, origin, consumer))

@@ -26,7 +26,7 @@ def is_compiled(model: Any) -> bool:
 def is_loader(data: Any) -> bool:
     """A `PyDataset`, or the `Sequence` that came before it."""
     utils = [getattr(sys.modules.get(name), "utils", None) for name in ("keras", "tf_keras")]
-    return any(isinstance(data, getattr(module, "Sequence", ())) for module in utils)
+    return any(issubclass(type(data), getattr(module, "Sequence", ())) for module in utils)
 
 
 def batches_per_call(model: Any) -> int:

@@ -54,7 +54,7 @@ def read_function(wrapper: Any) -> StageFunction:
     if not is_library and getattr(function, "__name__", None) == "<lambda>":
         name = "lambda" if name in (None, "<lambda>") else f"lambda: {name}"
     return StageFunction(
-        name=name,
+        name="lambda" if name == "<lambda>" else name,
         maker=maker,
         source=source,
         code=found and found[0],

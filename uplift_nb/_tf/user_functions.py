@@ -62,8 +62,9 @@ def callees(target: Any) -> list[CodeType]:
 
 def library_name(target: Any) -> str | None:
     """A name for a function or layer that is not the user's own."""
-    name = getattr(target, "__name__", None) if inspect.isroutine(target) else type(target).__name__
-    return None if name == "<lambda>" else name
+    is_named = inspect.isroutine(target) or inspect.isclass(target)
+    name = getattr(target, "__name__", None) if is_named else type(target).__name__
+    return None if name == "<lambda>" else name and name.replace("DatasetV2", "Dataset")
 
 
 def _before_autograph(function: FunctionType, depth: int) -> tuple[CodeType, str | None] | None:

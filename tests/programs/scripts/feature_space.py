@@ -7,7 +7,7 @@ import tensorflow as tf
 
 keras.utils.set_random_seed(6)
 
-rows = 640
+rows = 4096
 frame = pd.DataFrame(
     {
         "age": np.random.uniform(20, 80, rows),
@@ -17,7 +17,7 @@ frame = pd.DataFrame(
     }
 )
 labels = (frame.pulse > 70).astype("int32")
-dataset = tf.data.Dataset.from_tensor_slices((dict(frame), labels)).shuffle(rows).batch(32)
+dataset = tf.data.Dataset.from_tensor_slices((dict(frame), labels)).shuffle(rows).batch(128)
 
 space = keras.utils.FeatureSpace(
     features={
@@ -29,12 +29,13 @@ space = keras.utils.FeatureSpace(
     crosses=[("age", "town")],
     crossing_dim=16,
 )
-space.adapt(dataset.map(lambda x, _: x))
+space.adapt(dataset.take(4).map(lambda x, _: x))
 prepared = dataset.map(lambda x, y: (space(x), y), num_parallel_calls=tf.data.AUTOTUNE)
 prepared = prepared.prefetch(tf.data.AUTOTUNE)
 
 features = space.get_encoded_features()
-x = keras.layers.Dropout(0.5)(keras.layers.Dense(32, activation="relu")(features))
+x = keras.layers.Dense(1024, activation="relu")(features)
+x = keras.layers.Dropout(0.5)(keras.layers.Dense(1024, activation="relu")(x))
 model = keras.Model(features, keras.layers.Dense(1, activation="sigmoid")(x))
 model.compile("adam", "binary_crossentropy", metrics=["accuracy"])
-history = model.fit(prepared, epochs=4)
+history = model.fit(prepared, epochs=2)

@@ -25,5 +25,5 @@ model = keras.Sequential(
         layers.Dense(5, activation="softmax"),
     ]
 )
-model.compile("rmsprop", "sparse_categorical_crossentropy")
+model.compile("adam", "sparse_categorical_crossentropy")
 history = model.fit(dataset, epochs=2)

@@ -15,7 +15,7 @@ model = keras.Model(
     {"priority": layers.Dense(1, name="priority")(x), "team": layers.Dense(4, name="team")(x)},
 )
 model.compile(
-    keras.optimizers.RMSprop(1e-3),
+    keras.optimizers.Adam(1e-3),
     loss={
         "priority": keras.losses.BinaryCrossentropy(from_logits=True),
         "team": keras.losses.SparseCategoricalCrossentropy(from_logits=True),

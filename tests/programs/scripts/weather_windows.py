@@ -6,7 +6,7 @@ import pandas as pd
 
 keras.utils.set_random_seed(5)
 
-hours = np.arange(14_000)
+hours = np.arange(6500)
 frame = pd.DataFrame({"heat": np.sin(hours / 24), "wind": np.random.random(len(hours))})
 values = ((frame - frame.mean()) / frame.std()).to_numpy("float32")
 
@@ -16,7 +16,7 @@ def windows(start, end):
         values[:-25],
         values[25:, 0],
         sequence_length=24,
-        batch_size=768,
+        batch_size=384,
         shuffle=True,
         seed=1,
         start_index=start,
@@ -26,4 +26,4 @@ def windows(start, end):
 
 model = keras.Sequential([keras.Input((24, 2)), keras.layers.Flatten(), keras.layers.Dense(1)])
 model.compile(keras.optimizers.Adam(0.01), "mse", metrics=["mae"])
-history = model.fit(windows(0, 13_000), validation_data=windows(13_000, None), epochs=2)
+history = model.fit(windows(0, 6000), validation_data=windows(6000, None), epochs=2)

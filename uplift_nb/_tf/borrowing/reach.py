@@ -11,6 +11,7 @@ from types import CellType, CodeType, FunctionType, MethodType, ModuleType, Simp
 from typing import Any
 
 from uplift_nb._core.source import is_user_file
+from uplift_nb._tf.keras_versions import is_loader
 
 CONTAINERS = (list, dict, set, deque)
 # Of a large container, only this many items are looked into. They tend to be all alike.
@@ -121,6 +122,10 @@ class _Walker:
             if hasattr(type(value), "_flatten_layers"):
                 for layer in value._flatten_layers():
                     self.add(layer.name, layer)
+
+        if is_loader(value):  # one of Keras's own counts its batches, to seed the next
+            own = vars(value)
+            self.found.bindings += [(own, key) for key in own if _is_state(value, key, own[key])]
 
     def _function(self, name: str, function: FunctionType) -> None:
         code = function.__code__

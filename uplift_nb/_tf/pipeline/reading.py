@@ -19,6 +19,7 @@ _CALLS = {
     "Filter": ("filter", "predicate"),
     "FlatMap": ("flat_map", "map_func"),
     "Interleave": ("interleave", "map_func cycle_length block_length num_parallel_calls"),
+    "ParallelInterleaveDataset": ("interleave", "map_func cycle_length block_length deterministic"),
     "Shuffle": ("shuffle", "buffer_size"),
     "Repeat": ("repeat", "count"),
     "Take": ("take", "count"),
@@ -118,6 +119,8 @@ def _special(dataset: Any, method: str, args: dict[str, Any]) -> dict[str, Any]:
             return seeds | {"rerandomize_each_iteration": dataset._rerandomize}
         is_fixed = dataset._reshuffle_each_iteration not in (None, True)
         return seeds | {"reshuffle_each_iteration": False if is_fixed else None}
+    if class_name(dataset) == "ParallelInterleaveDataset":  # as in `make_csv_dataset`
+        return {"num_parallel_calls": args["cycle_length"]}
     if method == "interleave" and args["num_parallel_calls"]:
         return {"deterministic": _interleave_order(dataset)}
     if method == "padded_batch":
