@@ -39,8 +39,15 @@ METRICS: Mapping[str, tuple[str, ...]] = {
     "disk": ("utilization", *_TRAFFIC, "operations_per_s", "latency_s", "queue_depth"),
     "io": ("pressure",),
     "net": ("utilization", *_TRAFFIC),
+    "cloud": (
+        *("utilization", "tensor_activity", "dram_activity", *_MEMORY, *_TRAFFIC),
+        *("latency_s", "queue_depth"),
+    ),
 }
 ACCELERATORS = ("gpu", "tpu")
+# The kind of every series from Cloud Monitoring, as in "cloud:tpu:0". They are too coarse for any
+# rule to judge by.
+CLOUD = "cloud"
 # The end of the reason that there is no GPU, where a setting is why.
 HIDDEN = "hides every GPU"
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from uplift_nb._core import usage
 from uplift_nb._core.charts import step_parts
-from uplift_nb._core.hardware import Device, Floats
+from uplift_nb._core.hardware import ACCELERATORS, CLOUD, Device, Floats
 from uplift_nb._core.measurements import Flags, Run
 from uplift_nb._render import units, view
 from uplift_nb._render.view import Lane, Series, Timeline
@@ -19,6 +19,7 @@ BUSY_CORE = 0.8
 QUIET_BYTES_PER_S = 5e6
 # A quota that holds the cores back in this part of its periods is marked.
 MARKED_QUOTA = 0.2
+_CLOUD_TITLES = {"tpu": "TPU", "gpu": "GPU", "cpu": "CPU", "net": "network"}
 
 
 def timeline(run: Run) -> Timeline | None:
@@ -32,6 +33,7 @@ def timeline(run: Run) -> Timeline | None:
         *rows.processors(),
         *rows.memory(),
         *rows.traffic(),
+        *rows.cloud(),
     )
     return Timeline(start, end, lanes) if len(lanes) > 1 else None
 
@@ -164,6 +166,35 @@ class _Rows:
         for net in self._busiest("net", MOST_NETWORKS):
             label = f"Network · {net.name.partition(':')[2]}"
             yield Lane(label, self._rates(net, "in", "out"), self._flow(net))
+
+    def cloud(self) -> Iterator[Lane]:
+        """A stretch with no points is owned up to, since it would read as an idle one."""
+        for device in self._run.devices_of(CLOUD):
+            _, kind, part = (*device.name.split(":", 2), "")[:3]
+            used, limit = (device.latest(f"memory{m}_bytes") for m in ("", "_limit"))
+            memory = _held(used, limit) if limit > 0 and used >= 0 else units.size(used)
+            if kind in ("disk", "net"):
+                ways = np.array([device["read_bytes_per_s"], device["write_bytes_per_s"]])
+                values = np.where(np.isnan(ways).all(axis=0), np.nan, np.nansum(ways, axis=0))
+                values /= np.nanmax(values, initial=QUIET_BYTES_PER_S)
+                words = ("read", "write") if kind == "disk" else ("in", "out")
+                latency = units.seconds(self._mean(device, "latency_s"))
+                figure = _joined(self._rates(device, *words), f"{latency} each")
+            elif kind == "memory":
+                most = limit if limit > 0 else np.nanmax(device["memory_bytes"], initial=1)
+                values, figure = device["memory_bytes"] / most, _joined(memory)
+            else:
+                values, busy = device["utilization"], self._mean(device, "utilization")
+                tensor = units.percent(self._mean(device, "tensor_activity"))
+                figure = _joined(f"{units.percent(busy)} busy", f"tensor {tensor}", memory)
+            colour = (
+                view.GREEN if kind in ACCELERATORS else view.SKY if kind == "cpu" else view.GREY
+            )
+            (area,) = self._area(device, values, colour)
+            label = f"Cloud · {_CLOUD_TITLES.get(kind, kind)} {part}".rstrip()
+            gaps = np.isnan(area.values)
+            lacking = f"no points for {units.percent(gaps.mean())}" if gaps.any() else ""
+            yield Lane(label, _joined(figure, lacking), (area,))
 
     def _busiest(self, kind: str, most: int) -> list[Device]:
         """One at least, to show that it is quiet."""
