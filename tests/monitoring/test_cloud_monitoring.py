@@ -18,7 +18,9 @@ from monitored import free_ports, made_up
 import uplift_nb
 from uplift_nb import Recording, UpliftError, _simulated
 from uplift_nb._core.measurements import Setting
+from uplift_nb._core.past import as_past
 from uplift_nb._core.timeline import timeline
+from uplift_nb._core.windows import cut
 from uplift_nb._samplers import cloud, cloud_client, cloud_series
 from uplift_nb._samplers.cloud_metrics import Metric
 
@@ -210,6 +212,17 @@ def test_the_part_that_is_late_is_missing_and_a_later_call_fills_it(service):
     later = overlay(service, *early._runs)
     assert len(rows(later, "cloud:cpu")) == 5 and not note(later)
     assert len(rows(early, "cloud:cpu")) == 2
+
+
+def test_a_long_run_is_covered_from_its_start_and_can_be_saved(service, tmp_path):
+    whole = run_on()
+    past = as_past([cut(whole, 0, 200)])
+    found = overlay(service, replace(cut(whole, 200), past=past))
+    assert list(rows(found, "cloud:cpu").time_s) == [30, 90, 150, 210, 270]
+    found.save(tmp_path / "run.uplift")
+    loaded = uplift_nb.load(tmp_path / "run.uplift")
+    assert loaded.devices.equals(found.devices)
+    assert overlay(service, *loaded._runs).devices.equals(found.devices)
 
 
 def test_empty_replies(service):

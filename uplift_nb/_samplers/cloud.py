@@ -65,11 +65,10 @@ def overlaid(
 
 
 def _span(run: Run) -> tuple[float, float] | None:
-    """By the wall clock. A long run's own samples reach further back than its steps."""
+    """By the wall clock."""
     if not (len(run.steps) and isfinite(run.setting.unix_s)):
         return None
-    own = [d.time_s[0] for d in run.devices if d.kind != CLOUD and len(d.time_s)]
-    first_s = min([run.steps.start_s[0], *own])
+    first_s = min([run.steps.start_s[0], *(run.past.stretches.means.start_s if run.past else ())])
     last_s = run.steps.start_s[-1] + np.nan_to_num(run.steps.duration_s[-1])
     return run.setting.unix_s + float(first_s), run.setting.unix_s + float(last_s)
 
