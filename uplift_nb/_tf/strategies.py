@@ -3,6 +3,7 @@
 import functools
 import operator
 import threading
+import weakref
 from math import nan
 from time import perf_counter
 from typing import Any
@@ -22,7 +23,7 @@ from uplift_nb._core.measurements import Worker
 from uplift_nb._recorder.hub import Hub, Watch
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.tracker import FORWARD, UPDATE, Cycle, Tracker
-from uplift_nb._tf import closing, markers, placement
+from uplift_nb._tf import closing, markers, placement, subject
 from uplift_nb._tf.feeds import Feed, Feeds, examples_path
 from uplift_nb._tf.graph_facts import Facts
 from uplift_nb._tf.patching import After, Before, Failed, Function, Patches, hide_frame, observer
@@ -36,6 +37,8 @@ _NO_STAGES = (
 )
 _MIRRORED = ("MirroredStrategy", "CollectiveAllReduceStrategy")
 
+_distributed: "weakref.WeakSet[RunLog]" = weakref.WeakSet()
+
 
 def this_worker() -> Worker | None:
     """As the process's `MultiWorkerMirroredStrategy` knows it. None without other workers."""
@@ -47,6 +50,21 @@ def this_worker() -> Worker | None:
     return (
         Worker(server.task_index, count, server.job_name, "chief" in tasks) if count > 1 else None
     )
+
+
+def obstacle(replayed: RunLog | None) -> str | None:
+    """Why this process cannot train for an experiment. `replayed` is the run whose step it is."""
+    if this_worker():
+        return (
+            "This process is one of several workers. Its steps would wait for the others for ever, "
+            "so it cannot train alone."
+        )
+    if replayed and replayed.kind == "loop" and replayed in _distributed:
+        return (
+            "The last run's step takes batches that a strategy has split over its replicas, so it "
+            "cannot be called again as it was."
+        )
+    return None
 
 
 class _Replica(Tracker):
@@ -118,6 +136,7 @@ class Strategies:
     def describe(self, log: RunLog, cycle: Cycle) -> None:
         """Call during a run's first steps."""
         if any(getattr(feed, "is_distributed", False) for feed in cycle.feeds):
+            _distributed.add(log)
             log.unavailable["stages"] = _NO_STAGES
             if log.pipelines:
                 log.pipelines.overlaps = True  # type: ignore[misc]
@@ -367,6 +386,8 @@ class Strategies:
             if log and cycle and level:
                 if log.calls <= 1:
                     self.describe(log, cycle)
+                if log.calls == subject.NOTED_STEP:
+                    hub.faults.guard("noting the step", subject.note_eager_work, hub, watch)
                 if watch.loop.is_unlocated:
                     watch.loop.locate(lambda: placement.site_of(()))
 
