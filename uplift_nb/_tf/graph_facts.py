@@ -39,7 +39,11 @@ def inner_definitions(graph: Any) -> list[Any]:
 
 
 def nodes_in(graph: Any) -> Iterator[tuple[str, str, Any]]:
-    """The type and name of every op at any depth, with the op or its NodeDef."""
+    """The type and name of every op at any depth, with the op or its NodeDef. None is ours."""
+    return (node for node in _all_nodes(graph) if markers.SCOPE not in node[1])
+
+
+def _all_nodes(graph: Any) -> Iterator[tuple[str, str, Any]]:
     for op in graph.get_operations():
         yield op.type, op.name, op
     for definition in inner_definitions(graph):
@@ -57,7 +61,7 @@ def facts_of(concrete: Any) -> Facts:
 def _read(concrete: Any) -> Facts:
     graph = concrete.graph
     types, tokens, clocks, gradients = set(), set(), [], False
-    for op_type, name, node in nodes_in(graph):
+    for op_type, name, node in _all_nodes(graph):
         types.add(op_type)
         tokens.add(python_calls.token_of(op_type, node))
         gradients = gradients or is_gradient(name)

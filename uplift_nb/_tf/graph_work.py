@@ -11,6 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from uplift_nb._core.measurements import Work
+from uplift_nb._tf import markers
 from uplift_nb._tf.graph_facts import is_gradient, nodes_in
 
 # The backward pass costs about twice the forward pass.
@@ -85,7 +86,7 @@ class _Counter:
     def graph(self, graph: Any) -> Counter[tuple[str, int]]:
         terms: Counter[tuple[str, int]] = Counter()
         for op in graph.get_operations():
-            if op.type in _FREE:
+            if op.type in _FREE or markers.SCOPE in op.name:
                 continue
             terms["ops", 0] += 1
             if is_gradient(op.name):

@@ -23,7 +23,7 @@ from uplift_nb._core.measurements import Worker
 from uplift_nb._recorder.hub import Hub, Watch
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.tracker import FORWARD, UPDATE, Cycle, Tracker
-from uplift_nb._tf import closing, markers, placement, subject
+from uplift_nb._tf import closing, eager_ops, markers, placement, subject
 from uplift_nb._tf.feeds import Feed, Feeds, examples_path
 from uplift_nb._tf.graph_facts import Facts
 from uplift_nb._tf.patching import After, Before, Failed, Function, Patches, hide_frame, observer
@@ -380,7 +380,12 @@ class Strategies:
             tracker, function = watch.tracker, args[1]
             # The update itself may have been handed back to this thread, where it is not seen.
             level = UPDATE if replica and replica.level else FORWARD
+            if level and tracker.cycle:
+                tracker.tape_opened(start)
+                hub.faults.guard("eager timing", eager_ops.sample, watch)
             tracker.called(id(getattr(function, "__code__", None)), level, start, end, None, start)
+            if level:
+                tracker.eager_work(level, end, end)
             self._take_sync(watch, is_host=not (level or tracker.working))
             log, cycle = tracker.log, tracker.cycle
             if log and cycle and level:
