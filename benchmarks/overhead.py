@@ -1,121 +1,187 @@
-"""Measures what watching costs, live panel included, in a real kernel.
+"""Measures what watching costs in a real kernel, beside the profiler and TensorBoard.
 
     python benchmarks/overhead.py [--rounds N] [--seconds S] [JOB...]
 
-Each round trains with the kit off, off again (the noise floor) and on, in shuffled order. A ratio
-is the geometric mean over the rounds, with its 95% bootstrap interval.
+Each round trains once in every arm, in shuffled order. A change is the geometric mean over the
+rounds against the two arms with nothing on, with its 95% bootstrap interval. It needs the extra
+`test`, for xprof and tensorboard.
 """
 
 import argparse
+import ast
 import random
+import re
+import subprocess
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from jupyter_client.manager import start_new_kernel
 
-SET_UP = """
-import os, time
-os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
-import keras, numpy as np, tensorflow as tf
-%load_ext uplift_nb
+JOBS = {"fit-1ms": 0.02, "fit-20ms": 0.01, "input-bound": 0.01, "loop": 0.01}  # with their targets
+ARMS = ("off", "off again", "kit", "profiler", "tensorboard")
+CONVERTED_ROUNDS, HOOK_ROUNDS, LOAD_ROUNDS, IDLE_S = 3, 5, 3, 5.0
+HOOKS_S = 20e-6
 
-def network(width):
-    hidden = [keras.layers.Dense(width, "relu") for _ in range(2)]
-    model = keras.Sequential([keras.Input((32,)), *hidden, keras.layers.Dense(1)])
-    model.compile("sgd", "mse", jit_compile=False)
-    return model
-
-rows = tf.data.Dataset.from_tensor_slices((np.ones((4096, 32), "f"), np.ones((4096, 1), "f")))
-small, large = network(32), network(1024)
-ready = rows.batch(32).cache().repeat()
-mapped = rows.repeat().map(lambda x, y: (x + 1, y)).map(lambda x, y: (x * 2, y)).batch(256)
-learn = tf.function(small.train_step)
-
-class Clock(keras.callbacks.Callback):
-    def on_epoch_begin(self, epoch, logs=None):
-        self.start = time.perf_counter()
-
-    def on_epoch_end(self, epoch, logs=None):
-        self.seconds = time.perf_counter() - self.start
-
-def fit(model, data, steps):
-    clock = Clock()
-    model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=[clock])
-    return clock.seconds / steps
-
-def loop(steps):
-    batches = iter(ready)
-    learn(next(batches))  # the panel opens here
-    start = time.perf_counter()
-    for _ in range(steps):
-        learn(next(batches))
-    return (time.perf_counter() - start) / steps
-"""
-JOBS = {
-    "fit-small": "fit(small, ready, {})",
-    "fit-large": "fit(large, ready, {})",
-    "fit-input-bound": "fit(small, mapped, {})",
-    "loop-small": "loop({})",
-}
-ARMS = ("off", "off again", "on")
+Figures = dict[str, float]
 
 
-def execute(client: Any, code: str, expression: str = "0") -> float:
-    reply = client.execute_interactive(
-        code, user_expressions={"value": expression}, output_hook=lambda message: None
-    )["content"]
-    if reply["status"] != "ok":
-        raise RuntimeError("\n".join(reply["traceback"]))
-    return float(reply["user_expressions"]["value"]["data"]["text/plain"])
+class Kernel:
+    def __init__(self, manager: Any, client: Any) -> None:
+        self._client = client
+        self.process = psutil.Process(manager.provisioner.pid)
+        self.verdict_at = np.nan  # when the live panel first named a cause
+
+    def run(self, code: str, expression: str = "0") -> Any:
+        """The expression is evaluated after the cell has ended, and its verdict is shown."""
+        self.verdict_at = np.nan
+        options = {"user_expressions": {"value": expression}, "output_hook": self._notice}
+        reply = self._client.execute_interactive(code, **options)["content"]
+        if reply["status"] != "ok":
+            raise RuntimeError("\n".join(reply["traceback"]))
+        return ast.literal_eval(reply["user_expressions"]["value"]["data"]["text/plain"])
+
+    def _notice(self, message: dict[str, Any]) -> None:
+        text = str(message["content"]) if np.isnan(self.verdict_at) else ""
+        if "live, provisional" in text and not re.search("Measuring|Cannot tell", text):
+            self.verdict_at = message["header"]["date"].timestamp()
+
+    def train(self, job: str, arm: str, steps: int, *, convert: bool = False) -> Figures:
+        self.run(f"jobs.iterators.clear()\n%uplift {'on' if arm == 'kit' else 'off'}")
+        code = f"figures = jobs.train({job!r}, {arm!r}, {steps}, convert={convert})"
+        figures: Figures = self.run(code, "figures | {'done': time.time()}")
+        return figures | {"verdict_at": self.verdict_at}
 
 
-def train(client: Any, job: str, arm: str, steps: int) -> tuple[float, float]:
-    """The mean step time, and the rest of the cell's time."""
-    execute(client, f"%uplift {arm.split()[0]}")
-    start = time.perf_counter()
-    step_s = execute(client, f"step_s = {JOBS[job].format(steps)}", "step_s")
-    return step_s, time.perf_counter() - start - steps * step_s
+@contextmanager
+def new_kernel() -> Iterator[Kernel]:
+    manager, client = start_new_kernel(cwd=Path(__file__).parent, stderr=subprocess.DEVNULL)
+    try:
+        kernel = Kernel(manager, client)
+        kernel.run("import time")
+        yield kernel
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
 
 
-def change(after: Any, before: Any) -> str:
+def change(after: Any, before: Any) -> tuple[float, float, float]:
     logs = np.log(after / before)
     means = np.random.default_rng(0).choice(logs, (5000, len(logs))).mean(axis=1)
-    low, high = np.expm1(np.quantile(means, [0.025, 0.975]))
-    return f"{np.expm1(logs.mean()):+.1%} ({low:+.1%} to {high:+.1%})"
+    return tuple(np.expm1([logs.mean(), *np.quantile(means, [0.025, 0.975])]))
 
 
-def compare(client: Any, job: str, rounds: int, seconds: float) -> str:
-    train(client, job, "on", 20)
-    steps = round(seconds / train(client, job, "off", 200)[0])
-    results: dict[str, list[tuple[float, float]]] = {arm: [] for arm in ARMS}
+def against(low: float, high: float, target: float) -> str:
+    return "met" if high <= target else "MISSED" if low > target else "within the noise"
+
+
+def race(kernel: Kernel, job: str, rounds: int, seconds: float) -> None:
+    for arm in ARMS[2:]:
+        kernel.train(job, arm, 20, convert=True)
+    steps = round(seconds / kernel.train(job, "off", 200)["step_s"])
+    results: dict[str, list[Figures]] = {arm: [] for arm in ARMS}
     for number in range(rounds):
         for arm in random.Random(number).sample(ARMS, len(ARMS)):
-            results[arm].append(train(client, job, arm, steps))
-    off, again, on = (np.array(results[arm]) for arm in ARMS)
-    with_kit = change(on[:, 0], np.sqrt(off[:, 0] * again[:, 0]))
-    once_s = np.median(on[:, 1]) - np.median(off[:, 1])
-    return (
-        f"{job:17}{np.median(off[:, 0]) * 1e3:5.1f} ms  {with_kit:27}"
-        f"{change(again[:, 0], off[:, 0]):27}{once_s:.2f} s"
+            results[arm].append(kernel.train(job, arm, steps, convert=number < CONVERTED_ROUNDS))
+
+    def column(arm: str, name: str) -> Any:
+        return np.array([figures.get(name, np.nan) for figures in results[arm]])
+
+    off, again = column("off", "step_s"), column("off again", "step_s")
+    step_s = float(np.median(off))
+    print(f"\n{job}: {step_s * 1e3:.2f} ms a step, {steps:,} steps a turn, {rounds} rounds")
+    for arm in ARMS[1:]:
+        mean, low, high = change(
+            column(arm, "step_s"), off if arm == "off again" else np.sqrt(off * again)
+        )
+        verdict = f"  target {JOBS[job]:+.0%}: {against(low, high, JOBS[job])}" * (arm == "kit")
+        print(f"  {arm:12} {mean:+7.1%} ({low:+.1%} to {high:+.1%}){verdict}")
+
+    threads = sorted({name for figures in results["kit"] for name in figures if "thread" in name})
+    shares = [f"{name[7:]} {np.nanmean(column('kit', name)):.2%}" for name in threads]
+    print(f"  The kit's threads, in parts of a core: {', '.join(shares)}")
+    low, hooks_s, high = hook_time(kernel, job, min(steps, 500))
+    print(
+        f"  Hooks: {hooks_s * 1e6:.0f} µs a step ({low * 1e6:.0f} to {high * 1e6:.0f}), "
+        f"{hooks_s / step_s:.1%} of it; target 20 µs: {against(low, high, HOOKS_S)}"
+    )
+    first_s = np.max(column("kit", "verdict_at") - column("kit", "start"))
+    allowed_s = max(3.0, 30 * step_s)
+    print(
+        f"  Provisional verdict: after {first_s:.2f} s at the latest; target {allowed_s:.0f} s: "
+        f"{'met' if first_s <= allowed_s else 'MISSED'}"
+    )
+    after_s = {arm: np.median(column(arm, "done") - column(arm, "end")) for arm in ("off", "kit")}
+    final_s, xprof_s = after_s["kit"] - after_s["off"], np.nanmedian(column("profiler", "xprof_s"))
+    print(
+        f"  Final verdict: {final_s:.3f} s against XProf's {xprof_s:.2f} s, "
+        f"{final_s / xprof_s:.1%}; target 10%: {'met' if final_s <= xprof_s / 10 else 'MISSED'}",
+        flush=True,
+    )
+
+
+def hook_time(kernel: Kernel, job: str, steps: int) -> Any:
+    """The least, the median and the most of several rounds."""
+    kernel.run("%uplift off")
+
+    def timed(*, is_empty: bool) -> float:
+        return float(
+            kernel.run(f"spent = jobs.hook_time({job!r}, {steps}, is_empty={is_empty})", "spent")
+        )
+
+    rounds = [timed(is_empty=False) - timed(is_empty=True) for _ in range(HOOK_ROUNDS)]
+    return np.quantile(rounds, [0, 0.5, 1])
+
+
+def idle(kernel: Kernel) -> None:
+    used: dict[str, list[float]] = {"off": [], "kit": []}
+    for arm in ("off", "kit", "kit", "off"):
+        kernel.train("fit-1ms", arm, 50)
+        kernel.run("jobs.iterators.clear()")
+        time.sleep(1)
+        before = sum(kernel.process.cpu_times()[:2])
+        time.sleep(IDLE_S)
+        used[arm].append((sum(kernel.process.cpu_times()[:2]) - before) / IDLE_S)
+        if arm == "kit":
+            threads = kernel.run("", "len(jobs.threads_cpu_s())")
+    print(
+        f"\nOutside training, the kernel takes {np.mean(used['kit']):.2%} of a core with the kit, "
+        f"and {np.mean(used['off']):.2%} without. Threads of the kit: {threads}."
+    )
+
+
+def loading() -> None:
+    def seconds(line: str) -> float:
+        with new_kernel() as kernel:
+            return float(kernel.run(f"start = time.time()\n{line}", "time.time() - start"))
+
+    rounds = [
+        (seconds("%load_ext uplift_nb"), seconds("import tensorflow")) for _ in range(LOAD_ROUNDS)
+    ]
+    kit_s, tensorflow_s = np.median(rounds, axis=0)
+    print(
+        f"%load_ext takes {kit_s:.2f} s and `import tensorflow` {tensorflow_s:.2f} s, each in a "
+        f"new kernel: {kit_s / tensorflow_s:.1%}; target 10%: "
+        f"{'met' if kit_s <= tensorflow_s / 10 else 'MISSED'}"
     )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=list(JOBS))
-    parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--seconds", type=float, default=2.0, help="of training in each arm")
+    parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
+    parser.add_argument("--rounds", type=int, default=12)
+    parser.add_argument("--seconds", type=float, default=3.0, help="of training in each turn")
     options = parser.parse_args()
-    manager, client = start_new_kernel()
-    try:
-        execute(client, SET_UP)
-        print(f"{'job':17}{'step':10}{'with the kit':27}{'noise floor':27}once for each cell")
+    with new_kernel() as kernel:
+        kernel.run("import overhead_jobs as jobs\n%load_ext uplift_nb")
         for job in options.jobs:
-            print(compare(client, job, options.rounds, options.seconds), flush=True)
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
+            race(kernel, job, options.rounds, options.seconds)
+        idle(kernel)
+    loading()
 
 
 if __name__ == "__main__":

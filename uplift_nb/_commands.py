@@ -1,6 +1,7 @@
 """The words that `%uplift` and `uplift-nb` understand."""
 
 import argparse
+import re
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -10,6 +11,8 @@ from uplift_nb._core.outcome import EXPERIMENTS
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        # An address may hold a password.
+        message = re.sub(r"(://|[\s'])[^\s:/']+:(?!//)\S*@", r"\1***@", message)
         raise UpliftError(f"{message}\n{self.format_usage().strip()}")
 
 

@@ -62,9 +62,8 @@ class LiveView:
         self._thread = threading.get_ident()
         self._stalls = StallWatch()
         self._painting = threading.Lock()
-        self._ticker = Ticker(
-            "refresh", self._overdue if from_training else self.refresh, INTERVAL_S
-        )
+        name, tick = ("stalls", self._overdue) if from_training else ("refresh", self.refresh)
+        self._ticker = Ticker(name, tick, INTERVAL_S)
         if from_training:
             _process.hub.heartbeat = self._heartbeat
 

@@ -110,6 +110,43 @@ def test_several_fits_give_one_output(kernel):
     assert "of 2" in kernel.run(f"{TRAIN}\n{TRAIN}").verdict
 
 
+@pytest.mark.parametrize("count", [6, pytest.param(200, marks=pytest.mark.slow)])
+def test_a_search_loop_gives_one_output_and_leaks_nothing(kernel, count):
+    result = kernel.run(
+        "import gc, threading, weakref\n"
+        "tried, threads = [], threading.active_count()\n"
+        f"for width in range({count}):\n"
+        "    trial = keras.Sequential([keras.Input((2,)), keras.layers.Dense(1 + width % 4)])\n"
+        "    trial.compile('sgd', 'mse')\n"
+        "    trial.fit(np.ones((400, 2)), np.ones((400, 1)), verbose=0, batch_size=16)\n"
+        "    tried.append(weakref.ref(trial))\n"
+        "del trial"
+    )
+    assert f"of {count}" in result.verdict
+    assert result.verdict.count("Fix:") <= 3
+    assert len(str(result.displays)) < 200_000
+    assert len(result.of_kind("comm_open")) == len(result.of_kind("comm_close")) < 200
+    kernel.run("keras.backend.clear_session(); gc.collect()")
+    assert kernel.value("sum(bool(model()) for model in tried)") == "0"
+    assert "uplift" not in kernel.value("threading.enumerate()")
+    assert kernel.value("threading.active_count() <= threads") == "True"
+
+
+def test_save_compare_and_report_on_files(kernel, tmp_path):
+    path = tmp_path / "my run.uplift"
+    kernel.run(TRAIN)
+    assert "Saved to" in kernel.run(f"%uplift save '{path}'").text
+    assert "add --overwrite" in kernel.run(f"%uplift save '{path}'").text
+    kernel.run("import uplift_nb; kept = uplift_nb.current()")
+    [shown] = kernel.run(f"%uplift compare kept '{path}'").of_kind("execute_result")
+    assert "1.00x" in shown["data"]["text/html"]
+    assert (
+        "cell 4 line 3" in kernel.run(f"%uplift report '{path}' --html {tmp_path}/r.html").verdict
+    )
+    assert "fetch_photo" in (tmp_path / "r.html").read_text()
+    assert "Cannot read" in kernel.run("%uplift compare kept absent").text
+
+
 def test_custom_loop(kernel):
     result = kernel.run("for x, y in train_ds.repeat(2): model.train_on_batch(x, y)")
     assert "fetch_photo" in result.verdict

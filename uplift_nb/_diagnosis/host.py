@@ -58,7 +58,7 @@ def _between_steps(evidence: Evidence) -> Iterator[Finding]:
             summary=f"{units.percent(rest)} of the time passes "
             + ("in ending one epoch and starting the next." if short_epochs else "between steps.")
             + " No callback or function of yours was seen to take it.",
-            fix="Make epochs longer, with `.repeat()` and a larger `steps_per_epoch`."
+            fix=f"Make epochs longer: {_how_to_repeat(evidence)}, and raise `steps_per_epoch`."
             if short_epochs
             else "Look for other threads that hold the GIL, and for work between the steps.",
             estimated_speedup=speedup_without(rest),
@@ -87,18 +87,25 @@ def _closing(evidence: Evidence) -> Iterator[Finding]:
     share = ratio(pauses.sum(), pauses.sum() + evidence.summary.total_s)
     if share >= ADVICE_SHARE:
         is_problem = share >= PROBLEM_SHARE and len(pauses) >= FEWEST_CLOSINGS
+        endless = _how_to_repeat(evidence)
         yield Finding(
             id="iterator-closing",
             cause="host",
             severity="problem" if is_problem else "advice",
             summary=f"Training stood still for {units.seconds(pauses.sum())} while TensorFlow "
             "closed the pipeline after an epoch. It sometimes waits there for its own autotuner.",
-            fix="Keep one iterator for all epochs: add `.repeat()`, and "
+            fix=f"Keep one iterator for all epochs: {endless}, and "
             + ("pass `steps_per_epoch`." if evidence.run.kind == "fit" else "count the steps."),
             evidence=(f"Pauses: {len(pauses)}. The longest: {units.seconds(pauses.max())}.",),
             estimated_speedup=speedup_without(share),
             **at(evidence.run.source),
         )
+
+
+def _how_to_repeat(evidence: Evidence) -> str:
+    if any(stage.kind in ("arrays", "pydataset", "loader") for stage in evidence.run.stages[-1:]):
+        return "make the data a `tf.data.Dataset` that ends in `.repeat()`"
+    return "add `.repeat()`"
 
 
 def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:

@@ -132,8 +132,10 @@ def _caching(evidence: Evidence, index: int) -> Iterator[str]:
     )
     each = f" ({units.size(stage.element_bytes)} each)" if stage.element_bytes > 0 else ""
     action = "move `.cache()` to" if any(s.kind == "cache" for s in earlier) else "add `.cache()`"
-    frozen = sorted({f"`{s.method}`" for s in earlier if s.kind in ("shuffle", "repeat")})
-    order = f", with {' and '.join(frozen)} after the cache" if frozen else ""
+    frozen = {f"`{s.method}`" for s in earlier if s.kind in ("shuffle", "repeat")}
+    # A helper such as `image_dataset_from_directory` shuffles by itself.
+    frozen |= {"`shuffle`" for s in (*earlier, stage) if s.kind == "helper"}
+    order = f", with {' and '.join(sorted(frozen))} after the cache" if frozen else ""
     yield f"{condition} fit in memory{each}, {action} just after `{stage.label}`{order}."
 
 

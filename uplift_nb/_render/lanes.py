@@ -57,7 +57,7 @@ def _lane(lane: Lane, top: float, height: float) -> list[str]:
     parts = [
         _text(4, baseline, label),
         _text(_RIGHT + 8, baseline, lane.figure, 'font-size="11"'),
-        f'<path fill="#888" fill-opacity=".14" d="M{_LEFT} {top}H{_RIGHT}v{height}H{_LEFT}z"/>',
+        *_ground(lane, top, height),
     ]
     stacked = np.cumsum([np.nan_to_num(series.values) for series in lane.series], axis=0)
     for series, level in reversed(list(zip(lane.series, stacked, strict=True))):
@@ -74,6 +74,15 @@ def _lane(lane: Lane, top: float, height: float) -> list[str]:
         style = f'fill="{VERMILLION}" font-size="11" font-weight="bold" text-anchor="end"'
         parts.append(_text(WIDTH - 2, baseline, lane.warning, style))
     return parts
+
+
+def _ground(lane: Lane, top: float, height: float) -> list[str]:
+    """Where there are no samples there is no ground, only a thin line."""
+    gaps = np.zeros(1, bool) if lane.gaps is None else lane.gaps
+    return [
+        _shape(_columns(np.where(gaps, 0.0, height), top + height), "#888", 0.14),
+        _shape(_columns(np.where(gaps, 1.0, 0.0), top + height / 2), "#888", 0.7),
+    ]
 
 
 def _columns(heights: NDArray[np.float64], bottom: float) -> str:

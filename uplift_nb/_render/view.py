@@ -86,6 +86,7 @@ class Lane:
     bands: NDArray[np.float64] | None = None  # in their place: rows that are shaded
     marks: NDArray[np.bool_] | None = None
     warning: str = ""  # what the marks mean
+    gaps: NDArray[np.bool_] | None = None  # stretches with no samples, which are not idle ones
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,185 @@
+"""The training of `overhead.py`, which imports this in its kernel."""
+
+import functools
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import Any
+
+os.environ["TF_CPP_MIN_LOG_LEVEL"] = "3"
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+Figures = dict[str, float]
+
+# Closing an iterator takes anything up to the length of the run, so that waits for the next cell.
+iterators: list[Any] = []
+_iterate = tf.data.Dataset.__iter__
+tf.data.Dataset.__iter__ = lambda dataset: iterators.append(_iterate(dataset)) or iterators[-1]
+
+
+def network(width: int, depth: int) -> Any:
+    hidden = [keras.layers.Dense(width, "relu") for _ in range(depth)]
+    model = keras.Sequential([keras.Input((32,)), *hidden, keras.layers.Dense(1)])
+    model.compile("sgd", "mse", jit_compile=not depth)
+    return model
+
+
+rows = tf.data.Dataset.from_tensor_slices((np.ones((4096, 32), "f"), np.ones((4096, 1), "f")))
+ready = rows.batch(32).cache().repeat()
+mapped = rows.repeat().map(lambda x, y: (x + 1, y)).map(lambda x, y: (x * 2, y)).batch(512)
+FITS = {
+    "fit-1ms": (network(0, 0), ready),  # the quickest step that Keras can make
+    "fit-20ms": (network(1024, 3), rows.batch(64).cache().repeat()),
+    "input-bound": (network(32, 2), mapped),
+}
+looped = network(256, 2)
+learn = tf.function(looped.train_step)
+
+
+class Clock:
+    """Notes the end of warm-up, and the end of training, and calls nothing in between."""
+
+    def __init__(self) -> None:
+        self.marks: list[tuple[float, float, Figures]] = []
+
+    def mark(self) -> None:
+        self.marks.append((time.time(), hooks.spent_s, threads_cpu_s()))
+
+
+class Epochs(keras.callbacks.Callback):
+    def __init__(self, clock: Clock) -> None:
+        super().__init__()
+        self.clock = clock
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        self.clock.mark()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self.clock.mark()
+
+
+class Markers(keras.callbacks.Callback):
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self.marker = marker(batch)
+        self.marker.__enter__()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        self.marker.__exit__(None, None, None)
+
+
+def marker(number: int) -> Any:
+    return tf.profiler.experimental.Trace("train", step_num=number, _r=1)
+
+
+def fit(job: str, arm: str, steps: int, folder: str, clock: Clock) -> None:
+    callbacks = [Epochs(clock), *([Markers()] if arm == "profiler" else [])]
+    if arm == "tensorboard":
+        callbacks.append(
+            keras.callbacks.TensorBoard(folder, update_freq="batch", write_graph=False)
+        )
+    model, data = FITS[job]
+    model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=callbacks)
+
+
+def loop(job: str, arm: str, steps: int, folder: str, clock: Clock) -> None:
+    """A loop has no callbacks, so it writes what the TensorBoard callback would."""
+    batches = iter(ready)
+    learn(next(batches))  # the panel opens here
+    writer = tf.summary.create_file_writer(folder) if arm == "tensorboard" else None
+    clock.mark()
+    for number in range(steps):
+        with marker(number) if arm == "profiler" else nullcontext():
+            logs = learn(next(batches))
+        if writer:
+            with writer.as_default():
+                tf.summary.scalar("loss", logs["loss"], number)
+    clock.mark()
+
+
+def train(job: str, arm: str, steps: int, *, convert: bool = False) -> Figures:
+    folder, clock, figures = tempfile.mkdtemp(), Clock(), {}
+    if arm == "profiler":
+        tf.profiler.experimental.start(folder)
+    (fit if job in FITS else loop)(job, arm, steps, folder, clock)
+    (start, hooks_before, before), (end, hooks_after, after) = clock.marks
+    if arm == "profiler":
+        tf.profiler.experimental.stop()
+        if convert:
+            from xprof.convert.raw_to_tool_data import xspace_to_tool_data
+
+            captures = [str(path) for path in Path(folder).rglob("*.xplane.pb")]
+            xspace_to_tool_data(captures, "overview_page", {})
+            figures["xprof_s"] = time.time() - end
+    shutil.rmtree(folder)
+    shares = {
+        f"thread {name}": (cpu_s - before.get(name, 0)) / (end - start)
+        for name, cpu_s in after.items()
+    }
+    timing = {"step_s": (end - start) / steps, "hooks_s": (hooks_after - hooks_before) / steps}
+    return figures | shares | timing | {"start": start, "end": end}
+
+
+def threads_cpu_s() -> Figures:
+    used = {}
+    for thread in threading.enumerate():
+        if thread.name.startswith("uplift-"):
+            with suppress(OSError):
+                counters = Path(f"/proc/self/task/{thread.native_id}/schedstat").read_text()
+                used[thread.name.removeprefix("uplift-")] = int(counters.split()[0]) / 1e9
+    return used
+
+
+class HookTimer:
+    """Reads the training thread's CPU clock on each side of each hook, in real training."""
+
+    def __init__(self) -> None:
+        self.spent_s = 0.0
+
+    def _timed(self, function: Callable[..., Any], sign: int) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def timed(*args: Any, **kwargs: Any) -> Any:
+            self.spent_s -= sign * time.thread_time()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                self.spent_s += sign * time.thread_time()
+
+        return timed
+
+    @contextmanager
+    def around_hooks(self, *, is_empty: bool) -> Iterator[None]:
+        """With nothing between the two readings, it measures itself."""
+        from uplift_nb._tf.patching import Patches
+
+        wrap = Patches.wrap
+
+        def sandwich(patches: Any, owner: Any, name: str, make: Callable[..., Any]) -> None:
+            def make_timed(original: Any) -> Any:
+                inner = self._timed(original, -1)
+                return self._timed(inner if is_empty else make(inner), 1)
+
+            wrap(patches, owner, name, make_timed)
+
+        Patches.wrap = sandwich
+        try:
+            yield
+        finally:
+            Patches.wrap = wrap
+
+
+hooks = HookTimer()
+
+
+def hook_time(job: str, steps: int, *, is_empty: bool) -> float:
+    import uplift_nb
+
+    with hooks.around_hooks(is_empty=is_empty), uplift_nb.record():
+        return train(job, "off", steps)["hooks_s"]
