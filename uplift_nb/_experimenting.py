@@ -43,7 +43,7 @@ def experiment(
         raise UpliftError(
             f"There is no experiment {name!r}.{hint} They are: {', '.join(EXPERIMENTS)}."
         )
-    with _bench(name, model, dataset, budget_s, show) as bench:
+    with open_bench(name, model, dataset, budget_s, show) as bench:
         from uplift_nb._tf.lab.catalogue import plan as plan_of
 
         plan = plan_of(name, bench, values)
@@ -67,7 +67,7 @@ def tune(
     namespace: Mapping[str, Any],
     show: Show | None = None,
 ) -> Tuning:
-    with _bench("tune", model, dataset, budget_s, show) as bench:
+    with open_bench("tune", model, dataset, budget_s, show) as bench:
         bench.require_pipeline("`tune`")
         from uplift_nb._tf.tuning import code, tuner
 
@@ -93,26 +93,29 @@ def chosen(model: Any, dataset: Any) -> "Choice":
 
 def baseline(model: Any, dataset: Any, budget_s: float, show: Show | None) -> tuple[Run, ...]:
     """Records some training of the borrowed model."""
-    with _process.hooks(), _bench("baseline", model, dataset, budget_s, show) as bench:
-        budget = bench.track.budget
-        supply = bench.data.supply()
-        if tree := bench.choice.tree:  # as one run, however short a pass is
-            supply = bench.pipeline.supply(tree.then("repeat"), is_rotated=False)
+    with _process.hooks(), open_bench("baseline", model, dataset, budget_s, show) as bench:
+        return recorded_on(bench, BASELINE_SHARE * budget_s)
 
-        def must_stop() -> bool:
-            bench.track.announce("training")
-            return not budget.left_s
 
-        # Compiling may take any time, and is no reason to end without a step.
-        try:
-            bench.trainer.run(supply, Pace(0, 1))
-            budget = Budget(max(budget.left_s, BASELINE_SHARE * budget_s))
-            with _process.recorded_apart() as runs:
-                bench.trainer.run(
-                    supply, Pace(BASELINE_SHARE * budget_s, BASELINE_STEPS, must_stop)
-                )
-        except Exception as error:
-            raise training_failed(error) from error
+def recorded_on(bench: "Bench", seconds: float) -> tuple[Run, ...]:
+    """The hooks have to be in place."""
+    budget = bench.track.budget
+    supply = bench.data.supply()
+    if tree := bench.choice.tree:  # as one run, however short a pass is
+        supply = bench.pipeline.supply(tree.then("repeat"), is_rotated=False)
+
+    def must_stop() -> bool:
+        bench.track.announce("training")
+        return not budget.left_s
+
+    # Compiling may take any time, and is no reason to end without a step.
+    try:
+        bench.trainer.run(supply, Pace(0, 1))
+        budget = Budget(max(budget.left_s, seconds))
+        with _process.recorded_apart() as runs:
+            bench.trainer.run(supply, Pace(seconds, BASELINE_STEPS, must_stop))
+    except Exception as error:
+        raise training_failed(error) from error
     return runs.snapshot()
 
 
@@ -135,7 +138,7 @@ def _doubt(bench: "Bench", outcomes: Sequence[Outcome]) -> str | None:
 
 
 @contextmanager
-def _bench(
+def open_bench(
     title: str, model: Any, dataset: Any, budget_s: float, show: Show | None
 ) -> Iterator["Bench"]:
     if isinstance(budget_s, bool) or not isinstance(budget_s, Real) or not 0 < budget_s < inf:

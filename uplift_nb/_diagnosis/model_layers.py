@@ -1,0 +1,256 @@
+"""Advice under `compute`: a layer that takes most of the step, and loops of many small ops."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from uplift_nb._core.capture import OUTSIDE, Capture, Layer, Op
+from uplift_nb._core.measurements import Floats
+from uplift_nb._core.report import Finding, Report
+from uplift_nb._core.source import Source
+from uplift_nb._core.targets import Aim
+from uplift_nb._diagnosis.evidence import at, speedup_without
+from uplift_nb._render import units
+
+# Some layer is always the largest. To stand out, it has to dwarf several others.
+DOMINANT_SHARE, DOMINANT_FACTOR, FEWEST_LAYERS, SHORTEST_S = 0.7, 6.0, 3, 2e-3
+LOOP_SHARE, FEWEST_TURNS, FEWEST_RUNS, SMALL_OP_S = 0.3, 12, 100, 200e-6
+# Ops that only look alike, and whose number matches no axis of the input, need to be this many.
+FEWEST_UNEXPLAINED_TURNS = 48
+# From this size on, a batch is not to blame for a fixed cost that a loop explains.
+USUAL_BATCH = 16
+
+_STEERING = ("Merge", "Switch", "LoopCond", "NextIteration", "Identity", "Const")
+_XLA = "`jit_compile=True` merges small ops; the `xla` experiment measures that."
+
+
+@dataclass(frozen=True)
+class _Loop:
+    owner: int | str
+    ops: list[Op]
+    turns: int
+    is_certain: bool  # a loop of the graph's, or a layer that is called again and again
+
+
+def findings(capture: Capture, computing: float, batch: float) -> list[Finding]:
+    """`computing` is the model's share of the step, and `batch` its examples; either may be NaN."""
+    if not capture.op_s > 0:
+        return []
+    found, explained = [], set()
+    for loop in _loops(capture):
+        if finding := _about_loop(capture, loop, computing, batch):
+            found.append((_share(capture, loop.ops), finding))
+            explained |= {op.owner for op in loop.ops}
+    ranked = [finding for _, finding in sorted(found, key=lambda pair: -pair[0])]
+    return [*_dominant(capture, computing, explained), *ranked]
+
+
+def reconsidered(verdict: Report, advice: Sequence[Finding], batch: float) -> Report:
+    """From outside, a loop of small ops looks like the fixed cost of too small a batch."""
+    if batch < USUAL_BATCH or all(finding.id == "dominant-layer" for finding in advice):
+        return verdict
+    found = [
+        replace(f, severity="advice") if f.id == "small-batch" else f for f in verdict.findings
+    ]
+    found.sort(key=lambda finding: finding.severity != "problem")
+    cause, summary = verdict.cause, verdict._summary
+    if found and found[0].severity == "problem":
+        cause, summary = found[0].cause, found[0].summary
+    elif cause == "small_batch":
+        cause, summary = "compute", "The step's time goes to a loop inside the model."
+    return Report(cause, summary, found, verdict._runs, verdict._shown, Aim())
+
+
+def _seconds(capture: Capture, ops: Sequence[Op]) -> Floats:
+    return sum((op.steps_s for op in ops), np.zeros(len(capture.edges_s) - 1))
+
+
+def _share(capture: Capture, ops: Sequence[Op]) -> float:
+    """The lesser of that in all steps and in a usual one, so that one stall blames no layer."""
+    part, whole = _seconds(capture, ops), _seconds(capture, capture.ops)
+    return float(min(part.sum() / whole.sum(), np.median(part[whole > 0] / whole[whole > 0])))
+
+
+def _dominant(capture: Capture, computing: float, explained: set[int | str]) -> Iterator[Finding]:
+    by_layer: dict[int, list[Op]] = {}
+    for op in capture.ops:
+        if isinstance(op.owner, int):
+            by_layer.setdefault(op.owner, []).append(op)
+    ranked = sorted(by_layer, key=lambda index: -_seconds(capture, by_layer[index]).sum())
+    around = {layer.parent for layer in capture.layers}
+    working = [
+        index
+        for index, layer in enumerate(capture.layers)
+        if index in ranked[:1] or (index not in around and (layer.has_weights or layer.source.file))
+    ]
+    if len(ranked) < 2 or ranked[0] in explained:
+        return
+    first, ops = ranked[0], by_layer[ranked[0]]
+    share, seconds = _share(capture, ops), sum(op.seconds for op in ops)
+    next_s = sum(op.seconds for op in by_layer[ranked[1]])
+    # Of two layers with weights, one is the head, and the other is bound to be the model.
+    is_expected = len(working) < FEWEST_LAYERS and capture.layers[first].has_weights
+    if is_expected or share < DOMINANT_SHARE or seconds < max(DOMINANT_FACTOR * next_s, SHORTEST_S):
+        return
+    kinds: dict[str, float] = {}
+    for op in ops:
+        kinds[op.kind] = kinds.get(op.kind, 0.0) + op.seconds
+    top = max(kinds, key=kinds.__getitem__)
+    if top.endswith(("PyFunc", "PyFuncStateless")):
+        fix = "It calls Python. Write that part with TensorFlow's ops, or move it to the pipeline."
+    elif capture.layers[first].has_weights:
+        fix = "Make it smaller, or give it a smaller input: pool before it, or use fewer channels."
+    else:
+        fix = "Look for a cheaper way to compute it. If nothing before it learns, the pipeline can."
+    yield Finding(
+        id="dominant-layer",
+        summary=f"{_named(capture, first)} takes {_part(capture, ops)} of the ops' time.",
+        fix=fix,
+        evidence=(
+            f"It takes {units.seconds(seconds)} a step, and the next, "
+            f"`{capture.name_of(ranked[1])}`, {units.seconds(next_s)}.",
+            f"{units.percent(kinds[top] / seconds)} of its time is in `{top}`.",
+        ),
+        **_advice(capture, first, share, computing),
+    )
+
+
+def _loops(capture: Capture) -> Iterator[_Loop]:
+    """A loop that Python ran while tracing has left copies of its ops, numbered apart."""
+    stems = [(op.owner, op.kind, re.sub(r"_\d+(?=/|_grad|$)", "", op.name)) for op in capture.ops]
+    copies: dict[object, float] = {}
+    for stem, op in zip(stems, capture.ops, strict=True):
+        copies[stem] = copies.get(stem, 0.0) + op.runs
+    ops: dict[int | str, list[Op]] = {}
+    certain: dict[int | str, Counter[int]] = {}
+    likely: dict[int | str, dict[object, int]] = {}
+    for stem, op in zip(stems, capture.ops, strict=True):
+        lineage = [capture.layers[index] for index in capture.lineage(op.owner)]
+        repeated = [layer for layer in lineage if layer.calls >= FEWEST_TURNS]
+        owner, turns = op.owner, 0
+        if op.loop is not None and op.runs >= FEWEST_TURNS:
+            owner, turns = op.loop, round(op.runs)
+        elif repeated:
+            parent = repeated[-1].parent
+            owner, turns = OUTSIDE if parent is None else parent, repeated[-1].calls
+        elif copies[stem] < FEWEST_TURNS:
+            continue
+        if op.phase == "optimizer" or not (isinstance(owner, int) or owner == OUTSIDE):
+            continue
+        ops.setdefault(owner, []).append(op)
+        if op.kind in _STEERING:
+            continue
+        if turns:
+            certain.setdefault(owner, Counter())[turns] += 1
+        elif op.phase == "forward":
+            likely.setdefault(owner, {})[stem] = round(copies[stem])
+    for owner, inside in ops.items():
+        if counts := certain.get(owner) or Counter(likely.get(owner, {}).values()):
+            turns = min(counts, key=lambda turns: (-counts[turns], turns))
+            yield _Loop(owner, inside, turns, owner in certain)
+
+
+def _about_loop(capture: Capture, loop: _Loop, computing: float, batch: float) -> Finding | None:
+    share, runs = _share(capture, loop.ops), sum(op.runs for op in loop.ops)
+    layer = capture.layers[loop.owner] if isinstance(loop.owner, int) else Layer("", "")
+    axis = "time" if layer.unfused_by is not None else _axis(layer.shape, batch, loop.turns)
+    is_loop = loop.is_certain or axis or loop.turns >= FEWEST_UNEXPLAINED_TURNS
+    if share < LOOP_SHARE or not is_loop:
+        return None
+    usual_s = float(np.median(np.repeat([op.median_s for op in loop.ops], _weights(loop.ops))))
+    if axis != "batch" and (usual_s > SMALL_OP_S or runs < FEWEST_RUNS):
+        return None
+    who, cost = _named(capture, loop.owner), f"takes {_part(capture, loop.ops)} of the ops' time"
+    is_compiled = any(op.is_xla for op in loop.ops)
+    experiment = None if is_compiled or axis == "batch" else "xla"
+    if layer.unfused_by is not None:
+        kind, fix = "unfused-rnn", _rnn_fix(layer, capture.accelerator)
+        summary = f"{who} is not on a fused kernel. It runs time step by time step, and {cost}."
+    elif axis == "batch":
+        kind, what = "per-example-loop", "image" if len(layer.shape) == 4 else "example"
+        summary = f"{who} works on one {what} at a time, and {cost}."
+        fix = (
+            "Write it for the whole batch, as Keras's `Random...` layers are. Augmentation can also "
+            "move to the pipeline, where it runs beside the model:\n"
+            "    .map(augment, num_parallel_calls=tf.data.AUTOTUNE)"
+        )
+    else:
+        kind, over = (
+            "op-loop",
+            f"over {loop.turns:,} time steps" if axis else f"{loop.turns:,} times",
+        )
+        summary = f"{who} loops {over} with small ops, and {cost}."
+        fix = (
+            "Take out of the loop what does not depend on the turn before, and apply it to all "
+            "turns at once. For a recurrence, `LSTM` and `GRU` have a fused kernel on a GPU."
+        )
+    return Finding(
+        id=kind,
+        summary=summary,
+        fix=f"{fix} {_XLA}" if experiment else fix,
+        evidence=(
+            f"The loop runs {units.number(runs)} ops a step, and a usual one takes "
+            f"{units.seconds(usual_s)}.",
+        ),
+        experiment=experiment,
+        **_advice(capture, loop.owner, share, computing),
+    )
+
+
+def _weights(ops: Sequence[Op]) -> list[int]:
+    return [max(round(op.runs), 1) for op in ops]
+
+
+def _axis(shape: tuple[int | None, ...], batch: float, turns: int) -> str | None:
+    """What a loop of so many turns goes over. An op may stand in it more than once."""
+    sizes = {"batch": (shape[0] if shape else None) or batch}
+    if len(shape) in (3, 5) or (len(shape) == 2 and shape[1] != sizes["batch"]):
+        # A time axis that is as long as the batch is the likelier of the two.
+        sizes = {"time": shape[1] or np.nan, **sizes}
+    for times in (1, 2, 3, 4):
+        for axis, size in sizes.items():
+            if size >= FEWEST_TURNS and abs(turns - times * size) <= times:
+                return axis
+    return None
+
+
+def _rnn_fix(layer: Layer, accelerator: str | None) -> str:
+    if layer.unfused_by:
+        settings = units.listed((f"`{setting}`" for setting in layer.unfused_by), 7)
+        where = "" if accelerator == "GPU" else " It also needs a GPU."
+        return f"cuDNN's fused kernel is ruled out by {settings}. Use the default there.{where}"
+    if layer.kind not in ("LSTM", "GRU", "Bidirectional"):
+        return "Only the layers `LSTM` and `GRU` have a fused kernel, on a GPU. Use one of them."
+    if accelerator != "GPU":
+        return "The fused kernel needs a GPU, and an `LSTM` or `GRU` with its default settings."
+    return "The fused kernel needs an `LSTM` or `GRU`, and any padding at the end of a sequence."
+
+
+def _part(capture: Capture, ops: Sequence[Op]) -> str:
+    return units.percent(sum(op.seconds for op in ops) / capture.op_s)
+
+
+def _source(capture: Capture, owner: int | str) -> Source:
+    """The user's innermost code that holds it."""
+    if isinstance(owner, str):
+        return capture.source
+    sources = (capture.layers[index].source for index in capture.lineage(owner))
+    return next((source for source in sources if source.file), Source())
+
+
+def _named(capture: Capture, owner: int | str) -> str:
+    if isinstance(owner, str):
+        return f"The step ({capture.source})" if capture.source.file else "The step"
+    layer = capture.layers[owner]
+    what = str(layer.source) if layer.source.file else layer.kind
+    return f"The {'model' if layer.is_model else 'layer'} `{capture.name_of(owner)}` ({what})"
+
+
+def _advice(capture: Capture, owner: int | str, share: float, computing: float) -> dict[str, Any]:
+    gain = speedup_without(share * computing) if computing >= 0 else None
+    fields = {"cause": "compute", "severity": "advice", "estimated_speedup": gain}
+    return fields | at(_source(capture, owner))

@@ -1,0 +1,68 @@
+"""Runs a profile from its request to its report."""
+
+import importlib.util
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from uplift_nb import _experimenting, _process
+from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.measurements import Steps
+from uplift_nb._core.profile import Profile
+from uplift_nb._core.report import Report
+from uplift_nb._core.summary import summarise
+from uplift_nb._diagnosis import model_layers
+from uplift_nb._diagnosis.pooling import pooled
+from uplift_nb._diagnosis.verdict import judge
+from uplift_nb._progress import Show
+from uplift_nb._tf.lab.backends import is_jax
+
+BUDGET_S, BASELINE_S = 30.0, 1.5
+
+
+def profile(
+    model: Any,
+    dataset: Any,
+    logdir: Any,
+    verdict: Report | None = None,
+    show: Show | None = None,
+    budget_s: float = BUDGET_S,
+) -> Profile:
+    """The profiler slows a step, so the verdict is never drawn from its capture.
+
+    Unless it is given, it is that of the latest run, or of a short one that is recorded first.
+    """
+    _require_tensorflow()
+    from uplift_nb._tf.profiler import keeping, session
+
+    session.require_free()
+    with (
+        _process.hooks(),
+        _experimenting.open_bench("profile", model, dataset, budget_s, show) as bench,
+    ):
+        folder = None if logdir is None else keeping.prepare(logdir)
+        # A model that is passed may have been compiled anew since it was recorded.
+        if verdict is None and bench.run and model is None and dataset is None:
+            latest = judge([bench.run])
+            verdict = None if latest.cause == "unknown" else latest
+        if verdict is None:
+            verdict = judge(pooled(_experimenting.recorded_on(bench, BASELINE_S), lambda _: True))
+        capture, space = session.capture(bench)
+        batch = float(np.median(bench.data.first.sizes))
+    capture = replace(capture, notes=(*capture.notes, *bench.loan.notes))
+    steps = Steps.join([run.steps for run in verdict._runs])
+    computing = summarise(steps).compute_fraction
+    advice = model_layers.findings(capture, computing, batch)
+    verdict = model_layers.reconsidered(verdict, advice, batch)
+    return Profile(verdict, advice, capture, folder and keeping.keep(space, folder))
+
+
+def _require_tensorflow() -> None:
+    if is_jax():
+        raise UpliftError(
+            "Looking inside a step needs TensorFlow's profiler, and Keras is running on JAX. "
+            "Use `jax.profiler.trace(logdir)` around `fit`, and open that in XProf."
+        )
+    if not importlib.util.find_spec("tensorflow"):
+        raise UpliftError("Looking inside a step needs TensorFlow: pip install tensorflow")

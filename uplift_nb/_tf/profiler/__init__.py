@@ -1,0 +1,1 @@
+"""Captures steps with TensorFlow's profiler, and reads the capture."""
