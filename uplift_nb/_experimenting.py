@@ -5,6 +5,7 @@ import importlib.util
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from math import inf
 from numbers import Real
 from typing import TYPE_CHECKING, Any
@@ -20,6 +21,7 @@ from uplift_nb._experiments.race import Track, compare, training_failed
 from uplift_nb._progress import Progress, Show
 from uplift_nb._recorder.assemble import assemble
 from uplift_nb._render.view import Card
+from uplift_nb._tf.lab.backends import is_keras
 
 if TYPE_CHECKING:
     from uplift_nb._tf.lab.bench import Bench
@@ -113,6 +115,9 @@ def recorded_on(bench: "Bench", seconds: float) -> tuple[Run, ...]:
         bench.trainer.run(supply, Pace(0, 1))
         budget = Budget(max(budget.left_s, seconds))
         with _process.recorded_apart() as runs:
+            if not is_keras(bench.choice.model, "Model"):
+                # A loop does not say that it has ended, and its iterator is about to be closed.
+                supply = replace(supply, inspect=lambda _: runs.stop(None))
             bench.trainer.run(supply, Pace(seconds, BASELINE_STEPS, must_stop))
     except Exception as error:
         raise training_failed(error) from error

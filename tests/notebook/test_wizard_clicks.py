@@ -118,7 +118,7 @@ def test_a_small_batch_job_by_keyboard_alone(lab):
             "Baseline: Batches too small",
             "Does it compile again",
         ]
-        for words in [*answers, "Try other batch sizes", "Try the XLA"]:
+        for words in [*answers, "Which layer", "Try other batch sizes", "Try the XLA"]:
             expect(wizard.button(re.compile("Next|Run this test"))).to_be_focused()
             keyboard.press("Space")
             wizard.expect(words)
@@ -147,6 +147,7 @@ def test_a_healthy_job(lab):
         wizard.click("Run it all", "How it was found")
         for words in ("Healthy: the model is the limit", "Does it compile", "Is it the hardware?"):
             wizard.expect(words)
+        wizard.expect("Which layer is slow? None is out of the ordinary")
         expect(wizard.box).not_to_contain_text("The fix: ")
         expect(wizard.box).not_to_contain_text("Try a cache")
 

@@ -58,15 +58,15 @@ def after_synthetic(cause, speedup, job=None):
         ("input", (2, 0.8, 5), None, INPUT_STEPS),
         ("compute", 1.5, None, INPUT_STEPS),
         ("input", 4, Job("loader"), ("parallelism", END)),
-        ("input", 1, None, ("recompiles", "batch-size", "xla", "hardware", END)),
+        ("input", 1, None, ("recompiles", "profile", "batch-size", "xla", "hardware", END)),
         ("compute", 1, Job("loader", on_jax=True), ("recompiles", "hardware", END)),
         (
             "small_batch",
             1.2,
             None,
-            ("recompiles", "batch-size", "xla", "steps-per-execution", "hardware", END),
+            ("recompiles", "profile", "batch-size", "xla", "steps-per-execution", "hardware", END),
         ),
-        ("eager", 1, None, ("recompiles", "batch-size", "graph", "hardware", END)),
+        ("eager", 1, None, ("recompiles", "profile", "batch-size", "graph", "hardware", END)),
         ("retracing", 30, None, ("recompiles", "xla", "hardware", END)),
     ],
 )

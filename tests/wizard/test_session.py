@@ -6,6 +6,7 @@ from contextlib import suppress
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from jobs import batches, compiled, examples, fit, graph_step, loop, recorded, slowly, table
 
 import uplift_nb
@@ -117,3 +118,29 @@ def test_an_interrupt_that_something_swallows_still_cancels():
     session = at_baseline({"model": compiled(), "data": batches(30)})
     assert not session.attempt(lambda: session.run(swallow))
     assert (session.trouble.title, session.path.step) == ("Interrupted", "baseline")
+
+
+def at_profile(model, data):
+    session = at_baseline({"model": model, "data": data}, "model", "data")
+    while session.path.step != "profile":
+        session.skip()
+    return session
+
+
+def test_a_slow_layer_is_shown_and_stands_on_the_last_screen():
+    session = at_profile(compiled(step_s=0.03), batches(30))
+    assert screen(session).question.title == "Which layer is slow?"
+    session.run(None)
+    assert "Takes.call" in screen(session).history[-1].headline.summary
+    assert "Time by layer" in render.live(screen(session))
+    while session.path.step != "end":
+        session.skip()
+    assert "Takes.call" in screen(session).ending[0].others[0].summary
+
+
+def test_the_profile_is_passed_over_while_the_users_profiler_runs(tmp_path):
+    session = at_profile(compiled(), batches(30))
+    with tf.profiler.experimental.Profile(str(tmp_path)):
+        assert session.attempt(lambda: session.run(None))
+    assert "Not run. TensorFlow's profiler" in screen(session).history[-1].headline.summary
+    assert session.path.step == "batch-size"

@@ -23,14 +23,14 @@ from uplift_nb._core.summary import Summary, ratio, summarise
 from uplift_nb._core.targets import Aim
 from uplift_nb._render import units
 from uplift_nb._render.inside import Inside, Row, Strip
-from uplift_nb._render.view import Measurements, Page, Table
+from uplift_nb._render.view import Card, Measurements, Page, Table
 
 if TYPE_CHECKING:
     import pandas as pd
 
 MOST_LAYERS, MOST_OPS, MOST_CPU_OPS = 10, 8, 5
 SHOWN_CALLS, BINS = 3, 330
-SLOWED = 1.3
+SLOWED, MOSTLY_HIDDEN = 1.3, 0.5
 _LONGEST_NAME = 58
 
 _TITLES = {
@@ -99,10 +99,32 @@ class Profile(Report):
     def _page(self) -> Page:
         """The verdict, the advice on layers, and the capture. `diagnose` shows the rest."""
         page = super()._page()
-        advice = {f._card(): replace(f._card(), title=_TITLES[f.id]) for f in self._advice}
+        advice = [finding._card() for finding in self._advice]
         others = tuple(card for card in page.others if card not in advice)
-        inside = replace(self._inside(), advice=tuple(advice.values()))
+        inside = replace(self._inside(), advice=self._cards())
         return Page(page.tone, page.headline, others, Measurements(), (inside,))
+
+    def _cards(self) -> tuple[Card, ...]:
+        return tuple(replace(f._card(), title=_TITLES[f.id]) for f in self._advice)
+
+    def _answer(self, title: str) -> Page:
+        """For the wizard, which has given the verdict already, and runs experiments by itself."""
+        cards = [replace(card, proof="") for card in self._cards()]
+        sections = (replace(self._inside(), advice=tuple(cards[1:])),)
+        if cards:
+            return Page("unknown", replace(cards[0], title=title), (), Measurements(), sections)
+        capture = self._capture
+        largest = next((row for row in _layer_rows(capture) if row["type"]), None)
+        if largest is None or _hidden(capture) > MOSTLY_HIDDEN:
+            why = "XLA has fused most of the ops" if _hidden(capture) > 0 else "No layer was seen"
+            return Page(
+                "unknown", Card(title, f"Cannot tell. {why}."), (), Measurements(), sections
+            )
+        summary = (
+            f"None is out of the ordinary. The largest, `{largest['layer']}`, takes "
+            f"{units.percent(largest['share'])} of the ops' time."
+        )
+        return Page("healthy", Card(title, summary), (), Measurements(), sections)
 
     def _inside(self) -> Inside:
         capture = self._capture
@@ -145,10 +167,9 @@ class Profile(Report):
         elif not capture.layers:
             yield "The step calls no Keras layer, so only its ops can be told apart."
         if any(op.is_xla for op in capture.ops):
-            hidden = ratio(sum(op.seconds for op in capture.ops if op.owner == FUSED), capture.op_s)
             yield (
-                f"XLA fuses ops across layers, which hides whose {units.percent(hidden)} of their "
-                "time is. An op fused with a matrix product counts for that product's layer. "
+                f"XLA's fusion hides the layer behind {units.percent(_hidden(capture))} of the "
+                "ops' time. What it fused with a matrix product counts for that product's layer. "
                 "With `jit_compile=False`, every layer shows."
             )
         usual = summarise(self._shown.steps) if self._shown else Summary()
@@ -164,6 +185,10 @@ class Profile(Report):
         yield from capture.notes
         if self._path:
             yield f"The capture is kept for XProf and TensorBoard: `{self._path}`"
+
+
+def _hidden(capture: Capture) -> float:
+    return ratio(sum(op.seconds for op in capture.ops if op.owner == FUSED), capture.op_s)
 
 
 def _layer_rows(capture: Capture) -> list[dict[str, Any]]:

@@ -14,6 +14,7 @@ from uplift_nb._diagnosis.verdict import judge
 
 PICK, TARGETS, BASELINE, SYNTHETIC = "pick", "targets", "baseline", "synthetic-input"
 RECOMPILES, HARDWARE, TUNE, CONFIRM, END = "recompiles", "hardware", "tune", "before-after", "end"
+PROFILE = "profile"
 
 # Several steps for each call pay only where a step is this short.
 SHORT_STEP_S = 0.02
@@ -34,6 +35,7 @@ class Job:
     is_keras: bool = True
     on_jax: bool = False
     is_recorded: bool = False  # the latest run trained it, and is good for a baseline
+    is_legacy: bool = False  # a model of tf-keras
 
 
 @dataclass(frozen=True)
@@ -159,6 +161,7 @@ class Path:
             yield from ["xla"] * ("xla" in asked_for)  # any other would mostly time the compiler
         else:
             yield from ["callbacks"] * ("callbacks" in asked_for and job.is_recorded)
+            yield from [PROFILE] * (not job.on_jax)
             yield from ["batch-size"] * (job.data != "loader")
             if "graph" in asked_for:
                 yield "graph"
@@ -166,7 +169,8 @@ class Path:
                 yield from ["xla"] * (not job.on_jax)
                 yield from ["steps-per-execution"] * (job.is_keras and self.step_s < SHORT_STEP_S)
             has_accelerator = baseline and any(map(in_use, baseline._runs))
-            yield from ["mixed-precision"] * bool(job.is_keras and has_accelerator)
+            can_switch = job.is_keras and not job.is_legacy
+            yield from ["mixed-precision"] * bool(can_switch and has_accelerator)
         if baseline:
             yield HARDWARE
 

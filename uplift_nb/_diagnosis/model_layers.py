@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,10 @@ from uplift_nb._core.targets import Aim
 from uplift_nb._diagnosis.evidence import at, speedup_without
 from uplift_nb._render import units
 
-# Some layer is always the largest. To stand out, it has to dwarf several others.
-DOMINANT_SHARE, DOMINANT_FACTOR, FEWEST_LAYERS, SHORTEST_S = 0.7, 6.0, 3, 2e-3
+# Some layer is always the largest: the second convolution of a textbook network takes 70%, and
+# the first layer of a perceptron, which meets the whole input, 88%.
+WITHOUT_WEIGHTS, WITH_WEIGHTS, FIRST_WITH_WEIGHTS = (0.6, 3.0), (0.8, 8.0), (0.9, 25.0)
+FEWEST_LAYERS, SHORTEST_S = 3, 3e-3
 LOOP_SHARE, FEWEST_TURNS, FEWEST_RUNS, SMALL_OP_S = 0.3, 12, 100, 200e-6
 # Ops that only look alike, and whose number matches no axis of the input, need to be this many.
 FEWEST_UNEXPLAINED_TURNS = 48
@@ -81,20 +84,13 @@ def _dominant(capture: Capture, computing: float, explained: set[int | str]) -> 
         if isinstance(op.owner, int):
             by_layer.setdefault(op.owner, []).append(op)
     ranked = sorted(by_layer, key=lambda index: -_seconds(capture, by_layer[index]).sum())
-    around = {layer.parent for layer in capture.layers}
-    working = [
-        index
-        for index, layer in enumerate(capture.layers)
-        if index in ranked[:1] or (index not in around and (layer.has_weights or layer.source.file))
-    ]
     if len(ranked) < 2 or ranked[0] in explained:
         return
     first, ops = ranked[0], by_layer[ranked[0]]
     share, seconds = _share(capture, ops), sum(op.seconds for op in ops)
     next_s = sum(op.seconds for op in by_layer[ranked[1]])
-    # Of two layers with weights, one is the head, and the other is bound to be the model.
-    is_expected = len(working) < FEWEST_LAYERS and capture.layers[first].has_weights
-    if is_expected or share < DOMINANT_SHARE or seconds < max(DOMINANT_FACTOR * next_s, SHORTEST_S):
+    least_share, factor = _bar(capture, first)
+    if share < least_share or seconds < max(factor * next_s, SHORTEST_S):
         return
     kinds: dict[str, float] = {}
     for op in ops:
@@ -119,12 +115,28 @@ def _dominant(capture: Capture, computing: float, explained: set[int | str]) -> 
     )
 
 
+def _bar(capture: Capture, index: int) -> tuple[float, float]:
+    """The share, and the factor over the next layer, from which this one dominates."""
+    if not capture.layers[index].has_weights:
+        return WITHOUT_WEIGHTS
+    around = {layer.parent for layer in capture.layers}
+    learning = [
+        n for n, layer in enumerate(capture.layers) if layer.has_weights and n not in around
+    ]
+    if index not in learning or capture.layers[index].source.file:
+        return WITH_WEIGHTS
+    if len(learning) < FEWEST_LAYERS:
+        return inf, inf  # one is the head, and the other is the model
+    return FIRST_WITH_WEIGHTS if index == learning[0] else WITH_WEIGHTS
+
+
 def _loops(capture: Capture) -> Iterator[_Loop]:
     """A loop that Python ran while tracing has left copies of its ops, numbered apart."""
     stems = [(op.owner, op.kind, re.sub(r"_\d+(?=/|_grad|$)", "", op.name)) for op in capture.ops]
     copies: dict[object, float] = {}
     for stem, op in zip(stems, capture.ops, strict=True):
-        copies[stem] = copies.get(stem, 0.0) + op.runs
+        # One op may launch hundreds of kernels, as a fused RNN does.
+        copies[stem] = copies.get(stem, 0.0) + (op.runs if op.device == "CPU" else min(op.runs, 1))
     ops: dict[int | str, list[Op]] = {}
     certain: dict[int | str, Counter[int]] = {}
     likely: dict[int | str, dict[object, int]] = {}
@@ -174,8 +186,8 @@ def _about_loop(capture: Capture, loop: _Loop, computing: float, batch: float) -
         kind, what = "per-example-loop", "image" if len(layer.shape) == 4 else "example"
         summary = f"{who} works on one {what} at a time, and {cost}."
         fix = (
-            "Write it for the whole batch, as Keras's `Random...` layers are. Augmentation can also "
-            "move to the pipeline, where it runs beside the model:\n"
+            "Write it for the whole batch, as Keras's `Random...` layers are. Augmentation can "
+            "also move to the pipeline, where it runs beside the model:\n"
             "    .map(augment, num_parallel_calls=tf.data.AUTOTUNE)"
         )
     else:

@@ -11,6 +11,7 @@ import numpy as np
 
 from uplift_nb import _process
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._tf.keras_versions import is_compiled, is_loader
 from uplift_nb._tf.lab.backends import is_dataset, is_keras
 
 LAST_MODEL, LAST_DATA = "The last run's model", "The last run's data"
@@ -44,10 +45,8 @@ class Choices:
             for name, value in reversed(list(self._namespace.items()))
             if name[:1] != "_"
         }
-        models = [
-            n for n, v in names.items() if is_keras(v, "Model") and getattr(v, "compiled", False)
-        ]
-        data = [n for n, v in names.items() if is_dataset(v) or is_keras(v, "utils.PyDataset")]
+        models = [n for n, v in names.items() if is_keras(v, "Model") and is_compiled(v)]
+        data = [n for n, v in names.items() if is_dataset(v) or is_loader(v)]
         data += [f"{x}, {y}" for x in names if (y := _labels_of(x, names))]
         data.sort(key=lambda name: bool(re.search("val|test", name)))
         self.models = [LAST_MODEL] * bool(subject) + models

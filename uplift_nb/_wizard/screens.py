@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from uplift_nb._core.comparison import Comparison, Tuning
+from uplift_nb._core.profile import Profile
 from uplift_nb._core.report import Report
 from uplift_nb._core.targets import check_outcome
 from uplift_nb._diagnosis import guide
@@ -52,6 +53,8 @@ def _with_a_way_on(trouble: Card, step: str) -> Card:
 
 def _shown(path: Path, answer: Answer) -> Page | Result | None:
     title, result = script.lines(path, answer.step).title, answer.result
+    if isinstance(result, Profile):
+        return result._answer(title)
     if isinstance(result, Report):
         return _of_report(answer.step, title, result)
     if isinstance(result, Comparison | Tuning):
@@ -104,7 +107,9 @@ def _of_report(step: str, title: str, report: Report) -> Page:
 
 def _ending(session: Session) -> tuple[Page, Page | Result]:
     path, tuning = session.path, session.tuning
-    verdict = _verdict(path)
+    verdict, profile = _verdict(path), path.result(guide.PROFILE)
+    advice = profile._cards() if profile else ()
+    verdict = replace(verdict, others=tuple(replace(card, proof="") for card in advice))
     if tuning is None:
         return verdict, _unproved(path, has_fix=bool(verdict.headline.fix))
     before, after = tuning.comparison._outcomes[:2]

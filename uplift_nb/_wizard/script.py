@@ -81,6 +81,12 @@ STEPS = {
         "The model stands still while a callback runs.",
         12,
     ),
+    guide.PROFILE: Lines(
+        "Which layer is slow?",
+        "This runs a few steps under TensorFlow's profiler, and adds their ops up by layer.",
+        "One layer, or one loop of small ops, can take most of a step.",
+        20,
+    ),
     "batch-size": Lines(
         "Try other batch sizes",
         "This trains with larger and larger batches, and stops before memory runs out.",
@@ -138,11 +144,13 @@ def lines(path: Path, step: str) -> Lines:
     return STEPS[step]._replace(budget_s=STEPS[step].budget_s * stretch)
 
 
-def code_for(setting: Setting, *, is_keras: bool) -> str:
+def code_for(setting: Setting, *, is_keras: bool, is_legacy: bool = False) -> str:
     value = setting.value
     if setting.experiment in ("graph", "xla") and not is_keras:
         options = f"(jit_compile={value})" if setting.experiment == "xla" else ""
         return f"@tf.function{options}\ndef train_step(x, y):  # your step, as it is\n    ...\n"
+    if setting.experiment == "parallelism" and is_legacy:
+        return f"model.fit(..., workers={value}){_KEEP}\n"
     return {
         "batch-size": f"model.fit(x, y, batch_size={value}){_KEEP}",
         "parallelism": "# Its __init__ must pass **kwargs on to super().__init__.\n"

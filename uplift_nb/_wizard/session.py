@@ -6,7 +6,7 @@ from dataclasses import replace
 from math import inf
 from typing import Any
 
-from uplift_nb import _experimenting, _process
+from uplift_nb import _experimenting, _process, _profiling
 from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.report import Report
@@ -19,6 +19,7 @@ from uplift_nb._experiments.race import reason
 from uplift_nb._progress import Show
 from uplift_nb._recorder.assemble import assemble
 from uplift_nb._render.view import Card
+from uplift_nb._tf.keras_versions import is_legacy
 from uplift_nb._tf.lab.backends import is_jax, is_keras
 from uplift_nb._tf.subject import Arrays
 from uplift_nb._wizard import script
@@ -72,6 +73,7 @@ class Session:
         choice = _experimenting.chosen(picked.model, picked.data)
         is_recorded = choice.same_model and choice.same_data and self._recorded().cause != "unknown"
         job = Job("pipeline", is_keras(choice.model, "Model"), is_jax(), is_recorded)
+        job = replace(job, is_legacy=is_legacy(choice.model))
         if choice.tree is None:
             job = replace(job, data="arrays" if isinstance(choice.data, Arrays) else "loader")
         self.path = self.path.picked(job)
@@ -156,6 +158,8 @@ class Session:
         if step == guide.BASELINE:
             passes = _experimenting.baseline(*job, budget_s, show)
             return judge(pooled(passes, lambda _: True), self._baseline_aim())
+        if step == guide.PROFILE:
+            return _profiling.profile(*job, None, path.result(guide.BASELINE), show, budget_s)
         if step == guide.TUNE:
             return _experimenting.tune(*job, budget_s, picked.namespace, show)
         if step == guide.CONFIRM and path.setting:
@@ -170,7 +174,8 @@ class Session:
             setting.experiment, *job, [setting.value], budget_s, show
         )
         facts = self.path.job or Job("arrays")
-        dataset, code = None, script.code_for(setting, is_keras=facts.is_keras)
+        dataset = None
+        code = script.code_for(setting, is_keras=facts.is_keras, is_legacy=facts.is_legacy)
         if setting.experiment == "batch-size" and facts.data == "pipeline":
             dataset, code = _experimenting.rebatched(*job, setting.value, picked.namespace)
         return Tuning(dataset=dataset, code=code, comparison=comparison)

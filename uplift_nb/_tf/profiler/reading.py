@@ -18,6 +18,8 @@ from uplift_nb._tf.profiler.planes import Event, Host
 # Beside an accelerator, an op that launches nothing and is quicker than this only keeps books,
 # as a reshape does. The capture does not say where it was placed.
 BOOKKEEPING_S = 50e-6
+# A pause this long between the ops of an eager layer is its own work, and not their dispatch.
+PYTHON_WORK_S = 3e-3
 
 Key = tuple[str, str, tuple[str, str] | None]  # an event's name, kind and `hlo`
 
@@ -30,6 +32,7 @@ def read(space: Any, layers: Sequence[Layer], batches_per_call: int = 1) -> Capt
     accelerator = devices[0].kind if devices else None
     kernels = [op for device in devices for op in device.ops]
     events = {"CPU": _beside(host, kernels) if devices else host.ops}
+    events["CPU"] = [*events["CPU"], *_python_work(host)]
     events |= {accelerator: kernels} if accelerator else {}
     ran = {op.hlo for ops in events.values() for op in ops if op.hlo}
     modules = Modules(planes.compiled_modules(space) if ran else (), ran)
@@ -68,6 +71,21 @@ def _beside(host: Host, kernels: list[Event]) -> list[Event]:
 
     is_transfer = re.compile(r"_(Host)?(Send|Recv)|SyncDevice").fullmatch
     return [op for op in host.ops if not (launches(op) or is_transfer(op.kind))]
+
+
+def _python_work(host: Host) -> Iterator[Event]:
+    """In an eager step, a layer's NumPy is no op."""
+    if not host.spans:
+        return
+    times, scopes = _innermost(host.spans)
+    busy = [*((op.start_s, op.end_s) for op in host.ops), *((t, t) for t in times[1:-1])]
+    until = -inf
+    for start, end in sorted([*busy, *host.waits]):
+        if start - until >= PYTHON_WORK_S and names.is_marked(
+            scopes[bisect_right(times, until) - 1]
+        ):
+            yield Event(until, start, "", "Python")
+        until = max(until, end)
 
 
 def _grouped(events: list[Event], host: Host, edges: Floats) -> dict[Key, Floats]:

@@ -188,5 +188,5 @@ class _Session:
     def _has_enough(self) -> bool:
         seconds = perf_counter() - self._began
         if seconds >= LONGEST_S:
-            return self._calls >= 2
+            return self._calls >= 3  # XProf leaves out the first and the last
         return self._calls >= (FEWEST_CALLS if seconds >= ENOUGH_S else self.most_calls)
