@@ -194,7 +194,7 @@ class _Rows:
             label = f"Cloud · {_CLOUD_TITLES.get(kind, kind)} {part}".rstrip()
             gaps = np.isnan(area.values)
             lacking = f"no points for {units.percent(gaps.mean())}" if gaps.any() else ""
-            yield Lane(label, _joined(figure, lacking), (area,))
+            yield Lane(label, _joined(figure, lacking), (area,), gaps=gaps)
 
     def _busiest(self, kind: str, most: int) -> list[Device]:
         """One at least, to show that it is quiet."""
