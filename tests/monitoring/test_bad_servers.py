@@ -8,6 +8,7 @@ import pytest
 from monitored import answering, free_ports
 
 from uplift_nb import UpliftError
+from uplift_nb._commands import magic_parser
 from uplift_nb._notebook import cluster
 from uplift_nb._samplers import prometheus, promql
 
@@ -130,6 +131,13 @@ def test_credentials_reach_the_server(capsys):
 )
 def test_malformed_addresses(address):
     assert "must be like" in failure(address)
+
+
+@pytest.mark.parametrize("before", [[], ["cluster", "stray"]])
+def test_the_parser_does_not_repeat_a_password(before):
+    with pytest.raises(UpliftError, match=r"127\.0\.0\.1") as caught:
+        magic_parser().parse_args([*before, f"http://me:{SECRET}@127.0.0.1"])
+    assert SECRET not in str(caught.value)
 
 
 def test_malformed_options(monkeypatch):
