@@ -26,6 +26,8 @@ JOBS = {"fit-1ms": 0.02, "fit-20ms": 0.01, "input-bound": 0.01, "loop": 0.01}  #
 ARMS = ("off", "off again", "kit", "profiler", "tensorboard")
 CONVERTED_ROUNDS, HOOK_ROUNDS, LOAD_ROUNDS, IDLE_S = 3, 5, 3, 5.0
 HOOKS_S = 20e-6
+# The kit samples and repaints most while a run is young.
+SETTLED_S = 20.0
 
 Figures = dict[str, float]
 
@@ -50,9 +52,9 @@ class Kernel:
         if "live, provisional" in text and not re.search("Measuring|Cannot tell", text):
             self.verdict_at = message["header"]["date"].timestamp()
 
-    def train(self, job: str, arm: str, steps: int, *, convert: bool = False) -> Figures:
+    def train(self, job: str, arm: str, steps: int, **options: object) -> Figures:
         self.run(f"jobs.iterators.clear()\n%uplift {'on' if arm == 'kit' else 'off'}")
-        code = f"figures = jobs.train({job!r}, {arm!r}, {steps}, convert={convert})"
+        code = f"figures = jobs.train({job!r}, {arm!r}, {steps}, **{options})"
         figures: Figures = self.run(code, "figures | {'done': time.time()}")
         return figures | {"verdict_at": self.verdict_at}
 
@@ -101,9 +103,15 @@ def race(kernel: Kernel, job: str, rounds: int, seconds: float) -> None:
         verdict = f"  target {JOBS[job]:+.0%}: {against(low, high, JOBS[job])}" * (arm == "kit")
         print(f"  {arm:12} {mean:+7.1%} ({low:+.1%} to {high:+.1%}){verdict}")
 
-    threads = sorted({name for figures in results["kit"] for name in figures if "thread" in name})
-    shares = [f"{name[7:]} {np.nanmean(column('kit', name)):.2%}" for name in threads]
-    print(f"  The kit's threads, in parts of a core: {', '.join(shares)}")
+    settled = kernel.train(job, "kit", round(SETTLED_S / step_s), epochs=2)
+    for when, turns in (
+        ("in those turns", results["kit"]),
+        (f"after {SETTLED_S:.0f} s", [settled]),
+    ):
+        names = sorted({name for figures in turns for name in figures if "thread" in name})
+        shares = {name[7:]: np.mean([each.get(name, 0) for each in turns]) for name in names}
+        parts = ", ".join(f"{name} {share:.2%}" for name, share in shares.items())
+        print(f"  The kit's threads {when}: {sum(shares.values()):.2%} of a core ({parts})")
     low, hooks_s, high = hook_time(kernel, job, min(steps, 500))
     print(
         f"  Hooks: {hooks_s * 1e6:.0f} µs a step ({low * 1e6:.0f} to {high * 1e6:.0f}), "

@@ -34,7 +34,8 @@ def network(width: int, depth: int) -> Any:
 
 rows = tf.data.Dataset.from_tensor_slices((np.ones((4096, 32), "f"), np.ones((4096, 1), "f")))
 ready = rows.batch(32).cache().repeat()
-mapped = rows.repeat().map(lambda x, y: (x + 1, y)).map(lambda x, y: (x * 2, y)).batch(512)
+mapped = rows.repeat().map(lambda x, y: (x + 1, y))
+mapped = mapped.map(lambda x, y: (x * 2, y)).batch(512)
 FITS = {
     "fit-1ms": (network(0, 0), ready),  # the quickest step that Keras can make
     "fit-20ms": (network(1024, 3), rows.batch(64).cache().repeat()),
@@ -45,7 +46,7 @@ learn = tf.function(looped.train_step)
 
 
 class Clock:
-    """Notes the end of warm-up, and the end of training, and calls nothing in between."""
+    """Notes the start and the end of each epoch, and calls nothing in between."""
 
     def __init__(self) -> None:
         self.marks: list[tuple[float, float, Figures]] = []
@@ -79,37 +80,41 @@ def marker(number: int) -> Any:
     return tf.profiler.experimental.Trace("train", step_num=number, _r=1)
 
 
-def fit(job: str, arm: str, steps: int, folder: str, clock: Clock) -> None:
+def fit(job: str, arm: str, steps: int, epochs: int, folder: str, clock: Clock) -> None:
     callbacks = [Epochs(clock), *([Markers()] if arm == "profiler" else [])]
     if arm == "tensorboard":
         callbacks.append(
             keras.callbacks.TensorBoard(folder, update_freq="batch", write_graph=False)
         )
     model, data = FITS[job]
-    model.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=callbacks)
+    model.fit(
+        data, epochs=epochs, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=callbacks
+    )
 
 
-def loop(job: str, arm: str, steps: int, folder: str, clock: Clock) -> None:
+def loop(job: str, arm: str, steps: int, epochs: int, folder: str, clock: Clock) -> None:
     """A loop has no callbacks, so it writes what the TensorBoard callback would."""
     batches = iter(ready)
     learn(next(batches))  # the panel opens here
     writer = tf.summary.create_file_writer(folder) if arm == "tensorboard" else None
-    clock.mark()
-    for number in range(steps):
-        with marker(number) if arm == "profiler" else nullcontext():
-            logs = learn(next(batches))
-        if writer:
-            with writer.as_default():
-                tf.summary.scalar("loss", logs["loss"], number)
-    clock.mark()
+    for _ in range(epochs):
+        clock.mark()
+        for number in range(steps):
+            with marker(number) if arm == "profiler" else nullcontext():
+                logs = learn(next(batches))
+            if writer:
+                with writer.as_default():
+                    tf.summary.scalar("loss", logs["loss"], number)
+        clock.mark()
 
 
-def train(job: str, arm: str, steps: int, *, convert: bool = False) -> Figures:
+def train(job: str, arm: str, steps: int, *, epochs: int = 1, convert: bool = False) -> Figures:
+    """The figures are of the last epoch."""
     folder, clock, figures = tempfile.mkdtemp(), Clock(), {}
     if arm == "profiler":
         tf.profiler.experimental.start(folder)
-    (fit if job in FITS else loop)(job, arm, steps, folder, clock)
-    (start, hooks_before, before), (end, hooks_after, after) = clock.marks
+    (fit if job in FITS else loop)(job, arm, steps, epochs, folder, clock)
+    (start, hooks_before, before), (end, hooks_after, after) = clock.marks[-2:]
     if arm == "profiler":
         tf.profiler.experimental.stop()
         if convert:

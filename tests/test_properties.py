@@ -182,10 +182,11 @@ def test_users_text_stays_text(name):
 
 @pytest.mark.parametrize(
     ("frame_s", "step_s", "pause_s"),
-    [(0.02, 0.05, 0.5), (0.003, 0.001, 0.5), (0.02, 0.001, 2.0), (1.0, 0.001, 2.5)],
+    [(0.015, 0.5, 0.5), (0.001, 0.001, 0.5), (0.006, 0.001, 2.0), (1.0, 0.001, 5.0)],
 )
 def test_frames_slow_down_only_where_they_would_slow_the_steps(frame_s, step_s, pause_s):
-    assert pause_after(frame_s, step_s) == pause_s
+    assert pause_after(frame_s, step_s, 60) == pause_s
+    assert pause_after(frame_s, step_s, 2) == 0.5
 
 
 @given(st.integers(0, 2**32), st.integers(1, 6000))

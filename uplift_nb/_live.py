@@ -14,12 +14,13 @@ from uplift_nb._recorder.ticker import Ticker
 from uplift_nb._render import units
 from uplift_nb._render.view import Card, Page
 
-INTERVAL_S, LONGEST_INTERVAL_S = 0.5, 2.5
-# Steps that come this quickly are mostly Python, so they stand still while a frame has the GIL.
-QUICK_STEP_S = 0.01
-# Beside such steps, frames may take this part of the time, once the first few have been shown.
-BUDGET = 0.01
-FIRST_FRAMES = 4
+INTERVAL_S, LONGEST_INTERVAL_S = 0.5, 5.0
+# Steps that come this quickly stand still while a frame has the GIL. Slower ones hide most of it.
+QUICK_STEP_S = 0.02
+# Frames may cost training this part of its time.
+BUDGET = 0.003
+# But a young run is being looked at, so a pause is at most this part of its age.
+PART_OF_AGE = 0.25
 
 _ACTIVITIES = {
     "input": "waiting for its next batch",
@@ -29,11 +30,10 @@ _ACTIVITIES = {
 }
 
 
-def pause_after(frame_s: float, step_s: float) -> float:
+def pause_after(frame_s: float, step_s: float, age_s: float) -> float:
     """How long to wait after a frame that took this much CPU time."""
-    if step_s > QUICK_STEP_S:
-        return INTERVAL_S
-    return min(max(frame_s / BUDGET, INTERVAL_S), LONGEST_INTERVAL_S)
+    cost_s = frame_s * min(1.0, QUICK_STEP_S / step_s)
+    return max(min(cost_s / BUDGET, PART_OF_AGE * age_s, LONGEST_INTERVAL_S), INTERVAL_S)
 
 
 def _stalled(page: Page, stall: Stall, run: Run) -> Page:
@@ -56,7 +56,7 @@ class LiveView:
         self._runs = runs
         self._paint = paint
         self._finished: object = None  # the run whose last frame has been painted
-        self._frames = 0
+        self._began = perf_counter()
         self._seen = (perf_counter(), 0)  # the time and the number of calls at the latest frame
         self._due = perf_counter() + INTERVAL_S
         self._thread = threading.get_ident()
@@ -73,11 +73,12 @@ class LiveView:
         with self._painting:
             _process.hub.faults.guard("live view", self._frame)
         (then, before), self._seen = self._seen, (perf_counter(), self._runs.logs[-1].calls)
-        self._frames += 1
         calls = self._seen[1] - before
-        if calls <= 0 or self._frames <= FIRST_FRAMES:
+        if calls <= 0:
             return INTERVAL_S
-        return pause_after(thread_time() - cpu_s, (self._seen[0] - then) / calls)
+        return pause_after(
+            thread_time() - cpu_s, (self._seen[0] - then) / calls, then - self._began
+        )
 
     def stop(self) -> None:
         self._ticker.stop()

@@ -12,12 +12,14 @@ from uplift_nb._core.targets import Aim
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._live import LiveView
 from uplift_nb._notebook.plain_panel import PlainPanel
+from uplift_nb._render import html, text
 from uplift_nb._status import open_status
 from uplift_nb._tf.patching import Function, Patches
 
 
 def bundle(result: Any) -> dict[str, str]:
-    return {"text/html": result._repr_html_(), "text/plain": repr(result)}
+    page = result._page()
+    return {"text/html": html.page(page), "text/plain": text.page(page)}
 
 
 def _new_panel(*, on_colab: bool) -> Any:

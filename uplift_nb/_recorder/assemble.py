@@ -68,7 +68,7 @@ def assemble(
         overlaps_input=bool(log.pipelines and log.pipelines.overlaps),
         buffered_bytes=buffered and (buffered[0] - origin, buffered[1]),
         eager=log.eager,
-        devices=log.devices.series(origin, until),
+        devices=log.devices.series(origin, until, rows.start[0] if last and first_row else -inf),
         cores=log.devices.cores(),
         placement=log.placement,
         worker=log.worker,

@@ -1,8 +1,9 @@
 """A bounded history of device readings."""
 
 from array import array
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping
-from math import nan
+from math import inf, nan
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,6 +16,8 @@ T = TypeVar("T")
 MOST_SAMPLES = 1024
 # When a history is full, all but its latest samples are averaged into equal stretches of time.
 LATEST_SAMPLES, STRETCHES = 256, 384
+# A live view of quick steps shows this many, which go further back than its steps.
+FEWEST_SAMPLES = 120
 MOST_CLIENTS = 64
 
 
@@ -62,8 +65,12 @@ class _History:
             ]
             self._values = array("d", np.concatenate(parts).tobytes())
 
-    def rows(self) -> Floats:
-        return np.frombuffer(self._values[:], dtype=np.float64).reshape(-1, 2 + len(self.metrics))
+    def rows(self, since: float = -inf) -> Floats:
+        """From that time on, but the latest few in any case."""
+        values, width = self._values, 2 + len(self.metrics)
+        starts = range(0, max(len(values) - FEWEST_SAMPLES * width, 0), width)
+        first = width * bisect_left(starts, since, key=values.__getitem__)
+        return np.frombuffer(values[first:], dtype=np.float64).reshape(-1, width)
 
 
 class DeviceLog:
@@ -85,10 +92,10 @@ class DeviceLog:
     def cores(self) -> float:
         return self._count("core") or nan
 
-    def series(self, origin: float, until: float) -> tuple[Device, ...]:
+    def series(self, origin: float, until: float, since: float = -inf) -> tuple[Device, ...]:
         devices = []
         for name, history in list(self._histories.items()):
-            rows = history.rows()
+            rows = history.rows(since)
             time, span, *columns = (rows if rows[-1, 0] <= until else rows[rows[:, 0] <= until]).T
             metrics = dict(zip(history.metrics, columns, strict=True))
             devices.append(Device(name, history.kind, time - origin, span, metrics, history.about))

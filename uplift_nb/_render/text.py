@@ -11,6 +11,8 @@ WIDTH = 100
 
 def printable(text: str) -> str:
     """Keeps a name in the user's code from acting as a terminal command."""
+    if text.replace("\n", "").isprintable():
+        return text
     return "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in text)
 
 
