@@ -1,5 +1,6 @@
 """Parts from which the tests build real training jobs."""
 
+import tempfile
 import time
 
 import keras
@@ -123,6 +124,10 @@ def recorded(job, *arguments, **options):
     recording = recorder.snapshot()
     faults = [r for run in recording._runs for r in run.unavailable.values() if "internal" in r]
     assert not faults
+    with tempfile.TemporaryDirectory() as folder:  # whatever a job leaves, a file can hold
+        recording.save(f"{folder}/run")
+        loaded = uplift_nb.load(f"{folder}/run")
+    assert uplift_nb.diagnose(loaded).to_dict() == uplift_nb.diagnose(recording).to_dict()
     return recording
 
 

@@ -22,6 +22,7 @@ def recording():
 
 def test_names():
     functions = {"current", "diagnose", "experiment", "record", "step", "tune", "wizard"}
+    functions |= {"compare", "load", "profile"}
     types = {"Finding", "Recorder", "Recording", "Report", "UpliftError"}
     types |= {"Comparison", "Targets", "Tuning"}
     assert set(uplift_nb.__all__) == functions | types
@@ -30,7 +31,14 @@ def test_names():
         "unload_ipython_extension",
     }
     assert public(uplift_nb.Recorder) == {"snapshot"}
-    assert public(uplift_nb.Recording) == {"steps", "stages", "devices"}
+    assert public(uplift_nb.Recording) == {
+        "steps",
+        "stages",
+        "devices",
+        "save",
+        "to_tensorboard",
+        "with_cloud_monitoring",
+    }
     assert public(uplift_nb.Report) == {"cause", "findings", "to_dict", "to_frame"}
     assert public(uplift_nb.Comparison) == {"to_frame"}
     assert list(inspect.signature(uplift_nb.Tuning).parameters) == ["dataset", "code", "comparison"]
@@ -50,7 +58,18 @@ def test_arguments():
     subject = [(name, "POSITIONAL_OR_KEYWORD", None) for name in ("model", "dataset")]
     budget = ("budget_s", "KEYWORD_ONLY", 60)
     assert arguments(uplift_nb.current) == arguments(uplift_nb.wizard) == []
-    assert arguments(uplift_nb.record) == [targets]
+    path, expose, logdir = ((name, "KEYWORD_ONLY", None) for name in ("path", "expose", "logdir"))
+    assert arguments(uplift_nb.record) == [path, targets, expose]
+    assert arguments(uplift_nb.profile) == [*subject, logdir]
+    assert arguments(uplift_nb.Recording.save)[2:] == [("overwrite", "KEYWORD_ONLY", False)]
+    for function, names in (
+        (uplift_nb.load, "path"),
+        (uplift_nb.compare, "before after"),
+        (uplift_nb.Recording.save, "self path overwrite"),
+        (uplift_nb.Recording.to_tensorboard, "self logdir"),
+        (uplift_nb.Recording.with_cloud_monitoring, "self project instance metrics client"),
+    ):
+        assert " ".join(inspect.signature(function).parameters) == names
     assert arguments(uplift_nb.experiment)[1:] == [
         *subject,
         ("values", "KEYWORD_ONLY", None),
@@ -65,11 +84,12 @@ def test_arguments():
 def test_columns(recording, empty):
     recording = recorded(lambda: None) if empty else recording
     assert " ".join(recording.steps) == (
-        "run epoch warmup start_s duration_s input_wait_s compute_s host_s examples host_function"
+        "run epoch warmup start_s duration_s input_wait_s compute_s host_s examples host_function "
+        "step count longest_s sync_s worker"
     )
     assert " ".join(recording.stages) == (
         "run stage label fused function file line elements per_element_s per_batch_s share "
-        "parallelism buffer_fill buffer_bytes"
+        "parallelism buffer_fill buffer_bytes worker"
     )
     assert " ".join(recording.devices) == (
         "run device time_s utilization memory_bytes memory_limit_bytes label span_s sm_activity "
@@ -79,11 +99,12 @@ def test_columns(recording, empty):
         "pcie_replays_per_s pcie_generation pcie_max_generation pcie_width pcie_max_width "
         "link_in_bytes_per_s link_out_bytes_per_s link_limit_bytes_per_s link_errors_per_s "
         "peak_bytes quota_cores quota_utilization throttled_quota read_bytes_per_s "
-        "write_bytes_per_s processes queued_threads operations_per_s latency_s queue_depth pressure"
+        "write_bytes_per_s processes queued_threads operations_per_s latency_s queue_depth "
+        "pressure worker"
     )
     assert " ".join(uplift_nb.diagnose(recording).to_frame()) == (
         "id cause severity summary fix evidence experiment stage function file line worker "
-        "estimated_speedup outcome layer"
+        "estimated_speedup outcome layer host worker_cause since_step since_s"
     )
 
 
@@ -93,7 +114,7 @@ def test_json(recording):
     assert result == report.to_dict()
     assert " ".join(result) == (
         "format_version cause summary findings steps warmup_steps validation_steps validation_s "
-        "closing_s unavailable targets"
+        "closing_s unavailable targets is_cut_short"
     )
     assert " ".join(result["steps"]) == (
         "count total_s median_s p95_s p99_s variation examples_per_s input_wait_fraction "

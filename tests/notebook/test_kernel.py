@@ -141,9 +141,10 @@ def test_save_compare_and_report_on_files(kernel, tmp_path):
     [shown] = kernel.run(f"%uplift compare kept '{path}'").of_kind("execute_result")
     assert "1.00x" in shown["data"]["text/html"]
     assert (
-        "cell 4 line 3" in kernel.run(f"%uplift report '{path}' --html {tmp_path}/r.html").verdict
+        "cell 4 line 3"
+        in kernel.run(f"%uplift report '{path}' --html {tmp_path}/r#1.html # why").verdict
     )
-    assert "fetch_photo" in (tmp_path / "r.html").read_text()
+    assert "fetch_photo" in (tmp_path / "r#1.html").read_text()
     assert "Cannot read" in kernel.run("%uplift compare kept absent").text
 
 

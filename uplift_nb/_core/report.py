@@ -137,9 +137,9 @@ class Report:
             "validation_steps": sum(run.validation_steps for run in self._runs),
             "validation_s": sum(run.validation_s for run in self._runs),
             "closing_s": sum(part.total(part.means.closing_s) for part in rows),
-            "is_cut_short": any(run.is_cut_short for run in self._runs),
             "unavailable": self._unavailable(),
             "targets": [asdict(item) for item in self._checks],
+            "is_cut_short": any(run.is_cut_short for run in self._runs),
         }
 
     def to_frame(self) -> "pd.DataFrame":

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import re
 import shlex
 from contextlib import ExitStack
 from typing import Any
@@ -20,6 +21,9 @@ from uplift_nb._exports import HOW_TO_REPLACE, Exports
 from uplift_nb._notebook.cell import CellWatcher, bundle
 from uplift_nb._notebook.cell_numbers import cell_number
 from uplift_nb._recording import Recording
+
+# Only at the start of a word, since a file's name or a password may hold the sign too.
+_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""")
 
 _loaded: dict[Any, "_Extension"] = {}
 
@@ -51,7 +55,7 @@ class _Extension:
     def uplift(self, line: str) -> Comparison | Tuning | Report | None:
         """Shows what uplift_nb found, tests it, or turns it on or off. See `%uplift --help`."""
         try:
-            words = shlex.split(line, comments=True)
+            words = shlex.split(_COMMENT.sub(r"\1", line))
         except ValueError as error:
             raise UsageError(str(error)) from None
         try:
