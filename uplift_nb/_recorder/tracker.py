@@ -36,6 +36,7 @@ class Cycle:
     graph: tuple[float, float] | None = None  # the span of a graph that fetches by itself
     model_s = 0.0
     sync_s = nan
+    hides_sync = False  # it has a collective that was not timed, so `sync_s` is only a part
     # What counts as work, though it passed during a fetch, or outside both fetch and work.
     work_in_fetch_s = 0.0
     work_in_host_s = 0.0
@@ -169,7 +170,7 @@ class Tracker:
                 cycle.examples,
                 cycle.batches,
                 self.epoch,
-                cycle.sync_s,
+                nan if cycle.hides_sync else cycle.sync_s,
                 *in_graph,
             ]
         )

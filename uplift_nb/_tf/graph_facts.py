@@ -1,6 +1,7 @@
 """What a traced function does, read once from its graph."""
 
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,6 +10,7 @@ from uplift_nb._recorder.tracker import FORWARD, GRADIENT, UPDATE
 from uplift_nb._tf import markers, python_calls
 
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter")
+_COLLECTIVES = ("CollectiveReduceV2", "CollectiveGatherV2")
 _OPTIMIZER_OPS = ("ResourceApply", "ResourceSparseApply")
 
 
@@ -21,6 +23,7 @@ class Facts:
     clocks: list[python_calls.Clock]  # of its own Python ops, if it also fetches
     times_fetches: bool  # it has markers for them
     times_collectives: bool
+    hides_collectives: bool  # some have no marker
     compiled_for: set[Any] = field(default_factory=set)
     latest_shapes: Any = None
     latest_output: Any = None
@@ -60,9 +63,9 @@ def facts_of(concrete: Any) -> Facts:
 
 def _read(concrete: Any) -> Facts:
     graph = concrete.graph
-    types, tokens, clocks, gradients = set(), set(), [], False
+    types, tokens, clocks, gradients = Counter[str](), set(), [], False
     for op_type, name, node in _all_nodes(graph):
-        types.add(op_type)
+        types[op_type] += 1
         tokens.add(python_calls.token_of(op_type, node))
         gradients = gradients or is_gradient(name)
         clocks += [name] if op_type == "Timestamp" else []
@@ -80,11 +83,13 @@ def _read(concrete: Any) -> Facts:
     fetches = any(op_type.startswith("IteratorGetNext") for op_type in types)
     # A graph that holds a whole pipeline has that pipeline's Python among its own.
     timed = filter(None, tokens) if fetches and not any("Dataset" in t for t in types) else ()
+    arrivals = sum(markers.ARRIVAL in name for name in clocks)
     return Facts(
         level=level,
         fetches=fetches,
         times_fetches=any(markers.FETCH in name for name in clocks),
-        times_collectives=any(markers.COLLECTIVE in name for name in clocks),
+        times_collectives=bool(arrivals),
+        hides_collectives=sum(types[name] for name in _COLLECTIVES) > arrivals,
         clocks=[python_calls.clocks.setdefault(token, python_calls.Clock()) for token in timed],
         xla=any("_XlaMustCompile" in d.attr and d.attr["_XlaMustCompile"].b for d in definitions),
         varying_inputs=tuple(i for i, t in enumerate(passed) if not t.shape.is_fully_defined()),

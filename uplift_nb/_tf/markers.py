@@ -20,6 +20,7 @@ from uplift_nb._tf.async_device import own_executor
 
 SCOPE = "uplift_nb_marker"
 FETCH, COLLECTIVE = f"{SCOPE}_fetch", f"{SCOPE}_collective"
+ARRIVAL = f"{COLLECTIVE}_arrival"
 
 
 class Totals(NamedTuple):
@@ -84,7 +85,7 @@ def _free(*made: Any) -> Any:
     return made[-1]
 
 
-def ready(name: str, device: str, after: Sequence[Any] = ()) -> Any:
+def _ready(name: str, device: str, after: Sequence[Any] = ()) -> Any:
     with _beside(name, device, after):
         table, now = _free(_table()), _free(tf.raw_ops.Timestamp())
         return _free(_store(table, _keys(_LATEST), [now]))
@@ -112,14 +113,14 @@ def _on_host(tensor: Any, device: str) -> Any:
 
 def mark_collective(given: Any, result: Any, device: str, *, leads: bool) -> None:
     """All of a worker's replicas end a collective together, so only one that `leads` counts it."""
-    began = ready(COLLECTIVE, device, [_on_host(given, device)])
+    began = _ready(ARRIVAL, device, [_on_host(given, device)])
     if leads:
         with _beside(COLLECTIVE, device, [began, _on_host(result, device)]):
             _waited(_SYNC)
 
 
 def mark_fetch(device: str, fetched: Sequence[Any], batches: Any, examples: Any) -> None:
-    began = ready(FETCH, device)
+    began = _ready(FETCH, device)
     with _beside(FETCH, device, [began, *fetched]):
         _waited(_FETCH, [batches, examples])
 

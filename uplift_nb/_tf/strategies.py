@@ -19,6 +19,7 @@ from tensorflow.python.distribute import (
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 
+from uplift_nb._core.cluster_report import UNTIMED_SYNC
 from uplift_nb._core.measurements import Worker
 from uplift_nb._recorder.hub import Hub, Watch
 from uplift_nb._recorder.log import RunLog
@@ -34,6 +35,10 @@ PROBE = "timing under tf.distribute"
 _NO_STAGES = (
     "TensorFlow gives none under tf.distribute, so only the pipeline's Python functions were "
     'timed; `experiment("read-vs-decode")` measures the pipeline alone'
+)
+_NO_MARKER = (
+    "the step's collectives are inside XLA, or it was traced before recording began, so they could "
+    "not be timed"
 )
 _MIRRORED = ("MirroredStrategy", "CollectiveAllReduceStrategy")
 
@@ -119,6 +124,8 @@ class Strategies:
         self.is_stale = False
         if totals is None:
             tracker.called(key, level, start, end, feed, graph_start)
+            if tracker.cycle:
+                tracker.cycle.hides_sync |= facts.times_collectives
             return
         own = getattr(concrete.graph, "_uplift_nb_iterator", None)
         if facts.times_fetches and (feed or own is not None):
@@ -140,8 +147,10 @@ class Strategies:
             log.unavailable["stages"] = _NO_STAGES
             if log.pipelines:
                 log.pipelines.overlaps = True  # type: ignore[misc]
-        if cycle.sync_s >= 0 or log.worker is None:
-            log.worker = self._hub.faults.guard(PROBE, this_worker) or log.worker
+        if (cycle.sync_s >= 0 or cycle.hides_sync) and (worker := this_worker()):
+            log.worker = worker
+            if cycle.hides_sync:
+                log.unavailable[UNTIMED_SYNC] = _NO_MARKER
 
     def _take_sync(self, watch: Watch, *, is_host: bool) -> None:
         seconds, self._local.sync_s = self._local.sync_s, nan

@@ -136,6 +136,8 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds, strategies: Stra
         else:
             tracker.called(*call)
         log, cycle = tracker.log, tracker.cycle
+        if cycle and facts.hides_collectives:
+            cycle.hides_sync = True
         if log and cycle and log.calls <= 1:
             strategies.describe(log, cycle)
         if cycle and facts.clocks:
