@@ -7,10 +7,18 @@ import pickle
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 JOBS = str(Path(__file__).with_name("strategy_jobs.py"))
-TIMEOUT_S = 400
+TIMEOUT_S = 300
+
+
+class Result(NamedTuple):
+    runs: list  # of all workers
+    digests: tuple  # of each one's weights
+    answers: dict  # of the first one's experiments
 
 
 def _addresses(count):
@@ -42,15 +50,23 @@ def started(count, arguments, logs):
 
 
 def trained(count, jobs, folder):
-    """For each job: every worker's runs, and a digest of each one's weights."""
+    """The `Result` of each job."""
     with started(count, [JOBS, folder, json.dumps(jobs)], folder) as workers:
         for index, worker in enumerate(workers):
             worker.wait(TIMEOUT_S)
             log = (folder / f"worker-{index}.log").read_text()
             assert (folder / f"{[*jobs][-1]}-{index}.pickle").exists(), log[-4000:]
-            assert "uplift-nb" not in log, log[-4000:]
+            assert "internal error" not in log, log[-4000:]
     results = {}
     for name in jobs:
         saved = [pickle.loads((folder / f"{name}-{i}.pickle").read_bytes()) for i in range(count)]
-        results[name] = [run for runs, _ in saved for run in runs], [digest for _, digest in saved]
+        runs, digests, answers = zip(*saved, strict=True)
+        results[name] = Result([run for own in runs for run in own], digests, answers[0])
     return results
+
+
+def wait_for(log, words):
+    deadline = time.monotonic() + TIMEOUT_S
+    while words not in log.read_text():
+        assert time.monotonic() < deadline, log.read_text()[-4000:]
+        time.sleep(0.2)

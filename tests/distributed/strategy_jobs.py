@@ -37,11 +37,14 @@ class Job:
     compute_s: float | list[float] = 0.02
     host_s: float | list[float] = 0.0
     ends: bool = False  # the dataset does, which puts a collective in each fetch
-    early_collective: bool = False
+    early_collective: bool = False  # that the step waits for
+    side_collective: bool = False  # that its compute overlaps
+    xla: bool = False
     per_call: int = 1
     watched: bool = True
     traced_before: bool = False
-    dies: int | None = None  # this worker is killed halfway
+    dies: int | None = None  # this worker is killed, once its file holds some steps
+    experiments: tuple[str, ...] = ()
 
 
 def pause(tensor, seconds):
@@ -52,6 +55,15 @@ def pause(tensor, seconds):
     if not seconds:
         return tensor
     return tensor + tf.reshape(tf.numpy_function(sleep, [tensor], tf.float32, stateful=False), ())
+
+
+def saved_steps():
+    """In the folder that `uplift-nb run --save` writes to, of the worker that has fewest."""
+    try:
+        runs = uplift_nb.load(Path(sys.argv[1], "saved"))._runs
+    except uplift_nb.UpliftError:
+        return 0
+    return min(run.step_count for run in runs) if len(runs) == runs[0].worker.count else 0
 
 
 def dataset_of(job, input_s, size):
@@ -101,13 +113,21 @@ def loop(strategy, job, input_s, compute_s, host_s, is_doomed):
     with strategy.scope():
         weights = tf.Variable(tf.ones((FEATURES, 1)), aggregation=tf.VariableAggregation.SUM)
 
+    def errors(x, weights, y):
+        return (x @ weights - y) ** 2
+
+    errors = tf.function(errors, jit_compile=True) if job.xla else errors
+
     def on_replica(x, y):
+        context = tf.distribute.get_replica_context()
         if job.early_collective:
-            x = x - tf.distribute.get_replica_context().all_reduce("MEAN", tf.reduce_mean(x))
+            x = x - context.all_reduce("MEAN", tf.reduce_mean(x))
+            x = x / context.all_reduce("MEAN", tf.reduce_mean(x**2))
+        count = context.all_reduce("SUM", tf.size(x)) if job.side_collective else 0
         with tf.GradientTape() as tape:
-            loss = tf.reduce_sum((pause(x, compute_s) @ weights - y) ** 2) / GLOBAL_BATCH
+            loss = tf.reduce_sum(errors(pause(x, compute_s), weights, y)) / GLOBAL_BATCH
         weights.assign_sub(0.01 * tape.gradient(loss, weights))
-        return loss
+        return loss + 0 * tf.cast(count, tf.float32)
 
     def eager_step(batch):
         return strategy.run(on_replica, batch)
@@ -141,7 +161,7 @@ def loop(strategy, job, input_s, compute_s, host_s, is_doomed):
         iterator = iter(dataset)
         captures = tf.function(lambda: eager_step(next(iterator)))
         for number in range(job.steps // job.per_call):
-            if is_doomed and number == job.steps // 2:
+            if is_doomed and number % 10 == 0 and saved_steps() >= 20:
                 os.kill(os.getpid(), signal.SIGKILL)
             if job.style == "in_graph":
                 fetch_and_step(iterator)
@@ -173,8 +193,14 @@ def prepared(strategy, index, job):
     return loop(strategy, job, *seconds, job.dies == index)
 
 
+def answer_of(experiment):
+    try:
+        return str(uplift_nb.experiment(experiment, budget_s=8))
+    except uplift_nb.UpliftError as refusal:
+        return f"Refused: {refusal}"
+
+
 def main(folder, jobs):
-    tf.config.threading.set_inter_op_parallelism_threads(4)  # a sleep holds one
     strategy, index = strategy_and_index()
     for name, fields in jobs.items():
         job = Job(**fields)
@@ -184,11 +210,14 @@ def main(folder, jobs):
         with uplift_nb.record() if job.watched else contextlib.nullcontext() as recorder:
             train()
         runs = recorder.snapshot()._runs if recorder else ()
+        answers = {name: answer_of(name) for name in job.experiments}
         digest = hashlib.sha256(b"".join(part.tobytes() for part in weights())).hexdigest()
-        (folder / f"{name}-{index}.pickle").write_bytes(pickle.dumps((runs, digest)))
+        (folder / f"{name}-{index}.pickle").write_bytes(pickle.dumps((runs, digest, answers)))
 
 
 if __name__ == "__main__":
+    if "uplift_nb._cli.run" in sys.modules:
+        sys.exit(main(Path(sys.argv[1]), json.loads(sys.argv[2])))
     try:
         main(Path(sys.argv[1]), json.loads(sys.argv[2]))
     except BaseException:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from uplift_nb._core.hardware import Device
-from uplift_nb._core.measurements import Run
+from uplift_nb._core.measurements import Floats, Run
 from uplift_nb._core.report import Finding
 from uplift_nb._core.summary import known_mean, ratio
 from uplift_nb._core.windows import window
@@ -93,10 +93,12 @@ def stragglers(together: Lockstep) -> list[Straggler]:
         excess = excess[~np.isnan(excess)][:: together.longest.batches_per_call]
         if len(excess) < FEWEST_CALLS or is_one_off(np.maximum(excess, 0)):
             return False
-        is_crowded = _neighbours(together, position) and (
-            Evidence(together.runs[position]).cpu_is_saturated
-        )
-        if is_crowded and local_s[position] < CROWDED_FACTOR * local_s[reference]:
+        if (
+            local_s[position] < CROWDED_FACTOR * local_s[reference]
+            and _longer_part(together, position, reference)[0] == "compute"
+            and _neighbours(together, position)
+            and Evidence(together.runs[position]).cpu_is_saturated
+        ):
             return False
         return bool(excess.mean() * np.sqrt(len(excess)) >= needed * excess.std(ddof=1))
 
@@ -122,13 +124,21 @@ def findings(together: Lockstep, found: Sequence[Straggler], most: int) -> Itera
         yield replace(finding, evidence=tuple(facts), estimated_speedup=speedup)
 
 
-def _finding(together: Lockstep, position: int, reference: int, common: set[str]) -> Finding:
-    run = together.runs[position]
+def _longer_part(together: Lockstep, position: int, reference: int) -> tuple[str, Floats]:
+    """That in which one worker exceeds the other most, with the mean seconds of each."""
     both = ~np.isnan(together.local[[position, reference]]).any(axis=0)
     seconds = {
         part: means(table[[position, reference]][:, both]) for part, table in together.parts.items()
     }
     part = max(seconds, key=lambda part: np.nan_to_num(-np.diff(seconds[part])[0], nan=-np.inf))
+    return part, seconds[part]
+
+
+def _finding(together: Lockstep, position: int, reference: int, common: set[str]) -> Finding:
+    run = together.runs[position]
+    part, seconds = _longer_part(together, position, reference)
+    if any(other is together.runs[reference] for other in _neighbours(together, position)):
+        common = common | {"shared-cores"}
     # What ails the others as well does not explain the difference, but a stage may be slow in all.
     own = next(
         (
@@ -140,7 +150,7 @@ def _finding(together: Lockstep, position: int, reference: int, common: set[str]
         ),
         None,
     )
-    slow_s, usual_s = (units.seconds(s) for s in seconds[part])
+    slow_s, usual_s = (units.seconds(s) for s in seconds)
     host = run.setting.host
     summary = (
         f"{name_of(run).capitalize()}{f', on {host},' if host else ''} holds the others back, by "

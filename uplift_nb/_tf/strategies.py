@@ -91,20 +91,16 @@ class _Local(threading.local):
 
 
 class Strategies:
-    # Graphs keep their markers, and the totals, when the hooks are removed.
-    _has_marked = False
-
     def __init__(self, hub: Hub, feeds: Feeds) -> None:
         self.is_stale = True  # a call may have added to the totals unobserved
         self._hub = hub
         self._feeds = feeds
         self._reader = markers.Reader()
         self._local = _Local()
-        self._leaders: dict[int, str] = {}  # a device for each group of collectives
 
     def catch_up(self) -> None:
         self.is_stale = False
-        if self._has_marked:
+        if markers.is_used:
             self._hub.faults.guard(PROBE, self._reader.take)
 
     def called(
@@ -263,30 +259,38 @@ class Strategies:
         if kinds.isdisjoint(_MIRRORED) or len(iterator._iterators) != 1 or not markers.can_mark():
             return
         graph, [local] = ops.get_default_graph(), iterator._iterators
+        guard = self._hub.faults.guard
 
         def marking(original: Function) -> Function:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
-                replicas = original(*args, **kwargs)
-                if ops.get_default_graph() is graph:  # and not the branch that only raises the end
-                    self._hub.faults.guard(PROBE, self._mark_fetch, iterator, replicas)
-                return replicas
+                # Another graph is the branch that only raises the end of the data.
+                is_fetch = ops.get_default_graph() is graph
+                began = guard(PROBE, markers.begin_fetch, local._worker) if is_fetch else None
+                if began is None:
+                    return original(*args, **kwargs)
+                with tf.control_dependencies([began]):
+                    replicas = original(*args, **kwargs)
+                return guard(PROBE, self._mark_fetch, iterator, began, replicas) or replicas
 
             return wrapper
 
         for name in ("get_next_as_list", "get_next_as_optional_list"):
             patches.wrap(local, name, marking)
 
-    def _mark_fetch(self, iterator: Any, replicas: list[Any]) -> None:
+    def _mark_fetch(self, iterator: Any, began: Any, replicas: list[Any]) -> list[Any]:
         [local] = iterator._iterators
         leaf = examples_path(local.element_spec)
 
         def length(batch: Any) -> Any:
-            if leaf is None:
+            if leaf is None or leaf[1].shape.rank is None:
                 return tf.constant(0)
-            return tf.shape(functools.reduce(operator.getitem, leaf[0], batch))[0]
+            part = functools.reduce(operator.getitem, leaf[0], batch)
+            is_ragged = isinstance(part, tf.RaggedTensor)
+            return part.nrows(tf.int32) if is_ragged else tf.shape(part)[0]
 
         given, lengths = [], []
-        for device, batch in zip(local._devices, replicas, strict=True):
+        batches = list(zip(local._devices, replicas, strict=True))
+        for device, batch in batches:
             with tf.device(device), tf.name_scope(markers.FETCH):
                 if isinstance(batch, tf.experimental.Optional):
                     given.append(batch.has_value())
@@ -297,20 +301,17 @@ class Strategies:
                     lengths.append(length(batch))
         with tf.device(local._worker), tf.name_scope(markers.FETCH):
             counts = tf.reduce_any(given), tf.add_n(lengths)
-        Strategies._has_marked = True
-        markers.mark_fetch(local._worker, tf.nest.flatten(replicas, True), *counts)
         graph = ops.get_default_graph()
         while getattr(graph, "building_function", False):
             graph._uplift_nb_iterator = iterator  # for one that is no argument of the call
             graph = graph.outer_graph
+        return markers.end_fetch(began, local._worker, batches, counts)
 
     def _marking(self, original: Function) -> Function:
-        def mark(launcher: Any, given: Any, result: Any) -> None:
-            if markers.can_mark() and this_worker():
-                device = launcher._device
-                leader = self._leaders.setdefault(launcher._group_key, device)
-                Strategies._has_marked = True
-                markers.mark_collective(given, result, device, leads=device == leader)
+        def mark(launcher: Any, given: Any, result: Any) -> Any:
+            if not (markers.can_mark() and this_worker()):
+                return None
+            return markers.mark_collective(given, result, launcher._group_key, launcher._device)
 
         def wrapper(launcher: Any, input_tensor: Any, *args: Any, **kwargs: Any) -> Any:
             try:
@@ -318,8 +319,8 @@ class Strategies:
             except BaseException as error:
                 hide_frame(error)
                 raise
-            self._hub.faults.guard(PROBE, mark, launcher, input_tensor, result)
-            return result
+            marked = self._hub.faults.guard(PROBE, mark, launcher, input_tensor, result)
+            return result if marked is None else marked
 
         return wrapper
 
