@@ -72,6 +72,19 @@ def test_a_long_run_keeps_its_spikes_and_not_its_steps(count):
     assert len(report._repr_html_()) < 100_000
 
 
+def test_pauses_too_rare_for_the_held_steps_are_still_the_verdict(monkeypatch):
+    monkeypatch.setattr(ageing, "HELD_STEPS", 500)
+    monkeypatch.setattr(ageing, "STEPS_AT_ONCE", 300)
+    clock = made_up.Clockwork().train(0.0, made_up.steady(2000, 0.01))
+    for _ in range(6):
+        clock.train(0.0, 0.01, [15.0], callback="Checkpoint")
+        clock.log.validations.fromlist([clock.time, clock.time + 5])
+        clock.time += 5
+        clock.train(0.0, made_up.steady(2000, 0.01))
+    [finding] = uplift_nb.diagnose(clock.recording()).findings
+    assert (finding.id, finding.cause, finding.function) == ("rare-pauses", "host", "Checkpoint")
+
+
 def test_a_week_of_samples_keeps_totals_and_peaks():
     log, count = DeviceLog(), 6000
     for number in range(count):

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from uplift_nb._core.measurements import HostCost
+from uplift_nb._core.past import whole
 from uplift_nb._core.report import Finding
 from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis.evidence import Evidence, at, is_one_off, speedup_without
@@ -68,8 +69,10 @@ def _between_steps(evidence: Evidence) -> Iterator[Finding]:
 
 def _validation(evidence: Evidence) -> Iterator[Finding]:
     run = evidence.run
-    if run.validation_s > run.steps.duration_s.sum():
-        share = run.validation_s / (run.validation_s + run.steps.duration_s.sum())
+    rows = whole(run)
+    training_s = rows.total(rows.means.duration_s)
+    if run.validation_s > training_s:
+        share = run.validation_s / (run.validation_s + training_s)
         yield Finding(
             id="long-validation",
             cause="host",

@@ -10,6 +10,7 @@ from uplift_nb._core.report import Finding
 from uplift_nb._core.summary import known_mean, ratio
 from uplift_nb._core.windows import stages_between
 from uplift_nb._diagnosis.evidence import at, at_stage, named, speedup_without
+from uplift_nb._diagnosis.rare import busiest_function, place_of
 from uplift_nb._render import units
 
 # Steps are taken in blocks, since a parallel stage or a checkpoint delays them in bursts.
@@ -62,9 +63,10 @@ class Slowdown:
     def sentence(self, run: Run) -> str:
         elapsed = units.duration(self.start_s - float(whole(run).means.start_s[0]))
         until = f", until step {self.stop:,}" if self.has_ended else ""
+        about = "about " if self.first < run.first_step else ""
         return (
-            f"The run turned slow at step {self.first:,}, after {elapsed}{until}: steps went from "
-            f"{units.seconds(self.quick_s)} to {units.seconds(self.slow_s)}."
+            f"The run turned slow at {about}step {self.first:,}, after {elapsed}{until}: "
+            f"steps went from {units.seconds(self.quick_s)} to {units.seconds(self.slow_s)}."
         )
 
     def dated(self, finding: Finding, run: Run) -> Finding:
@@ -175,10 +177,11 @@ def unexplained(run: Run, slow: Slowdown) -> Finding | None:
             f"{why} The stage that grew is {named(run.stages[index])}.",
             at_stage(run, index),
         )
-    elif cause == "host" and (function := _busiest_function(run, slow)):
-        why = f"{why} It went to `{function}`."
-        sources = [cost.source for cost in run.host_costs if cost.source.function == function]
-        place = at(sources[0]) if sources else place | {"function": function}
+    elif cause == "host":
+        rows = whole(run)
+        during = (rows.first >= slow.first) & (rows.first < slow.stop)
+        function = busiest_function(rows, np.nan_to_num(rows.means.host_s) * during)
+        why, place = why + f" It went to `{function}`." * bool(function), place_of(run, function)
     is_problem = cause != "compute" and (slow.lost_share >= PROBLEM_SHARE or not slow.has_ended)
     finding = Finding(
         id="turned-slow",
@@ -207,10 +210,3 @@ def _grown_stage(run: Run, slow: Slowdown) -> int | None:
         ]
     )
     return int(growth.argmax()) if growth.max() >= 0.3 * np.diff(slow.part_s)[0] else None
-
-
-def _busiest_function(run: Run, slow: Slowdown) -> str | None:
-    rows = whole(run)
-    during = (rows.first >= slow.first) & (rows.first < slow.stop) & (rows.means.host_cost >= 0)
-    seconds = np.bincount(rows.means.host_cost[during], np.nan_to_num(rows.means.host_s[during]))
-    return rows.host_functions[seconds.argmax()] if len(seconds) else None

@@ -20,6 +20,7 @@ from uplift_nb._diagnosis import (
     interconnect,
     memory,
     placement,
+    rare,
     retracing,
     slowdown,
     small_batch,
@@ -75,7 +76,7 @@ def judge(runs: Sequence[Run], aim: Aim | None = None) -> Report:
         (finding, basis, run)
         for evidence, run in longest
         if run is longest[0][1] or summarise_runs([run]).total_s >= shortest_s
-        for finding, basis in _dated(run, evidence)
+        for finding, basis in _over_time(run, evidence)
     ]
     found.sort(key=lambda item: _rank(*item[:2]))
     # An error that a later run got past is no longer the problem.
@@ -100,6 +101,12 @@ def judge(runs: Sequence[Run], aim: Aim | None = None) -> Report:
 def _latest(run: Run) -> Evidence:
     """The rules judge a long run by the steps that are still held."""
     return Evidence(replace(window(run, run.first_step), past=run.past) if run.past else run)
+
+
+def _over_time(run: Run, evidence: Evidence) -> list[tuple[Finding, Evidence]]:
+    """Each finding, with the evidence that it rests on."""
+    found = _dated(run, evidence)
+    return found + [(finding, evidence) for finding in rare.findings(run, [f for f, _ in found])]
 
 
 def _dated(run: Run, evidence: Evidence) -> list[tuple[Finding, Evidence]]:

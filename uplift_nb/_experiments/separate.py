@@ -13,6 +13,7 @@ from uplift_nb._core.measurements import Floats, Run, Steps
 from uplift_nb._core.outcome import Outcome
 from uplift_nb._core.past import whole
 from uplift_nb._core.report import Report
+from uplift_nb._core.source import Source
 from uplift_nb._core.summary import ratio
 from uplift_nb._core.targets import Targets, check_outcome
 from uplift_nb._experiments.paired import SAME_WITHIN, Estimate
@@ -147,7 +148,9 @@ def _facts(report: Report) -> dict[str, str]:
         units.size(device.latest("memory_limit_bytes")) for device in run.devices_of("memory")
     ]
     facts = {
-        "Verdict": report.cause + (f": {top.function or top.stage or top.id}" if top else ""),
+        "Verdict": f"{report.cause} ({Source(top.function).name or top.stage or top.id})"
+        if top
+        else report.cause,
         "Pipeline": " → ".join(
             stage.label + " in parallel" * stage.parallel for stage in run.stages
         ),
