@@ -58,7 +58,10 @@ def step_parts(run: Run) -> list[Series]:
     compiling = seconds_compiling(run, run.compiles)[steady]
     from_compute = np.minimum(compiling, steps.compute_s)
     from_host = np.minimum(compiling - from_compute, steps.host_s)
-    parts = [Series("Compute", view.BLUE, steps.compute_s - from_compute)]
+    syncing = np.minimum(np.nan_to_num(steps.sync_s), steps.compute_s - from_compute)
+    parts = [Series("Compute", view.BLUE, steps.compute_s - from_compute - syncing)]
+    if not np.isnan(steps.sync_s).all():
+        parts.append(Series("Sync", view.GREY, syncing))
     if compiling.any():
         parts.append(Series("Compiling", view.VERMILLION, from_compute + from_host))
     if not np.isnan(steps.input_wait_s).all():

@@ -23,7 +23,7 @@ class Steps:
 
     `closing_s` is a pause after the step while TensorFlow closed an iterator. It strikes at random
     and can last as long as an epoch, so it is kept out of the duration, and of every share.
-    `sync_s` is the part of compute from the step's first collective on: the exchange itself, and
+    `sync_s` is the part of compute that is spent blocked in collectives: the exchange itself, and
     the wait for the other workers. It is NaN where there is no collective, or none was timed.
     """
 

@@ -37,6 +37,11 @@ _TITLES = {
     "compute": "Healthy: the model is the limit",
     "unknown": "Cannot tell",
 }
+_OWN_TITLES = {
+    "out-of-memory": "Out of memory",
+    "fragmentation": "Out of memory",
+    "lost-worker": "A worker was lost",
+}
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -67,7 +72,7 @@ class Finding:
 
     def _card(self) -> Card:
         title = _TITLES[self.cause] if self.severity == "problem" else "Advice"
-        title = "Out of memory" if self.id in ("out-of-memory", "fragmentation") else title
+        title = _OWN_TITLES.get(self.id, title)
         if self.estimated_speedup and self.estimated_speedup >= 1.05:
             title += f": up to {units.factor(self.estimated_speedup)} faster once fixed"
         if self.outcome == "refuted":

@@ -146,7 +146,11 @@ def _waiting(evidence: Evidence, share: float) -> Finding:
     elif "stages" in run.unavailable:
         reason = f"{opening} No stage can be named: {run.unavailable['stages']}."
         fix = "Turn autotuning on for one run, to get a timing for each stage."
+        if "tf.distribute" in run.unavailable["stages"]:
+            fix = 'Time the stages apart from training: `uplift_nb.experiment("read-vs-decode")`.'
         finding = replace(finding, summary=reason, fix=fix)
+    if run.worker or (run.kind == "loop" and "tf.distribute" in run.unavailable.get("stages", "")):
+        finding = replace(finding, experiment="read-vs-decode")  # no other can run there
 
     is_tf_data = any(stage.method for stage in run.stages)
     if is_tf_data and not run.overlaps_input and share <= PREFETCH_CURES:

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import inf
 
+import numpy as np
+
+from uplift_nb._core.cluster_report import UNTIMED_SYNC
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.past import whole
 from uplift_nb._core.report import Finding, Report
-from uplift_nb._core.summary import summarise_runs
+from uplift_nb._core.summary import ratio, summarise_runs
 from uplift_nb._core.targets import Aim
 from uplift_nb._core.windows import window
 from uplift_nb._diagnosis import (
@@ -36,6 +39,7 @@ FEWEST_STEPS = 10
 FEWEST_LONG_STEPS, LONG_RUN_S = 5, 10.0
 # Of several runs, these many are judged: the longest, down to this share of the very longest.
 MOST_RUNS, SHORTEST_RUN_SHARE = 8, 0.1
+WAITING_SHARE = 0.25
 # A problem with no gain in speed ranks like one with this gain.
 _RANKS_LIKE = {"memory-limit": inf, "memory-growth": 2.0, "device-memory-growth": 2.0}
 _MEMORY_RANKS_LIKE = 1.5
@@ -201,6 +205,23 @@ def _unseen(evidence: Evidence) -> str | None:
     # A loop that loads its batches unseen does so between steps, in what counts as host time.
     if "input_wait" in run.unavailable and not summary.compute_fraction >= 0.8:
         return f"The input wait could not be measured: {run.unavailable['input_wait']}."
+    return _waits_for_others(evidence)
+
+
+def _waits_for_others(evidence: Evidence) -> str | None:
+    """For one worker of a cluster, seen alone."""
+    run = evidence.run
+    if run.worker is None or run.worker.count == 1:
+        return None
+    together = "Run each worker with `uplift-nb run --save DIR/`, then `uplift-nb report DIR`."
+    share = ratio(np.nansum(evidence.steps.sync_s), evidence.summary.total_s)
+    if share >= WAITING_SHARE:
+        return (
+            f"This worker spends {units.percent(share)} of the time in collectives, where it may "
+            f"be waiting for a slower one. {together}"
+        )
+    if UNTIMED_SYNC in run.unavailable:
+        return f"This worker's compute includes any wait for the others. {together}"
     return None
 
 

@@ -38,7 +38,8 @@ _CHEAP_KINDS = {"source", "batch", "repeat", "take", "skip", "shard", "zip", "en
 _NO_FETCH = "the batches do not come from a tf.data iterator or a loader that could be seen"
 _NO_GAPS = (
     "the step fetches inside its graph, and TensorFlow gave no timings for that "
-    "(it gives none with autotuning off, or under tf.distribute)"
+    "(it gives none with autotuning off, or for a step under tf.distribute that was traced "
+    "before recording began)"
 )
 
 
