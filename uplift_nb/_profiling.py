@@ -8,10 +8,9 @@ import numpy as np
 
 from uplift_nb import _experimenting, _process
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.measurements import Steps
 from uplift_nb._core.profile import Profile
 from uplift_nb._core.report import Report
-from uplift_nb._core.summary import summarise
+from uplift_nb._core.summary import summarise_runs
 from uplift_nb._diagnosis import model_layers
 from uplift_nb._diagnosis.pooling import pooled
 from uplift_nb._diagnosis.verdict import judge
@@ -51,8 +50,7 @@ def profile(
         capture, space = session.capture(bench)
         batch = float(np.median(bench.data.first.sizes))
     capture = replace(capture, notes=(*capture.notes, *bench.loan.notes))
-    steps = Steps.join([run.steps for run in verdict._runs])
-    computing = summarise(steps).compute_fraction
+    computing = summarise_runs(verdict._runs).compute_fraction
     advice = model_layers.findings(capture, computing, batch)
     verdict = model_layers.reconsidered(verdict, advice, batch)
     return Profile(verdict, advice, capture, folder and keeping.keep(space, folder))

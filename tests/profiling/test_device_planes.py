@@ -8,7 +8,7 @@ from tensorflow.compiler.xla.service.hlo_pb2 import HloProto
 from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
 from uplift_nb import UpliftError
-from uplift_nb._core.capture import Capture, Layer
+from uplift_nb._core.capture import Capture, Layer, Op
 from uplift_nb._core.profile import Profile
 from uplift_nb._diagnosis import model_layers
 from uplift_nb._diagnosis.verdict import judge
@@ -190,3 +190,13 @@ def test_overlapping_stretches_count_once(spans):
     expected = [any(start <= t < end for start, end in rows) for t in range(20)]
     assert capture.covered(["forward"], np.arange(21.0)) == pytest.approx(np.array(expected, float))
     assert sum(capture.split().values()) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("each_us", "ids"), [(20, ["op-loop"]), (1500, [])])
+def test_a_loop_of_large_ops_is_not_called_one_of_small_ops(each_us, ids):
+    def op(kind, seconds):
+        return Op(kind, kind, "GPU", 0, "forward", np.full(4, 30 * seconds), 30, seconds, loop=0)
+
+    ops = op("Conv2D", each_us * 1e-6), *(op(f"Shape{n}", 1e-6) for n in range(20))
+    capture = Capture(np.arange(5.0), (Layer("scan", "Scan", shape=(8, 30, 4)),), ops, {})
+    assert [finding.id for finding in model_layers.findings(capture, 1.0, 8)] == ids

@@ -78,8 +78,8 @@ def test_a_planted_fault_is_found_by_name(job, kind, words, function):
 @pytest.mark.parametrize(
     "job",
     [
-        planted.mlp,
-        pytest.param(planted.cnn, marks=slow),
+        pytest.param(planted.mlp, marks=slow),
+        planted.cnn,
         pytest.param(planted.transformer, marks=slow),
         pytest.param(
             lambda: planted.cnn(layers.RandomRotation(0.1), layers.RandomZoom(0.1)), marks=slow
@@ -94,7 +94,7 @@ def test_an_ordinary_model_gets_no_advice(job):
     assert report.layers.set_index("layer").share.get("(outside layers)", 0) < 0.2
 
 
-@pytest.mark.parametrize("mode", ["fit", "graph", "eager"])
+@pytest.mark.parametrize("mode", ["fit", pytest.param("graph", marks=slow), "eager"])
 def test_each_op_goes_to_its_own_layer_whatever_the_names(mode):
     """TensorFlow would call the second use of `dense` `dense_1`."""
     shared = layers.Dense(8, name="dense")
@@ -191,6 +191,15 @@ def test_a_step_keeps_its_own_traces_and_its_python_state():
     report = uplift_nb.profile(step, data)
     assert (float(weight), seen["batch"], step.experimental_get_tracing_count()) == before
     assert "Sum" in set(report.ops.type) and "calls no Keras layer" in repr(report)
+
+
+@slow
+def test_tracing_again_is_no_layers_time():
+    model = keras.Sequential([keras.Input((None, 4)), layers.Dense(1)])
+    data = tf.data.Dataset.range(1, 300).map(lambda n: (tf.ones((8, n, 4)), tf.ones((8, n, 1))))
+    report = uplift_nb.profile(*as_step(model, data))
+    assert report.cause == "retracing" and "traced again" in repr(report)
+    assert "Python" not in set(report.ops.type) and not advice(report)
 
 
 def test_it_yields_to_the_users_profiler(tmp_path):

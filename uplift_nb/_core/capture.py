@@ -15,7 +15,7 @@ ALL_PHASES: tuple[Phase, ...] = (*PHASES, "fused")
 
 # Whose an op is, where it is no layer's.
 LOSS, METRICS, OPTIMIZER = "(loss)", "(metrics)", "(optimizer)"
-OUTSIDE, FUSED = "(outside layers)", "(fused by XLA)"
+OUTSIDE, FUSED, COLLECTIVES = "(outside layers)", "(fused by XLA)", "(between replicas)"
 
 # What else a stretch of time can hold, beside the phases.
 WAIT, COPIES, CPU_OPS, GAPS = "input wait", "copies", "ops on the CPU", "host gaps"
@@ -115,7 +115,8 @@ class Capture:
         after = np.cumsum(ends - starts)
         times = np.column_stack([starts, ends]).ravel()
         totals = np.column_stack([after - (ends - starts), after]).ravel()
-        return np.diff(np.interp(edges_s, times, totals))
+        between: Floats = np.diff(np.interp(edges_s, times, totals))
+        return between
 
     def split(self) -> dict[str, float]:
         """The parts of a step, as fractions. Where several go on at once, the first one counts."""

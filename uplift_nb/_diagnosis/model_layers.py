@@ -21,7 +21,8 @@ from uplift_nb._render import units
 # the first layer of a perceptron, which meets the whole input, 88%.
 WITHOUT_WEIGHTS, WITH_WEIGHTS, FIRST_WITH_WEIGHTS = (0.6, 3.0), (0.8, 8.0), (0.9, 25.0)
 FEWEST_LAYERS, SHORTEST_S = 3, 3e-3
-LOOP_SHARE, FEWEST_TURNS, FEWEST_RUNS, SMALL_OP_S = 0.3, 12, 100, 200e-6
+LOOP_SHARE, FEWEST_TURNS, FEWEST_RUNS = 0.3, 12, 100
+SMALL_OP_S, LARGE_OP_S = 200e-6, 1e-3
 # Ops that only look alike, and whose number matches no axis of the input, need to be this many.
 FEWEST_UNEXPLAINED_TURNS = 48
 # From this size on, a batch is not to blame for a fixed cost that a loop explains.
@@ -167,24 +168,32 @@ def _loops(capture: Capture) -> Iterator[_Loop]:
 
 
 def _about_loop(capture: Capture, loop: _Loop, computing: float, batch: float) -> Finding | None:
-    share, runs = _share(capture, loop.ops), sum(op.runs for op in loop.ops)
+    working = [op for op in loop.ops if op.kind not in _STEERING]
+    share, runs = _share(capture, loop.ops), sum(op.runs for op in working)
     layer = capture.layers[loop.owner] if isinstance(loop.owner, int) else Layer("", "")
     axis = "time" if layer.unfused_by is not None else _axis(layer.shape, batch, loop.turns)
     is_loop = loop.is_certain or axis or loop.turns >= FEWEST_UNEXPLAINED_TURNS
     if share < LOOP_SHARE or not is_loop:
         return None
-    usual_s = float(np.median(np.repeat([op.median_s for op in loop.ops], _weights(loop.ops))))
-    if axis != "batch" and (usual_s > SMALL_OP_S or runs < FEWEST_RUNS):
+    usual_s = sum(op.median_s * op.runs for op in working) / runs
+    in_large = sum(op.seconds for op in working if op.median_s > LARGE_OP_S)
+    is_small = usual_s <= SMALL_OP_S and (
+        layer.unfused_by is not None or in_large < sum(op.seconds for op in working) / 2
+    )
+    if not (axis == "batch" or layer.unfused_by or (is_small and runs >= FEWEST_RUNS)):
         return None
-    who, cost = _named(capture, loop.owner), f"takes {_part(capture, loop.ops)} of the ops' time"
+    who, cost = (
+        _named(capture, loop.owner),
+        f"That takes {_part(capture, loop.ops)} of the ops' time",
+    )
     is_compiled = any(op.is_xla for op in loop.ops)
     experiment = None if is_compiled or axis == "batch" else "xla"
     if layer.unfused_by is not None:
         kind, fix = "unfused-rnn", _rnn_fix(layer, capture.accelerator)
-        summary = f"{who} is not on a fused kernel. It runs time step by time step, and {cost}."
+        summary = f"{who} is on no fused kernel, and runs time step by time step. {cost}."
     elif axis == "batch":
         kind, what = "per-example-loop", "image" if len(layer.shape) == 4 else "example"
-        summary = f"{who} works on one {what} at a time, and {cost}."
+        summary = f"{who} works on one {what} at a time. {cost}."
         fix = (
             "Write it for the whole batch, as Keras's `Random...` layers are. Augmentation can "
             "also move to the pipeline, where it runs beside the model:\n"
@@ -195,7 +204,7 @@ def _about_loop(capture: Capture, loop: _Loop, computing: float, batch: float) -
             "op-loop",
             f"over {loop.turns:,} time steps" if axis else f"{loop.turns:,} times",
         )
-        summary = f"{who} loops {over} with small ops, and {cost}."
+        summary = f"{who} loops {over} with small ops. {cost}."
         fix = (
             "Take out of the loop what does not depend on the turn before, and apply it to all "
             "turns at once. For a recurrence, `LSTM` and `GRU` have a fused kernel on a GPU."
@@ -205,16 +214,11 @@ def _about_loop(capture: Capture, loop: _Loop, computing: float, batch: float) -
         summary=summary,
         fix=f"{fix} {_XLA}" if experiment else fix,
         evidence=(
-            f"The loop runs {units.number(runs)} ops a step, and a usual one takes "
-            f"{units.seconds(usual_s)}.",
+            f"The loop runs {units.number(runs)} ops a step, of {units.seconds(usual_s)} each.",
         ),
         experiment=experiment,
         **_advice(capture, loop.owner, share, computing),
     )
-
-
-def _weights(ops: Sequence[Op]) -> list[int]:
-    return [max(round(op.runs), 1) for op in ops]
 
 
 def _axis(shape: tuple[int | None, ...], batch: float, turns: int) -> str | None:

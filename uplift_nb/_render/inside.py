@@ -100,7 +100,8 @@ class Inside:
         )
 
         def line(words: tuple[str, ...], bar: str, tag: str) -> str:
-            cells = [*map(escape, words[:2]), bar, *map(escape, words[2:])]
+            figures = (escape(word).replace(" ", "&nbsp;") for word in words[2:])
+            cells = [*map(escape, words[:2]), bar, *figures]
             inner = "".join(f'<{tag} style="{style}">{cell}</{tag}>' for cell in cells)
             return f'<tr style="background-color:transparent">{inner}</tr>'
 

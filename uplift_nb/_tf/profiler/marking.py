@@ -5,7 +5,7 @@ import threading
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -83,8 +83,10 @@ class Marks:
     def _marked(self, owner: int | str) -> Iterator[None]:
         label = self.layers[owner].name if isinstance(owner, int) else owner.strip("()")
         try:
-            with tf.name_scope(names.mark(owner)), Trace(f"{self._note_scope()}/{label}"):
-                yield
+            with tf.name_scope(names.mark(owner)):
+                scope = self._note_scope()
+                with Trace(f"{scope}/{label}") if tf.executing_eagerly() else nullcontext():
+                    yield
         finally:
             self._note_scope()
 

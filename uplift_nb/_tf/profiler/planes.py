@@ -11,10 +11,10 @@ from uplift_nb._tf.profiler import names
 _DEVICE = re.compile(r"/device:(GPU|TPU):\d+")
 _OP = re.compile(r"([\w.][\w./>-]*):([A-Z_]\w*)")
 _FETCHES = ("IteratorGetNext", "MultiDeviceIteratorGetNext")
-# These only run other ops, which have events of their own.
+# These only run other ops, which have events of their own, or wait for them.
 _CALLS = re.compile(
     r"__(inference|forward|backward|wrapped)_.*|(Stateless)?(While|If|Case)|_?Xla(Launch.*|Run)"
-    r"|_XlaCompile|(Stateful|TPU)?PartitionedCall|RemoteCall|_Retval|_Arg"
+    r"|_XlaCompile|(Stateful|TPU)?PartitionedCall|RemoteCall|_Retval|_Arg|_(Host)?(Send|Recv)"
 )
 # Most of a capture is the executor's own business.
 _CHATTER = ("ExecutorPropagate", "ExecutorState::Schedule", "PropagateOutputs", "ThreadpoolList")
@@ -141,7 +141,8 @@ class _Threads:
                     busy_until = end
                 elif not _CALLS.fullmatch(kind):
                     self._by_function.setdefault(function, []).append(Event(start, end, op, kind))
-                    busy_until = end
+                    # An asynchronous op's event lasts while its thread goes on to others.
+                    busy_until = end if "PyFunc" in kind or not match else busy_until
             elif name == "ExecutorState::Process":
                 function = None if is_ours else stats(event).get("id", 0)
             elif name.startswith(_EAGER):

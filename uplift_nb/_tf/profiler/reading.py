@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from uplift_nb._core.capture import COPIES, CPU_OPS, WAIT, Capture, Copy, Layer, Op
+from uplift_nb._core.capture import COLLECTIVES, COPIES, CPU_OPS, WAIT, Capture, Copy, Layer, Op
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Floats
 from uplift_nb._tf.profiler import names, planes
@@ -69,8 +69,7 @@ def _beside(host: Host, kernels: list[Event]) -> list[Event]:
             return op.name in launched
         return bool(op.hlo) or bisect_right(times, op.end_s) > bisect_left(times, op.start_s)
 
-    is_transfer = re.compile(r"_(Host)?(Send|Recv)|SyncDevice").fullmatch
-    return [op for op in host.ops if not (launches(op) or is_transfer(op.kind))]
+    return [op for op in host.ops if not (launches(op) or op.kind == "SyncDevice")]
 
 
 def _python_work(host: Host) -> Iterator[Event]:
@@ -134,7 +133,7 @@ def _op(
         name=names.unmarked(name),
         kind=kind,
         device=device,
-        owner=origin.owner,
+        owner=COLLECTIVES if kind.startswith(("Collective", "Nccl")) else origin.owner,
         phase=origin.phase,
         steps_s=np.bincount(steps, seconds, calls) / batches,
         runs=len(rows) / calls / batches,
