@@ -20,8 +20,8 @@ def tables(file, tool):
         yield table.get("p", {}), [dict(zip(columns, row, strict=False)) for row in rows]
 
 
-def slow_input():
-    return jobs.compiled(step_s=0.005), jobs.batches(30).map(jobs.slowly(0.03))
+def slow_input(**options):
+    return jobs.compiled(step_s=0.005, **options), jobs.batches(30).map(jobs.slowly(0.03))
 
 
 def slow_loop():
@@ -35,6 +35,7 @@ def slow_loop():
     [
         (slow_input, "HIGHLY input-bound"),
         pytest.param(planted.per_image, "input-bound", marks=pytest.mark.slow),  # it has a loop
+        (lambda: slow_input(steps_per_execution=2), "HIGHLY input-bound"),  # the graph fetches
         pytest.param(slow_loop, "HIGHLY input-bound", marks=pytest.mark.slow),
         pytest.param(planted.cnn, "NOT input-bound", marks=pytest.mark.slow),
         pytest.param(planted.recurrent, "NOT input-bound", marks=pytest.mark.slow),
@@ -67,7 +68,7 @@ def test_xprof_finds_steps_and_a_verdict_and_agrees(job, verdict, tmp_path, monk
         f"{len(steps)} of {ours['steps']} steps: {step_ms:.2f} / {their_step_ms:.2f} ms; input "
         f"{wait_ms / step_ms:.1%} / {their_wait_ms / their_step_ms:.1%}; ops within {worst:.2%}"
     )
-    assert len(steps) >= ours["steps"] / 2 and worst < 0.02
+    assert len(steps) >= len(capture.edges_s) - 3 and worst < 0.02
     assert their_step_ms == pytest.approx(step_ms, rel=0.1)
     assert their_wait_ms / their_step_ms == pytest.approx(wait_ms / step_ms, abs=0.1)
 

@@ -11,6 +11,7 @@ from uplift_nb._tf.profiler import names
 _DEVICE = re.compile(r"/device:(GPU|TPU):\d+")
 _OP = re.compile(r"([\w.][\w./>-]*):([A-Z_]\w*)")
 _FETCHES = ("IteratorGetNext", "MultiDeviceIteratorGetNext")
+_FETCHING_THREAD = "tf_data_iterator_get_next"  # a fetch inside a graph waits there
 # These only run other ops, which have events of their own, or wait for them.
 _CALLS = re.compile(
     r"__(inference|forward|backward|wrapped)_.*|(Stateless)?(While|If|Case)|_?Xla(Launch.*|Run)"
@@ -143,6 +144,9 @@ class _Threads:
                     self._by_function.setdefault(function, []).append(Event(start, end, op, kind))
                     # An asynchronous op's event lasts while its thread goes on to others.
                     busy_until = end if "PyFunc" in kind or not match else busy_until
+            elif name.startswith(_FETCHES) and line.name.startswith(_FETCHING_THREAD):
+                found.waits.append((start, end))
+                busy_until = end
             elif name == "ExecutorState::Process":
                 function = None if is_ours else stats(event).get("id", 0)
             elif name.startswith(_EAGER):
