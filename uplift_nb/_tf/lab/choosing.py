@@ -11,7 +11,7 @@ from uplift_nb._core.errors import UpliftError
 from uplift_nb._tf.borrowing.python_state import foreign, one_shot
 from uplift_nb._tf.borrowing.reach import Reach, comes_from, reach
 from uplift_nb._tf.keras_versions import backend_of, is_compiled, is_legacy
-from uplift_nb._tf.lab.backends import is_dataset, is_jax, is_keras
+from uplift_nb._tf.lab.backends import is_dataset, is_jax, is_keras, tensorflow
 from uplift_nb._tf.subject import Arrays, Call, OneShot, Subject
 
 if TYPE_CHECKING:
@@ -50,9 +50,23 @@ class Choice:
     data_reach: Reach
     same_model: bool  # as in the recorded run
     same_data: bool
+    obstacle: str | None = None  # why it has no model, and only the pipeline runs
 
 
-def choose(model: Any, dataset: Any, subject: Subject | None) -> Choice:
+def choose(
+    model: Any, dataset: Any, subject: Subject | None, *, needs_model: bool = True
+) -> Choice:
+    if why := _obstacle(subject if model is None else None):
+        if needs_model:
+            raise UpliftError(
+                f'{why} `experiment("read-vs-decode")` measures the pipeline alone. For the other '
+                "experiments, train without the strategy in a process of its own."
+            )
+        same_data = subject is not None and (dataset is None or dataset is subject.data)
+        data, tree, found = checked_data(
+            subject.data if subject and same_data else dataset, for_fit=True
+        )
+        return Choice(RecordedStep((), ()), data, tree, Reach(), found, False, same_data, why)
     if subject is None and (model is None or dataset is None):
         raise UpliftError(
             "There is no recorded run to take the model and the dataset from. Train first, or "
@@ -67,6 +81,14 @@ def choose(model: Any, dataset: Any, subject: Subject | None) -> Choice:
     step_reach = _checked_model(model)
     data, tree, data_reach = checked_data(dataset, for_fit=is_keras(model, "Model"))
     return Choice(model, data, tree, step_reach, data_reach, same_model, same_data)
+
+
+def _obstacle(replayed: Subject | None) -> str | None:
+    if not tensorflow():
+        return None
+    from uplift_nb._tf import strategies
+
+    return strategies.obstacle(replayed.log if replayed else None)
 
 
 def _is_recorded(model: Any, subject: Subject) -> bool:

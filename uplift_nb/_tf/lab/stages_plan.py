@@ -55,7 +55,7 @@ def read_vs_decode(bench: Bench, values: Any) -> Plan:
             f"reading alone gives {units.number(read.extras['records_per_s'])} records and "
             f"{units.size(read.extras['bytes_per_s'])} a second"
         )
-        if steps[-1].low > 1.5:
+        if steps[-1].low > 1.5 and not bench.choice.obstacle:
             return f"Neither is the limit: {speed}, and the whole pipeline outruns the model."
         costs = [0.0, *(1 / step.examples_per_s for step in steps)]
         added = [after - before for before, after in pairwise(costs)]
@@ -64,16 +64,19 @@ def read_vs_decode(bench: Bench, values: Any) -> Plan:
             return f"No one stage is the limit: {speed}, and the rest each add a little."
         if worst is read:
             return f"Reading is the slow part: {speed}."
+        taken = f", while training takes {units.number(base.examples_per_s / examples_per_record)}"
         return (
             f"`{worst.name.removeprefix('+ ')}` is the slow part: {speed}, and with it "
-            f"{units.number(worst.extras['records_per_s'])} records are left, while training "
-            f"takes {units.number(base.examples_per_s / examples_per_record)}."
+            f"{units.number(worst.extras['records_per_s'])} records are left"
+            f"{'' if bench.choice.obstacle else taken}."
         )
 
     notes = [
         "All arms but the baseline run with no model and no cache. Their steps and examples are "
         "what that much of the pipeline could feed."
     ]
+    if bench.choice.obstacle:
+        notes = [f"The pipeline was measured alone, in the baseline too. {bench.choice.obstacle}"]
     return Plan([bench.baseline(), *arms], conclude, notes, asides=[arm.name for arm in arms])
 
 
