@@ -2,7 +2,7 @@
 
 import statistics
 import weakref
-from threading import get_ident
+from threading import current_thread, get_ident
 from time import perf_counter
 from typing import Any
 
@@ -54,15 +54,19 @@ class _Sample:
             except BaseException as error:
                 hide_frame(error)
                 raise
-            tracker, ops = self._watch.tracker, self._ops
-            if ops is not None and get_ident() == self._thread and tracker.working:
-                end, (cycle, previous) = perf_counter(), self._previous
-                if not args[1].startswith("Iterator"):
-                    ops.append((start - previous if cycle is tracker.cycle else 0.0, end - start))
-                self._previous = (tracker.cycle, end)
+            self._watch.loop.hub.faults.guard("eager timing", self._note, args, start)
             return result
 
         return wrapper
+
+    def _note(self, args: tuple[Any, ...], start: float) -> None:
+        tracker, ops = self._watch.tracker, self._ops
+        is_own = get_ident() == self._thread and tracker.working
+        if ops is not None and (is_own or hasattr(current_thread(), "_uplift_nb_replica")):
+            end, (cycle, previous) = perf_counter(), self._previous
+            if not args[1].startswith("Iterator"):
+                ops.append((start - previous if cycle is tracker.cycle else 0.0, end - start))
+            self._previous = (tracker.cycle, end)
 
     def update(self, log: RunLog) -> None:
         steps = log.calls - self._first_step
