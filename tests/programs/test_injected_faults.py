@@ -109,7 +109,7 @@ def watched(train, tracing, folder):
 
 def harm(call, train, expected, folder, capsys):
     """What went wrong, if anything did."""
-    interval = sys.getswitchinterval()
+    interval, threads = sys.getswitchinterval(), set(threading.enumerate())
     try:
         weights, happened = watched(train, failing(call), folder)
     except Exception as error:
@@ -120,7 +120,7 @@ def harm(call, train, expected, folder, capsys):
         return "the weights differ"
     if sys.getswitchinterval() != interval:
         return "the switch interval stays changed"
-    if left := [t.name for t in threading.enumerate() if t.name.startswith("uplift-")]:
+    if left := [t.name for t in set(threading.enumerate()) - threads if "uplift-" in t.name]:
         return f"it left {left} running"
     if happened.is_set():
         tried.add(call)

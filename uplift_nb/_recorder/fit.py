@@ -109,3 +109,9 @@ class FitTracker(Tracker):
         if self._in_graph and self.log and self.log.pipelines:
             self.hub.faults.guard("stage timing", self.log.pipelines.poll)
         self._close(error)
+
+    def abandon(self, log: RunLog) -> None:
+        """After a fault in `finish`, so that nothing goes on sampling."""
+        if self._completions:
+            self._completions.stop(drain=False)
+        self.hub.close_run(log)

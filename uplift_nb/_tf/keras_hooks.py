@@ -104,6 +104,7 @@ def _watched_fit(hub: Hub, kind: type[KerasFit], original: Function) -> Function
                     finish(fit, failure)
                 except Exception as fault:
                     hub.faults.turn_off("step timing", fault)
+                    hub.faults.guard("ending the run", fit.abandon, fit.planned_log)
             del failure  # it refers to this frame
 
     return wrapper

@@ -46,9 +46,12 @@ class _Reported:
         except BaseException as error:
             hide_frame(error)
             raise
-        if fit := _fit_of(self._hub):
-            self._hub.faults.guard("step timing", self._report, fit, data, start, cpu_s)
+        self._hub.faults.guard("step timing", self._note, data, start, cpu_s)
         return data
+
+    def _note(self, data: Any, start: float, cpu_s: float) -> None:
+        if fit := _fit_of(self._hub):
+            self._report(fit, data, start, cpu_s)
 
 
 def _fit_of(hub: Hub) -> JaxFit | None:
@@ -61,11 +64,13 @@ def _hook_batches(hub: Hub, patches: Patches) -> None:
     def reporting(
         report_for: Callable[[Any], Callable[..., None]],
     ) -> Callable[[Function], Function]:
+        def reported(owner: Any, batches: Any) -> _Reported | None:
+            return _Reported(batches, hub, report_for(owner)) if _fit_of(hub) else None
+
         def make_wrapper(original: Function) -> Function:
             def wrapper(owner: Any, *args: Any, **kwargs: Any) -> Any:
                 batches = original(owner, *args, **kwargs)
-                report = _fit_of(hub) and hub.faults.guard("step timing", report_for, owner)
-                return _Reported(batches, hub, report) if report else batches
+                return hub.faults.guard("step timing", reported, owner, batches) or batches
 
             return wrapper
 
