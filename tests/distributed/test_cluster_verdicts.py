@@ -186,6 +186,13 @@ def test_files_that_are_all_unfinished_blame_no_one():
     assert (report.cause, problems(report)) == ("unknown", [("lost-worker", None, None)])
 
 
+def test_a_death_outranks_what_slows_all_but_a_job_that_still_runs_does_not():
+    runs = workers(more={(index, "input"): 0.2 for index in range(3)})
+    unfinished = [replace(run, is_cut_short=True) for run in runs]
+    assert verdict([*runs[:2], unfinished[2]]).findings[0].id == "lost-worker"
+    assert verdict(unfinished).cause == "input"
+
+
 def test_an_interrupt_of_all_loses_no_one():
     runs = [replace(run, ended_by="KeyboardInterrupt") for run in workers()]
     assert verdict(runs).cause == "compute"

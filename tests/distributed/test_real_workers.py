@@ -4,6 +4,7 @@ import importlib.util
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import loopback
 import numpy as np
@@ -142,6 +143,21 @@ def test_one_worker_measures_its_pipeline_alone_and_refuses_to_train(further):
     assert "measured alone" in answers["read-vs-decode"]
 
 
+@pytest.mark.slow
+def test_unusual_graphs_train_and_save_as_they_do_unwatched(tmp_path):
+    script = Path(__file__).with_name("odd_steps.py")
+    with loopback.started(2, [script, tmp_path], tmp_path) as workers:
+        for index, worker in enumerate(workers):
+            worker.wait(loopback.TIMEOUT_S)
+            log = (tmp_path / f"worker-{index}.log").read_text()
+            assert "internal error" not in log and "Traceback" not in log, log[-4000:]
+    results = [json.loads((tmp_path / f"odd-{index}.json").read_text()) for index in range(2)]
+    for name in results[0]:
+        assert sum(each[name].pop("examples") for each in results) == 41, name
+        for index, each in enumerate(results):
+            assert each[name] == {"same": True, "steps": 6, "timed": True, "worker": index}, name
+
+
 def saving(folder, job):
     command = ["-m", "uplift_nb", "run", "--save", f"{folder}/saved/", loopback.JOBS, folder]
     return loopback.started(3, [*command, json.dumps({"job": {**job, "watched": False}})], folder)
@@ -166,6 +182,5 @@ def test_a_killed_worker_is_reported(tmp_path):
         for index in (0, 2):
             loopback.wait_for(tmp_path / f"worker-{index}.log", "after warm-up")
     report = uplift_nb.diagnose(uplift_nb.load(tmp_path / "saved"))
-    assert report.cause != "compute"
-    assert [f.worker for f in report.findings if f.id == "lost-worker"] == [1]
+    assert (report.findings[0].id, report.findings[0].worker) == ("lost-worker", 1)
     assert stragglers(report) == []

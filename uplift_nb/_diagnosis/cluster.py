@@ -48,7 +48,8 @@ def judge_cluster(runs: Sequence[Run], cluster: Cluster, aim: Aim | None = None)
     main = max(judged, key=lambda each: (bool(each.stragglers), each.seconds))
     ordinary = judge([holding_back.alone(each.together, each.pacer) for each in judged])
 
-    findings = _ranked(judged, main, ordinary, workers, lost)
+    lost_all = len(fates) == cluster.size and len({fate.blame for fate in fates}) == 1
+    findings = _ranked(judged, main, ordinary, workers, lost, lost_all)
     if findings and findings[0].severity == "problem":
         cause, summary = findings[0].cause, findings[0].summary
         summary += f" {lost.summary}" if lost and lost is not findings[0] else ""
@@ -95,6 +96,7 @@ def _ranked(
     ordinary: Report,
     workers: list[list[Run]],
     lost: Finding | None,
+    lost_all: bool,
 ) -> list[Finding]:
     held: dict[tuple[int | None, str | None], Finding] = {}
     for each in sorted(judged, key=lambda each: -each.seconds):
@@ -111,7 +113,10 @@ def _ranked(
     common = [f for f in common if f.id not in {risk.id for risk in risks}]
     fatal = [risk for risk in risks if risk.id in ("out-of-memory", "fragmentation")]
     others = [risk for risk in risks if risk not in fatal]
-    findings = [*fatal, *held.values(), *common, *others, *([lost] if lost else [])]
+    findings = [*fatal, *held.values(), *common, *others]
+    if lost:
+        # What befell all alike, as files that are still being written do, matters least.
+        findings.insert(len(findings) if lost_all else len(fatal) + len(held), lost)
     return sorted(findings, key=lambda finding: finding.severity != "problem")
 
 

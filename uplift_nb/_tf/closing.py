@@ -9,13 +9,15 @@ and then drops its attributes in order. So a last attribute outlives TensorFlow'
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
 
 class _Stopwatch:
-    def __init__(self, iterator: Any, report: Callable[[float, float], None]) -> None:
+    _started: Sequence[float] = ()
+
+    def __init__(self, iterator: Any, report: Callable[[float, float], object]) -> None:
         # This module's globals may be gone by then, if Python itself is ending.
         now, self._is_ending = perf_counter, sys.is_finalizing
         self._report = report
@@ -27,6 +29,6 @@ class _Stopwatch:
             self._report(self._started[0], perf_counter())
 
 
-def time(iterator: Any, report: Callable[[float, float], None]) -> None:
+def time(iterator: Any, report: Callable[[float, float], object]) -> None:
     """`report` gets the start and the end, on the thread that drops the iterator."""
     iterator._uplift_nb_stopwatch = _Stopwatch(iterator, report)

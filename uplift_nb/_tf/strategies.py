@@ -229,12 +229,12 @@ class Strategies:
 
         def created(watch: Watch, args: Args, iterator: Any, start: float, end: float) -> None:
             watch.tracker.iterator_created(start, end)
-            closing.time(iterator, closed)
+            closing.time(iterator, functools.partial(hub.faults.guard, "step timing", closed))
 
         def closed(start: float, end: float) -> None:
             watch = hub.watches.get(threading.get_ident())
             if watch and not watch.busy:
-                hub.faults.guard("step timing", watch.tracker.iterator_closed, start, end)
+                watch.tracker.iterator_closed(start, end)
 
         for kind in (input_lib.DistributedDataset, input_lib.DistributedDatasetsFromFunction):
             patches.wrap(kind, "__iter__", noting_dataset)
@@ -242,22 +242,25 @@ class Strategies:
 
     def _marking_fetches(self, original: Function) -> Function:
         def wrapper(iterator: Any, *args: Any, **kwargs: Any) -> Any:
-            with Patches() as patches:
-                if not tf.executing_eagerly():
-                    self._hub.faults.guard(PROBE, self._await_fetch, patches, iterator)
-                try:
-                    return original(iterator, *args, **kwargs)
-                except BaseException as error:
-                    hide_frame(error)
-                    raise
+            patches = self._hub.faults.guard(PROBE, self._await_fetch, iterator)
+            try:
+                return original(iterator, *args, **kwargs)
+            except BaseException as error:
+                hide_frame(error)
+                raise
+            finally:
+                if patches:
+                    patches.undo()
 
         return wrapper
 
-    def _await_fetch(self, patches: Patches, iterator: Any) -> None:
+    def _await_fetch(self, iterator: Any) -> Patches | None:
         """The marker belongs on the local fetch, before any collective that comes with it."""
+        if not markers.can_mark():
+            return None
         kinds = {kind.__name__ for kind in type(iterator._strategy).__mro__}
-        if kinds.isdisjoint(_MIRRORED) or len(iterator._iterators) != 1 or not markers.can_mark():
-            return
+        if kinds.isdisjoint(_MIRRORED) or len(iterator._iterators) != 1:
+            return None
         graph, [local] = ops.get_default_graph(), iterator._iterators
         guard = self._hub.faults.guard
 
@@ -274,8 +277,10 @@ class Strategies:
 
             return wrapper
 
+        patches = Patches()
         for name in ("get_next_as_list", "get_next_as_optional_list"):
             patches.wrap(local, name, marking)
+        return patches
 
     def _mark_fetch(self, iterator: Any, began: Any, replicas: list[Any]) -> list[Any]:
         [local] = iterator._iterators

@@ -1,6 +1,7 @@
 """Reports fetches, graph calls and eager training to the thread's tracker."""
 
 from collections.abc import Callable
+from functools import partial
 from math import nan
 from threading import get_ident
 from time import perf_counter
@@ -83,12 +84,12 @@ def _hook_fetches(hub: Hub, patches: Patches, feeds: Feeds, strategies: Strategi
 
     def created(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
         watch.tracker.iterator_created(start, end)
-        closing.time(args[0], closed)
+        closing.time(args[0], partial(hub.faults.guard, "step timing", closed))
 
     def closed(start: float, end: float) -> None:
         watch = hub.watches.get(get_ident())
         if watch and not watch.busy:
-            hub.faults.guard("step timing", watch.tracker.iterator_closed, start, end)
+            watch.tracker.iterator_closed(start, end)
 
     patches.wrap(
         OwnedIterator, "_next_internal", observer(hub, fetched, before=fetching, failed=ran_out)
