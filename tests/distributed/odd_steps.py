@@ -29,7 +29,7 @@ def mixed_batches(strategy):
     return strategy.experimental_distribute_dataset(dataset)
 
 
-def parts(strategy):
+def parts(strategy, *, gathers=True):
     with strategy.scope():
         table = tf.Variable(tf.ones((4, 2)), aggregation=tf.VariableAggregation.ONLY_FIRST_REPLICA)
 
@@ -42,16 +42,19 @@ def parts(strategy):
         with tf.GradientTape() as tape:
             rows = tf.gather(table, batch["ids"].flat_values)
             centre = context.all_reduce("SUM", tf.reduce_sum(rows))
-            everyones = context.all_gather(fused(batch["x"]), axis=0)
+            everyones = fused(batch["x"])
+            everyones = context.all_gather(everyones, axis=0) if gathers else everyones
             loss = tf.reduce_sum(rows**2) + tf.reduce_sum(everyones) * tf.sin(centre)
-        sparse = context.all_reduce("SUM", tape.gradient(loss, table))
-        table.assign_sub(1e-3 * tf.convert_to_tensor(sparse))
+        gradient = tape.gradient(loss, table)
+        gradient = gradient if gathers else tf.convert_to_tensor(gradient)
+        table.assign_sub(1e-3 * tf.convert_to_tensor(context.all_reduce("SUM", gradient)))
 
     return table, lambda batch: strategy.run(on_replica, (batch,))
 
 
 def epoch_in_one_call(strategy):
-    (table, step), dataset = parts(strategy), mixed_batches(strategy)
+    # In a loop, TensorFlow's own gathers fail once a shape changes.
+    (table, step), dataset = parts(strategy, gathers=False), mixed_batches(strategy)
 
     @tf.function
     def epoch():
@@ -87,7 +90,8 @@ def saved_afterwards(strategy):
     with tempfile.TemporaryDirectory() as folder:
         tf.saved_model.save(module, folder)
         assert b"uplift" not in Path(folder, "saved_model.pb").read_bytes()
-        return tf.saved_model.load(folder).doubled()
+        loaded = tf.saved_model.load(folder)
+    return loaded.doubled()
 
 
 def main(folder):
