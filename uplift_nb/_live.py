@@ -63,7 +63,7 @@ class LiveView:
         self._stalls = StallWatch()
         self._painting = threading.Lock()
         name, tick = ("stalls", self._overdue) if from_training else ("refresh", self.refresh)
-        self._ticker = Ticker(name, tick, INTERVAL_S)
+        self._ticker = Ticker(name, tick, INTERVAL_S, faults=_process.hub.faults)
         if from_training:
             _process.hub.heartbeat = self._heartbeat
 

@@ -117,9 +117,10 @@ class Hub:
         for name, opener in self._openers.items():
             log.sampling.open(name, opener)
         if log.pipelines:
-            tickers.append(Ticker("stages", self._stage_tick(log, log.pipelines)))
+            tick = self._stage_tick(log, log.pipelines)
+            tickers.append(Ticker("stages", tick, faults=self.faults))
         if isinstance(tracker, LoopTracker):
-            tickers.append(Ticker("stacks", self._stack_tick(log, tracker)))
+            tickers.append(Ticker("stacks", self._stack_tick(log, tracker), faults=self.faults))
 
     def close_run(self, log: RunLog) -> None:
         if not log.open:

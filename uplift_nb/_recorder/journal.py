@@ -76,7 +76,7 @@ class Journal:
                 self._attempt(self._update)
             return pace()
 
-        self._ticker = Ticker("journal", tick, FIRST_INTERVAL_S, ended=self._finish)
+        self._ticker = Ticker("journal", tick, FIRST_INTERVAL_S, ended=self._finish, faults=faults)
 
     def stop(self) -> None:
         if os.getpid() == self._process:

@@ -116,7 +116,8 @@ class Sampling:
     ) -> bool:
         with self._lock:
             if not self._is_over:
-                self._tickers[name] = Ticker(f"devices {name}", tick, ended=close)
+                ticker = Ticker(f"devices {name}", tick, ended=close, faults=self._faults)
+                self._tickers[name] = ticker
             return not self._is_over
 
     def _call(self, name: str, action: Callable[[], T]) -> T | None:

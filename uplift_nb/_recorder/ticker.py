@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable
 from time import perf_counter
 
+from uplift_nb._recorder.faults import Faults
+
 # Long enough for a tick to end; short enough that a hung driver does not hold the user up.
 STOP_TIMEOUT_S = 1.0
 
@@ -19,15 +21,21 @@ class Ticker:
         delay_s: float = 0.0,
         *,
         ended: Callable[[], None] | None = None,
+        faults: Faults | None = None,
     ) -> None:
         self._stopped = threading.Event()
 
-        def run() -> None:
+        def tick_on() -> None:
             pause_s: float | None = delay_s
             while pause_s is not None and not self._stopped.wait(pause_s):
                 pause_s = tick()
-            if ended:
-                ended()
+
+        def run() -> None:
+            for part in filter(None, (tick_on, ended)):
+                try:
+                    part()
+                except Exception as fault:
+                    (faults or Faults()).turn_off(f"the {name} thread", fault)
 
         # ipykernel keeps the running cell in context variables, which a new thread would lack.
         self._thread = threading.Thread(
