@@ -1,3 +1,4 @@
+import gc
 import os
 import threading
 
@@ -9,6 +10,13 @@ os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the jobs' timings are planned for a C
 
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+collectors = set()  # the threads that are collecting garbage
+gc.callbacks.append(
+    lambda phase, _: (collectors.add if phase == "start" else collectors.discard)(
+        threading.get_ident()
+    )
+)
 
 
 @pytest.fixture(autouse=True)
@@ -25,4 +33,8 @@ def leaves_nothing_running():
     from uplift_nb import _process
 
     assert not _process.hub.recorders
+    # Any thread may have to free an earlier test's iterator, which can take TensorFlow a minute.
+    for thread in threading.enumerate():
+        if thread.name.startswith("uplift-") and thread.ident in collectors:
+            thread.join(300)
     assert not [t.name for t in threading.enumerate() if t.name.startswith("uplift-")]
