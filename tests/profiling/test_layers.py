@@ -136,6 +136,13 @@ def test_an_input_bound_run_stays_so_and_its_names_stay_text():
     assert isinstance(report, uplift_nb.Report) and uplift_nb.current().steps.equals(latest)
 
 
+@slow
+def test_the_latest_loop_is_the_default():
+    jobs.recorded(jobs.loop, jobs.graph_step(0.02), jobs.batches(14))
+    report = uplift_nb.profile()
+    assert (report.cause, advice(report)[0].function) == ("compute", "Takes.call")
+
+
 def test_what_xla_fuses_is_said_to_be_hidden():
     report = uplift_nb.profile(*planted.mlp(jit_compile=True, optimizer="sgd"))
     table = report.layers.set_index("layer")

@@ -33,7 +33,7 @@ def slow_loop():
 @pytest.mark.parametrize(
     ("job", "verdict"),
     [
-        (slow_input, "HIGHLY input-bound"),
+        pytest.param(slow_input, "HIGHLY input-bound", marks=pytest.mark.slow),
         pytest.param(planted.per_image, "input-bound", marks=pytest.mark.slow),  # it has a loop
         (lambda: slow_input(steps_per_execution=2), "HIGHLY input-bound"),  # the graph fetches
         pytest.param(slow_loop, "HIGHLY input-bound", marks=pytest.mark.slow),

@@ -21,7 +21,7 @@ from uplift_nb._render import units
 # the first layer of a perceptron, which meets the whole input, 88%.
 WITHOUT_WEIGHTS, WITH_WEIGHTS, FIRST_WITH_WEIGHTS = (0.6, 3.0), (0.8, 8.0), (0.9, 25.0)
 FEWEST_LAYERS, SHORTEST_S = 3, 3e-3
-LOOP_SHARE, FEWEST_TURNS, FEWEST_RUNS = 0.3, 12, 100
+LOOP_SHARE, PER_EXAMPLE_SHARE, FEWEST_TURNS, FEWEST_RUNS = 0.3, 0.15, 12, 100
 SMALL_OP_S, LARGE_OP_S = 200e-6, 1e-3
 # Ops that only look alike, and whose number matches no axis of the input, need to be this many.
 FEWEST_UNEXPLAINED_TURNS = 48
@@ -150,7 +150,7 @@ def _loops(capture: Capture) -> Iterator[_Loop]:
         elif repeated:
             parent = repeated[-1].parent
             owner, turns = OUTSIDE if parent is None else parent, repeated[-1].calls
-        elif copies[stem] < FEWEST_TURNS:
+        elif copies[stem] < FEWEST_TURNS and not op.kind.startswith("TensorList"):  # a loop's ends
             continue
         if op.phase == "optimizer" or not (isinstance(owner, int) or owner == OUTSIDE):
             continue
@@ -159,7 +159,7 @@ def _loops(capture: Capture) -> Iterator[_Loop]:
             continue
         if turns:
             certain.setdefault(owner, Counter())[turns] += 1
-        elif op.phase == "forward":
+        elif op.phase == "forward" and copies[stem] >= FEWEST_TURNS:
             likely.setdefault(owner, {})[stem] = round(copies[stem])
     for owner, inside in ops.items():
         if counts := certain.get(owner) or Counter(likely.get(owner, {}).values()):
@@ -173,7 +173,7 @@ def _about_loop(capture: Capture, loop: _Loop, computing: float, batch: float) -
     layer = capture.layers[loop.owner] if isinstance(loop.owner, int) else Layer("", "")
     axis = "time" if layer.unfused_by is not None else _axis(layer.shape, batch, loop.turns)
     is_loop = loop.is_certain or axis or loop.turns >= FEWEST_UNEXPLAINED_TURNS
-    if share < LOOP_SHARE or not is_loop:
+    if share < (PER_EXAMPLE_SHARE if axis == "batch" else LOOP_SHARE) or not is_loop:
         return None
     usual_s = sum(op.median_s * op.runs for op in working) / runs
     in_large = sum(op.seconds for op in working if op.median_s > LARGE_OP_S)
