@@ -20,6 +20,8 @@ train_ds = tf.data.Dataset.from_tensor_slices((x, y)).batch({batch})
 layers = [keras.layers.Dense({width}, "relu") for _ in range(2)]
 model = keras.Sequential([keras.Input(({width},)), *layers, keras.layers.Dense(1)])
 model.compile("sgd", "mse")
+from uplift_nb._diagnosis import contention
+contention.FOREIGN_CORES = float("inf")  # as in conftest.py, which a kernel does not read
 """
 
 

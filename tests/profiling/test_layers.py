@@ -138,7 +138,8 @@ def test_an_input_bound_run_stays_so_and_its_names_stay_text():
 
 @slow
 def test_the_latest_loop_is_the_default():
-    jobs.recorded(jobs.loop, jobs.graph_step(0.02), jobs.batches(14))
+    step = jobs.graph_step(0.02)
+    jobs.recorded(jobs.loop, step, jobs.batches(14))
     report = uplift_nb.profile()
     assert (report.cause, advice(report)[0].function) == ("compute", "Takes.call")
 
