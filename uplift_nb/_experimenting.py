@@ -86,11 +86,11 @@ def tune(
     return Tuning(dataset=tuned.dataset, code=text, comparison=comparison)
 
 
-def chosen(model: Any, dataset: Any) -> "Choice":
+def chosen(model: Any, dataset: Any, *, needs_model: bool = True) -> "Choice":
     """Raises what an experiment would raise before it began."""
     from uplift_nb._tf.lab.choosing import choose
 
-    return choose(model, dataset, _process.hub.subject)
+    return choose(model, dataset, _process.hub.subject, needs_model=needs_model)
 
 
 def baseline(model: Any, dataset: Any, budget_s: float, show: Show | None) -> tuple[Run, ...]:
@@ -166,7 +166,7 @@ def open_bench(
             closing(MachineMeter()) as meter,
         ):
             subject = _process.hub.subject
-            choice = chosen(model, dataset)
+            choice = chosen(model, dataset, needs_model=title != "read-vs-decode")
             run = assemble(subject.log, 0.0) if subject and choice.same_data else None
             track = Track(budget, meter, progress.show, recorded.steps_for_a_turn(run))
             progress.show("saving the model's state")
