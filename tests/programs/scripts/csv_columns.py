@@ -9,8 +9,8 @@ from keras import layers
 keras.utils.set_random_seed(7)
 
 rows = 2048
-frame = pd.DataFrame(np.random.random((rows, 3)), columns=["fare", "age", "survived"]).round(2)
-frame["deck"] = np.random.choice(list("ABC"), rows)
+frame = pd.DataFrame(np.random.random((rows, 3)), columns=["age", "fare", "survived"]).round(2)
+frame.insert(1, "deck", np.random.choice(list("ABC"), rows))
 frame["remarks"] = "no remarks were entered; " * 200
 frame.to_csv("passengers.csv.gz", index=False)
 
@@ -18,7 +18,7 @@ dataset = tf.data.experimental.make_csv_dataset(
     "passengers.csv.gz",
     batch_size=512,
     label_name="survived",
-    select_columns=["fare", "age", "deck", "survived"],
+    select_columns=["age", "deck", "fare", "survived"],
     compression_type="GZIP",
     shuffle_buffer_size=200,
     shuffle_seed=3,
