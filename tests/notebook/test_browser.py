@@ -63,6 +63,7 @@ def test_charts_change_while_a_cell_trains_and_the_verdict_stays(lab):
         expect_verdict(tab.cell(2))
 
 
+@pytest.mark.slow
 def test_targets_are_drawn_and_an_experiment_shows_its_progress_and_result(lab):
     cells = LOAD, BUILD, "%uplift on --target median_s=0.02", TRAIN_ON
     nbformat.write(notebook(*cells, "%uplift experiment synthetic-input"), lab.folder / "try.ipynb")

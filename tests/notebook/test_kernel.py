@@ -153,6 +153,7 @@ def test_custom_loop(kernel):
     assert "fetch_photo" in result.verdict
 
 
+@pytest.mark.slow
 def test_an_experiment_confirms_the_verdict_and_tune_writes_code_that_runs(kernel):
     assert "%uplift experiment synthetic-input" in kernel.run(TRAIN).verdict
     result = kernel.run("%uplift experiment synthetic-input")

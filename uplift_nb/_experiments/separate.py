@@ -105,8 +105,8 @@ def _log_rates(runs: Sequence[Run], by_examples: bool) -> Floats:
         return np.empty(0)
     ends = np.cumsum(count[known])
     block = (ends - 1) * blocks // ends[-1]
-    work, seconds = np.bincount(block, work[known]), np.bincount(block, (seconds * count)[known])
-    return np.asarray(np.log(work[seconds > 0] / seconds[seconds > 0]))
+    done, taken_s = np.bincount(block, work[known]), np.bincount(block, (seconds * count)[known])
+    return np.asarray(np.log(done[taken_s > 0] / taken_s[taken_s > 0]))
 
 
 def _estimate(speedup: float, before: Floats, after: Floats) -> Estimate:

@@ -7,7 +7,7 @@ import base64
 import functools
 import math
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import is_dataclass
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar
@@ -22,7 +22,7 @@ _ARRAYS = {Floats: "<f8", Ints: "<i8", Flags: "u1"}
 _INFINITE = {"inf": math.inf, "-inf": -math.inf}
 LARGEST_INTEGER = 2**53
 
-hints = functools.cache(typing.get_type_hints)
+hints: Callable[[Any], dict[str, Any]] = functools.cache(typing.get_type_hints)
 
 
 def encode(kind: Any, value: Any) -> Any:
