@@ -72,7 +72,7 @@ class Lockstep:
     @cached_property
     def _steady(self) -> Flags:
         """One worker's warm-up holds up the others, in that call and in the next."""
-        warmup = (self._table("warmup", self.first, self.longest.step_count) == 1).any(axis=0)
+        warmup = np.nansum(self._table("warmup", self.first, self.longest.step_count), axis=0) > 0
         after = np.append(np.zeros(self.longest.batches_per_call, dtype=bool), warmup)
         return np.asarray(~(warmup | after[: len(warmup)]))
 

@@ -80,7 +80,7 @@ class _Replica(Tracker):
     def eager_work(self, level: int, start: float, end: float) -> None:
         self.level = max(self.level, level)
 
-    def called(self, key: int, level: int, *_: Any) -> None:  # type: ignore[override]
+    def called(self, key: int, level: int, *_: Any) -> None:
         self.level = max(self.level, level)
 
 
