@@ -91,7 +91,7 @@ class Lockstep:
     def is_timed(self) -> bool:
         """Whether every worker's wait for the others is known."""
         has_steps = (self.duration >= 0).any(axis=1)
-        return bool(has_steps.any() and (self.sync >= 0).any(axis=1)[has_steps].all())
+        return bool(has_steps.any() and (self.sync[has_steps] >= 0).any(axis=1).all())
 
     @cached_property
     def parts(self) -> dict[str, Floats]:
