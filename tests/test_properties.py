@@ -4,6 +4,8 @@ import base64
 import json
 import re
 import statistics
+import sys
+import types
 from html.parser import HTMLParser
 from math import nan
 from xml.etree import ElementTree
@@ -16,7 +18,7 @@ from hypothesis import strategies as st
 from uplift_nb._core.charts import MOST_POINTS, binned
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import HostCost, Run, Stage, Steps
-from uplift_nb._core.source import Source
+from uplift_nb._core.source import Source, is_user_file
 from uplift_nb._core.summary import busy_per_batch_s, summarise
 from uplift_nb._core.usage import resampled
 from uplift_nb._diagnosis.signals import correlates
@@ -220,3 +222,11 @@ def test_unrelated_readings_are_rarely_said_to_line_up():
         alarms = sum(correlates(*random.random((2, count))) for _ in range(1000))
         assert alarms <= 10
     assert correlates(np.arange(20.0), np.arange(20.0) + random.normal(0, 3, 20))
+
+
+def test_a_framework_outside_site_packages_is_not_the_users_code(monkeypatch):
+    monkeypatch.setitem(
+        sys.modules, "tf_keras", types.SimpleNamespace(__file__="/libs/tf_keras/__init__.py")
+    )
+    assert not is_user_file("/libs/tf_keras/src/engine.py")
+    assert is_user_file("/libs/train.py")

@@ -14,6 +14,7 @@ from typing import Any
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMOS = (_PACKAGE + "_demo.py", _PACKAGE + "_example.py")  # they play the part of a user's code
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
+_FRAMEWORKS = ("tensorflow", "keras", "tf_keras", "jax")
 _LIBRARY = re.compile(r"[\\/](site|dist)-packages[\\/]|^<frozen |__autograph_generated_file")
 
 Stack = tuple[tuple[CodeType, int], ...]
@@ -49,7 +50,10 @@ class Source:
 def is_user_file(filename: str) -> bool:
     if filename in _DEMOS:
         return True
-    return not (filename.startswith((_PACKAGE, _STANDARD_LIBRARY)) or _LIBRARY.search(filename))
+    # A framework can be anywhere, as after `pip install --target`.
+    files = (vars(sys.modules.get(name) or object).get("__file__") for name in _FRAMEWORKS)
+    homes = (_PACKAGE, _STANDARD_LIBRARY, *(f.removesuffix("__init__.py") for f in files if f))
+    return not (filename.startswith(homes) or _LIBRARY.search(filename))
 
 
 def source_of(code: CodeType, line: int | None = None, function: str | None = None) -> Source:

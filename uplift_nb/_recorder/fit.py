@@ -38,18 +38,18 @@ class FitTracker(Tracker):
             self._attach(self.log, feed, self.log.batches, in_graph=in_graph)
 
     def fetched(self, feed: Feed, start: float, end: float, examples: float | None) -> None:
-        if self.cycle and self.log and examples is not None:
-            self.cycle.add_fetch(start, end)
-            self.cycle.add_examples(examples if examples > 0 else 0.0)
+        cycle = self.cycle
+        if cycle and self.log and examples is not None:
+            cycle.add_fetch(start, end, examples if examples > 0 else 0.0)
             self._unopened_since = end
-            if not self.cycle.feeds:
-                self.cycle.feeds = (feed,)
-                self._follow(self.log, self.cycle)
+            if not cycle.feeds:
+                cycle.feeds = (feed,)
+                if cycle.feeds != self.feeds:
+                    self._follow(self.log, cycle)
 
     def unwrapped(self, start: float, examples: float) -> None:
         if self.cycle and self._unopened_since:
-            self.cycle.add_fetch(self._unopened_since, start)
-            self.cycle.add_examples(examples)
+            self.cycle.add_fetch(self._unopened_since, start, examples)
             self._unopened_since = None
 
     def called(
@@ -67,7 +67,7 @@ class FitTracker(Tracker):
 
     def step_launched(self) -> None:
         """Only needed where nothing on this thread waits for the step's result."""
-        if self.log:
+        if self._completions and self.log:
             self._launched(self.log)
 
     def step_ended(self, result_at: float, end: float) -> None:

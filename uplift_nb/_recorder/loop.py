@@ -67,14 +67,11 @@ class LoopTracker(Tracker):
                 self._end_cycle(start)
             return
         cycle = self._cycle_for(feed, start)
-        cycle.add_fetch(start, end)
-        if feed is cycle.feeds[0]:
-            cycle.add_examples(examples)
+        cycle.add_fetch(start, end, examples if feed is cycle.feeds[0] else None)
 
     def unwrapped(self, start: float, examples: float) -> None:
         if self.cycle and self.cycle.fetch_end and not self.cycle.work_end:
-            self.cycle.add_fetch(self.cycle.fetch_end, start)
-            self.cycle.add_examples(examples)
+            self.cycle.add_fetch(self.cycle.fetch_end, start, examples)
 
     def called(
         self, key: int, level: int, start: float, end: float, feed: Feed | None, graph_start: float
@@ -153,7 +150,9 @@ class LoopTracker(Tracker):
 
     def _cycle_for(self, feed: Feed, start: float) -> _LoopCycle:
         cycle = self.cycle
-        if cycle is None or not (self._mark or self._continues(cycle, feed, start)):
+        if cycle is None or not (
+            self._mark or (not cycle.level and self._continues(cycle, feed, start))
+        ):
             self._end_cycle(start)
             cycle = self.cycle = _LoopCycle(start)
             cycle.created, self._created = self._created, None
@@ -163,7 +162,7 @@ class LoopTracker(Tracker):
 
     def _continues(self, cycle: _LoopCycle, feed: Feed, start: float) -> bool:
         """Whether this fetch is a further one for the same step."""
-        if cycle.level or not cycle.feeds or cycle.graph:
+        if not cycle.feeds or cycle.graph:
             return False
         if feed in self.feeds and cycle.feeds[0] in self.feeds:
             return True
@@ -178,9 +177,10 @@ class LoopTracker(Tracker):
         cycle.work_end = end
         if level > cycle.level:
             cycle.level = level
-            if level == UPDATE:
+            goes_on = cycle.feeds and cycle.feeds == self.feeds and not cycle.created
+            if level == UPDATE and not goes_on:
                 self._place(cycle)
-        if level and self.log:
+        if level and self._completions and self.log:
             self._launched(self.log)
 
     def _place(self, cycle: _LoopCycle) -> None:

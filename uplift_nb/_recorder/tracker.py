@@ -44,12 +44,11 @@ class Cycle:
     def __init__(self, start: float) -> None:
         self.start = start
 
-    def add_fetch(self, start: float, end: float) -> None:
+    def add_fetch(self, start: float, end: float, examples: float | None) -> None:
         self.fetch_s = end - start + (self.fetch_s if self.fetch_end else 0.0)
         self.fetch_end = end
-
-    def add_examples(self, examples: float) -> None:
-        self.examples = self.examples + examples if self.examples > 0 else examples
+        if examples is not None:
+            self.examples = self.examples + examples if self.examples > 0 else examples
 
     def add_sync(self, seconds: float, *, is_host: bool) -> None:
         """Time in collectives is compute wherever it passes, and never this worker's own wait."""
@@ -131,11 +130,10 @@ class Tracker:
         self._completions = Completions(log, device, self.hub.faults) if device else None
 
     def _follow(self, log: RunLog, cycle: Cycle) -> None:
-        if cycle.feeds != self.feeds:
-            for feed in cycle.feeds:
-                if feed not in self.feeds:
-                    self._attach(log, feed, log.batches, in_graph=cycle.graph is not None)
-            self.feeds = cycle.feeds
+        for feed in cycle.feeds:
+            if feed not in self.feeds:
+                self._attach(log, feed, log.batches, in_graph=cycle.graph is not None)
+        self.feeds = cycle.feeds
 
     def _attach(self, log: RunLog, feed: Feed, fetches: int, *, in_graph: bool) -> None:
         if log.pipelines:

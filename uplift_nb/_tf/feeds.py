@@ -66,7 +66,8 @@ class Feed:
             return self._fixed_size or nan
         for key in self._path:
             batch = batch[key]
-        return _length(batch) or nan
+        shape = batch._shape_tuple() if type(batch) is ops.EagerTensor else None
+        return (shape[0] if shape else _length(batch)) or nan
 
     @staticmethod
     def _timed(iterator: Any) -> Any:
@@ -153,20 +154,17 @@ def _undistributed(dataset: Any) -> Any:
 class Feeds:
     def __init__(self, faults: Faults) -> None:
         self._faults = faults
-        self._feeds: dict[int, Feed] = {}
-
-    def __contains__(self, iterator: Any) -> bool:
-        return id(iterator) in self._feeds
+        self.by_id: dict[int, Feed] = {}
 
     def of(self, iterator: Any, *, counted: bool = False) -> Feed:
         """`counted` notes how far the iterator has got, for fetches that we will not see."""
         key = id(iterator)
-        feed = self._feeds.get(key)
+        feed = self.by_id.get(key)
         if feed is None:
             is_distributed = isinstance(iterator, input_lib.DistributedIterator)
             kind = DistributedFeed if is_distributed else Feed
-            feed = self._feeds[key] = kind(iterator, self._faults)
-            weakref.finalize(iterator, self._feeds.pop, key, None)
+            feed = self.by_id[key] = kind(iterator, self._faults)
+            weakref.finalize(iterator, self.by_id.pop, key, None)
         if counted and feed.first_count is None:
             feed.first_count = self._faults.guard("stage timing", feed.taken) or 0
         return feed

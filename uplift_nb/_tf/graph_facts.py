@@ -28,8 +28,17 @@ class Facts:
     latest_shapes: Any = None
     latest_output: Any = None
 
+    def may_compile(self, inputs: list[Any]) -> bool:
+        """Under XLA. False if the call had the shapes of the one before."""
+        if self.fetches or (self.varying_inputs and self.latest_shapes is None):
+            return True
+        for position, index in enumerate(self.varying_inputs):
+            if inputs[index]._shape_tuple() != self.latest_shapes[position]:
+                return True
+        return False
 
-_facts: "weakref.WeakKeyDictionary[Any, Facts]" = weakref.WeakKeyDictionary()
+
+facts_by_id: dict[int, Facts] = {}  # of the concrete functions that are alive
 
 
 def is_gradient(name: str) -> bool:
@@ -55,9 +64,10 @@ def _all_nodes(graph: Any) -> Iterator[tuple[str, str, Any]]:
 
 
 def facts_of(concrete: Any) -> Facts:
-    facts = _facts.get(concrete)
+    facts = facts_by_id.get(id(concrete))
     if facts is None:
-        facts = _facts[concrete] = _read(concrete)
+        facts = facts_by_id[id(concrete)] = _read(concrete)
+        weakref.finalize(concrete, facts_by_id.pop, id(concrete), None)
     return facts
 
 

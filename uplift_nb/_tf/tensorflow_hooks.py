@@ -1,4 +1,8 @@
-"""Reports fetches, graph calls and eager training to the thread's tracker."""
+"""Reports fetches, graph calls and eager training to the thread's tracker.
+
+A step leaves the processor's caches cold, and each call of a Python function then costs about a
+microsecond. So what runs in every step makes few of them.
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,6 +15,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops, optional_ops
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.distribute.input_lib import DistributedIterator
+from tensorflow.python.eager import context
 from tensorflow.python.eager.polymorphic_function import tracing_compilation
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function as TfFunction
@@ -29,7 +34,7 @@ from uplift_nb._tf import (
 )
 from uplift_nb._tf.compiles import CompileWatcher
 from uplift_nb._tf.feeds import Feeds
-from uplift_nb._tf.graph_facts import facts_of
+from uplift_nb._tf.graph_facts import facts_by_id, facts_of
 from uplift_nb._tf.graph_work import estimate_work
 from uplift_nb._tf.patching import Function, Patches, hide_frame, observer
 from uplift_nb._tf.pipelines import RunPipelines
@@ -51,27 +56,30 @@ def install(hub: Hub, patches: Patches) -> None:
 
 
 def _is_eager(watch: Watch, args: Args) -> bool:
-    return bool(tf.executing_eagerly())
+    """`tf.executing_eagerly`, without its three calls."""
+    state = context._context
+    return bool(state._thread_local_data.is_eager if state else tf.executing_eagerly())
 
 
 def _hook_fetches(hub: Hub, patches: Patches, feeds: Feeds, strategies: Strategies) -> None:
     def fetching(watch: Watch, args: Args) -> bool:
-        if not tf.executing_eagerly():
+        if not _is_eager(watch, args):
             return False
-        if args[0] not in feeds:
+        if id(args[0]) not in feeds.by_id:
             watch.tracker.fetching(feeds.of(args[0]), in_graph=False)
         return True
 
     def fetched(watch: Watch, args: Args, batch: Any, start: float, end: float) -> None:
-        feed = feeds.of(args[0])
-        watch.batch = batch if watch.tracker is watch.loop else None
+        feed, log = feeds.by_id[id(args[0])], watch.loop.log
+        is_needed = watch.tracker is watch.loop and (log is None or log.calls <= subject.NOTED_STEP)
+        watch.batch = batch if is_needed else None
         watch.tracker.fetched(feed, start, end, feed.examples_in(batch))
 
     def ran_out(watch: Watch, args: Args, error: BaseException, start: float, end: float) -> None:
         watch.tracker.fetched(feeds.of(args[0]), start, end, None)
 
     def fetched_optional(watch: Watch, args: Args, optional: Any, start: float, end: float) -> None:
-        feed = feeds.of(args[0])
+        feed = feeds.by_id[id(args[0])]
         watch.optional = (id(optional), feed)
         watch.tracker.fetched(feed, start, end, nan)
 
@@ -110,7 +118,7 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds, strategies: Stra
     compiles = CompileWatcher()
 
     def calling(watch: Watch, args: Args) -> bool:
-        if not tf.executing_eagerly():
+        if not _is_eager(watch, args):
             return False
         watch.graph, watch.trace_s = None, 0.0
         if strategies.is_stale:
@@ -118,7 +126,7 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds, strategies: Stra
         # A concrete function's arguments come as one tuple.
         for argument in args[1:] if isinstance(args[0], TfFunction) else args[1]:
             if type(argument) is OwnedIterator or type(argument) is DistributedIterator:
-                is_new = argument not in feeds
+                is_new = id(argument) not in feeds.by_id
                 watch.feed = feeds.of(argument, counted=True)
                 if is_new:
                     watch.tracker.fetching(watch.feed, in_graph=True)
@@ -126,11 +134,13 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds, strategies: Stra
         return True
 
     def called(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
-        if watch.graph is None:
+        graph, trace_s, feed = watch.graph, watch.trace_s, watch.feed
+        watch.graph = watch.trace_s = watch.feed = None
+        if graph is None:
             return
-        (concrete, inputs, graph_start), watch.graph = watch.graph, None
-        facts, tracker = facts_of(concrete), watch.tracker
-        feed = watch.feed if facts.fetches else None
+        concrete, inputs, graph_start = graph
+        facts, tracker = facts_by_id.get(id(concrete)) or facts_of(concrete), watch.tracker
+        feed = feed if facts.fetches else None
         call = (id(args[0]), facts.level, start, end, feed, graph_start)
         if facts.times_fetches or facts.times_collectives:
             strategies.called(watch, concrete, facts, *call)
@@ -157,8 +167,8 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds, strategies: Stra
         if not log.calls and cycle and cycle.work_end in (0.0, end):
             estimate = hub.faults.guard("work estimate", estimate_work, concrete)
             log.work.append(estimate or (lambda examples: None))
-        if watch.trace_s or facts.xla or (trains and not log.calls):
-            seen = (args[0], concrete, inputs, feed, start, end, watch.trace_s, trains)
+        if trace_s or (trains and not log.calls) or (facts.xla and facts.may_compile(inputs)):
+            seen = (args[0], concrete, inputs, feed, start, end, trace_s, trains)
             hub.faults.guard("compile tracking", compiles.note, log, *seen)
 
     def note_graph(original: Function) -> Function:
@@ -170,8 +180,8 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds, strategies: Stra
                 strategies.is_stale = True
                 hide_frame(error)
                 raise
-            watch = hub.watch()
-            if watch.trace_s is not None:
+            watch = hub.watches.get(get_ident())
+            if watch and watch.trace_s is not None:
                 watch.graph = (self, tensor_inputs, start)  # the outermost call returns last
             else:
                 strategies.is_stale = True
@@ -194,17 +204,11 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds, strategies: Stra
 
         return wrapper
 
-    def finished(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
-        try:
-            called(watch, args, result, start, end)
-        finally:
-            failed(watch, args, result, start, end)
-
     def failed(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
         watch.graph = watch.trace_s = watch.feed = None
 
     # `_call` and not `__call__`, which also runs functions that were told to run eagerly.
-    observed = observer(hub, finished, before=calling, failed=failed, keywords=True)
+    observed = observer(hub, called, before=calling, failed=failed, keywords=True)
     patches.wrap(TfFunction, "_call", observed)
     patches.wrap(ConcreteFunction, "_call_impl", observed)
     patches.wrap(ConcreteFunction, "_call_flat", note_graph)

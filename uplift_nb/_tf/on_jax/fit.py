@@ -67,7 +67,7 @@ class JaxFit(KerasFit):
     def loaded(self, data: Any, start: float, cpu_s: float) -> None:
         """Keras has taken a batch from the user's input, perhaps for a later step."""
         if self.cycle and self.log:
-            self.cycle.add_fetch(start, end := perf_counter())
+            self.cycle.add_fetch(start, end := perf_counter(), None)
             if self._loader and self.log.calls:
                 self._loader.add_time(end - start, thread_time() - cpu_s)
 
@@ -84,7 +84,7 @@ class JaxFit(KerasFit):
             shape: Any = (*(() if is_stacked and not is_list else (1,)), *_shape(leaves), nan)
             batches += shape[0]
             byte_count += sum(getattr(leaf, "nbytes", 0) for leaf in leaves)
-            cycle.add_examples(shape[0] * shape[1])
+            cycle.examples = shape[0] * shape[1] + (cycle.examples if cycle.examples > 0 else 0)
         cycle.batches = self._batches = self._batches + batches
         if self._loader and self.log.calls:
             self._loader.add_batches(batches, byte_count / batches)
