@@ -24,10 +24,10 @@ from jupyter_client.manager import start_new_kernel
 
 JOBS = {"fit-1ms": 0.02, "fit-20ms": 0.01, "input-bound": 0.01, "loop": 0.01}  # with their targets
 ARMS = ("off", "off again", "kit", "profiler", "tensorboard")
-CONVERTED_ROUNDS, HOOK_ROUNDS, LOAD_ROUNDS, IDLE_S = 3, 5, 3, 5.0
+CONVERTED_ROUNDS, HOOK_ROUNDS, LOAD_ROUNDS, IDLE_S = 3, 3, 3, 3.0
 HOOKS_S = 20e-6
 # The kit samples and repaints most while a run is young.
-SETTLED_S = 20.0
+SETTLED_S, SETTLED_ROUNDS = 10.0, 3
 
 Figures = dict[str, float]
 
@@ -103,11 +103,8 @@ def race(kernel: Kernel, job: str, rounds: int, seconds: float) -> None:
         verdict = f"  target {JOBS[job]:+.0%}: {against(low, high, JOBS[job])}" * (arm == "kit")
         print(f"  {arm:12} {mean:+7.1%} ({low:+.1%} to {high:+.1%}){verdict}")
 
-    settled = kernel.train(job, "kit", round(SETTLED_S / step_s), epochs=2)
-    for when, turns in (
-        ("in those turns", results["kit"]),
-        (f"after {SETTLED_S:.0f} s", [settled]),
-    ):
+    settled = settled_turns(kernel, job, round(SETTLED_S / step_s))
+    for when, turns in (("in the short turns", results["kit"]), ("once settled", settled)):
         names = sorted({name for figures in turns for name in figures if "thread" in name})
         shares = {name[7:]: np.mean([each.get(name, 0) for each in turns]) for name in names}
         parts = ", ".join(f"{name} {share:.2%}" for name, share in shares.items())
@@ -130,6 +127,21 @@ def race(kernel: Kernel, job: str, rounds: int, seconds: float) -> None:
         f"{final_s / xprof_s:.1%}; target 10%: {'met' if final_s <= xprof_s / 10 else 'MISSED'}",
         flush=True,
     )
+
+
+def settled_turns(kernel: Kernel, job: str, steps: int) -> list[Figures]:
+    """Times the second half of long turns with the kit, each between two turns with nothing on."""
+    turns, off = [], [kernel.train(job, "off", steps // 2)["step_s"]]
+    for _ in range(SETTLED_ROUNDS):
+        turns.append(kernel.train(job, "kit", steps, epochs=2))
+        off.append(kernel.train(job, "off", steps // 2)["step_s"])
+    around = np.sqrt(np.multiply(off[:-1], off[1:]))
+    low, middle, high = np.quantile([turn["step_s"] for turn in turns] / around - 1, [0, 0.5, 1])
+    print(
+        f"  {'kit, settled':12} {middle:+7.1%} ({low:+.1%} to {high:+.1%}, their range)  "
+        f"target {JOBS[job]:+.0%}: {against(low, high, JOBS[job])}"
+    )
+    return turns
 
 
 def hook_time(kernel: Kernel, job: str, steps: int) -> Any:
@@ -181,8 +193,8 @@ def loading() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
-    parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--seconds", type=float, default=3.0, help="of training in each turn")
+    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--seconds", type=float, default=2.5, help="of training in each turn")
     options = parser.parse_args()
     with new_kernel() as kernel:
         kernel.run("import overhead_jobs as jobs\n%load_ext uplift_nb")

@@ -188,7 +188,7 @@ def test_users_text_stays_text(name):
 )
 def test_frames_slow_down_only_where_they_would_slow_the_steps(frame_s, step_s, pause_s):
     assert pause_after(frame_s, step_s, 60) == pause_s
-    assert pause_after(frame_s, step_s, 2) == 0.5
+    assert pause_after(frame_s, step_s, 0.5) == 0.5
 
 
 @given(st.integers(0, 2**32), st.integers(1, 6000))

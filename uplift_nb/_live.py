@@ -16,11 +16,9 @@ from uplift_nb._render.view import Card, Page
 
 INTERVAL_S, LONGEST_INTERVAL_S = 0.5, 5.0
 # Steps that come this quickly stand still while a frame has the GIL. Slower ones hide most of it.
-QUICK_STEP_S = 0.02
+QUICK_STEP_S = 0.01
 # Frames may cost training this part of its time.
 BUDGET = 0.003
-# But a young run is being looked at, so a pause is at most this part of its age.
-PART_OF_AGE = 0.25
 
 _ACTIVITIES = {
     "input": "waiting for its next batch",
@@ -31,9 +29,12 @@ _ACTIVITIES = {
 
 
 def pause_after(frame_s: float, step_s: float, age_s: float) -> float:
-    """How long to wait after a frame that took this much CPU time."""
-    cost_s = frame_s * min(1.0, QUICK_STEP_S / step_s)
-    return max(min(cost_s / BUDGET, PART_OF_AGE * age_s, LONGEST_INTERVAL_S), INTERVAL_S)
+    """How long to wait after a frame that took this much CPU time.
+
+    A young run is being looked at, so it may overdraw the budget.
+    """
+    pause_s = min(frame_s / BUDGET, age_s) * min(1.0, QUICK_STEP_S / step_s)
+    return min(max(pause_s, INTERVAL_S), LONGEST_INTERVAL_S)
 
 
 def _stalled(page: Page, stall: Stall, run: Run) -> Page:
@@ -77,7 +78,7 @@ class LiveView:
         if calls <= 0:
             return INTERVAL_S
         return pause_after(
-            thread_time() - cpu_s, (self._seen[0] - then) / calls, then - self._began
+            thread_time() - cpu_s, (self._seen[0] - then) / calls, self._seen[0] - self._began
         )
 
     def stop(self) -> None:
