@@ -1,6 +1,6 @@
 """What has to hold of a record, beyond its types, before the rules and the views may see it."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ def _worker(found: Worker | None) -> None:
 def steps(found: Steps) -> Steps:
     _alike(*(getattr(found, column.name) for column in fields(Steps)))
     _within(found.start_s, -LONGEST_S, LONGEST_S, may_lack=False)
-    _within([found.duration_s, found.closing_s], 0, LONGEST_S, may_lack=False)
+    _within([found.duration_s, found.closing_s], -1e-3, LONGEST_S, may_lack=False)
     _within([found.input_wait_s, found.compute_s, found.host_s, found.sync_s], -1, LONGEST_S)
     _within(found.examples, 0, LARGEST)
     _within([found.epoch, found.host_cost], -1, 2**53)
@@ -52,8 +52,9 @@ def steps(found: Steps) -> Steps:
 def device(found: Device) -> Device:
     _alike(found.time_s, found.span_s, *found.metrics.values())
     _within([found.time_s, found.span_s], -LONGEST_S, LONGEST_S, may_lack=False)
-    _within(list(found.metrics.values()), -LARGEST, LARGEST)
-    return found
+    # A driver can report anything, and one odd reading is no reason to lose the rest.
+    sane = {name: np.where(abs(v) <= LARGEST, v, np.nan) for name, v in found.metrics.items()}
+    return replace(found, metrics=sane)
 
 
 def facts(run: Run) -> Run:
@@ -82,8 +83,8 @@ def facts(run: Run) -> Run:
         _alike(*run.buffered_bytes)
         require(len(run.buffered_bytes[0]), "a series is empty")
         _within(run.buffered_bytes, -LONGEST_S, LARGEST, may_lack=False)
-    if run.placement:
-        require(run.placement.seen or not run.placement.used, "no such accelerator")
+    if run.placement and run.placement.kind == "tpu":
+        require(run.placement.seen, "no such accelerator")
     if run.past:
         _past(run.past)
     return run
