@@ -138,9 +138,12 @@ class Runs:
     def rate(self) -> float:
         """Of the last run's latest steps. Every cell asks for it, so it is kept."""
         log = self.logs[-1]
-        if self._rate[0] != (id(log), log.calls):
+        if self._rate[0] != (self.count, log.calls):
             run = hub.faults.guard("the baseline", self.live)
-            self._rate = ((id(log), log.calls), summarise(run.steps).examples_per_s if run else nan)
+            self._rate = (
+                (self.count, log.calls),
+                summarise(run.steps).examples_per_s if run else nan,
+            )
         return self._rate[1]
 
     def recording(self) -> Recording:

@@ -1,6 +1,7 @@
 """`uplift-nb report` and `uplift-nb compare`."""
 
 import argparse
+import os
 import sys
 from typing import TextIO
 
@@ -39,4 +40,7 @@ def misses_a_target(verdict: Report) -> bool:
 
 def show(text: str, stream: TextIO) -> None:
     encoding = stream.encoding or "ascii"
-    print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+    try:
+        print(text.encode(encoding, "replace").decode(encoding), file=stream, flush=True)
+    except BrokenPipeError:  # as under `head`; Python would fail on it again as it ends
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

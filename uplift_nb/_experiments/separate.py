@@ -93,8 +93,8 @@ def _outcome(name: str, report: Report) -> Outcome:
 
 
 def _log_rates(runs: Sequence[Run], by_examples: bool) -> Floats:
-    """Of blocks of steps, since neighbours are alike. Workers go in step, so one will do."""
-    parts = [whole(run) for run in runs if run.worker == runs[0].worker]
+    """Of blocks of steps, since neighbours are alike."""
+    parts = [whole(run) for run in runs]
     steps = Steps.join([part.means for part in parts])
     count = np.concatenate([part.count for part in parts]) * ~steps.warmup
     seconds = steps.duration_s
