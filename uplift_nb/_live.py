@@ -60,10 +60,11 @@ class LiveView:
         self._began = perf_counter()
         self._seen = (perf_counter(), 0)  # the time and the number of calls at the latest frame
         self._due = perf_counter() + INTERVAL_S
+        self._calls_at_tick = 0
         self._thread = threading.get_ident()
         self._stalls = StallWatch()
         self._painting = threading.Lock()
-        name, tick = ("stalls", self._overdue) if from_training else ("refresh", self.refresh)
+        name, tick = ("stalls", self._overdue) if from_training else ("refresh", self._tick)
         self._ticker = Ticker(name, tick, INTERVAL_S, faults=_process.hub.faults)
         if from_training:
             _process.hub.heartbeat = self._heartbeat
@@ -85,6 +86,13 @@ class LiveView:
         self._ticker.stop()
         if _process.hub.heartbeat == self._heartbeat:
             _process.hub.heartbeat = None
+
+    def _tick(self) -> float:
+        """Frames can be seconds apart, and a run that stands still does not wait for the next."""
+        before, self._calls_at_tick = self._calls_at_tick, self._runs.logs[-1].calls
+        if perf_counter() >= self._due or self._calls_at_tick == before:
+            self._due = self.refresh() + perf_counter()
+        return min(self._due - perf_counter(), SHORTEST_S / 2)
 
     def _overdue(self) -> float:
         """A stalled training thread cannot paint, so this one tries."""

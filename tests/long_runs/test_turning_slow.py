@@ -9,7 +9,7 @@ import made_up
 import numpy as np
 import pytest
 import tensorflow as tf
-from jobs import batches, compiled, diagnosed, expect, fit, graph_step, loop, slowly
+from jobs import batches, compiled, diagnosed, expect, fit, graph_step, loop, recorded, slowly
 
 import uplift_nb
 from uplift_nb import _live, _process
@@ -75,6 +75,20 @@ def test_larger_batches_are_no_turn():
     assert not uplift_nb.diagnose(clock.recording()).findings
 
 
+@pytest.mark.parametrize("per_call", [1, 4])
+def test_a_real_fit_is_summarised_across_epochs_and_validation(monkeypatch, per_call):
+    monkeypatch.setattr(ageing, "HELD_STEPS", 100)
+    monkeypatch.setattr(ageing, "STEPS_AT_ONCE", 50)
+    data, model = batches(203).map(slowly(0.004)), compiled(steps_per_execution=per_call)
+    recording = recorded(fit, model, data, epochs=4, validation_data=batches(3))
+    steps, report = recording.steps, uplift_nb.diagnose(recording)
+    assert len(recording._runs[0].steps) < 400
+    assert (steps["count"].sum(), (steps["count"] * steps["examples"]).sum()) == (812, 812 * 16)
+    assert not steps["input_wait_s"].isna().any()
+    assert report.to_dict()["validation_s"] > 0
+    expect(report, "input", "map")
+
+
 def late(action, after):
     calls = itertools.count()
 
@@ -95,9 +109,9 @@ def test_the_stage_that_turned_slow_is_named_and_not_the_slowest_overall():
 class Frames:
     """Holds training up until a live frame has shown that."""
 
-    def __init__(self, monkeypatch):
-        monkeypatch.setattr(stalls, "SHORTEST_S", 0.3)
-        monkeypatch.setattr(_live, "SHORTEST_S", 0.3)
+    def __init__(self, monkeypatch, shortest_s=0.3):
+        monkeypatch.setattr(stalls, "SHORTEST_S", shortest_s)
+        monkeypatch.setattr(_live, "SHORTEST_S", shortest_s)
         self.cards, self._shown = [], threading.Event()
 
     def paint(self, page):
@@ -132,6 +146,13 @@ def test_a_stalled_pipeline_shows_while_it_lasts(monkeypatch, on_colab):
     assert "waiting for its next batch, at `loop`, jobs.py" in card.summary
     assert "running your code at `" in card.summary
     assert "hold`, test_turning_slow.py" in card.summary
+
+
+def test_a_stall_does_not_wait_for_a_frame_that_is_far_off(monkeypatch):
+    monkeypatch.setattr(_live, "pause_after", lambda *_: 600.0)
+    frames = Frames(monkeypatch, shortest_s=1.0)
+    card = frames.watch(loop, graph_step(), batches(30).map(late(frames.hold, 20)))
+    assert card.title.startswith("Stalled")
 
 
 def test_a_stalled_callback_is_named(monkeypatch):
