@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import psutil
 from jupyter_client.manager import start_new_kernel
 
@@ -109,11 +110,7 @@ def race(kernel: Kernel, job: str, rounds: int, seconds: float) -> None:
         shares = {name[7:]: np.mean([each.get(name, 0) for each in turns]) for name in names}
         parts = ", ".join(f"{name} {share:.2%}" for name, share in shares.items())
         print(f"  The kit's threads {when}: {sum(shares.values()):.2%} of a core ({parts})")
-    low, hooks_s, high = hook_time(kernel, job, min(steps, 500))
-    print(
-        f"  Hooks: {hooks_s * 1e6:.0f} µs a step ({low * 1e6:.0f} to {high * 1e6:.0f}), "
-        f"{hooks_s / step_s:.1%} of it; target 20 µs: {against(low, high, HOOKS_S)}"
-    )
+    hooks(kernel, job, min(steps, 500), step_s)
     first_s = np.max(column("kit", "verdict_at") - column("kit", "start"))
     allowed_s = max(3.0, 30 * step_s)
     print(
@@ -144,17 +141,22 @@ def settled_turns(kernel: Kernel, job: str, steps: int) -> list[Figures]:
     return turns
 
 
-def hook_time(kernel: Kernel, job: str, steps: int) -> Any:
-    """The least, the median and the most of several rounds."""
+def hooks(kernel: Kernel, job: str, steps: int, step_s: float) -> None:
+    """The median of several rounds with their range, and then the median of each hook."""
     kernel.run("%uplift off")
 
-    def timed(*, is_empty: bool) -> float:
-        return float(
-            kernel.run(f"spent = jobs.hook_time({job!r}, {steps}, is_empty={is_empty})", "spent")
-        )
+    def timed(*, is_empty: bool) -> pd.Series:
+        code = f"spent = jobs.hook_time({job!r}, {steps}, is_empty={is_empty})"
+        return pd.Series(kernel.run(code, "spent"))
 
-    rounds = [timed(is_empty=False) - timed(is_empty=True) for _ in range(HOOK_ROUNDS)]
-    return np.quantile(rounds, [0, 0.5, 1])
+    rounds = pd.DataFrame(timed(is_empty=False) - timed(is_empty=True) for _ in range(HOOK_ROUNDS))
+    low, hooks_s, high = rounds.sum(axis=1).quantile([0, 0.5, 1])
+    each = rounds.median().sort_values(ascending=False) * 1e6
+    parts = ", ".join(f"{name} {micros:.0f}" for name, micros in each[each >= 0.5].items())
+    print(
+        f"  Hooks: {hooks_s * 1e6:.0f} µs a step ({low * 1e6:.0f} to {high * 1e6:.0f}), "
+        f"{hooks_s / step_s:.1%} of it; target 20 µs: {against(low, high, HOOKS_S)} ({parts})"
+    )
 
 
 def idle(kernel: Kernel) -> None:

@@ -6,6 +6,7 @@ import shutil
 import tempfile
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -49,10 +50,10 @@ class Clock:
     """Notes the start and the end of each epoch, and calls nothing in between."""
 
     def __init__(self) -> None:
-        self.marks: list[tuple[float, float, Figures]] = []
+        self.marks: list[tuple[float, Figures, Figures]] = []
 
     def mark(self) -> None:
-        self.marks.append((time.time(), hooks.spent_s, threads_cpu_s()))
+        self.marks.append((time.time(), dict(hooks.spent_s), threads_cpu_s()))
 
 
 class Epochs(keras.callbacks.Callback):
@@ -128,8 +129,12 @@ def train(job: str, arm: str, steps: int, *, epochs: int = 1, convert: bool = Fa
         f"thread {name}": (cpu_s - before.get(name, 0)) / (end - start)
         for name, cpu_s in after.items()
     }
-    timing = {"step_s": (end - start) / steps, "hooks_s": (hooks_after - hooks_before) / steps}
-    return figures | shares | timing | {"start": start, "end": end}
+    in_hooks = {
+        f"hook {name}": (cpu_s - hooks_before.get(name, 0)) / steps
+        for name, cpu_s in hooks_after.items()
+    }
+    timing = {"step_s": (end - start) / steps, "start": start, "end": end}
+    return figures | shares | in_hooks | timing
 
 
 def threads_cpu_s() -> Figures:
@@ -146,16 +151,16 @@ class HookTimer:
     """Reads the training thread's CPU clock on each side of each hook, in real training."""
 
     def __init__(self) -> None:
-        self.spent_s = 0.0
+        self.spent_s: Figures = defaultdict(float)
 
-    def _timed(self, function: Callable[..., Any], sign: int) -> Callable[..., Any]:
+    def _timed(self, name: str, function: Callable[..., Any], sign: int) -> Callable[..., Any]:
         @functools.wraps(function)
         def timed(*args: Any, **kwargs: Any) -> Any:
-            self.spent_s -= sign * time.thread_time()
+            self.spent_s[name] -= sign * time.thread_time()
             try:
                 return function(*args, **kwargs)
             finally:
-                self.spent_s += sign * time.thread_time()
+                self.spent_s[name] += sign * time.thread_time()
 
         return timed
 
@@ -168,8 +173,8 @@ class HookTimer:
 
         def sandwich(patches: Any, owner: Any, name: str, make: Callable[..., Any]) -> None:
             def make_timed(original: Any) -> Any:
-                inner = self._timed(original, -1)
-                return self._timed(inner if is_empty else make(inner), 1)
+                inner = self._timed(name, original, -1)
+                return self._timed(name, inner if is_empty else make(inner), 1)
 
             wrap(patches, owner, name, make_timed)
 
@@ -183,8 +188,9 @@ class HookTimer:
 hooks = HookTimer()
 
 
-def hook_time(job: str, steps: int, *, is_empty: bool) -> float:
+def hook_time(job: str, steps: int, *, is_empty: bool) -> Figures:
     import uplift_nb
 
     with hooks.around_hooks(is_empty=is_empty), uplift_nb.record():
-        return train(job, "off", steps)["hooks_s"]
+        figures = train(job, "off", steps)
+    return {name[5:]: value for name, value in figures.items() if name.startswith("hook ")}
