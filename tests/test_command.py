@@ -28,6 +28,7 @@ def run(tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_demo_finds_its_slow_stage(run):
     done = run("demo")
     assert done.returncode == 0

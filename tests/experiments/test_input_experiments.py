@@ -73,6 +73,7 @@ def test_synthetic_batches_have_the_structure_and_the_labels_of_the_real_ones():
     assert verdicts(experiment("synthetic-input", step, data))["synthetic"] == "faster"
 
 
+@pytest.mark.slow
 def test_a_baseline_that_is_not_the_recorded_run_concludes_nothing():
     seen = set()
 
@@ -131,6 +132,7 @@ def test_no_arm_works_while_another_has_its_turn():
     assert len(calls) == count
 
 
+@pytest.mark.slow
 def test_prefetch_off_is_really_off():
     data = examples(400).map(slowly(0.012)).batch(4)  # TensorFlow fuses and prefetches by itself
     result = experiment("prefetch", compiled(step_s=0.05), data, values=["off"])
@@ -172,6 +174,7 @@ class Tiles(keras.utils.PyDataset):
         self.epochs.append(None)
 
 
+@pytest.mark.slow
 def test_workers_of_a_pydataset():
     tiles, threads = Tiles(), threading.active_count()
     result = experiment("parallelism", compiled(), tiles, values=[6])
@@ -189,6 +192,7 @@ def jitter(x, y):
     return x + tf.random.uniform(()), y
 
 
+@pytest.mark.slow
 def test_cache_cold_and_warm_and_where_it_is_not_safe():
     data = examples(64).shuffle(64).map(decode).map(jitter).batch(4)
     result = experiment("cache", lambda batch: time.sleep(0.004), data, budget_s=12)
@@ -222,7 +226,7 @@ def test_the_users_own_cache_is_measured_as_it_was_recorded():
     assert verdicts(result)["synthetic"] == "faster"
 
 
-@pytest.mark.parametrize("source", ["records", "files"])
+@pytest.mark.parametrize("source", ["records", pytest.param("files", marks=pytest.mark.slow)])
 def test_reading_alone_and_then_each_stage(source, tmp_path):
     def slow_decode(raw):
         return pause(tf.io.decode_raw(raw, tf.float32), 0.005)

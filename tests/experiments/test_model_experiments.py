@@ -31,6 +31,7 @@ def deep(layers=12):
     return keras.Sequential([keras.Input((8,)), *hidden, keras.layers.Dense(1)])
 
 
+@pytest.mark.slow
 def test_the_batch_sweep_finds_the_knee_and_says_that_learning_changes():
     def step(batch):
         time.sleep(max(0.016, len(batch) / 2000))  # a device that is full at 32 examples
@@ -125,6 +126,7 @@ class Saver(keras.callbacks.Callback):
         time.sleep(0.04)
 
 
+@pytest.mark.slow
 def test_callbacks_are_replayed_and_do_not_fire():
     model, saver = compiled(step_s=0.005), Saver()
     recorded(fit, model, batches(14), callbacks=[saver])

@@ -164,6 +164,7 @@ def test_random_state_that_cannot_be_put_back_is_named(compile_it):
     assert float(weight) == 0
 
 
+@pytest.mark.slow
 def test_caches_and_their_files_are_not_touched(tmp_path):
     reads = []
 

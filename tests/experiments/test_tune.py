@@ -81,6 +81,7 @@ def test_a_random_augmentation_is_not_frozen_and_a_seed_still_holds():
         tf.random.set_seed(None)
 
 
+@pytest.mark.slow
 def test_python_code_that_is_rarely_random_is_only_advice():
     def rarely(x):
         time.sleep(0.006)

@@ -252,6 +252,7 @@ def test_on_colab_the_training_thread_paints(kernel):
     assert "Waiting for input" in str(result.of_kind("comm_msg"))
 
 
+@pytest.mark.slow
 def test_nbconvert_keeps_the_verdict_and_its_charts(tmp_path):
     nbformat.write(notebook(LOAD, BUILD, TRAIN), tmp_path / "run.ipynb")
     command = [sys.executable, "-m", "nbconvert", "--execute", "--to=html", "run.ipynb"]

@@ -13,6 +13,7 @@ from test_kernel import WIDGET, Kernel
 LONGER = "history = model.fit(train_ds, epochs=5, shuffle=False, verbose=0)"
 
 
+@pytest.mark.slow
 def test_without_bqplot_the_panel_is_plain_html():
     kernel = Kernel()
     try:

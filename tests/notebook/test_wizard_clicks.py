@@ -154,6 +154,7 @@ def test_a_healthy_job(lab):
         expect(wizard.box).not_to_contain_text("Try a cache")
 
 
+@pytest.mark.slow
 def test_an_error_a_double_click_and_an_interrupt(lab):
     broken = "broken = train_ds.map(lambda x, y: (x[:, :3], y))"
     nbformat.write(notebook(LOAD, BUILD, broken, WIZARD), lab.folder / "rough.ipynb")

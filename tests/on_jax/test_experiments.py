@@ -24,6 +24,7 @@ def run(name, *arguments, **options):
     return uplift_nb.experiment(name, *arguments, **{"budget_s": 12, **options}).to_frame()
 
 
+@pytest.mark.slow
 def test_synthetic_input_confirms_a_slow_loader_and_workers_cure_it():
     model = compiled()
     assert diagnosed(model, Loader(25, 0.03)).cause == "input"
@@ -72,6 +73,7 @@ def test_training_goes_on_as_if_no_experiment_had_run():
     assert_same(train(experiments), train(lambda: None))
 
 
+@pytest.mark.slow
 def test_a_model_on_several_devices_is_watched_and_put_back_on_them():
     with keras.distribution.DataParallel().scope():
         model = compiled(dropout=0.3)
