@@ -17,6 +17,7 @@ from uplift_nb._core.measurements import Run
 from uplift_nb._core.outcome import EXPERIMENTS, Outcome, Trial
 from uplift_nb._experiments import conclusion, recorded
 from uplift_nb._experiments.arms import Budget, Pace
+from uplift_nb._experiments.interrupts import Interrupts
 from uplift_nb._experiments.race import Track, compare, training_failed
 from uplift_nb._progress import Progress, Show
 from uplift_nb._recorder.assemble import assemble
@@ -159,17 +160,24 @@ def open_bench(
 
     if not _one_at_a_time.acquire(blocking=False):
         raise UpliftError("Another experiment is running, and has borrowed the model. Let it end.")
+    interrupts = Interrupts()
     try:
         with (
+            interrupts.noted(),
             _process.hub.suspended(),
             closing(Progress(title, budget, show)) as progress,
             closing(MachineMeter()) as meter,
         ):
+
+            def announce(activity: str) -> None:
+                interrupts.check()
+                progress.show(activity)
+
             subject = _process.hub.subject
             choice = chosen(model, dataset, needs_model=title != "read-vs-decode")
             run = assemble(subject.log, 0.0) if subject and choice.same_data else None
-            track = Track(budget, meter, progress.show, recorded.steps_for_a_turn(run))
-            progress.show("saving the model's state")
+            track = Track(budget, meter, announce, recorded.steps_for_a_turn(run))
+            announce("saving the model's state")
             with borrowed(choice, subject, run, track) as bench:
                 yield bench
     finally:

@@ -15,6 +15,7 @@ from uplift_nb._diagnosis import guide
 from uplift_nb._diagnosis.guide import Job, Path, Setting
 from uplift_nb._diagnosis.pooling import pooled
 from uplift_nb._diagnosis.verdict import judge
+from uplift_nb._experiments.interrupts import Interrupts
 from uplift_nb._experiments.race import reason
 from uplift_nb._progress import Show
 from uplift_nb._recorder.assemble import assemble
@@ -24,7 +25,6 @@ from uplift_nb._tf.lab.backends import is_jax, is_keras
 from uplift_nb._tf.subject import Arrays
 from uplift_nb._wizard import script
 from uplift_nb._wizard.choices import Choices, Picked
-from uplift_nb._wizard.interrupts import Interrupts
 
 # For each target that can be set: its label, and the scale of what is typed.
 TARGET_FIELDS = {

@@ -4,6 +4,7 @@ import signal
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FrameType
 
 
 class Interrupts:
@@ -12,19 +13,26 @@ class Interrupts:
 
     @contextmanager
     def noted(self) -> Iterator[None]:
-        def note(*_: object) -> None:
-            self._has_come = True
-            raise KeyboardInterrupt
-
+        """A lost interrupt is raised again by `check`, or at the end of the block."""
         self._has_come = False
-        if threading.current_thread() is not threading.main_thread():
+        before = signal.getsignal(signal.SIGINT)
+        if threading.current_thread() is not threading.main_thread() or not callable(before):
             yield
             return
-        before = signal.signal(signal.SIGINT, note)
+
+        def note(number: int, frame: FrameType | None) -> None:
+            try:
+                before(number, frame)
+            except KeyboardInterrupt:
+                self._has_come = True
+                raise
+
+        signal.signal(signal.SIGINT, note)
         try:
             yield
         finally:
             signal.signal(signal.SIGINT, before)
+        self.check()
 
     def check(self) -> None:
         if self._has_come:
