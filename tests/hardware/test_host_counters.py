@@ -1,5 +1,6 @@
 """The host's counters, from trees of the kernel's files."""
 
+from collections import namedtuple
 from itertools import count
 from types import SimpleNamespace
 
@@ -8,7 +9,7 @@ import pytest
 from amd_driver import write_files
 from scenarios import train, unavailable
 
-from uplift_nb._samplers import cgroups, counters
+from uplift_nb._samplers import cgroups, counters, host
 from uplift_nb._samplers.traffic import TrafficSampler
 
 V2 = "30 1 0:26 / /sys/fs/cgroup rw - cgroup2 cgroup2 rw"
@@ -29,6 +30,21 @@ def seconds(monkeypatch):
             return original(self, counts)
 
     return lambda: monkeypatch.setattr(counters.Rates, "__call__", rates)
+
+
+@pytest.mark.parametrize(
+    ("before", "now"),
+    [((11.9, 15.4, 4.1), (12.0, 15.4, 4.1)), ((1, 5, 3), (2, 5, 2.5))],
+    ids=["rounding", "iowait runs backwards"],
+)
+def test_a_core_is_never_more_than_fully_busy(monkeypatch, before, now):
+    times, readings = namedtuple("times", "user idle iowait"), iter((before, now))
+    monkeypatch.setattr(psutil, "cpu_times", lambda percpu: [times(*next(readings))])
+    monkeypatch.setattr(host, "usable_cores", lambda: {0})
+    cores = host.Cores()
+    cores()
+    together, each = cores()
+    assert 0.999 < together == each[0] <= 1
 
 
 def test_version_2_where_a_parent_is_tighter(root, seconds):

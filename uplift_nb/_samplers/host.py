@@ -24,6 +24,12 @@ def busy_and_total_s(times: Any) -> tuple[float, float]:
     return total - times.idle - getattr(times, "iowait", 0), total
 
 
+def _rise(before: tuple[float, float], now: tuple[float, float]) -> tuple[float, float]:
+    """Rounding, and an `iowait` that runs backwards, could make a core more than fully busy."""
+    total = max(now[1] - before[1], 0)
+    return min(max(now[0] - before[0], 0), total), total
+
+
 def traffic_of(process: psutil.Process) -> dict[str, float]:
     """What has reached storage, and not what came from cached files."""
     counts = process.io_counters()
@@ -42,11 +48,7 @@ class Cores:
         times = enumerate(psutil.cpu_times(percpu=True))
         now = {core: busy_and_total_s(each) for core, each in times if core in self.usable}
         before, self._before = self._before or now, now
-        rises = {
-            core: (max(busy - before[core][0], 0), total - before[core][1])
-            for core, (busy, total) in now.items()
-            if core in before
-        }
+        rises = {core: _rise(before[core], now[core]) for core in now if core in before}
         together = ratio(*(sum(rise[part] for rise in rises.values()) for part in (0, 1)))
         return together, {core: ratio(*rise) for core, rise in rises.items()}
 
