@@ -1,6 +1,7 @@
 """The kept capture, read by XProf itself."""
 
 import json
+import re
 
 import jobs
 import numpy as np
@@ -30,6 +31,10 @@ def slow_loop():
     return (lambda batch: step(*batch)), data
 
 
+# XProf says the second once 3% of a step is Python, so it depends on the machine.
+UNDER_5_PERCENT = "NOT input-bound|POTENTIALLY input-bound .* 'All Others'"
+
+
 @pytest.mark.parametrize(
     ("job", "verdict"),
     [
@@ -37,8 +42,8 @@ def slow_loop():
         pytest.param(planted.per_image, "input-bound", marks=pytest.mark.slow),  # it has a loop
         (lambda: slow_input(steps_per_execution=2), "HIGHLY input-bound"),  # the graph fetches
         pytest.param(slow_loop, "HIGHLY input-bound", marks=pytest.mark.slow),
-        pytest.param(planted.cnn, "NOT input-bound", marks=pytest.mark.slow),
-        pytest.param(planted.recurrent, "NOT input-bound", marks=pytest.mark.slow),
+        pytest.param(planted.cnn, UNDER_5_PERCENT, marks=pytest.mark.slow),
+        pytest.param(planted.recurrent, UNDER_5_PERCENT, marks=pytest.mark.slow),
     ],
 )
 def test_xprof_finds_steps_and_a_verdict_and_agrees(job, verdict, tmp_path, monkeypatch):
@@ -52,7 +57,8 @@ def test_xprof_finds_steps_and_a_verdict_and_agrees(job, verdict, tmp_path, monk
 
     overview = tables(ours["file"], "overview_page")
     facts, steps = next(table for table in overview if "input_conclusion" in table[0])
-    assert verdict in facts["input_conclusion"] and "No step" not in facts["input_conclusion"]
+    assert re.search(verdict, facts["input_conclusion"])
+    assert "No step" not in facts["input_conclusion"]
     # XProf leaves some steps out, so ours are picked by its numbers.
     capture, picked = report._capture, [int(step["stepnum"].split()[-1]) - 1 for step in steps]
     step_ms = 1e3 * np.diff(capture.edges_s)[picked].mean()

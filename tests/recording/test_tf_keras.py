@@ -48,7 +48,7 @@ def test_fit_has_its_steps_examples_stages_and_validation():
 @pytest.mark.slow
 @pytest.mark.parametrize("per_call", [1, 4])
 def test_arrays_are_counted(per_call):
-    model = network(0.01, steps_per_execution=per_call)
+    model = network(0.04, steps_per_execution=per_call)
     recording = recorded(fit, model, *table(300), batch_size=16, epochs=2, validation_split=0.2)
     assert len(recording.steps) == 30
     assert recording.steps.examples.sum() == 480
