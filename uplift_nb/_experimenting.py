@@ -15,9 +15,8 @@ from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.outcome import EXPERIMENTS, Outcome, Trial
-from uplift_nb._experiments import conclusion, recorded
+from uplift_nb._experiments import conclusion, interrupts, recorded
 from uplift_nb._experiments.arms import Budget, Pace
-from uplift_nb._experiments.interrupts import Interrupts
 from uplift_nb._experiments.race import Track, compare, training_failed
 from uplift_nb._progress import Progress, Show
 from uplift_nb._recorder.assemble import assemble
@@ -160,10 +159,9 @@ def open_bench(
 
     if not _one_at_a_time.acquire(blocking=False):
         raise UpliftError("Another experiment is running, and has borrowed the model. Let it end.")
-    interrupts = Interrupts()
     try:
         with (
-            interrupts.noted(),
+            interrupts.held(),
             _process.hub.suspended(),
             closing(Progress(title, budget, show)) as progress,
             closing(MachineMeter()) as meter,

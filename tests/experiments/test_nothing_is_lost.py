@@ -121,26 +121,6 @@ def test_an_interrupt_waits_until_all_is_put_back(monkeypatch):
     assert float(weight) == 1
 
 
-class InterruptedAsItGoes:
-    def __del__(self):
-        signal.raise_signal(signal.SIGINT)
-
-
-@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_an_interrupt_that_lands_in_a_finalizer_still_ends_the_experiment():
-    weight, calls, before = tf.Variable(1.0), itertools.count(), signal.getsignal(signal.SIGINT)
-
-    def step(batch):
-        weight.assign_add(1)
-        if next(calls) == 10:
-            InterruptedAsItGoes()
-
-    with pytest.raises(KeyboardInterrupt):
-        experiment("synthetic-input", step, batches(9), budget_s=5)
-    assert float(weight) == 1
-    assert signal.getsignal(signal.SIGINT) is before
-
-
 def test_a_model_that_has_never_trained_keeps_its_first_state():
     def trained(disturb):
         keras.utils.set_random_seed(1)

@@ -172,7 +172,7 @@ def test_an_interrupted_experiment_gives_the_model_back(kernel):
     kernel.run(TRAIN)
     before = kernel.value("model.get_weights(), model.optimizer.iterations.numpy()")
     result = kernel.run("%uplift experiment prefetch", interrupt_at="round ")
-    assert result.error == "KeyboardInterrupt"
+    assert result.error == "KeyboardInterrupt", (result.text, result.of_kind("execute_result"))
     assert kernel.value("model.get_weights(), model.optimizer.iterations.numpy()") == before
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from time import perf_counter
 
+from uplift_nb._experiments import interrupts
 from uplift_nb._experiments.arms import Pace, Turn
 
 # Batches that come in bursts show as a slow first one. A turn should span two bursts, up to this.
@@ -46,6 +47,7 @@ class Stopwatch:
 
     def step_ended(self) -> bool:
         """Returns whether the pass should stop."""
+        interrupts.check()
         self._in_pass += 1
         self.steps_seen += 1
         if self._in_pass == 1 and not self._whole:

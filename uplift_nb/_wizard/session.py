@@ -15,7 +15,7 @@ from uplift_nb._diagnosis import guide
 from uplift_nb._diagnosis.guide import Job, Path, Setting
 from uplift_nb._diagnosis.pooling import pooled
 from uplift_nb._diagnosis.verdict import judge
-from uplift_nb._experiments.interrupts import Interrupts
+from uplift_nb._experiments import interrupts
 from uplift_nb._experiments.race import reason
 from uplift_nb._progress import Show
 from uplift_nb._recorder.assemble import assemble
@@ -52,13 +52,12 @@ class Session:
         self.trouble: Card | None = None
         self.notice = ""
         self._namespace = namespace
-        self._interrupts = Interrupts()
         self._asked_about: str | None = None
 
     def attempt(self, move: Callable[[], object]) -> bool:
         self.trouble, self.notice = None, ""
         try:
-            with self._interrupts.noted():
+            with interrupts.held():
                 move()
         except KeyboardInterrupt:
             self.trouble = _INTERRUPTED
@@ -97,15 +96,9 @@ class Session:
     def run(self, show: Show | None) -> None:
         """With no `show`, progress appears as it does for an experiment."""
         step = self.path.step
-
-        def shown(done: float, label: str) -> None:
-            self._interrupts.check()
-            if show:
-                show(done, label)
-
-        self._interrupts.check()
+        interrupts.check()
         try:
-            self.path = self.path.answered(self._result(step, show and shown))
+            self.path = self.path.answered(self._result(step, show))
         except UpliftError as refusal:
             # The first two show whether the job trains at all. A later one may just not suit it.
             if step in (guide.BASELINE, guide.SYNTHETIC):
