@@ -17,6 +17,8 @@ class Result:
 
     def __init__(self):
         self.messages, self.displays, self.text, self.error = [], {}, "", None
+        # From the reply. IPython shows no `error` for an interrupt that landed between two lines.
+        self.raised = None
 
     def add(self, message):
         kind, content = message["msg_type"], message["content"]
@@ -57,7 +59,7 @@ class Kernel:
                 self.manager.interrupt_kernel()
 
         options = {"output_hook": notice, "timeout": PATIENCE_S, "stop_on_error": False}
-        self.client.execute_interactive(code, **options)
+        result.raised = self.client.execute_interactive(code, **options)["content"].get("ename")
         assert "turned off" not in result.text
         return result
 
@@ -172,13 +174,13 @@ def test_an_interrupted_experiment_gives_the_model_back(kernel):
     kernel.run(TRAIN)
     before = kernel.value("model.get_weights(), model.optimizer.iterations.numpy()")
     result = kernel.run("%uplift experiment prefetch", interrupt_at="round ")
-    assert result.error == "KeyboardInterrupt", (result.text, result.of_kind("execute_result"))
+    assert result.raised == "KeyboardInterrupt", result.text
     assert kernel.value("model.get_weights(), model.optimizer.iterations.numpy()") == before
 
 
 def test_interrupt_leaves_the_report_so_far(kernel):
     result = kernel.run(TRAIN_ON, interrupt_at="Waiting for input")
-    assert result.error == "KeyboardInterrupt"
+    assert result.raised == "KeyboardInterrupt"
     assert "fetch_photo" in result.verdict
     assert "cut short by KeyboardInterrupt" in result.verdict
 

@@ -1,7 +1,8 @@
 """Holds an interrupt back until the next step or turn, where raising it does no harm.
 
 Python raises one wherever the main thread happens to be. A finalizer drops it there. TensorFlow's
-C code, while it calls back for a dataset's shapes, drops it too, or crashes the process.
+C code, while it calls back for a dataset's shapes, drops it too, or crashes the process. And
+IPython cannot show the traceback of one that lands on an instruction without a line number.
 """
 
 import signal
