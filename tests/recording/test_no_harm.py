@@ -28,9 +28,11 @@ from jobs import (
 )
 
 import uplift_nb
+from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.fit import FitTracker
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._samplers.host import HostSampler
+from uplift_nb._tf.feeds import Feed
 from uplift_nb._tf.pipelines import RunPipelines
 
 
@@ -220,3 +222,20 @@ def test_a_fault_of_ours_turns_its_probe_off_and_says_so_once(
     assert len(said) == 1
     assert said[0].startswith(f"uplift_nb: {probe} turned off")
     assert repr(uplift_nb.diagnose(recorder.snapshot()))
+
+
+def test_a_poll_that_outlasts_its_run_ends_without_a_fault(monkeypatch):
+    """Freeing an iterator can keep the polling thread for longer than closing waits for it."""
+    iterators, pipelines, read = [iter(batches(3))], RunPipelines(None), Feed.model
+    next(iterators[0])
+    pipelines.attach(Feed(iterators[0], Faults()), 1, in_graph=False)
+
+    def read_while_the_run_closes(feed):
+        model = read(feed)
+        iterators.clear()
+        pipelines.close()
+        return model
+
+    monkeypatch.setattr(Feed, "model", read_while_the_run_closes)
+    pipelines.poll()
+    assert pipelines.stages(1)[-1].elements >= 1

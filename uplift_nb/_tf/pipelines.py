@@ -77,7 +77,7 @@ class RunPipelines:
                         self._add_gaps(model, followed.offset)
                 self._note_timings(followed.feed)
                 if followed.feed.iterator() is None:
-                    del self._followed[serial]
+                    self._followed.pop(serial, None)  # `close` does not wait for a slow poll
             if buffered is not None:
                 self._buffered.append((perf_counter(), buffered))
             for timer in list(self._timers.values()):
