@@ -113,6 +113,7 @@ def test_an_interrupt_waits_until_all_is_put_back(monkeypatch):
 
     def interrupted(variables):
         signal.raise_signal(signal.SIGINT)
+        signal.raise_signal(signal.SIGINT)  # the first is held anywhere in an experiment
         restore(variables)
 
     monkeypatch.setattr(Variables, "restore", interrupted)

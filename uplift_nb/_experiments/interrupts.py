@@ -64,6 +64,22 @@ def held() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def shut_out() -> Iterator[None]:
+    """Even a second interrupt waits for the block: half a model would be worse than none."""
+    if not _is_main_thread():
+        yield
+        return
+    received: list[int] = []
+    before = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, before)
+    if received:
+        signal.raise_signal(signal.SIGINT)
+
+
 def check() -> None:
     if _holds and _holds[0].came_at is not None and _is_main_thread():
         _holds[0].was_raised = True

@@ -1,12 +1,11 @@
 """Borrows the user's model and data, and returns them as they were."""
 
 import gc
-import signal
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any, Protocol
 
+from uplift_nb._experiments import interrupts
 from uplift_nb._tf.borrowing import randomness
 from uplift_nb._tf.borrowing.python_state import PythonState
 from uplift_nb._tf.borrowing.reach import Reach
@@ -74,7 +73,7 @@ class Loan:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with _uninterrupted(), ExitStack() as rest:
+        with interrupts.shut_out(), ExitStack() as rest:
             rest.callback(self.generators.restore)
             rest.callback(self._restore_python)
             for state in self._states:
@@ -95,19 +94,3 @@ class Loan:
 
 def _subclasses(*kinds: type) -> set[type]:
     return {*kinds, *(sub for kind in kinds for sub in _subclasses(*kind.__subclasses__()))}
-
-
-@contextmanager
-def _uninterrupted() -> Iterator[None]:
-    """An interrupt waits until the block is over: half a model would be worse than none."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    received: list[int] = []
-    before = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, before)
-    if received:
-        signal.raise_signal(signal.SIGINT)
