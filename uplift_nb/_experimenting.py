@@ -56,7 +56,9 @@ def experiment(
     if doubt := _doubt(bench, outcomes):
         return conclusion.withheld(title, doubt, outcomes, notes)
     if bench.run and _process.hub.subject:
-        _process.hub.subject.log.trials.append(Trial(name, tuple(outcomes[1:]), values is None))
+        # Trials are saved with the run, and a failed arm's note may quote the user's data.
+        arms = tuple(replace(outcome, note="") for outcome in outcomes[1:])
+        _process.hub.subject.log.trials.append(Trial(name, arms, values is None))
     summary = plan.conclude(outcomes) or conclusion.general(outcomes)
     tone = conclusion.tone_of([o for o in outcomes if o.name not in plan.asides])
     return Comparison(tone, Card(title, summary), outcomes, notes)

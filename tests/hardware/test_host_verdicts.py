@@ -27,6 +27,7 @@ from jobs import (
 from scenarios import PATIENCE_S, samples_of
 
 import uplift_nb
+from uplift_nb._core.privacy import anonymise
 from uplift_nb._samplers import cgroups
 
 CORES = sorted(os.sched_getaffinity(0))
@@ -262,4 +263,4 @@ def test_an_allocation_that_fails_in_the_first_step_is_explained():
         for x in Dataset.from_tensor_slices([1.0, 2.0]):
             learn(x)
     says = ["The host ran out of memory in the first step", "(4194304, 4194304)"]
-    assert expect(uplift_nb.diagnose(), "memory", says=says).file == __file__
+    assert expect(uplift_nb.diagnose(), "memory", says=says).file == anonymise(__file__)

@@ -11,6 +11,7 @@ from uplift_nb import UpliftError
 from uplift_nb._commands import magic_parser
 from uplift_nb._notebook import cluster
 from uplift_nb._samplers import prometheus, promql
+from uplift_nb._samplers.prometheus import Prometheus
 
 SECRET = "s3cr3t-t0ken"
 
@@ -173,3 +174,16 @@ def test_a_later_failure_keeps_the_last_figures_until_an_interrupt(monkeypatch, 
     first, last = capsys.readouterr().out.split("\n\n")
     assert "no step yet" in first and "No figures of nodes" in first
     assert "HTTP 503. These figures are from" in last and "no step yet" in last
+
+
+def test_no_secret_goes_to_another_machine_over_plain_http(monkeypatch):
+    """Making the client contacts nobody."""
+    with pytest.raises(UpliftError, match="plain HTTP") as raised:
+        Prometheus("http://me:hunter2@prometheus.invalid:9090")
+    assert "hunter2" not in str(raised.value)
+    monkeypatch.setenv("UPLIFT_NB_PROMETHEUS_TOKEN", "hunter2")
+    for address in ("prometheus.invalid", "http://192.0.2.1", "http://localhost.invalid"):
+        with pytest.raises(UpliftError, match="plain HTTP"):
+            Prometheus(address)
+    for address in ("https://prometheus.invalid", "http://localhost", "http://[::1]:9090"):
+        assert Prometheus(address).address == address

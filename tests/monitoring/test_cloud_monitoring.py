@@ -351,6 +351,19 @@ def test_one_deadline_covers_all_pages(service, monkeypatch, pause_s):
         done.set()
 
 
+def test_credentials_are_looked_up_only_where_a_file_holds_them(monkeypatch, tmp_path):
+    """Google's look-up goes on to a metadata service if it finds no file."""
+    looked, stored = [], tmp_path / "application_default_credentials.json"
+    monkeypatch.setattr(auth, "default", lambda: looked.append(True))
+    monkeypatch.delenv("GOOGLE_APPLICATION_CREDENTIALS", raising=False)
+    monkeypatch.setenv("CLOUDSDK_CONFIG", str(tmp_path))
+    for text, count in ((None, 0), ('{"credential_source": {}}', 0), ('{"type": "x"}', 1)):
+        if text:
+            stored.write_text(text)
+        assert "client=" in failure(lambda: Recording([run_on()]).with_cloud_monitoring("project"))
+        assert len(looked) == count
+
+
 def test_no_server_no_credentials_and_no_client(monkeypatch):
     ask = Recording([run_on()]).with_cloud_monitoring
     with client_at(free_ports(1)[0]) as client:

@@ -15,7 +15,7 @@ from monitored import PATIENCE_S, free_ports, made_up, scrape
 from prometheus_client import REGISTRY
 
 import uplift_nb
-from uplift_nb._core.measurements import Worker
+from uplift_nb._core.cluster import Worker
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._samplers.exporter import exposed, parse_address
 from uplift_nb._samplers.listener import MOST_CLIENTS

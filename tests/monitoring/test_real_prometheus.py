@@ -19,7 +19,7 @@ from monitored import PATIENCE_S, answering, free_ports, made_up, node_exporter,
 from system import program
 
 from uplift_nb import UpliftError
-from uplift_nb._core.measurements import Worker
+from uplift_nb._core.cluster import Worker
 from uplift_nb._notebook import cluster, extension
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._samplers import promql

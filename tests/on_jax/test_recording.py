@@ -22,6 +22,7 @@ from jax_jobs import (
 )
 
 import uplift_nb
+from uplift_nb._core.privacy import anonymise
 from uplift_nb._tf.on_jax import compiles
 from uplift_nb._tf.on_jax.fit import JaxFit
 
@@ -138,7 +139,7 @@ def test_train_on_batch_and_marked_steps_show_recompiles():
             for length in range(5, 18):
                 step(*table(16, length, FEATURES))
         assert uplift_nb.current().steps.examples.tolist() == [16] * 13
-        assert expect(uplift_nb.diagnose(), "retracing").file == __file__
+        assert expect(uplift_nb.diagnose(), "retracing").file == anonymise(__file__)
 
 
 def test_running_out_of_memory_is_explained():

@@ -13,6 +13,7 @@ from keras import layers
 
 import uplift_nb
 from uplift_nb import UpliftError, _process, _profiling
+from uplift_nb._core.privacy import anonymise
 from uplift_nb._tf.profiler import session
 
 slow = pytest.mark.slow
@@ -72,7 +73,7 @@ def test_a_planted_fault_is_found_by_name(job, kind, words, function):
     assert (finding.id, finding.severity, finding.function) == (kind, "advice", function), report
     assert words in f"{finding.summary} {finding.fix}"
     assert report.cause != "small_batch"
-    assert function is None or (finding.file == planted.__file__ and finding.line > 0)
+    assert function is None or (finding.file == anonymise(planted.__file__) and finding.line > 0)
 
 
 @pytest.mark.parametrize(

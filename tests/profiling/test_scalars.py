@@ -10,8 +10,9 @@ import pytest
 from test_properties import run_of
 
 from uplift_nb import Recording, UpliftError
+from uplift_nb._core.cluster import Worker
 from uplift_nb._core.hardware import Device
-from uplift_nb._core.measurements import Setting, Worker
+from uplift_nb._core.measurements import Setting
 
 events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
 plugins = pytest.importorskip("tensorboard.backend.event_processing.plugin_event_multiplexer")

@@ -19,6 +19,8 @@ from jobs import (
     without_autotuning,
 )
 
+from uplift_nb._core.privacy import anonymise
+
 
 @pytest.fixture(scope="module")
 def step():
@@ -40,7 +42,7 @@ def test_each_stage_has_its_line_and_injected_ones_are_not_shown(step):
     first = inspect.getsourcelines(train)[1]
     assert stages.stage.tolist() == ["from_tensor_slices", "shuffle", "map", "batch"]
     assert stages.line[1:].tolist() == [first + 2, double.__code__.co_firstlineno, first + 4]
-    assert set(stages.file[1:]) == {__file__}
+    assert set(stages.file[1:]) == {anonymise(__file__)}
     assert stages.function[2] == "double"
 
 

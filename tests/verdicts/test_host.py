@@ -20,6 +20,8 @@ from jobs import (
     table,
 )
 
+from uplift_nb._core.privacy import anonymise
+
 
 def test_callback_that_predicts_after_every_batch():
     class Preview(keras.callbacks.Callback):
@@ -44,7 +46,7 @@ def test_callback_that_is_slow_once_an_epoch():
 def test_lambda_callback():
     slow = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda n, logs: time.sleep(0.02))
     report = diagnosed(fit, compiled(step_s=0.005), batches(30), callbacks=[slow])
-    assert expect(report, "host", None, "LambdaCallback").file == __file__
+    assert expect(report, "host", None, "LambdaCallback").file == anonymise(__file__)
 
 
 def test_weights_saved_every_other_batch(tmp_path):

@@ -28,6 +28,8 @@ from jobs import (
 )
 from PIL import Image
 
+from uplift_nb._core.privacy import anonymise
+
 
 def slow_fit(dataset, step_s=0.005, **options):
     return diagnosed(fit, compiled(step_s=step_s), dataset, **options)
@@ -54,7 +56,7 @@ def test_python_map_that_waits_is_told_to_run_in_parallel():
     report = slow_fit(examples(240).map(scale).map(fetch).batch(8).prefetch(2))
     fix = ".map(fetch, num_parallel_calls=tf.data.AUTOTUNE)"
     top = expect(report, "input", "map", "download", says=["mostly waits", fix])
-    assert (top.file, top.line) == (__file__, download.__code__.co_firstlineno)
+    assert (top.file, top.line) == (anonymise(__file__), download.__code__.co_firstlineno)
 
 
 def test_python_map_that_computes_is_blamed_and_not_the_generator_that_queues_behind_it():
@@ -163,7 +165,7 @@ def test_keras_augmentation_layers_in_a_map():
     augment = keras.Sequential([keras.layers.RandomRotation(0.2), keras.layers.RandomZoom(0.2)])
     data = examples(320, 96, 96, 3).batch(16).map(lambda x, y: (augment(x)[:, :4, :4], y))
     report = diagnosed(fit, compiled(network(inputs=(4, 4, 3))), data)
-    assert expect(report, "input", "map").file == __file__
+    assert expect(report, "input", "map").file == anonymise(__file__)
 
 
 def test_folder_of_large_pictures(tmp_path):
@@ -180,7 +182,9 @@ def test_folder_of_large_pictures(tmp_path):
         fit(compiled(network(inputs=(8, 8, 3))), data, epochs=3)
 
     report = diagnosed(train)
-    assert expect(report, "input", "image_dataset_from_directory", says=["cache"]).file == __file__
+    assert expect(
+        report, "input", "image_dataset_from_directory", says=["cache"]
+    ).file == anonymise(__file__)
 
 
 def test_generator_given_straight_to_fit():

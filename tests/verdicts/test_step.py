@@ -60,7 +60,7 @@ def test_step_counter_passed_as_a_python_int():
         for number, (x, y) in enumerate(batches(14)):
             annealed(x, y, number)
 
-    says = ["`number` changed from 12 to 13", "tf.convert_to_tensor(number)"]
+    says = ["`number`, a Python int, changed its value", "tf.convert_to_tensor(number)"]
     expect(diagnosed(train), "retracing", None, "annealed", says=says)
 
 

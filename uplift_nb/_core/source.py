@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
+from uplift_nb._core.privacy import anonymise
+
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _DEMOS = (_PACKAGE + "_demo.py", _PACKAGE + "_example.py")  # they play the part of a user's code
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
@@ -61,7 +63,7 @@ def source_of(code: CodeType, line: int | None = None, function: str | None = No
     cell = cell_number(code.co_filename) if cell_number else None
     return Source(
         None if code.co_name.startswith(("<module>", "<cell line")) else name,
-        code.co_filename if cell is None else f"cell {cell}",
+        anonymise(code.co_filename) if cell is None else f"cell {cell}",
         line or code.co_firstlineno,
     )
 

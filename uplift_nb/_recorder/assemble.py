@@ -17,6 +17,7 @@ from uplift_nb._core.measurements import (
     Steps,
     Work,
 )
+from uplift_nb._core.privacy import anonymise
 from uplift_nb._core.summary import busy_per_batch_s
 from uplift_nb._core.windows import cut
 from uplift_nb._recorder.graph_wait import wait_from_gaps
@@ -57,6 +58,11 @@ def assemble(
     is_overdue = log.kind == "loop" and not (log.open or log.out_of_memory)
     until = rows.end[-1] + 0.5 if is_overdue and len(rows.end) else inf
     sampling = log.sampling
+    unavailable = {
+        **(log.pipelines.unavailable if log.pipelines else {}),
+        **log.unavailable,
+        **(sampling.silent() if sampling else {}),
+    }
     run = Run(
         kind=log.kind,
         source=log.source,
@@ -79,11 +85,7 @@ def assemble(
         validation_s=float(np.diff(validations).sum()),
         ended_by=log.ended_by,
         trials=tuple(log.trials),
-        unavailable={
-            **(log.pipelines.unavailable if log.pipelines else {}),
-            **log.unavailable,
-            **(sampling.silent() if sampling else {}),
-        },
+        unavailable={what: anonymise(why) for what, why in unavailable.items()},
     )
     if step_count:
         run = _with_steps(run, log, first_row, rows, origin, last)

@@ -1,10 +1,12 @@
 """Reads series through Google's own client, with one deadline for all that is asked."""
 
 import json
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import ceil, floor, nan
+from pathlib import Path
 from time import monotonic
 from typing import Any
 
@@ -50,22 +52,34 @@ def opened(project: str, client: Any) -> Iterator["Reader"]:
         yield Reader(project, client)
         return
     try:
+        from google import auth
         from google.cloud.monitoring_v3 import MetricServiceClient
     except ImportError:
         raise UpliftError(
             "Cloud Monitoring needs Google's client: pip install 'uplift-nb[cloud]'"
         ) from None
     try:
-        client = MetricServiceClient()
+        _require_credentials_file()
+        client = MetricServiceClient(credentials=auth.default()[0])
     except Exception as error:
         failure = type(error).__name__
     if client is None:
         raise UpliftError(
             f"No Google Cloud credentials could be loaded ({failure}). Run "
-            "`gcloud auth application-default login`, or pass `client=`."
+            "`gcloud auth application-default login`, or pass `client=`, as for a VM's own account."
         )
     with client:
         yield Reader(project, client)
+
+
+def _require_credentials_file() -> None:
+    """Without a key or a login in a file, Google's client would ask a metadata service."""
+    from google.auth import _cloud_sdk
+
+    path = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
+    stored = Path(path or _cloud_sdk.get_application_default_credentials_path()).read_bytes()
+    if b"credential_source" in stored:  # a federated identity, which is fetched from such a service
+        raise PermissionError
 
 
 class Reader:

@@ -166,9 +166,11 @@ def _descendants(entries: dict[int, _Entry]) -> set[int]:
 
 
 def name_of(pid: int) -> str:
-    """The program alone: its arguments are another person's, and may hold secrets."""
+    """Of one of the user's own programs. Other people's stay unnamed, since reports are shared."""
     with suppress(psutil.Error):
-        return psutil.Process(pid).name()
+        process = psutil.Process(pid)
+        if process.username() == psutil.Process().username():
+            return process.name()
     return ""
 
 

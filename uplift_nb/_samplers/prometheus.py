@@ -2,6 +2,7 @@
 
 import base64
 import http.client
+import ipaddress
 import json
 import os
 import re
@@ -54,6 +55,11 @@ class Prometheus:
         self._path = f"{prefix}/api/v1/query"
         self.address = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{prefix}"
         self._authorization, self._secrets = _credentials(url.username, url.password)
+        if self._authorization and not (self._is_secure or _is_loopback(host)):
+            raise UpliftError(
+                f"{self.address} is plain HTTP to another machine, so no token or password is "
+                f"sent there. Use https://, or a tunnel to localhost, or unset {TOKEN_VARIABLE}."
+            )
 
     def __repr__(self) -> str:
         return f"<Prometheus at {self.address}>"
@@ -145,6 +151,12 @@ class Prometheus:
         if len(body) > MOST_BYTES:
             return f"sent more than {MOST_BYTES // 2**20} MiB: choose fewer workers with --label"
         return response.status, body
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
 
 
 def _credentials(user: str | None, password: str | None) -> tuple[str, list[str]]:

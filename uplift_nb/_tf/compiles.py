@@ -15,14 +15,14 @@ from uplift_nb._tf.user_functions import user_source
 
 # XLA takes longer than this for even the smallest training step.
 SHORTEST_XLA_COMPILE_S = 0.05
-_LONGEST_VALUE = 40
 
 Cause = Literal["first", "shape", "value", "recreated"]
 
 
 class _Argument(NamedTuple):
-    text: str
+    text: str  # a tensor's type and shape, or a Python value's type. Never the value: it is saved
     is_tensor: bool
+    fingerprint: int = 0  # differs where the Python values do
 
 
 class CompileWatcher:
@@ -92,11 +92,8 @@ def _describe(value: Any) -> _Argument:
         return _Argument(f"{value.dtype.name} {value.shape}", True)
     if isinstance(value, tf.TypeSpec):
         return _Argument(f"{type(value).__name__} {getattr(value, 'shape', '')}".strip(), True)
-    if isinstance(value, float):
-        return _Argument(f"{value:.9g}", False)
-    if value is None or isinstance(value, int | str):
-        return _Argument(repr(value)[:_LONGEST_VALUE], False)
-    return _Argument(f"a {type(value).__name__} object at {id(value):#x}", False)
+    is_plain = value is None or isinstance(value, int | float | str)
+    return _Argument(type(value).__name__, False, hash(repr(value)) if is_plain else id(value))
 
 
 def _difference(
@@ -109,6 +106,8 @@ def _difference(
         if old is None:
             argument = name.partition("[")[0]
             return "value", f"`{argument}` changed in length or structure", argument
+        if old != new and old.text == new.text:
+            return "value", f"`{name}`, a Python {new.text}, changed its value", name
         if old != new:
             cause: Cause = "shape" if new.is_tensor and old.is_tensor else "value"
             return cause, f"`{name}` changed from {old.text} to {new.text}", name

@@ -1,11 +1,11 @@
 """Measures how much of an eager step is Python and dispatch, by timing the ops of a few steps."""
 
-import statistics
 import weakref
 from threading import current_thread, get_ident
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 from tensorflow.python import pywrap_tfe
 
 from uplift_nb._core.measurements import Eager
@@ -73,7 +73,7 @@ class _Sample:
         if not self._ops or not steps:
             return
         # Most ops of a step are tiny, so the median op is as good as pure dispatch.
-        dispatch_s = statistics.median(own for _, own in self._ops)
+        dispatch_s = float(np.median([own for _, own in self._ops]))
         dispatch_s = min(dispatch_s, LONGEST_DISPATCH_S / 10)
         overhead_s = sum(
             min(gap, LONGEST_DISPATCH_S) + min(own, dispatch_s) for gap, own in self._ops

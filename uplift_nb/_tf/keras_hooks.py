@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from uplift_nb._core.source import innermost, user_stack
@@ -9,7 +10,7 @@ from uplift_nb._recorder.hub import Hub, Watch
 from uplift_nb._recorder.tracker import UPDATE
 from uplift_nb._tf import subject
 from uplift_nb._tf.keras_fit import KerasFit, TimedCallbacks, plan
-from uplift_nb._tf.keras_versions import is_legacy
+from uplift_nb._tf.keras_versions import is_legacy, method_cell
 from uplift_nb._tf.patching import After, Function, Patches, hide_frame, observer
 
 Args = tuple[Any, ...]
@@ -31,7 +32,7 @@ def install(hub: Hub, patches: Patches, keras: Any) -> None:
 
 
 def install_legacy(hub: Hub, patches: Patches, keras: Any) -> None:
-    """For `tf_keras`. TensorFlow may be importing it, and so be only half there itself."""
+    """For `tf_keras`."""
     _hook_model(hub, patches, keras, KerasFit)
     updating = _updating(hub, keras, lambda optimizer: optimizer.variables())
     scaling = keras.mixed_precision.LossScaleOptimizer.__subclasses__()
@@ -40,7 +41,7 @@ def install_legacy(hub: Hub, patches: Patches, keras: Any) -> None:
 
 
 def _hook_model(hub: Hub, patches: Patches, keras: Any, kind: type[KerasFit]) -> None:
-    patches.wrap(keras.Model, "fit", lambda original: _watched_fit(hub, kind, original))
+    patches.wrap(method_cell(keras, "fit"), "cell_contents", partial(_watched_fit, hub, kind))
     _hook_callback_list(hub, patches, keras)
 
     def predicted(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
@@ -50,7 +51,7 @@ def _hook_model(hub: Hub, patches: Patches, keras: Any, kind: type[KerasFit]) ->
             owner = log.owner("predict", innermost(user_stack()))
             log.charges.fromlist([start, owner, end - start])
 
-    patches.wrap(keras.Model, "predict", observer(hub, predicted))
+    patches.wrap(method_cell(keras, "predict"), "cell_contents", observer(hub, predicted))
 
 
 def _updating(

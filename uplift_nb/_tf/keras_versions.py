@@ -3,7 +3,12 @@
 Nothing here imports either.
 """
 
+import functools
+import gc
+import inspect
 import sys
+from collections.abc import Iterator
+from types import CellType, FunctionType
 from typing import Any
 
 
@@ -13,6 +18,27 @@ def is_legacy(value: Any) -> bool:
 
 def keras_of(value: Any) -> Any:
     return sys.modules["tf_keras" if is_legacy(value) else "keras"]
+
+
+@functools.cache
+def method_cell(keras: Any, name: str) -> CellType:
+    """Holds Keras's own `fit` or `predict`, beneath every wrapper of other libraries.
+
+    Keras decorates both to shorten tracebacks, and each call passes through that decorator's cell.
+    """
+    decorators = vars(sys.modules[f"{keras.__name__}.src.utils.traceback_utils"])
+    homes = {f"{kind.__module__}.{kind.__qualname__}.{name}" for kind in keras.Model.__mro__}
+
+    def candidates() -> Iterator[Any]:
+        yield getattr(keras.Model, name)
+        yield from gc.get_referrers(decorators)  # slow, and needed only if it has been wrapped
+
+    for found in candidates():
+        if type(found) is FunctionType and found.__globals__ is decorators and found.__closure__:
+            inner = inspect.unwrap(found.__closure__[0].cell_contents)
+            if type(inner) is FunctionType and f"{inner.__module__}.{inner.__qualname__}" in homes:
+                return found.__closure__[0]
+    raise LookupError(f"Keras's own `{name}` was not found")
 
 
 def backend_of(model: Any) -> str:

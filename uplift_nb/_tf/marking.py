@@ -8,7 +8,7 @@ import tensorflow as tf
 from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 
-from uplift_nb._core.measurements import Worker
+from uplift_nb._core.cluster import Worker
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._tf import markers
 from uplift_nb._tf.feeds import examples_path

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from threading import get_ident
 from time import perf_counter
+from types import CellType
 from typing import Any
 
 from uplift_nb._recorder.hub import Hub, Watch
@@ -27,22 +28,33 @@ class Patches:
         self.undo()
 
     def wrap(self, owner: Any, name: str, make_wrapper: Callable[[Function], Function]) -> None:
+        """`owner` is a module, an object, a closure's cell, or a class.
+
+        A method is wrapped in the class that defines it. There pickle finds it by its name, and
+        it hides no wrapper that another library adds later.
+        """
+        if isinstance(owner, type):
+            owner = next(kind for kind in owner.__mro__ if name in vars(kind))
         original = getattr(owner, name)
         wrapper = functools.wraps(original)(make_wrapper(original))
         # Keeps AutoGraph from rewriting the wrapper when it is called inside a tf.function.
         wrapper.autograph_artifact__ = None  # type: ignore[attr-defined]
-        self._made.append((owner, name, vars(owner).get(name, _INHERITED), wrapper))
+        self._made.append((owner, name, _own(owner, name), wrapper))
         setattr(owner, name, wrapper)
 
     def undo(self) -> None:
         while self._made:
             owner, name, original, wrapper = self._made.pop()
-            if vars(owner).get(name) is not wrapper:
+            if _own(owner, name) is not wrapper:
                 continue  # another library has wrapped ours, which now only passes calls on
             if original is _INHERITED:
                 delattr(owner, name)
             else:
                 setattr(owner, name, original)
+
+
+def _own(owner: Any, name: str) -> Any:
+    return owner.cell_contents if type(owner) is CellType else vars(owner).get(name, _INHERITED)
 
 
 def hide_frame(error: BaseException) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._experiments.arms import Pace, Turn
 from uplift_nb._experiments.stopwatch import Stopwatch
-from uplift_nb._tf.keras_versions import batches_per_call, keras_of
+from uplift_nb._tf.keras_versions import batches_per_call, keras_of, method_cell
 from uplift_nb._tf.lab.backends import backend, tensorflow
 from uplift_nb._tf.lab.supply import Supply
 
@@ -105,8 +105,8 @@ class KerasTrainer(Trainer):
         with self._set_up():
             self.function = self.function or backend().new_function(model)
             self._install(timed)
-            # Not the subclass's `fit`, which may add callbacks.
-            fit = keras_of(model).Model.fit
+            # A subclass's `fit`, or an autologger's wrapper, may add callbacks and open runs.
+            fit = method_cell(keras_of(model), "fit").cell_contents
             fit(model, **self._arguments(data), class_weight=self.class_weight, verbose=0)
             return bool(state["stop_training"])
 
