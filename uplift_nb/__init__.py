@@ -7,24 +7,28 @@ In a notebook, run `%load_ext uplift_nb` and train as usual. In a script:
     print(uplift_nb.diagnose())
 """
 
-from uplift_nb._api import (
-    Recorder,
-    compare,
-    current,
-    diagnose,
-    experiment,
-    load,
-    profile,
-    record,
-    step,
-    tune,
-    wizard,
-)
-from uplift_nb._core.comparison import Comparison, Tuning
-from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.report import Finding, Report
-from uplift_nb._core.targets import Targets
-from uplift_nb._recording import Recording
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from uplift_nb._api import (
+        Recorder,
+        compare,
+        current,
+        diagnose,
+        experiment,
+        load,
+        profile,
+        record,
+        step,
+        tune,
+        wizard,
+    )
+    from uplift_nb._core.comparison import Comparison, Tuning
+    from uplift_nb._core.errors import UpliftError
+    from uplift_nb._core.report import Finding, Report
+    from uplift_nb._core.targets import Targets
+    from uplift_nb._recording import Recording
 
 __all__ = [
     "Comparison",
@@ -46,6 +50,18 @@ __all__ = [
     "tune",
     "wizard",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The public names load on first use, since they bring NumPy in, and `run` must not."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module("uplift_nb._api"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "load_ipython_extension", "unload_ipython_extension"]
 
 
 def load_ipython_extension(shell: object) -> None:

@@ -2,7 +2,8 @@
 
 import sys
 
-from uplift_nb._cli import doctor, run, saved
+from uplift_nb._cli import run
+from uplift_nb._cli.status import REFUSED
 from uplift_nb._commands import command_parser
 from uplift_nb._core.errors import UpliftError
 
@@ -12,13 +13,19 @@ def main() -> int:
         options = command_parser().parse_args()
         if options.command == "demo":
             return run.demo()
+        if options.command == "run":
+            return run.run(options)
+        from uplift_nb._cli import (  # these load NumPy, which `run` leaves to its script
+            doctor,
+            saved,
+        )
+
         if options.command == "doctor":
             return doctor.doctor()
-        command = {"report": saved.report, "compare": saved.compare, "run": run.run}
-        return command[options.command](options)
+        return saved.report(options) if options.command == "report" else saved.compare(options)
     except UpliftError as error:
         print(f"uplift-nb: {error}", file=sys.stderr)
-        return run.REFUSED
+        return REFUSED
 
 
 if __name__ == "__main__":

@@ -13,8 +13,10 @@ from uplift_nb import _experimenting, _front_end, _process
 from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.files import writing
+from uplift_nb._core.files.destination import Destination
 from uplift_nb._core.files.folders import read_folder
 from uplift_nb._core.files.reading import read
+from uplift_nb._core.report import Finding as Finding
 from uplift_nb._core.report import Report
 from uplift_nb._core.source import names_in
 from uplift_nb._core.targets import Aim, Targets
@@ -57,6 +59,8 @@ class Recorder:
         traceback: TracebackType | None,
     ) -> None:
         hooks, self._hooks = self._hooks, None
+        if self._journal:
+            self._journal.may_be_empty = error is None
         with hooks or ExitStack():
             self._runs.stop(error)
 
@@ -106,7 +110,8 @@ def record(
     serves its step figures to Prometheus.
     """
     _checked(targets)
-    journal = None if path is None else Journal(path, "Choose another name, or remove it.")
+    how_to_replace = "Choose another name, or remove it."
+    journal = None if path is None else Journal(Destination(path, how_to_replace))
     return Recorder(targets, journal, expose)
 
 

@@ -2,11 +2,24 @@
 
 import argparse
 import re
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.outcome import EXPERIMENTS
+from uplift_nb._core.targets import KINDS, Targets
+from uplift_nb._render import units
+
+# A number, perhaps with commas between its thousands, and its unit.
+_QUANTITY = re.compile(r"([1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?|[\d.]+(?:e[-+]?\d+)?)\s*(\S*)")
+# By how a target is shown: what each of its units divides the number by, and an example.
+_UNITS: dict[Callable[[float], str], tuple[dict[str, float], str]] = {
+    units.seconds: ({"s": 1, "ms": 1e3, "us": 1e6, "\u00b5s": 1e6, "\u03bcs": 1e6}, "50ms"),
+    units.percent: ({"%": 100}, "80%"),
+    units.speedup: ({"x": 1}, "1.5x"),
+    units.number: ({"/s": 1}, "2000"),
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -71,7 +84,7 @@ def _value(word: str) -> object:
 
 
 def _add_target(parser: _Parser) -> None:
-    text = "such as median_s=0.05; give it once for each target"
+    text = "such as median_s=50ms or utilization=80%%; give it once for each target"
     parser.add_argument("--target", action="append", default=[], metavar="NAME=VALUE", help=text)
 
 
@@ -94,11 +107,40 @@ def _add_compare(parser: _Parser) -> None:
     _add_target(parser)
 
 
+def parse_targets(settings: Sequence[str]) -> Targets | None:
+    """From the NAME=VALUE words of a command line."""
+    values = {}
+    for setting in settings:
+        name, _, typed = (part.strip() for part in setting.partition("="))
+        if name not in KINDS:
+            raise UpliftError(f"There is no target {name!r}. The names are: {', '.join(KINDS)}.")
+        divisors, example = _UNITS[KINDS[name].show]
+        value = _quantity(typed, divisors)
+        if value is None:
+            raise UpliftError(
+                f"--target needs {name}=NUMBER, such as {name}={example}, not {setting!r}."
+            )
+        if "%" in divisors and value > 1 and "%" not in typed:
+            raise UpliftError(
+                f"{name} is a fraction from 0 to 1. For {typed} percent, type {name}={typed}% or "
+                f"{name}={value / 100:g}."
+            )
+        values[name] = value
+    return Targets(**values) if values else None
+
+
+def _quantity(typed: str, divisors: Mapping[str, float]) -> float | None:
+    if found := _QUANTITY.fullmatch(typed.lower()):
+        with suppress(ValueError, KeyError):
+            return float(found[1].replace(",", "")) / (divisors[found[2]] if found[2] else 1)
+    return None
+
+
 def _fraction(word: str) -> float:
-    with suppress(ValueError):
-        if 0 <= float(word) < 1:
-            return float(word)
-    raise argparse.ArgumentTypeError(f"needs a fraction such as 0.1 for 10 percent, not {word!r}")
+    value = _quantity(word.strip(), {"%": 100})
+    if value is None or value >= 1:
+        raise argparse.ArgumentTypeError(f"needs a fraction below 1, as 0.1 or 10%, not {word!r}")
+    return value
 
 
 def command_parser() -> argparse.ArgumentParser:

@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.files import writing
-from uplift_nb._core.files.records import MAGIC
-from uplift_nb._core.report import Report
-from uplift_nb._recording import Recording
-from uplift_nb._render import html
+from uplift_nb._core.files import MAGIC, writing
+from uplift_nb._render import DOCUMENT_OPENING
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from uplift_nb._core.report import Report
+    from uplift_nb._recording import Recording
 
 HOW_TO_REPLACE = "Choose another name, or add --overwrite."
 
 _TABLES = ("steps", "stages", "devices", "findings")
 # A spreadsheet runs a cell that begins with one of these.
 _FORMULA = ("=", "+", "-", "@", "\t", "\r", "\n")
-_JSON_OPENING = '{\n  "format_version": '
+_JSON_OPENING = '{\n  "format_version": 1,\n  "cause": '
 
 
 class Exports:
@@ -31,16 +31,26 @@ class Exports:
     def __init__(
         self, json_file: str | None, html_file: str | None, tables: str | None, *, overwrite: bool
     ) -> None:
-        self._json = _target(json_file, _JSON_OPENING, overwrite)
-        self._html = _target(html_file, html.DOCUMENT_OPENING, overwrite)
-        self._folder = None if tables is None else writing.path_of(tables)
+        self._json, self._html, self._folder = (
+            None if name is None else writing.path_of(name)
+            for name in (json_file, html_file, tables)
+        )
+        self._overwrite = overwrite
+        self._check()
+
+    def _check(self) -> None:
+        for path, opening in ((self._json, _JSON_OPENING), (self._html, DOCUMENT_OPENING)):
+            if path:
+                _check_report(path, opening, self._overwrite)
         if self._json and self._json == self._html:
             raise UpliftError(f"--json and --html both name {self._json}.")
         if self._folder and self._folder.exists():
             for name in (f"{table}.{kind}" for table in _TABLES for kind in ("csv", "json")):
-                writing.check_writable(self._folder / name, None if overwrite else HOW_TO_REPLACE)
+                how_to_replace = None if self._overwrite else HOW_TO_REPLACE
+                writing.check_writable(self._folder / name, how_to_replace)
 
-    def write(self, recording: Recording, report: Report) -> None:
+    def write(self, recording: "Recording", report: "Report") -> None:
+        self._check()  # a script may have put a file of its own there meanwhile
         for path, text in self._files(recording, report):
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
@@ -48,10 +58,12 @@ class Exports:
             except OSError as error:
                 raise UpliftError(writing.failure(path, error)) from None
 
-    def _files(self, recording: Recording, report: Report) -> Iterator[tuple[Path, str]]:
+    def _files(self, recording: "Recording", report: "Report") -> Iterator[tuple[Path, str]]:
         if self._json:
             yield self._json, json.dumps(report.to_dict(), indent=2, allow_nan=False) + "\n"
         if self._html:
+            from uplift_nb._render import html  # it loads NumPy, which `run` leaves to its script
+
             yield self._html, html.document(report._page(), _about(recording))
         if self._folder:
             frames = recording.steps, recording.stages, recording.devices, report.to_frame()
@@ -63,11 +75,8 @@ class Exports:
                 )
 
 
-def _target(name: str | None, opening: str, overwrite: bool) -> Path | None:
+def _check_report(path: Path, opening: str, overwrite: bool) -> None:
     """An earlier report of the same kind is replaced, since it can be made again."""
-    if name is None:
-        return None
-    path = writing.path_of(name)
     writing.check_writable(path, None)
     try:
         with path.open("rb") if path.is_file() else io.BytesIO() as stream:
@@ -78,10 +87,9 @@ def _target(name: str | None, opening: str, overwrite: bool) -> Path | None:
         raise UpliftError(f"The report would take the place of {path}, which may be a recording.")
     if not overwrite and start not in (b"", opening.encode()):
         raise UpliftError(f"{path} is no earlier report, and is left as it is. {HOW_TO_REPLACE}")
-    return path
 
 
-def _about(recording: Recording) -> str:
+def _about(recording: "Recording") -> str:
     if not recording._runs:
         return ""
     setting = recording._runs[0].setting

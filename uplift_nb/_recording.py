@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from uplift_nb._core.cluster import Cluster
-from uplift_nb._core.files import writing
+from uplift_nb._core.files import records, writing
 from uplift_nb._core.files.records import Contents, Header
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.overview import overview
@@ -58,7 +58,7 @@ class Recording:
 
     def _save(self, path: str | os.PathLike[str], overwrite: bool, how_to_replace: str) -> None:
         contents = Contents(Header(self._aim, None, self._cluster), self._runs)
-        writing.save(writing.path_of(path), contents, None if overwrite else how_to_replace)
+        records.save(writing.path_of(path), contents, None if overwrite else how_to_replace)
 
     def to_tensorboard(self, logdir: str | os.PathLike[str]) -> None:
         """Writes the steps and device samples as `tf.summary` scalars, under `logdir`."""

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from uplift_nb._core.cluster import Worker
 from uplift_nb._core.hardware import About, Device, Placement
-from uplift_nb._core.measurements import Run, Setting, Steps, Worker
+from uplift_nb._core.measurements import Run, Setting, Steps
 from uplift_nb._core.source import Source
 
 BATCH = 32

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from made_up_workers import BATCH, HOT, workers
 
 import uplift_nb
-from uplift_nb._core.cluster import Cluster
+from uplift_nb._core.cluster import Cluster, Worker
 from uplift_nb._core.hardware import Device, OutOfMemory
-from uplift_nb._core.measurements import Setting, Steps, Worker
+from uplift_nb._core.measurements import Setting, Steps
 from uplift_nb._core.slimming import slimmed
 from uplift_nb._core.windows import cut
 from uplift_nb._diagnosis.stragglers import pick

@@ -45,8 +45,9 @@ class Result:
 
 
 class Kernel:
-    def __init__(self):
-        self.manager, self.client = start_new_kernel(startup_timeout=PATIENCE_S)
+    def __init__(self, *arguments):
+        options = {"startup_timeout": PATIENCE_S, "extra_arguments": list(arguments)}
+        self.manager, self.client = start_new_kernel(**options)
 
     def run(self, code, interrupt_at=None):
         result = Result()
@@ -264,3 +265,17 @@ def test_nbconvert_keeps_the_verdict_and_its_charts(tmp_path):
     assert "cell 2 line 3" in page
     assert page.count('<img alt="') >= 4
     assert f'<script type="{WIDGET}"' not in page
+
+
+def test_loaded_as_the_kernel_starts_it_judges_every_cell():
+    kernel = Kernel("--ext=uplift_nb")
+    marked = (
+        "import time, uplift_nb\nfor _ in range(20):\n    with uplift_nb.step(): time.sleep(.01)"
+    )
+    try:
+        for _ in range(2):
+            assert "19 steps after warm-up" in kernel.run(marked).verdict
+        assert "uplift-" not in kernel.value("__import__('threading').enumerate()")
+    finally:
+        kernel.client.stop_channels()
+        kernel.manager.shutdown_kernel(now=True)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,6 +14,7 @@ import pytest
 
 import uplift_nb
 from uplift_nb import UpliftError, _process
+from uplift_nb._core.files.destination import Destination
 from uplift_nb._core.targets import Aim
 from uplift_nb._recorder import ageing, journal
 from uplift_nb._recorder.faults import Faults
@@ -90,7 +92,7 @@ class ByHand:
     def __init__(self, path, monkeypatch):
         monkeypatch.setattr(journal, "Ticker", lambda *_, **__: None)
         self.path, self.shelf, self.faults = path, Shelf(), Faults()
-        self.journal = journal.Journal(path, "")
+        self.journal = journal.Journal(Destination(path, ""))
         self.journal.start(self.shelf, Aim, self.faults)
 
     def begin(self):
@@ -128,6 +130,16 @@ def test_what_is_appended_adds_up_to_the_run(tmp_path, monkeypatch, seed):
         run = loaded._runs[-1]
         assert 0.007 * (len(run.steps) - 2) < run.host_costs[0].seconds < run.steps.host_s.sum()
     assert (tmp_path / "a").stat().st_size < 500_000
+
+
+def test_a_file_that_is_removed_is_made_again(tmp_path, monkeypatch):
+    (tmp_path / "out").mkdir()
+    by_hand = ByHand(tmp_path / "out" / "a", monkeypatch)
+    clock = by_hand.begin().train(0.0, made_up.steady(10, 0.01))
+    by_hand.written()
+    shutil.rmtree(tmp_path / "out")
+    clock.train(0.0, made_up.steady(10, 0.01))
+    assert len(by_hand.written().steps) == 20
 
 
 def test_a_fault_in_saving_spares_the_training(tmp_path, monkeypatch, capsys):

@@ -6,36 +6,31 @@ import sys
 from typing import TextIO
 
 from uplift_nb import _api
-from uplift_nb._core import targets
-from uplift_nb._core.report import Report
-from uplift_nb._experiments.separate import is_regression
+from uplift_nb._cli.status import PASSED, of_gate
+from uplift_nb._commands import parse_targets
+from uplift_nb._experiments.separate import regression_status
 from uplift_nb._exports import Exports
-
-GATE_FAILED = 3
 
 
 def report(options: argparse.Namespace) -> int:
-    wanted = targets.parse(options.target)
+    wanted = parse_targets(options.target)
     exports = Exports(options.json, options.html, options.tables, overwrite=options.overwrite)
     recording = _api.load(options.path)
     verdict = _api.diagnose(recording, targets=wanted)
     exports.write(recording, verdict)
     show(str(verdict), sys.stdout)
-    return GATE_FAILED if wanted and misses_a_target(verdict) else 0
+    return of_gate(check.status for check in verdict._checks) if wanted else PASSED
 
 
 def compare(options: argparse.Namespace) -> int:
-    wanted = targets.parse(options.target)
+    wanted = parse_targets(options.target)
     comparison = _api.compared(_api.load(options.before), _api.load(options.after), wanted)
     show(str(comparison), sys.stdout)
-    if is_regression(comparison, options.tolerance):
-        print(f"uplift-nb: a regression of more than {options.tolerance:.0%}.", file=sys.stderr)
-        return GATE_FAILED
-    return GATE_FAILED if any(goal.status == "missed" for goal in comparison._goals) else 0
-
-
-def misses_a_target(verdict: Report) -> bool:
-    return any(check.status == "missed" for check in verdict._checks)
+    status = regression_status(comparison, options.tolerance)
+    if status != "met":
+        words = "a regression" if status == "missed" else "these runs cannot settle a regression"
+        print(f"uplift-nb: {words} of more than {options.tolerance:.0%}.", file=sys.stderr)
+    return of_gate([status, *(goal.status for goal in comparison._goals)])
 
 
 def show(text: str, stream: TextIO) -> None:

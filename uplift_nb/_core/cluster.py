@@ -5,7 +5,24 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from uplift_nb._core.measurements import Worker
+
+@dataclass(frozen=True)
+class Worker:
+    """One task of a cluster that trains in step."""
+
+    index: int  # among the tasks of its kind
+    count: int  # of all the tasks that train
+    task: str = "worker"
+    has_chief: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.task if self.task == "chief" else f"{self.task} {self.index}"
+
+    @property
+    def rank(self) -> int:
+        """From 0 to `count`, the chief first."""
+        return self.index + (self.has_chief and self.task != "chief")
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from uplift_nb._core.cluster import Worker
 from uplift_nb._core.hardware import Device, OutOfMemory, Placement
 from uplift_nb._core.hardware import Floats as Floats
 from uplift_nb._core.outcome import Trial
@@ -172,25 +173,6 @@ class Eager:
 
     ops: float
     overhead_fraction: float  # the part of compute that is Python and dispatch, not arithmetic
-
-
-@dataclass(frozen=True)
-class Worker:
-    """One task of a cluster that trains in step."""
-
-    index: int  # among the tasks of its kind
-    count: int  # of all the tasks that train
-    task: str = "worker"
-    has_chief: bool = False
-
-    @property
-    def name(self) -> str:
-        return self.task if self.task == "chief" else f"{self.task} {self.index}"
-
-    @property
-    def rank(self) -> int:
-        """From 0 to `count`, the chief first."""
-        return self.index + (self.has_chief and self.task != "chief")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from uplift_nb._core.measurements import Run
 from uplift_nb._core.overview import missing, overview
 from uplift_nb._core.past import whole
 from uplift_nb._core.summary import summarise_runs
-from uplift_nb._core.targets import Aim, check
+from uplift_nb._core.target_checks import check
+from uplift_nb._core.targets import Aim
 from uplift_nb._render import html, text, units
 from uplift_nb._render.view import Card, Measurements, Page, Tone
 

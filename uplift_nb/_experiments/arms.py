@@ -1,9 +1,8 @@
 """What an experiment is made of."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import nan
-from statistics import median_low
 from time import perf_counter
 from typing import NamedTuple, Protocol
 
@@ -79,11 +78,16 @@ class Arm:
     @property
     def step_s(self) -> float:
         """In a usual turn. One pause of the whole machine must not make it look unaffordable."""
-        return median_low(step_s for step_s, _ in self.costs) if self.costs else nan
+        return _low_median(step_s for step_s, _ in self.costs)
 
     @property
     def overhead_s(self) -> float:
-        return median_low(overhead_s for _, overhead_s in self.costs) if self.costs else nan
+        return _low_median(overhead_s for _, overhead_s in self.costs)
+
+
+def _low_median(values: Iterable[float]) -> float:
+    ordered = sorted(values) or [nan]
+    return ordered[(len(ordered) - 1) // 2]
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from uplift_nb._core.past import whole
 from uplift_nb._core.report import Report
 from uplift_nb._core.source import Source
 from uplift_nb._core.summary import ratio
-from uplift_nb._core.targets import Targets, check_outcome
+from uplift_nb._core.target_checks import check_outcome
+from uplift_nb._core.targets import Targets
 from uplift_nb._experiments.paired import SAME_WITHIN, Estimate
 from uplift_nb._render import units
 from uplift_nb._render.view import Card, Table, Tone
@@ -64,10 +65,15 @@ def compare(before: Report, after: Report, targets: Targets | None) -> Compariso
     return Comparison(tone, Card(title, _CAVEAT), [old, new], notes, table, goals)
 
 
-def is_regression(comparison: Comparison, tolerance: float = SAME_WITHIN) -> bool:
-    """Slower by more than `tolerance`, and by more than noise."""
+def regression_status(comparison: Comparison, tolerance: float) -> str:
+    """As for a target: "missed" if it is slower by more than `tolerance`, and by more than noise.
+
+    It is "unknown" if so large a loss may be noise, or the runs are too short for an interval.
+    """
     after = comparison._outcomes[1]
-    return after.high < 1 and after.speedup < 1 - tolerance
+    if after.speedup < 1 - tolerance:
+        return "missed" if after.high < 1 else "unknown"
+    return "unknown" if isnan(after.high) else "met"
 
 
 def _outcome(name: str, report: Report) -> Outcome:

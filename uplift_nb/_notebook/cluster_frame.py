@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from html import escape
 from math import nan
-from statistics import median
+
+import numpy as np
 
 from uplift_nb._diagnosis.stragglers import Straggler, pick, usual
 from uplift_nb._render import html, text, units
@@ -235,7 +236,7 @@ def _headline(
         return card(some(states.count(_STOPPED), "taking no steps"), reason, *absences), GREY
     if not timed:
         return card(some(len(rows), "starting"), "No step after warm-up yet.", *absences), GREY
-    pace = f"A step takes {units.seconds(median(row.step_s for row in timed))}."
+    pace = f"A step takes {units.seconds(float(np.median([row.step_s for row in timed])))}."
     if doubt:
         said = pace if len(timed) == 1 else ""
         return card(some(len(timed), "training"), said, doubt, *absences), GREY
@@ -244,7 +245,7 @@ def _headline(
         limit = f"Only {units.listed(_PARTS[p] for p in parts)} could be compared."
         sentences = (pace, limit if len(parts) < len(_PARTS) else "", *absences)
         return card("No straggler in what can be seen", *sentences), GREY
-    waited = median(row.input_wait_s / row.step_s for row in timed)
+    waited = float(np.median([row.input_wait_s / row.step_s for row in timed]))
     alike = f"All do about equal work, and wait for input {units.percent(waited)} of the time."
     return card("No straggler", pace, alike), GREEN
 

@@ -2,8 +2,7 @@
 
 import argparse
 import functools
-import re
-import shlex
+import sys
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,19 +10,17 @@ from IPython.core.error import UsageError
 from IPython.display import display
 
 from uplift_nb import _api, _experimenting, _process
-from uplift_nb._commands import magic_parser
-from uplift_nb._core import source, targets
+from uplift_nb._commands import magic_parser, parse_targets
+from uplift_nb._core import source
 from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.report import Report
 from uplift_nb._core.targets import Aim
 from uplift_nb._exports import HOW_TO_REPLACE, Exports
+from uplift_nb._notebook import words
 from uplift_nb._notebook.cell import CellWatcher, bundle
 from uplift_nb._notebook.cell_numbers import cell_number
 from uplift_nb._recording import Recording
-
-# Only at the start of a word, since a file's name or a password may hold the sign too.
-_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""")
 
 _loaded: dict[Any, "_Extension"] = {}
 
@@ -44,6 +41,12 @@ def unload(shell: Any) -> None:
         source.cell_number = None
 
 
+def _running_cells() -> int:
+    """How many cells on this thread's stack will announce their end. A silent one does not."""
+    frames = source.frames_from(sys._getframe())
+    return sum(f.f_code.co_name == "run_cell_async" and not f.f_locals["silent"] for f in frames)
+
+
 class _Extension:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
@@ -55,11 +58,7 @@ class _Extension:
     def uplift(self, line: str) -> Comparison | Tuning | Report | None:
         """Shows what uplift_nb found, tests it, or turns it on or off. See `%uplift --help`."""
         try:
-            words = shlex.split(_COMMENT.sub(r"\1", line))
-        except ValueError as error:
-            raise UsageError(str(error)) from None
-        try:
-            return self._do(magic_parser().parse_args(words))
+            return self._do(magic_parser().parse_args(words.split(line)))
         except UpliftError as error:
             raise UsageError(str(error)) from None
         except SystemExit:
@@ -75,7 +74,7 @@ class _Extension:
             return _api.profile(logdir=options.logdir)
         if options.command == "compare":
             before, after = self._recording(options.before), self._recording(options.after)
-            return _api.compared(before, after, targets.parse(options.target))
+            return _api.compared(before, after, parse_targets(options.target))
         if options.command == "save":
             _api.current()._save(options.file, options.overwrite, HOW_TO_REPLACE)
             print(f"Saved to {options.file}.")
@@ -87,7 +86,7 @@ class _Extension:
             if (box := _api.wizard()) is not None:
                 display(box)
         elif options.command == "on":
-            wanted = targets.parse(options.target)
+            wanted = parse_targets(options.target)
             self._aim = Aim(wanted, _process.latest_rate()) if wanted else Aim()
             self.turn_on()
             if self._cell:
@@ -105,7 +104,7 @@ class _Extension:
     def _report(self, options: argparse.Namespace) -> None:
         exports = Exports(options.json, options.html, options.tables, overwrite=options.overwrite)
         recording = _api.current() if options.path is None else self._recording(options.path)
-        report = _api.diagnose(recording, targets=targets.parse(options.target))
+        report = _api.diagnose(recording, targets=parse_targets(options.target))
         exports.write(recording, report)
         display(bundle(report), raw=True)
 
@@ -122,8 +121,10 @@ class _Extension:
         for event, handler in (("pre_run_cell", self._began), ("post_run_cell", self._ended)):
             self._shell.events.register(event, handler)
             self._on.callback(self._shell.events.unregister, event, handler)
-        self._depth = 0
-        self._began(None)  # the rest of this very cell may train
+        # The rest of this very cell may train. At the kernel's start there is no such cell.
+        self._depth = _running_cells()
+        if self._depth:
+            self._cell = CellWatcher(self._shell, self._aim)
 
     def turn_off(self) -> None:
         on, self._on = self._on, None

@@ -8,11 +8,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from math import inf
 from pathlib import Path
-from typing import Any
 
 from uplift_nb._core import cluster
-from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.files import folders, records, writing
+from uplift_nb._core.files import records, writing
+from uplift_nb._core.files.destination import Destination
 from uplift_nb._core.files.records import Header, Record
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Run, Steps
@@ -42,33 +41,24 @@ class _Written:
 
 
 class Journal:
-    def __init__(self, path: Any, how_to_replace: str | None) -> None:
-        """Raises UpliftError now, so that nothing is raised once training has begun."""
-        self._place = writing.path_of(path)
-        self._may_replace = how_to_replace is None
-        self.is_folder = os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(self._place)
+    """Until a step has been recorded it replaces no file, and a failure leaves none behind."""
+
+    def __init__(self, destination: Destination) -> None:
+        self._destination = destination
+        self._place = destination.place
         self.path: Path | None = None
         self.failure: str | None = None  # of the latest attempt to write
+        self.may_be_empty = False  # set once the program has ended well, trained or not
         self._has_failed = False
         self._written: dict[int, _Written] = {}
         self._length = self._appended = 0
         self._process = os.getpid()
-        if not self.is_folder:
-            writing.check_writable(self._place, how_to_replace)
-            return
-        try:
-            self._place.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise UpliftError(writing.failure(self._place, error)) from None
-        worker = cluster.this_worker()  # None too where the script itself sets `TF_CONFIG`
-        usual = self._place / next(folders.names(worker))
-        writing.check_writable(usual, how_to_replace if worker else None)
 
     def start(self, shelf: Shelf, aim: Callable[[], Aim], faults: Faults) -> None:
         self._shelf, self._aim, self._faults = shelf, aim, faults
         self._ended = threading.Event()
         pace = slowing(FIRST_INTERVAL_S, INTERVAL_S)
-        if self.path or not self.is_folder:
+        if self.path:
             self._attempt(self._rewrite)
 
         def tick() -> float:
@@ -111,7 +101,7 @@ class Journal:
                 print(f"uplift_nb: {failure} What is written stays readable.", file=sys.stderr)
 
     def _update(self) -> None:
-        if self.path is None:
+        if self.path is None or not self.path.exists():
             self._rewrite()
         elif self._appended > MOST_APPENDED_BYTES:
             try:
@@ -129,22 +119,26 @@ class Journal:
         ]
         runs = [run for *_, run in entries]
         worker = next((run.worker for run in runs if run.worker), None) or cluster.this_worker()
+        destination = self._destination
+        is_wanted = self.may_be_empty or any(run.out_of_memory for run in runs)
+        is_wanted = is_wanted and not next(destination.paths(worker)).exists()
+        if not (self.path or is_wanted or any(run.step_count for run in runs)):
+            return
         every = [*records.of_all(Header(self._aim(), worker), runs), *[records.END] * is_over]
         parts = [records.packed(records.line(record)) for record in every]
-        for path in self._paths(worker):
-            with suppress(*[FileExistsError] * self.is_folder):
-                writing.write(path, parts, overwrite=self._may_replace or path == self.path)
+        for path in [self.path] if self.path else destination.paths(worker):
+            path.parent.mkdir(parents=True, exist_ok=True)  # the script may clear its folder
+            try:
+                writing.write(path, parts, overwrite=destination.may_replace or path == self.path)
                 break
+            except FileExistsError:
+                if not destination.is_folder:
+                    raise
         self.path, self._length, self._appended = path, sum(map(len, parts)), 0
         self._written = {
             number: _written(cut_off(run, _settled(run, over)), run, over)
             for number, over, run in entries
         }
-
-    def _paths(self, worker: Any) -> Iterable[Path]:
-        if self.path or not self.is_folder:
-            return [self.path or self._place]
-        return (self._place / name for name in folders.names(worker))
 
     def _append(self, *, is_over: bool = False) -> None:
         written, new = {}, list[Record]()

@@ -11,6 +11,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 import numpy as np
 
 from uplift_nb._core import cluster
+from uplift_nb._core.cluster import Worker
 from uplift_nb._core.hardware import OutOfMemory, Placement
 from uplift_nb._core.measurements import (
     Compile,
@@ -20,7 +21,6 @@ from uplift_nb._core.measurements import (
     Stage,
     StageMark,
     Work,
-    Worker,
 )
 from uplift_nb._core.outcome import Trial
 from uplift_nb._core.source import Source, Stack

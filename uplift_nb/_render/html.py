@@ -9,7 +9,7 @@ import re
 from html import escape
 from itertools import groupby
 
-from uplift_nb._render import lanes, svg, units
+from uplift_nb._render import DOCUMENT_OPENING, lanes, svg, units
 from uplift_nb._render.view import (
     BLUE,
     GREEN,
@@ -27,10 +27,6 @@ from uplift_nb._render.view import (
 )
 
 MAX_WIDTH_PX = 900
-DOCUMENT_OPENING = (
-    '<!doctype html><html lang="en"><head><meta charset="utf-8">'
-    '<meta name="generator" content="uplift_nb">'
-)
 
 _TONES = {"problem": VERMILLION, "healthy": GREEN, "unknown": GREY, "gain": BLUE}
 _GOALS = {"met": (GREEN, "&#10004;"), "missed": (VERMILLION, "&#10008;"), "unknown": (GREY, "?")}

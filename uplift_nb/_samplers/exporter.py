@@ -1,13 +1,11 @@
 """Serves the latest steps' figures to Prometheus. They are worked out only when it asks."""
 
-import re
 import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from math import isfinite
-from numbers import Integral
 from time import perf_counter, sleep, time
 from typing import Any
 
@@ -15,8 +13,8 @@ import numpy as np
 from prometheus_client import CollectorRegistry, MetricsHandler
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
+from uplift_nb._core.address import parse_address
 from uplift_nb._core.cluster import this_worker
-from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Run, Steps
 from uplift_nb._core.summary import known_mean, summarise
 from uplift_nb._recorder.faults import Faults
@@ -27,7 +25,6 @@ from uplift_nb._samplers.listener import Listener
 WINDOW_S, FEWEST_STEPS = 30.0, 10
 # Scrapes that come thick and fast wait their turn, since each one holds the GIL.
 REST_FACTOR, LONGEST_REST_S = 50, 1.0
-_ADDRESS = re.compile(r"(?:(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):)?([0-9]{1,5})", re.ASCII)
 
 
 @contextmanager
@@ -49,17 +46,6 @@ def exposed(address: object, latest: Callable[[], Run | None], faults: Faults) -
     finally:
         if listener:
             listener.close()
-
-
-def parse_address(address: object) -> tuple[str, int]:
-    is_plain = isinstance(address, str | Integral) and not isinstance(address, bool)
-    found = _ADDRESS.fullmatch(str(address)) if is_plain else None
-    if not found or not 0 < int(found[3]) < 2**16:
-        given = "" if "@" in str(address) else f", not {address!r}"  # it may hold a password
-        raise UpliftError(
-            f"expose takes a port from 1 to 65535, or HOST:PORT such as 0.0.0.0:9464{given}."
-        )
-    return found[1] or found[2] or "127.0.0.1", int(found[3])
 
 
 def _handler(collector: "_Collector") -> Any:

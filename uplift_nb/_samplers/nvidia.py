@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from contextlib import suppress
 from math import nan
-from statistics import fmean
 from time import perf_counter, time
 from typing import Any
 
+import numpy as np
 import pynvml
 
 from uplift_nb._core.hardware import About
@@ -125,7 +125,7 @@ class NvidiaCard(Card):
         clients = {
             pid: {
                 "memory_bytes": nan if size is None else size,
-                "utilization": nan if uses is None else fmean(uses.get(pid, [0])) / 100,
+                "utilization": nan if uses is None else float(np.mean(uses.get(pid, [0]))) / 100,
             }
             for pid, size in held.items()
         }

@@ -9,8 +9,9 @@ import sys
 from contextlib import suppress
 from math import nan
 from pathlib import Path
-from statistics import fmean
 from typing import Any
+
+import numpy as np
 
 from uplift_nb._core.hardware import About
 from uplift_nb._recorder.devices import Reading
@@ -129,4 +130,4 @@ class _Runtime:
         self._unavailable.pop(key, None)
         each = len(values) // self._chips
         groups = [values[first : first + each] for first in range(0, len(values), each)]
-        return [fmean(g) / 100 if metric == "utilization" else sum(g) for g in groups]
+        return [float(np.mean(g)) / 100 if metric == "utilization" else sum(g) for g in groups]

@@ -5,7 +5,7 @@ from dataclasses import replace
 from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.profile import Profile
 from uplift_nb._core.report import Report
-from uplift_nb._core.targets import check_outcome
+from uplift_nb._core.target_checks import check_outcome
 from uplift_nb._diagnosis import guide
 from uplift_nb._diagnosis.guide import Answer, Path
 from uplift_nb._render import units

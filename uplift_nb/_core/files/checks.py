@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from uplift_nb._core.cluster import Worker
 from uplift_nb._core.files.records import Header
 from uplift_nb._core.hardware import Device, Floats
-from uplift_nb._core.measurements import Past, Run, Steps, Worker
+from uplift_nb._core.measurements import Past, Run, Steps
 
 LONGEST_S, LARGEST, MOST_WORKERS = 1e10, 1e30, 100_000
 

@@ -1,27 +1,20 @@
 """A folder with one file for each worker."""
 
-import itertools
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from uplift_nb._core.cluster import Cluster
+from uplift_nb._core.cluster import Cluster, Worker
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.files import SUFFIX
+from uplift_nb._core.files.destination import stem_of
 from uplift_nb._core.files.reading import read
-from uplift_nb._core.files.records import SUFFIX, Contents, Header
-from uplift_nb._core.measurements import Worker
+from uplift_nb._core.files.records import Contents, Header
+from uplift_nb._core.privacy import anonymise
 from uplift_nb._core.slimming import fitted
 from uplift_nb._render import units
 
 # What all the workers may take together, once they are loaded. It also fits into one file.
 ROOM_BYTES = 120 * 2**20
-
-
-def names(worker: Worker | None) -> Iterator[str]:
-    """The usual one, and then those for when it is taken."""
-    stem = f"{worker.task}-{worker.index}" if worker else "run"
-    yield stem + SUFFIX
-    yield from (f"{stem}.{number}{SUFFIX}" for number in itertools.count(2))
 
 
 def read_folder(folder: Path) -> Contents:
@@ -37,7 +30,7 @@ def read_folder(folder: Path) -> Contents:
             runs = fitted(contents.runs, ROOM_BYTES // len(paths))
             found[path.name] = replace(contents, runs=tuple(runs))
         except UpliftError as error:
-            refusals[path.name] = str(error)
+            refusals[path.name] = anonymise(str(error))
     if not found:
         reason = next(iter(refusals.values()), f"No name in it ends in {SUFFIX}.")
         raise UpliftError(f"The folder {folder} holds no recording. {reason}")
@@ -70,7 +63,8 @@ def _of_workers(
     runs, absent = [], {}
     for worker in everyone:
         if worker not in files:
-            refusal = refusals.pop(next(names(worker)), "it left no file")
+            no_file = "it left no file, as one does that fails before its first step"
+            refusal = refusals.pop(f"{stem_of(worker)}{SUFFIX}", no_file)
             absent[worker.name] = refusal.rstrip(".")
         elif (contents := found[files[worker]]).runs:
             runs += [replace(run, worker=worker) for run in contents.runs]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.files import checks, records
+from uplift_nb._core.files import MAGIC, checks, records
 from uplift_nb._core.files.codec import decode, encode
 from uplift_nb._core.files.records import Contents, Header
 from uplift_nb._core.hardware import Device
@@ -56,7 +56,7 @@ def read(path: Path) -> Contents:
 
 def _members(path: Path, stream: BufferedReader) -> Iterator[bytes]:
     """A member that fails its checksum ends them. One that is cut off gives what it has."""
-    if not records.MAGIC.startswith(stream.peek(2)[:2]):
+    if not MAGIC.startswith(stream.peek(2)[:2]):
         raise UpliftError(f"{path} is not a recording of uplift_nb.")
     room, count, unused = records.MOST_BYTES, 0, b""
     unpacker, pieces = zlib.decompressobj(records.GZIP), []

@@ -4,17 +4,20 @@ import json
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from uplift_nb._core.cluster import Cluster
+from uplift_nb._core.cluster import Cluster, Worker
+from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.files import writing
 from uplift_nb._core.files.codec import encode
 from uplift_nb._core.hardware import Device
-from uplift_nb._core.measurements import Run, Steps, Worker
+from uplift_nb._core.measurements import Run, Steps
 from uplift_nb._core.targets import Aim
 
-FORMAT, VERSION, SUFFIX = "uplift-nb", 1, ".uplift"
+FORMAT, VERSION = "uplift-nb", 1
 MOST_BYTES, MOST_RECORDS = 256 * 2**20, 200_000
-GZIP, MAGIC = 16 + zlib.MAX_WBITS, b"\x1f\x8b"
+GZIP = 16 + zlib.MAX_WBITS
 # Records of steps grow from the first length to the second, so that little is lost to a cut.
 FIRST_STEPS, MOST_STEPS = 8, 4096
 
@@ -70,3 +73,21 @@ def of_all(header: Header, runs: Sequence[Run]) -> Iterator[Record]:
     for run in runs:
         yield from of_run(number, run)
         number += run.pooled
+
+
+def save(path: Path, contents: Contents, how_to_replace: str | None) -> None:
+    writing.check_writable(path, how_to_replace)
+
+    def parts() -> Iterator[bytes]:
+        size = 0
+        for data in map(line, of_all(contents.header, contents.runs)):
+            size += len(data)
+            if size > MOST_BYTES:
+                raise UpliftError(f"Cannot write {path}: the recording is too large for one file.")
+            yield packed(data)
+        yield packed(line(END))
+
+    try:
+        writing.write(path, parts(), overwrite=how_to_replace is None)
+    except OSError as error:
+        raise UpliftError(writing.failure(path, error)) from None

@@ -2,13 +2,11 @@
 
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.files import records
-from uplift_nb._core.files.records import Contents
 
 
 def path_of(path: Any) -> Path:
@@ -56,21 +54,3 @@ def write(path: Path, parts: Iterable[bytes], *, overwrite: bool) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
-
-
-def save(path: Path, contents: Contents, how_to_replace: str | None) -> None:
-    check_writable(path, how_to_replace)
-
-    def parts() -> Iterator[bytes]:
-        size = 0
-        for data in map(records.line, records.of_all(contents.header, contents.runs)):
-            size += len(data)
-            if size > records.MOST_BYTES:
-                raise UpliftError(f"Cannot write {path}: the recording is too large for one file.")
-            yield records.packed(data)
-        yield records.packed(records.line(records.END))
-
-    try:
-        write(path, parts(), overwrite=how_to_replace is None)
-    except OSError as error:
-        raise UpliftError(failure(path, error)) from None
