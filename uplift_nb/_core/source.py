@@ -58,6 +58,29 @@ def is_user_file(filename: str) -> bool:
     return not (filename.startswith(homes) or _LIBRARY.search(filename))
 
 
+def is_generated(filename: str) -> bool:
+    """Whether AutoGraph wrote it, from a function that it was tracing."""
+    return "__autograph_generated_file" in filename
+
+
+def is_users_code(code: CodeType) -> bool:
+    """Libraries generate methods under the name "<string>", as `dataclass` does."""
+    name = code.co_filename
+    return is_generated(name) or (is_user_file(name) and name != "<string>")
+
+
+def is_users_class(kind: type) -> bool:
+    codes = (getattr(member, "__code__", None) for member in list(vars(kind).values()))
+    is_written = any(isinstance(code, CodeType) and is_users_code(code) for code in codes)
+    return is_written or is_users_module(sys.modules.get(kind.__module__))
+
+
+def is_users_module(module: Any) -> bool:
+    names = getattr(module, "__dict__", {})
+    path = names.get("__file__")
+    return names.get("__name__") == "__main__" or (isinstance(path, str) and is_user_file(path))
+
+
 def source_of(code: CodeType, line: int | None = None, function: str | None = None) -> Source:
     name = function or getattr(code, "co_qualname", code.co_name)
     cell = cell_number(code.co_filename) if cell_number else None

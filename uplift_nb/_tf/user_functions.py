@@ -7,10 +7,9 @@ from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
 
-from uplift_nb._core.source import Source, is_user_file, source_of
+from uplift_nb._core.source import Source, is_generated, is_user_file, source_of
 
 _DEEPEST = 8
-_REWRITTEN = "__autograph_generated_file"
 # Where TensorFlow's wrappers keep what they wrap.
 _WRAPPED = ("_python_function", "_func", "_generator", "__wrapped__")
 
@@ -23,7 +22,7 @@ def user_code(target: Any, depth: int = 0) -> tuple[CodeType, str | None] | None
         return (target.gi_code, None) if is_user_file(target.gi_code.co_filename) else None
     if isinstance(target, FunctionType):
         code = target.__code__
-        if _REWRITTEN in code.co_filename and (original := _before_autograph(target, depth)):
+        if is_generated(code.co_filename) and (original := _before_autograph(target, depth)):
             return original
         if not is_user_file(code.co_filename):
             return _first([getattr(target, "__wrapped__", None), *_closure(target)], depth)
