@@ -75,7 +75,7 @@ def test_arguments():
         ("values", "KEYWORD_ONLY", None),
         budget,
     ]
-    assert arguments(uplift_nb.tune) == [*subject, budget]
+    assert arguments(uplift_nb.tune) == [*subject, budget, ("pure", "KEYWORD_ONLY", ())]
     assert arguments(uplift_nb.step) == [("examples", "KEYWORD_ONLY", None)]
     assert arguments(uplift_nb.diagnose) == [("recording", "POSITIONAL_OR_KEYWORD", None), targets]
 

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from numbers import Integral
@@ -184,12 +185,16 @@ def experiment(
     return _experimenting.experiment(name, model, dataset, values, budget_s)
 
 
-def tune(model: Any = None, dataset: Any = None, *, budget_s: float = 60) -> Tuning:
+def tune(
+    model: Any = None, dataset: Any = None, *, budget_s: float = 60, pure: Iterable[Any] = ()
+) -> Tuning:
     """Searches for a faster tf.data pipeline that gives the same elements.
 
     The arguments are those of `experiment`. The result's code is in the caller's own names.
+    `pure` lists functions, or their names, for which you vouch: each always gives the same result
+    for the same input, and keeps no state.
     """
-    return _experimenting.tune(model, dataset, budget_s, names_in(sys._getframe(1)))
+    return _experimenting.tune(model, dataset, budget_s, names_in(sys._getframe(1)), pure)
 
 
 def profile(

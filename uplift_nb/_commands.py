@@ -60,6 +60,13 @@ def magic_parser() -> argparse.ArgumentParser:
         parsers[name].add_argument(
             "--budget", type=float, default=60, metavar="SECONDS", help="60 unless given"
         )
+    parsers["tune"].add_argument(
+        "--pure",
+        action="extend",
+        nargs="+",
+        metavar="NAME",
+        help="a function that gives the same result for the same input, and keeps no state",
+    )
     parsers["profile"].add_argument("--logdir", metavar="DIR", help="keep the capture, for XProf")
     cluster = parsers["cluster"]
     cluster.add_argument("address", metavar="URL", help="such as http://localhost:9090")

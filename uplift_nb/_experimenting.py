@@ -2,15 +2,17 @@
 
 import difflib
 import importlib.util
+import operator
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from math import inf
 from numbers import Real
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
-from uplift_nb import _process
+from uplift_nb import _front_end, _process
 from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Run
@@ -19,6 +21,7 @@ from uplift_nb._experiments import conclusion, interrupts, recorded
 from uplift_nb._experiments.arms import Budget, Pace
 from uplift_nb._experiments.race import Track, compare, training_failed
 from uplift_nb._progress import Progress, Show
+from uplift_nb._purity.outside import name_of
 from uplift_nb._recorder.assemble import assemble
 from uplift_nb._render.view import Card
 from uplift_nb._tf.lab.backends import is_keras
@@ -32,6 +35,7 @@ RESERVE, LONGEST_RESERVE_S = 0.08, 2.5
 
 # A baseline trains for this part of its budget, and goes on for this many steps at least.
 BASELINE_SHARE, BASELINE_STEPS = 0.4, 24
+CHECK_S = 10.0
 
 _one_at_a_time = threading.Lock()
 
@@ -69,30 +73,52 @@ def tune(
     dataset: Any,
     budget_s: float,
     namespace: Mapping[str, Any],
+    pure: Any = (),
     show: Show | None = None,
 ) -> Tuning:
-    with open_bench("tune", model, dataset, budget_s, show) as bench:
+    pure = _vouched_for(pure, namespace)
+    with open_bench("tune", model, dataset, budget_s, show, pure) as bench:
         bench.require_pipeline("`tune`")
         from uplift_nb._tf.tuning import code, tuner
 
-        tuned = tuner.tune(bench)
+        tuned = tuner.tune(bench, pure, namespace)
     original = bench.choice.data
     notes = [*tuned.notes, *bench.notes(), *(recorded.left_out(bench.run) if bench.run else [])]
     if doubt := _doubt(bench, tuned.outcomes):
         comparison = conclusion.withheld("Cannot tell", doubt, tuned.outcomes, notes)
         return Tuning(dataset=original, code=code.UNCHANGED, comparison=comparison)
-    comparison = Comparison(tuned.tone, Card(tuned.title, tuned.summary), tuned.outcomes, notes)
-    if tuned.tree is None:
-        return Tuning(dataset=original, code=code.UNCHANGED, comparison=comparison)
-    text = code.write(tuned.tree, original, namespace)
-    return Tuning(dataset=tuned.dataset, code=text, comparison=comparison)
+    headline = Card(tuned.title, tuned.summary)
+    comparison = Comparison(tuned.tone, headline, tuned.outcomes, notes, _question=tuned.question)
+    dataset = original if tuned.dataset is None else tuned.dataset
+    return Tuning(dataset=dataset, code=tuned.code, comparison=comparison)
 
 
-def chosen(model: Any, dataset: Any, *, needs_model: bool = True) -> "Choice":
+def _vouched_for(pure: Any, namespace: Mapping[str, Any]) -> list[Any]:
+    """Functions, and names. A name also stands for what it means where `tune` was called."""
+    is_one = isinstance(pure, str) or not isinstance(pure, Iterable | None)
+    found: list[Any] = []
+    for entry in [pure] if is_one else pure or ():
+        if isinstance(entry, str):
+            for name in filter(None, map(str.strip, entry.split(","))):
+                try:
+                    meant = operator.attrgetter(name)(SimpleNamespace(**namespace))
+                except AttributeError:
+                    meant = None
+                found += [meant, name_of(meant)] if callable(meant) else [name]
+        elif callable(entry):
+            found.append(entry)
+        else:
+            raise UpliftError(f"pure takes functions or their names, not {type(entry).__name__}.")
+    return found
+
+
+def chosen(
+    model: Any, dataset: Any, *, needs_model: bool = True, pure: Sequence[Any] = ()
+) -> "Choice":
     """Raises what an experiment would raise before it began."""
     from uplift_nb._tf.lab.choosing import choose
 
-    return choose(model, dataset, _process.hub.subject, needs_model=needs_model)
+    return choose(model, dataset, _process.hub.subject, needs_model=needs_model, pure=pure)
 
 
 def baseline(model: Any, dataset: Any, budget_s: float, show: Show | None) -> tuple[Run, ...]:
@@ -129,13 +155,19 @@ def recorded_on(bench: "Bench", seconds: float) -> tuple[Run, ...]:
 def rebatched(model: Any, dataset: Any, size: int, namespace: Mapping[str, Any]) -> tuple[Any, str]:
     """The pipeline with batches of another size, and its code."""
     from uplift_nb._tf.pipeline.building import build
-    from uplift_nb._tf.pipeline.reading import read
-    from uplift_nb._tf.pipeline.rewrites import batching
-    from uplift_nb._tf.tuning import code
+    from uplift_nb._tf.pipeline.judge import Judge
+    from uplift_nb._tf.pipeline.orders import pin
+    from uplift_nb._tf.pipeline.rewrites import batching, final_batches
+    from uplift_nb._tf.tuning.verifying import checked_code
 
-    original = chosen(model, dataset).data
-    tree = batching(read(original), size)
-    return build(tree), code.write(tree, original, namespace)
+    # Running the code traces the user's functions again, which may touch their state.
+    with open_bench("batch-size", model, dataset, CHECK_S, lambda *_: None) as bench:
+        tree = pin(bench.pipeline.tree, Judge(bench.pipeline.tree).is_repeatable)
+        words = f"# Make batches of {size} where the pipeline is built.\n"
+        if not final_batches(tree):
+            return None, words
+        tree = batching(tree, size)
+        return build(tree), checked_code(tree, bench.choice.data, namespace) or words
 
 
 def _doubt(bench: "Bench", outcomes: Sequence[Outcome]) -> str | None:
@@ -146,7 +178,12 @@ def _doubt(bench: "Bench", outcomes: Sequence[Outcome]) -> str | None:
 
 @contextmanager
 def open_bench(
-    title: str, model: Any, dataset: Any, budget_s: float, show: Show | None
+    title: str,
+    model: Any,
+    dataset: Any,
+    budget_s: float,
+    show: Show | None,
+    pure: Sequence[Any] = (),
 ) -> Iterator["Bench"]:
     if isinstance(budget_s, bool) or not isinstance(budget_s, Real) or not 0 < budget_s < inf:
         raise UpliftError(f"budget_s must be a number of seconds above 0, not {budget_s!r}.")
@@ -164,6 +201,7 @@ def open_bench(
     try:
         with (
             interrupts.held(),
+            _front_end.without_other_cells(),
             _process.hub.suspended(),
             closing(Progress(title, budget, show)) as progress,
             closing(MachineMeter()) as meter,
@@ -174,7 +212,7 @@ def open_bench(
                 progress.show(activity)
 
             subject = _process.hub.subject
-            choice = chosen(model, dataset, needs_model=title != "read-vs-decode")
+            choice = chosen(model, dataset, needs_model=title != "read-vs-decode", pure=pure)
             run = assemble(subject.log, 0.0) if subject and choice.same_data else None
             track = Track(budget, meter, announce, recorded.steps_for_a_turn(run))
             announce("saving the model's state")

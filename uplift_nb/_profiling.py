@@ -1,7 +1,6 @@
 """Runs a profile from its request to its report."""
 
 import importlib.util
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -49,7 +48,6 @@ def profile(
             verdict = judge(pooled(_experimenting.recorded_on(bench, BASELINE_S), lambda _: True))
         capture, space = session.capture(bench)
         batch = float(np.median(bench.data.first.sizes))
-    capture = replace(capture, notes=(*capture.notes, *bench.loan.notes))
     computing = summarise_runs(verdict._runs).compute_fraction
     advice = model_layers.findings(capture, computing, batch)
     verdict = model_layers.reconsidered(verdict, advice, batch)

@@ -1,7 +1,6 @@
 """Training goes on after an experiment exactly as it would have without one."""
 
 import gc
-import itertools
 import os
 import random
 import signal
@@ -13,7 +12,7 @@ import pytest
 import tensorflow as tf
 from jobs import Dataset, batches, compiled, examples, fit, loop, recorded, signature, table
 
-from uplift_nb import UpliftError, experiment, tune
+from uplift_nb import UpliftError, _experimenting, experiment, tune
 from uplift_nb._tf.borrowing.variables import Variables
 
 
@@ -93,10 +92,10 @@ def test_later_training_is_bit_identical(name, undisturbed):
 
 @pytest.mark.parametrize("ending", ["interrupt", "error"])
 def test_an_experiment_that_is_cut_short_loses_nothing(ending, undisturbed):
-    calls = itertools.count()
-
     def hook():
-        if next(calls) == 20:  # the first `fit` has 12 steps
+        if (
+            _experimenting._one_at_a_time.locked() and model.optimizer.iterations == 20
+        ):  # `fit` took 12
             if ending == "error":
                 raise ValueError("a bad batch")
             os.kill(os.getpid(), signal.SIGINT)
@@ -128,7 +127,8 @@ def test_a_model_that_has_never_trained_keeps_its_first_state():
         model = keras.Sequential([keras.layers.Dense(4), keras.layers.Dense(1)])
         model.compile("adam", "mse", metrics=["mae"], jit_compile=False)
         disturb(model)
-        return fit(model, batches(6)).history, int(model.optimizer.iterations)
+        assert not (model.built or model.optimizer.built)
+        return fit(model, batches(6)).history, int(model.optimizer.iterations), random.random()
 
     expected = trained(lambda model: None)
     assert trained(lambda m: experiment("synthetic-input", m, batches(9), budget_s=4)) == expected
@@ -157,12 +157,19 @@ def test_a_recorded_step_gets_its_python_state_back():
 
 
 @pytest.mark.parametrize("compile_it", [tf.function, lambda step: step])
-def test_random_state_that_cannot_be_put_back_is_named(compile_it):
-    weight = tf.Variable(0.0)
-    step = compile_it(lambda batch: weight.assign_add(tf.random.uniform((), seed=1)))
-    result = experiment("synthetic-input", step, batches(9), budget_s=2)
-    assert "`tf.random`, whose state cannot be put back" in str(result)
-    assert float(weight) == 0
+def test_seeded_ops_go_on_where_they_were(compile_it):
+    def draws(disturb):
+        tf.random.set_seed(1)
+        weight = tf.Variable(0.0)
+        step = compile_it(lambda batch: weight.assign_add(tf.random.uniform((), seed=1)))
+        batch = next(iter(batches(1)))
+        step(batch)
+        disturb(step)
+        return float(step(batch))
+
+    expected = draws(lambda step: None)
+    assert draws(lambda s: experiment("synthetic-input", s, batches(9), budget_s=1)) == expected
+    tf.random.set_seed(None)
 
 
 @pytest.mark.slow

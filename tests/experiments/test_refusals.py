@@ -61,7 +61,7 @@ def test_models():
 
 def test_a_step_with_state_that_could_not_be_put_back():
     other = iter(batches(9))
-    refused("the iterator `other`", lambda batch: next(other), batches(4))
+    refused("`other`, a one-shot", lambda batch: next(other), batches(4))
     assert len(list(other)) == 9
     counts = tf.lookup.experimental.MutableHashTable(tf.int64, tf.int64, 0)
     refused("`counts`, whose state cannot be found", lambda b: counts.insert(b, b), batches(4))

@@ -1,181 +1,34 @@
-"""Whatever `tune` may propose keeps the elements, on random pipelines, and so does its code."""
+"""Every kind of stage can be read back, built again, and written as code."""
 
 import collections
 import itertools
-import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from jobs import AUTOTUNE, Dataset, pause
+from jobs import AUTOTUNE, Dataset
+from tuned import expect_same, pasted
 
 import uplift_nb
-from uplift_nb._experiments.arms import Budget
-from uplift_nb._experiments.race import Track
-from uplift_nb._samplers.meter import MachineMeter
-from uplift_nb._tf.borrowing.randomness import Generators
-from uplift_nb._tf.lab.pipeline_data import PipelineData
-from uplift_nb._tf.lab.safety import Safety
 from uplift_nb._tf.pipeline.building import build
-from uplift_nb._tf.pipeline.elements import are_same, serial
+from uplift_nb._tf.pipeline.elements import serial
 from uplift_nb._tf.pipeline.reading import read
-from uplift_nb._tf.pipeline.tree import Node
-from uplift_nb._tf.tuning import code
-from uplift_nb._tf.tuning.candidates import Candidates, Recipe
+from uplift_nb._tf.tuning.verifying import checked_code
 
-# Each row has a 9 as its maximum, so that real rows alone do not give `normalised` away.
 values = np.float32([[n / 4, 9, n % 3] for n in range(30)])
-EVERYTHING = Recipe(calls=8, shuffles_early=True, batches_early=True, caches=True)
-
-
-def doubled(x):
-    return x * 2
-
-
-def normalised(x):
-    return x / tf.reduce_max(x)
-
-
-def flipped(x):
-    return x[::-1]
-
-
-def noisy(x):
-    return x + tf.random.uniform((), seed=4)
-
-
-def in_python(x):
-    return tf.ensure_shape(tf.numpy_function(np.sqrt, [x], tf.float32), x.shape)
-
-
-def is_large(x):
-    return tf.reduce_sum(x) != 11
-
-
-def twice(x):
-    return Dataset.from_tensors(x).repeat(2)
-
-
-STAGES = [
-    *(f".map({name})" for name in ("doubled", "normalised", "flipped", "noisy", "in_python")),
-    ".map(lambda x: x + 1, num_parallel_calls=2)",
-    ".filter(is_large)",
-    ".shuffle(7, seed=1)",
-    ".shuffle(64, seed=2, reshuffle_each_iteration=False)",
-    ".repeat(2)",
-    ".take(20)",
-    ".skip(3)",
-    ".cache()",
-    ".prefetch(1)",
-    ".interleave(twice, cycle_length=3)",
-    ".interleave(twice)",
-]
-
-
-def candidates_of(dataset, is_timed=False):
-    data = PipelineData(read(dataset), Track(Budget(600), MachineMeter()), None, None)
-    generators = Generators([])
-    generators.restore()
-    safety = Safety(data, generators)
-    if not is_timed:
-        safety.is_costly = safety.waits = lambda node: True  # so that every stage is changed
-    return Candidates(data, safety, is_jittery=False)
-
-
-def epochs(dataset):
-    return [batch for _ in range(2) for batch in serial(dataset)]
-
-
-def expect_same(ours, theirs):
-    assert len(ours) == len(theirs)
-    assert are_same(ours, theirs)
-
-
-def pasted(tree, dataset, names):
-    text = code.write(tree, dataset, names)
-    names = dict(names)
-    exec(text, names)
-    return text, names[text.partition(" = (\n")[0].rpartition("\n")[2]]
-
-
-@settings(max_examples=25)
-@given(st.lists(st.sampled_from(STAGES), min_size=2, max_size=5), st.booleans())
-def test_two_epochs_are_the_same_batch_for_batch(stages, caches):
-    text = f"Dataset.from_tensor_slices(values){''.join(stages)}.batch(4)"
-    dataset = eval(text)
-    tree = candidates_of(dataset).made(Recipe(8, True, True, caches=caches)).tree
-    _, again = pasted(tree, dataset, {**globals(), "dataset": dataset})
-    expected = epochs(eval(text))
-    expect_same(epochs(build(tree)), expected)
-    expect_same(epochs(again), expected)
-
-
-def changes(dataset, recipe=EVERYTHING, is_timed=False):
-    return " | ".join(candidates_of(dataset, is_timed).made(recipe).changes)
 
 
 def rows():
     return Dataset.from_tensor_slices(values)
 
 
-def test_the_changes_are_made_where_they_are_safe():
-    found = changes(rows().map(doubled).shuffle(30).batch(4))
-    assert "`shuffle` before `map(doubled)`" in found
-    assert "`map(doubled)` in parallel" in found
-    assert "`batch(4)` before `map(doubled)`" in found
-    assert "`cache`" in changes(rows().shuffle(30).repeat().map(flipped).batch(4))
+def twice(x):
+    return Dataset.from_tensors(x).repeat(2)
 
 
-@pytest.mark.parametrize("function", [normalised, flipped, noisy])
-def test_a_function_that_mixes_examples_is_not_given_batches(function):
-    assert "`batch(4)` before" not in changes(rows().map(function).batch(4))
-
-
-def test_what_must_not_be_cached():
-    strength = tf.Variable(1.0)
-
-    def fresh_draws():
-        for row in values:
-            yield row + np.float32(np.random.default_rng().random() < 1e-9)
-
-    for dataset in (
-        rows().map(lambda x: x * strength),
-        rows().shuffle(30).interleave(twice),
-        rows().shuffle(30).take(8).map(flipped),
-        Dataset.counter().map(lambda n: tf.fill((3,), n)),
-        Dataset.range(10**9).map(lambda n: tf.fill((300,), n)),
-        Dataset.from_generator(fresh_draws, output_signature=tf.TensorSpec((3,))),
-    ):
-        assert "`cache`" not in changes(dataset.batch(4), Recipe(caches=True))
-
-
-def test_python_code_that_is_not_safe_in_threads_stays_serial():
-    shared = np.zeros(3, np.float32)
-
-    def through_a_buffer(x):
-        shared[:] = x
-        time.sleep(0.002)
-        return shared.copy()
-
-    dataset = rows().map(lambda x: tf.numpy_function(through_a_buffer, [x], tf.float32))
-    assert "parallel" not in changes(dataset.batch(4), Recipe(calls=8))
-
-
-def test_an_order_that_the_user_had_is_kept(tmp_path):
-    options = tf.data.Options()
-    options.deterministic = False
-    tree = candidates_of(rows().map(flipped).batch(4).with_options(options)).made(EVERYTHING).tree
-    assert next(n for n in tree.walk() if n.method == "map").args["deterministic"] is True
-
-    paths = [str(tmp_path / name) for name in "ab"]
-    for path in paths:
-        tf.io.write_file(path, "1\n2\n3")
-    lines = tf.data.TextLineDataset(paths)
-    assert "parallel" not in changes(lines.batch(2))
-    assert "parallel" not in changes(lines.skip(1).shuffle(6).batch(2))
-    assert "parallel" in changes(lines.shuffle(6).batch(2))
+def epochs(dataset):
+    return [batch for _ in range(2) for batch in serial(dataset)]
 
 
 Pair = collections.namedtuple("Pair", "left right")
@@ -230,7 +83,7 @@ def test_every_kind_of_stage_is_rebuilt_and_written(make, tmp_path):
     for name in "abc":
         (tmp_path / name).write_text(f"{name}1\n{name}2")
     dataset = make(tmp_path)
-    tree = read(dataset).rewritten(lambda n: Node(**vars(n) | {"is_changed": bool(n.inputs)}))
+    tree = read(dataset).rewritten(lambda n: replace(n, is_changed=bool(n.inputs)))
     tree = tree.then("prefetch", buffer_size=1)
     rebuilt = build(tree)
     _, again = pasted(tree, dataset, {**globals(), "dataset": dataset})
@@ -264,7 +117,7 @@ def test_code_uses_the_users_own_words(tmp_path):
                 n.with_args(num_parallel_calls=2) if n.original is node.original else n
             )
         )
-    assert code.write(tree, names["ds"], names).splitlines()[2:] == [
+    assert checked_code(tree, names["ds"], names).splitlines()[2:] == [
         "ds = (",
         "    tf.data.Dataset.list_files(pattern, shuffle=False)",
         "    .map(lambda p: tf.strings.length(p), num_parallel_calls=2)",
@@ -276,22 +129,6 @@ def test_code_uses_the_users_own_words(tmp_path):
     text, again = pasted(tree, names["ds"], names)
     assert "pattern" not in text
     expect_same(epochs(again), epochs(names["ds"]))
-
-
-def test_stages_that_do_not_run_alone_are_no_obstacle():
-    windows = rows().window(3, 1, drop_remainder=True).flat_map(lambda w: w.batch(3))
-    assert "`cache`" in changes(windows.map(flipped).batch(4))
-    checked = rows().map(lambda x: tf.debugging.check_numerics(1 / x, "zero")).ignore_errors()
-    assert "in parallel" in changes(checked.batch(4))
-    assert "after `ignore_errors()`" in changes(checked.shuffle(9).batch(4))
-
-
-def test_a_stage_behind_a_tiny_repeated_source_is_still_timed():
-    def fetch(n):
-        return pause(tf.fill((3,), tf.cast(n, tf.float32)), 0.003)
-
-    dataset = Dataset.counter().map(fetch).batch(4)
-    assert "`map(fetch)` in parallel" in changes(dataset, Recipe(calls=8), is_timed=True)
 
 
 @pytest.mark.parametrize("reads", [1, 2])

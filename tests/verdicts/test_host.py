@@ -118,7 +118,7 @@ def test_prefetch_that_counts_batches_as_examples():
 def test_cache_after_repeat():
     data = examples(16).map(enlarge).repeat().cache().batch(8)
     report = diagnosed(fit, compiled(wide_model(0.1)), data, steps_per_epoch=40)
-    expect(report, "memory", "cache", says=[".cache().repeat()"])
+    expect(report, "memory", "cache", says=["move `repeat` behind the cache"])
 
 
 def test_loop_that_keeps_something_from_every_step():

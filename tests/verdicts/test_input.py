@@ -108,12 +108,12 @@ def test_costly_filter():
     expect(report, "input", "filter", "is_valid")
 
 
-def test_tiny_map_on_each_example_is_told_to_follow_the_batch():
+def test_tiny_map_on_each_example_is_told_to_work_on_batches():
     def normalise(x, y):
         return (x - tf.reduce_mean(x)) / tf.math.reduce_std(x), y
 
     report = slow_fit(examples(60_000).map(normalise).batch(3000), step_s=0)
-    expect(report, "input", "map", "normalise", says=[".batch(3000).map(normalise"])
+    expect(report, "input", "map", "normalise", says=["each example treated by itself"])
 
 
 @pytest.mark.parametrize("method", ["interleave", "flat_map"])
@@ -206,7 +206,7 @@ def test_pydataset_gets_threads_if_it_waits_and_processes_if_it_computes(work, p
             work(0.04)
             return table(16)
 
-    top = expect(slow_fit(Scans(), step_s=0), "input", None, "Scans", says=["Scans(..., workers="])
+    top = expect(slow_fit(Scans(), step_s=0), "input", None, "Scans", says=["`workers=8"])
     assert ("use_multiprocessing" in top.fix) == processes
 
 

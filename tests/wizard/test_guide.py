@@ -99,7 +99,7 @@ def test_a_healthy_job_keeps_its_batch_unless_the_gain_is_large():
     assert through(path, batch_size=measured(**{"batch 64": 1.3})).step == END
     both = through(path, batch_size=measured(**{"batch 64": 2}), xla=measured(**{"xla on": 1.2}))
     assert both.setting[:2] == ("xla", True)
-    assert "jit_compile=True" in script.code_for(both.setting, is_keras=True)
+    assert "jit_compile=True" in script.code_for(both.setting, both.job)
 
 
 def test_going_back_forgets_one_answer_and_can_change_the_route():
@@ -129,7 +129,7 @@ def test_any_clicks_lead_on_to_the_end(moves, job, data):
                 measured(**{arms[path.step]: speedup}) if path.step in arms else None
             )
         assert len(set(path.route)) == len(path.route) and path.route[-1] == END
-        assert path.setting is None or script.code_for(path.setting, is_keras=job.is_keras)
+        assert path.setting is None or script.code_for(path.setting, job)
     assert path.step == END
 
 

@@ -1,10 +1,11 @@
 """The results of experiments."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from uplift_nb._core.outcome import Outcome
+from uplift_nb._core.risks import Question
 from uplift_nb._render import html, text, units
 from uplift_nb._render.view import (
     BLUE,
@@ -47,7 +48,9 @@ class Comparison:
         _notes: Sequence[str],
         _changes: Table | None = None,
         _goals: Sequence[Goal] = (),
+        _question: Question | None = None,
     ) -> None:
+        self._question = _question
         self._changes = _changes
         self._goals = tuple(_goals)
         self._tone = _tone
@@ -72,9 +75,12 @@ class Comparison:
         )
         baseline = "the run before" if self._outcomes[0].name == "before" else "your set-up"
         chart = IntervalChart(f"Speed against {baseline}, with 95% intervals", intervals)
+        headline = self._headline
+        if asked := self._question:
+            headline = replace(headline, summary=f"{headline.summary} {asked.text} {asked.how}")
         return Result(
             self._tone,
-            self._headline,
+            headline,
             code,
             chart,
             self._table(),

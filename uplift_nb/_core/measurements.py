@@ -12,6 +12,7 @@ from uplift_nb._core.cluster import Worker
 from uplift_nb._core.hardware import Device, OutOfMemory, Placement
 from uplift_nb._core.hardware import Floats as Floats
 from uplift_nb._core.outcome import Trial
+from uplift_nb._core.risks import StageRisks
 from uplift_nb._core.source import Source
 
 Ints = NDArray[np.int64]
@@ -105,7 +106,6 @@ class Stage:
     size: float = nan  # its batch or buffer size; NaN for AUTOTUNE
     parallel: bool = False  # the user asked for parallel calls or workers
     python: bool = False
-    random: bool = False
     reads_files: bool = False
     encoded: bool = False  # its elements hold strings, such as file names or records
 
@@ -122,6 +122,9 @@ class Stage:
     python_per_batch_s: float = nan
     python_cpu_per_batch_s: float = nan
     busiest_line: int | None = None
+
+    risks: StageRisks = field(default_factory=StageRisks)
+    arguments: tuple[str, ...] | None = None  # as code: the first one, and then keywords
 
 
 @dataclass(frozen=True)

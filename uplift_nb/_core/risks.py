@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 # The kinds of risk. The user can rule the first three out, with `pure=`.
 STATE, CHANGING, UNKNOWN = "state", "changing", "unknown"
-RANDOM, ORDER, MIXING = "random", "order", "mixing"
+RANDOM, ORDER, MIXING, OVERWRITING = "random", "order", "mixing", "overwriting"
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,15 @@ class StageRisks:
     assumes: str = ""  # what that cache takes for granted
 
 
+@dataclass(frozen=True)
+class Question:
+    """A measured gain that rests on what only the user knows."""
+
+    text: str
+    how: str  # to say yes, where there is no button for it
+    functions: tuple[str, ...] = ()  # those that a yes vouches for
+
+
 def ask_if_pure(functions: list[str], *, reads_files: bool = False) -> str:
     names = " and ".join(f"`{name}`" for name in dict.fromkeys(functions))
     verb = "Do" if " and " in names else "Does"
@@ -42,3 +51,9 @@ def ask_if_pure(functions: list[str], *, reads_files: bool = False) -> str:
         f"{verb} {names} always give the same result for the same {given}, and keep nothing "
         "between calls?"
     )
+
+
+def ask_about_workers(loader: str, risk: Risk) -> str:
+    if risk.kind == RANDOM:
+        return f"May the random numbers of `{loader}` go to other batches in each run?"
+    return ask_if_pure([f"{loader}.__getitem__"])

@@ -17,8 +17,8 @@ SCALING = 0.8
 TENSOR_CORES_AT_WORK = 0.3
 
 _SPREAD = {
-    "TensorFlow": "Build and compile the model inside a strategy, and enlarge the batch to match:\n"
-    "    with tf.distribute.MirroredStrategy().scope():",
+    "TensorFlow": "Build and compile the model in `tf.distribute.MirroredStrategy().scope()`, and "
+    "enlarge the batch to match.",
     "JAX": "Set this before the model is built, and enlarge the batch to match:\n"
     "    keras.distribution.set_distribution(keras.distribution.DataParallel())",
 }
@@ -96,7 +96,7 @@ def _reserved(evidence: Evidence, placement: Placement) -> Iterator[Finding]:
                     f"{gpu.title} and needs {units.size(peak)}, on a card that it shares with "
                     f"{units.listed(other.name for other in others)}.",
                     fix=f"Have it take memory as it needs it. Before it is imported:\n"
-                    f"    {_GROW[placement.framework]}",
+                    f"    import os\n    {_GROW[placement.framework]}",
                 )
 
 

@@ -33,13 +33,13 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         )
     elif source.function and source.function != run.source.function:
         fix = (
-            f"Compile the step:\n    @tf.function\n    def {source.name}(...):\n"
+            f"Compile the step: put `@tf.function` above `def {source.name}`. "
             "If it has that already, remove `tf.config.run_functions_eagerly(True)`."
         )
     else:
         fix = (
-            "Move the tape, the gradients and the update into a function of their own:\n"
-            "    @tf.function\n    def train_step(x, y): ..."
+            "Move the tape, the gradients and the update into a function of their own, under "
+            "`@tf.function`."
         )
     yield Finding(
         id="eager-step",

@@ -92,6 +92,11 @@ class Path:
         return next((answer.result for answer in self.answers if answer.step == step), None)
 
     @property
+    def last_tuning(self) -> Tuning | None:
+        found: Tuning | None = self.result(TUNE) or self.result(CONFIRM)
+        return found
+
+    @property
     def problem(self) -> Finding | None:
         """The baseline's worst."""
         findings = self._findings()

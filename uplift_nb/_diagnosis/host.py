@@ -124,8 +124,8 @@ def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
     elif cost.kind == "predict":
         subject = f"`predict`, at {source}"
         fix = (
-            "`predict` builds a pipeline for every call. For a single batch, call the model:\n"
-            "    model.predict_on_batch(x)\nOr else predict less often."
+            "`predict` builds a pipeline for every call. For a single batch, call the model's "
+            "`predict_on_batch`, or else predict less often."
         )
         each = f"It ran in {cost.steps:,} of {summary.count:,} steps."
     else:

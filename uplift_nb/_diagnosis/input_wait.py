@@ -13,7 +13,7 @@ from uplift_nb._core.summary import (
 )
 from uplift_nb._diagnosis.blame import Blame, Mechanism, blame, mechanism
 from uplift_nb._diagnosis.evidence import Evidence, at, at_stage, is_one_off, named, speedup_without
-from uplift_nb._diagnosis.input_fixes import PREFETCH, fix_for
+from uplift_nb._diagnosis.input_fixes import fix_for, prefetch_fix, shuffle_first_fix
 from uplift_nb._diagnosis.layers import Limit, limit_on_input
 from uplift_nb._render import units
 
@@ -72,9 +72,8 @@ def _restarts(evidence: Evidence) -> Finding | None:
                 severity="problem",
                 summary=f"Steps wait for input {units.percent(share)} of the time, because the "
                 f"pipeline is started anew for each of them, at {cost.source}.",
-                fix="Make the iterator once, before the loop:\n"
-                "    batches = iter(dataset.repeat())\n"
-                "Then call `next(batches)` in each step.",
+                fix="Make the iterator once, before the loop, with `iter(...)` of the dataset's "
+                "`repeat()`. Then call `next` on it in each step.",
                 evidence=(f"{cost.steps:,} of {summary.count:,} steps made a new iterator.",),
                 estimated_speedup=speedup_without(share),
                 **at(cost.source),
@@ -159,7 +158,7 @@ def _waiting(evidence: Evidence, share: float) -> Finding:
             finding,
             id="no-prefetch",
             summary=f"{opening} Nothing prefetches, so loading and training take turns.{slow}",
-            fix=PREFETCH,
+            fix=prefetch_fix(run),
             experiment="prefetch",
             estimated_speedup=speedup_without(min(share, 1 - share)),
         )
@@ -207,14 +206,14 @@ def _refill(
     keeps_up = stage.per_batch_s / max(1.0, stage.parallelism) <= busy_s
     if shuffle is None or not keeps_up:
         return None
-    reorder = f"Move `{shuffle.label}` before `{stage.label}`, or give it a smaller buffer. "
+    index = next(i for i, s in enumerate(run.stages) if s is shuffle)
     return replace(
         finding,
         id="shuffle-refill",
         summary=f"{opening} Each epoch begins by filling {named(shuffle)} from `{stage.label}`.",
-        fix=(reorder if stage.kind == "map" else "Give it a smaller buffer. ")
-        + "With `.repeat()` before it and `steps_per_epoch`, it fills only once.",
-        **at_stage(run, next(i for i, s in enumerate(run.stages) if s is shuffle)),
+        fix=shuffle_first_fix(evidence, index, stage)
+        or "If a weaker shuffle will do, give it a smaller buffer.",
+        **at_stage(run, index),
     )
 
 

@@ -23,7 +23,7 @@ SMALLEST_FETCH, LARGEST_FETCH = 0.02, 50.0
 
 _HELPS = "so more parallelism will help."
 _DOES_NOT = "so more parallelism will not help."
-_LESS_WORK = "Do less for each example: prepare the data once, before training, or get more cores."
+_LESS_WORK = "Prepare what is not random once, before training, or get more cores."
 
 
 class Limit(NamedTuple):
@@ -69,7 +69,7 @@ def _quota(evidence: Evidence) -> Limit | None:
     if not (fact := quota_fact(evidence)):
         return None
     quota = units.cores(evidence.mean("cpu", "quota_cores"))
-    fix = "Raise the container's or the job's CPU limit, or prepare the data once, before training."
+    fix = "Raise the container's or the job's CPU limit, or give the pipeline less to do."
     return Limit("quota", f"The quota of {quota} is used up, {_DOES_NOT}", fact, fix)
 
 

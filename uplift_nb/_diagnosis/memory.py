@@ -8,6 +8,7 @@ from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.report import Finding
 from uplift_nb._diagnosis.evidence import Evidence, at, at_stage, named, speedup_without
+from uplift_nb._diagnosis.input_fixes import shuffle_first_fix
 from uplift_nb._diagnosis.signals import rising_floor
 from uplift_nb._render import units
 
@@ -67,13 +68,9 @@ def _shuffle(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]:
     limit = min(
         (d.latest("memory_limit_bytes") for d in evidence.run.devices_of("heap")), default=np.inf
     )
-    if movable:
-        fix = (
-            f"Shuffle first, while elements are still small: move `{stage.label}` before "
-            f"`{movable[-1].label}`."
-        )
-    else:
-        fix = "Give it a smaller buffer, and shuffle file names or indices earlier to make up."
+    move = shuffle_first_fix(evidence, index, movable[-1]) if movable else None
+    fix = "If another order will do, shuffle file names or indices first, and shrink this buffer."
+    fix = f"Shuffle first, while elements are still small. {move}" if move else fix
     wait_s, starts = evidence.steps.input_wait_s, evidence.epoch_starts
     refill_s = wait_s[starts].sum()
     stands_out = refill_s > max(REFILL_SHARE, 2 * starts.mean()) * wait_s.sum()
@@ -104,20 +101,26 @@ def _prefetch(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]
             severity="problem",
             summary=f"{_holds(stage)}. Its size counts elements, which here are "
             f"{units.size(stage.element_bytes)} each.",
-            fix="A couple of batches ahead is enough. End the pipeline with:\n    .prefetch(2)",
+            fix=f"A couple ahead is enough. In place of `{stage.label}`:\n    .prefetch(2)",
             experiment="prefetch",
             **at_stage(evidence.run, index),
         )
 
 
 def _cache(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]:
-    if any(earlier.kind == "repeat" for earlier in evidence.upstream(index)):
+    earlier = list(evidence.upstream(index))
+    if any(source.kind == "repeat" for source in earlier):
+        risks = earlier[0].risks
+        moved = " and ".join(f"`{method}`" for method in risks.behind_cache)
+        fix = f"Cache one pass only: move {moved} behind the cache. {risks.assumes}".rstrip()
+        if risks.cache:
+            fix = f"Remove the cache. Before `repeat` it would not be safe: {risks.cache.reason}."
         yield Finding(
             id="cache-after-repeat",
             cause="memory",
             severity="problem",
             summary=f"{_holds(stage)}. It comes after `repeat()`, so it keeps every repetition.",
-            fix="Cache first, then repeat:\n    .cache().repeat()",
+            fix=fix,
             **at_stage(evidence.run, index),
         )
 

@@ -196,8 +196,7 @@ def _about_loop(capture: Capture, loop: _Loop, computing: float, batch: float) -
         summary = f"{who} works on one {what} at a time. {cost}."
         fix = (
             "Write it for the whole batch, as Keras's `Random...` layers are. Augmentation can "
-            "also move to the pipeline, where it runs beside the model:\n"
-            "    .map(augment, num_parallel_calls=tf.data.AUTOTUNE)"
+            "also move into a `map` of the pipeline, where it runs beside the model."
         )
     else:
         kind, over = (

@@ -13,11 +13,19 @@ from uplift_nb._render import units
 PROBLEM_SHARE = 0.15
 ADVICE_SHARE = 0.03
 
-_BUCKETS = (
-    "Pad to a few fixed lengths, so that only a few shapes occur:\n"
-    "    .bucket_by_sequence_length(length_of, boundaries, batch_sizes,\n"
-    "                               pad_to_bucket_boundary=True, drop_remainder=True)"
-)
+# Lengths up to 8, 16, 32 and so on. It keeps every example: with `drop_remainder`, a bucket that
+# never fills, such as that of the longest ones, would be lost.
+_BUCKETS = """\
+    .bucket_by_sequence_length(
+        lambda *parts: tf.reduce_max([
+            tf.shape(part)[axis]
+            for part in tf.nest.flatten(parts)
+            for axis, size in enumerate(part.shape) if size is None
+        ]),
+        [2**power + 1 for power in range(3, 25)],
+        [{size}] * 23,
+        {keywords},
+    )"""
 
 
 def findings(evidence: Evidence) -> Iterator[Finding]:
@@ -45,7 +53,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             f"{',' if source.place and source.name else ''} {verb} "
             f"{units.count(len(events), 'more time')} in {units.count(len(run.steps), 'step')}: "
             f"{example.change}.",
-            fix=_fix_on_jax(evidence, example) if example.by_jax else _fix(example),
+            fix=_fix_on_jax(evidence, example) if example.by_jax else _fix(evidence, example),
             evidence=tuple(facts),
             experiment="xla" if example.kind == "xla" and not example.by_jax else None,
             estimated_speedup=speedup_without(share),
@@ -56,27 +64,43 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
 def _fix_on_jax(evidence: Evidence, event: Compile) -> str:
     if event.cause == "recreated":
         return "Call `jax.jit` once, outside the loop, and pass what changes as an array."
-    if any(stage.method for stage in evidence.run.stages):
-        return _BUCKETS
-    return "Pad each batch to one of a few fixed shapes, such as lengths that are powers of two."
+    return _padding_fix(evidence)
 
 
-def _fix(event: Compile) -> str:
+def _padding_fix(evidence: Evidence) -> str:
+    """More padding, and other neighbours in a batch, change the data, so this is a question."""
+    stage = next((s for s in evidence.run.stages if s.method == "padded_batch"), None)
+    if stage is None or not stage.arguments:
+        return (
+            "Does the model mask its padding? Then pad each batch to one of a few lengths, such as "
+            "powers of two. In tf.data, `bucket_by_sequence_length` does that."
+        )
+    size, *keywords = stage.arguments
+    kept = [word for word in keywords if not word.startswith("drop_remainder")]
+    code = _BUCKETS.format(size=size, keywords=", ".join([*kept, "pad_to_bucket_boundary=True"]))
+    return (
+        "Does the model mask its padding, and may examples of like length share a batch? Then only "
+        "a few shapes occur, and no example is dropped, with this in place of "
+        f"`{stage.label}`:\n{code}"
+    )
+
+
+def _fix(evidence: Evidence, event: Compile) -> str:
     name = event.source.name or "the function"
     if event.kind == "xla":
-        return f"{_BUCKETS}\nOr turn XLA off with `jit_compile=False`."
+        return (
+            f"Turn XLA off with `jit_compile=False`, or keep it and pad.\n{_padding_fix(evidence)}"
+        )
     if event.cause == "recreated":
         return f"Wrap `{name}` in `tf.function` once, outside the loop, and reuse the result."
     if event.cause == "shape":
         return (
-            f"Let one trace of `{name}` serve every shape:\n"
-            "    @tf.function(reduce_retracing=True)\n"
-            "Or give it an `input_signature` with `None` for what varies. With XLA, use "
-            "`bucket_by_sequence_length` to pad to a few fixed lengths."
+            f"Let one trace of `{name}` serve every shape: pass `reduce_retracing=True` to its "
+            "`tf.function`, or an `input_signature` with `None` for what varies."
         )
     if event.argument is None:
         return f"Pass `{name}` only tensors, and objects that stay the same from step to step."
     return (
         f"Every new Python value gets a graph of its own. Pass `{event.argument}` to `{name}` as "
-        f"a tensor:\n    tf.convert_to_tensor({event.argument})"
+        f"a tensor: `tf.convert_to_tensor({event.argument})`."
     )

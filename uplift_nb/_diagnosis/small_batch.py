@@ -8,6 +8,7 @@ import numpy as np
 from uplift_nb._core.measurements import Work
 from uplift_nb._core.report import Finding
 from uplift_nb._diagnosis.evidence import Evidence, at
+from uplift_nb._diagnosis.input_fixes import spell_call
 from uplift_nb._render import units
 
 # Batch size changes what is learnt, so only a small one is a fault, and only for a large gain.
@@ -64,10 +65,12 @@ def _most_fixed_s(work: Work) -> float:
 def _fix(evidence: Evidence, target: int) -> str:
     run = evidence.run
     stage = next((s for s in reversed(run.stages) if s.kind == "batch"), None)
-    if stage:
-        change = f"Change `{stage.label}` to:\n    .{stage.method}({target})"
+    if stage and (call := spell_call(stage, first=str(target))):
+        change = f"Change `{stage.label}` to:\n    {call}"
+    elif stage:
+        change = f"Change `{stage.label}` to a size of {target}."
     elif run.stages and run.stages[0].kind == "arrays":
-        change = f"Train on larger batches:\n    fit(..., batch_size={target})"
+        change = f"Train on larger batches: pass `batch_size={target}` to `fit`."
     else:
         change = f"Train on batches of about {target} examples."
     keep = "`compile(..., steps_per_execution=32)`" if run.kind == "fit" else "`jit_compile=True`"

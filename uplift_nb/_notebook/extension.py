@@ -69,7 +69,9 @@ class _Extension:
         if options.command == "experiment":
             return _api.experiment(options.name, values=options.values, budget_s=options.budget)
         if options.command == "tune":
-            return _experimenting.tune(None, None, options.budget, self._shell.user_ns)
+            return _experimenting.tune(
+                None, None, options.budget, self._shell.user_ns, options.pure
+            )
         if options.command == "profile":
             return _api.profile(logdir=options.logdir)
         if options.command == "compare":

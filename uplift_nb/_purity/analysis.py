@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from uplift_nb._core.risks import CHANGING, STATE, UNKNOWN, Risk
+from uplift_nb._core.risks import CHANGING, RANDOM, STATE, UNKNOWN, Risk
 from uplift_nb._core.source import is_users_code
 from uplift_nb._purity import libraries, syntax
 from uplift_nb._purity.constants import can_change
@@ -21,6 +21,8 @@ MOST_NODES, DEEPEST_CALLS = 20_000, 12
 Keywords = Mapping[str, Value]
 # Stands among the keywords for arguments that may go to any parameter.
 _ANY = "*"
+_ARGUMENT = frozenset(["its argument"])
+_ABOUT_AN_ARRAY = ("shape", "dtype", "size", "ndim")
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _HARMLESS = (ast.Pass, ast.Break, ast.Continue, ast.Global, ast.Nonlocal, ast.Expr, ast.Assert)
 _BRANCHING = (ast.If, ast.While, ast.For, ast.Try, ast.ExceptHandler)
@@ -32,11 +34,20 @@ class Purity:
     reads_files: bool = False
     constants: tuple[str, ...] = ()  # the outside values that it reads, and that nothing changes
     reuses_buffer: bool = False  # it gives out an array that it later writes to again
+    writes_argument: bool = False  # NumPy's view of a tensor then changes that tensor
 
 
 def analyse(function: Any, pure: Sequence[Any] = ()) -> Purity:
-    """`pure` holds the functions, or the names of those, that the user vouches for."""
+    """`pure` holds the functions that the user vouches for."""
     return _Analysis(list(pure)).run(unwrap(function))
+
+
+def risk_of_threads(function: Any) -> Risk | None:
+    """Of calling it from several threads at once. What it only reads may change between epochs."""
+    risks = _Analysis([]).run(unwrap(function), checks_reads=False).risks
+    return min(
+        (r for r in risks if r.kind != CHANGING), key=lambda r: r.kind != RANDOM, default=None
+    )
 
 
 class _TooMuch(Exception):
@@ -52,16 +63,18 @@ class _Analysis:
         self._nodes = 0
         self._calls: list[ast.AST] = []
 
-    def run(self, function: Any) -> Purity:
+    def run(self, function: Any, *, checks_reads: bool = True) -> Purity:
         outside, result = self._outside, Value()
         frame = Frame(_stand_in(function), {})
         try:
             callee = outside.resolve(name_of(function), function, frame)
-            result = self._call(callee, [], {_ANY: Value()}, frame, name_of(function)).part
+            result = self._call(
+                callee, [], {_ANY: Value(shares=_ARGUMENT)}, frame, name_of(function)
+            ).part
         except (_TooMuch, RecursionError):
             outside.flag(UNKNOWN, "so much code", function)
         constants = []
-        for read in outside.reads.values():
+        for read in outside.reads.values() if checks_reads else ():
             if can_change(read, self._lines):
                 outside.flag(CHANGING, read.name, function)
             elif libraries.is_data(read.value):
@@ -70,7 +83,8 @@ class _Analysis:
             tuple(dict.fromkeys(outside.risks)),
             self._reads_files,
             tuple(dict.fromkeys(constants)),
-            bool(self._stored & result.shares),
+            reuses_buffer=bool(self._stored & result.shares - _ARGUMENT),
+            writes_argument=bool(self._stored & _ARGUMENT),
         )
 
     def _block(self, statements: Iterable[ast.AST], frame: Frame) -> None:
@@ -148,9 +162,9 @@ class _Analysis:
 
     def _store(self, into: Value, node: ast.AST, frame: Frame, value: Value | None = None) -> None:
         name = name_in(node)
-        if into.shares or into.objects:
-            self._stored |= into.shares
-            self._outside.flag(STATE, min(into.shares, default=name), frame.function)
+        self._stored |= into.shares
+        if into.shares - _ARGUMENT or into.objects:
+            self._outside.flag(STATE, min(into.shares - _ARGUMENT, default=name), frame.function)
         root = name.partition(".")[0]
         if value and (owner := frame.owner_of(root)):
             owner.variables[root] = join([owner.variables[root], value.collected])
@@ -221,6 +235,7 @@ class _Analysis:
 
     def _attribute(self, value: Value, name: str, frame: Frame) -> Value:
         found = [replace(value.part, objects=())] if value.is_data or not value.objects else []
+        found = [Value()] if found and name in _ABOUT_AN_ARRAY else found
         for owner in value.objects:
             attribute = self._outside.attribute(owner, name, frame)
             if attribute.objects and isinstance(attribute.objects[0], property):
@@ -234,6 +249,8 @@ class _Analysis:
         keywords = {word.arg or _ANY: self._value(word.value, frame) for word in node.keywords}
         if any(isinstance(arg, ast.Starred) for arg in node.args):
             keywords[_ANY] = join([*args, keywords.get(_ANY, Value())])
+        if args and name_in(node.func).endswith("shuffle"):
+            self._stored |= args[0].shares
         if isinstance(node.func, ast.Attribute):
             owner, name = self._value(node.func.value, frame), node.func.attr
             if owner.is_data:

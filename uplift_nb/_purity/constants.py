@@ -19,65 +19,20 @@ import numpy as np
 from uplift_nb._core.source import is_generated, is_user_file
 from uplift_nb._purity import libraries, syntax
 
-Where = Literal["global", "closure", "attribute"]
+Where = Literal["global", "closure", "attribute", "own attribute"]
 # "alias" defines it as something that exists already, and "index" takes a part of it.
 How = Literal["define", "alias", "rebind", "read", "index", "escape"]
 
-_READERS = frozenset(
-    [
-        "len",
-        "print",
-        "from_tensor_slices",
-        "from_tensors",
-        "constant",
-        "convert_to_tensor",
-        "array",
-        "save",
-        "savez",
-        "fit",
-        "evaluate",
-        "predict",
-        "mean",
-        "std",
-        "unique",
-    ]
+_READERS = libraries.words(
+    "len print from_tensor_slices from_tensors constant convert_to_tensor array save savez "
+    "fit evaluate predict mean std unique"
 )
-_READ_ATTRIBUTES = frozenset(
-    [
-        "shape",
-        "dtype",
-        "size",
-        "ndim",
-        "nbytes",
-        "mean",
-        "std",
-        "sum",
-        "min",
-        "max",
-        "copy",
-        "astype",
-        "tolist",
-        "keys",
-        "index",
-        "count",
-    ]
+_READ_ATTRIBUTES = libraries.words(
+    "shape dtype size ndim nbytes mean std sum min max copy astype tolist keys index count"
 )
-_VIEWS = frozenset(
-    [
-        "asarray",
-        "asanyarray",
-        "ascontiguousarray",
-        "reshape",
-        "ravel",
-        "view",
-        "squeeze",
-        "expand_dims",
-        "transpose",
-        "to_numpy",
-        "frombuffer",
-        "get",
-        "split",
-    ]
+_VIEWS = libraries.words(
+    "asarray asanyarray ascontiguousarray reshape ravel view squeeze expand_dims transpose "
+    "to_numpy frombuffer get split"
 )
 _REFLECTION = ("setattr", "globals", "vars", "locals", "exec", "__dict__", "user_ns")
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
@@ -144,7 +99,7 @@ def _mentions_of(read: Read) -> Iterator[tuple[str, _Mention]]:
         for module in list(sys.modules.values())
         if type(module) is ModuleType
     ]
-    home = {code.co_filename, scope.get("__file__"), *(() if "__file__" in scope else cells)}
+    home = {code.co_filename, scope.get("__file__") or "", *(() if "__file__" in scope else cells)}
     for file in {*home, *cells, *(f for f in modules if isinstance(f, str) and is_user_file(f))}:
         text = syntax.text_of(file) if file and not is_generated(file) else ""
         for mention in _mentions_in(text, read.name) if read.name in text else ():
@@ -153,10 +108,12 @@ def _mentions_of(read: Read) -> Iterator[tuple[str, _Mention]]:
                 is_around = file == code.co_filename and first <= code.co_firstlineno <= last
                 is_near = is_around or (file in home and is_generated(code.co_filename))
                 is_it = mention.where == "closure" and is_near
+            elif read.where == "attribute":
+                is_it = mention.where.endswith("attribute")
             elif mention.where == "attribute":  # another module sets a global as an attribute
-                is_it = read.where == "attribute" or mention.how not in ("define", "alias")
+                is_it = mention.how not in ("define", "alias")
             else:
-                is_it = read.where == mention.where == "global" and file in home
+                is_it = mention.where == "global" and file in home
             if is_it:
                 yield file, mention
 
@@ -171,7 +128,8 @@ def _search(node: ast.AST, parents: list[ast.AST], name: str) -> Iterator[_Menti
     if isinstance(node, ast.Attribute) and node.attr == name:
         functions = [p.name for p in parents if isinstance(p, ast.FunctionDef)]
         is_made = functions[-1:] in (["__init__"], ["__post_init__"])
-        yield _Mention("attribute", _how(node, parents, is_home=is_made), line, (0, 0), "")
+        where: Where = "own attribute" if _last_name(node.value) in ("self", "cls") else "attribute"
+        yield _Mention(where, _how(node, parents, is_home=is_made), line, (0, 0), "")
     elif (isinstance(node, ast.Name) and node.id == name) or getattr(node, "arg", None) == name:
         yield from _of_variable(node, parents, name)
     elif isinstance(node, ast.alias) and node.name == name:  # another module imports it
@@ -200,7 +158,7 @@ def _of_variable(node: Any, parents: list[ast.AST], name: str) -> Iterator[_Ment
     if owner is None:
         yield _Mention("global", how, node.lineno, (0, 0), statement)
     else:
-        where: Where = "attribute" if isinstance(owner, ast.ClassDef) else "closure"
+        where: Where = "own attribute" if isinstance(owner, ast.ClassDef) else "closure"
         yield _Mention(where, how, node.lineno, (owner.lineno, owner.end_lineno or 0), statement)
 
 

@@ -21,47 +21,20 @@ def words(text: str) -> frozenset[str]:
 
 GENERATORS = (random.Random, np.random.RandomState, np.random.Generator)
 
+# A container with more nested items than this is not looked through.
+MOST_ITEMS = 50_000
+
 _ALL = ""
 # By module, the functions that compute from their arguments and from files, and do nothing else.
 # Of a module that stands here whole, the names that are matched further down are still left out.
 _COMPUTING = {
     **dict.fromkeys(
-        [
-            "numpy",
-            "math",
-            "cmath",
-            "itertools",
-            "operator",
-            "collections",
-            "re",
-            "struct",
-            "string",
-            "unicodedata",
-            "base64",
-            "binascii",
-            "zlib",
-            "hashlib",
-            "json",
-            "csv",
-            "fnmatch",
-            "glob",
-            "posixpath",
-            "ntpath",
-            "genericpath",
-            "PIL",
-            "cv2",
-            "skimage",
-            "scipy.signal",
-            "scipy.ndimage",
-            "scipy.fft",
-            "scipy.special",
-            "scipy.linalg",
-            "scipy.interpolate",
-            "scipy.io",
-            "librosa",
-            "keras.src.ops",
-            "tensorflow.python.ops",
-        ],
+        words(
+            "numpy math cmath itertools operator collections re struct string unicodedata base64 "
+            "binascii zlib hashlib json csv fnmatch glob posixpath ntpath genericpath PIL cv2 "
+            "skimage scipy.signal scipy.ndimage scipy.fft scipy.special scipy.linalg "
+            "scipy.interpolate scipy.io librosa keras.src.ops tensorflow.python.ops"
+        ),
         _ALL,
     ),
     "builtins": "abs all any bool bytearray bytes chr complex dict divmod enumerate filter float "
@@ -105,89 +78,21 @@ _EFFECTS = re.compile(
 OPENING = ("open", "File", "GFile", "ZipFile")
 READING = re.compile(r"open|read|load|from_?file|genfromtxt|File$|glob|listdir|exists|getsize")
 # These change their first argument, or the object that they are called on.
-CHANGING_IN_PLACE = frozenset(
-    [
-        "append",
-        "extend",
-        "insert",
-        "pop",
-        "popitem",
-        "popleft",
-        "appendleft",
-        "remove",
-        "clear",
-        "update",
-        "add",
-        "discard",
-        "sort",
-        "reverse",
-        "setdefault",
-        "fill",
-        "put",
-        "itemset",
-        "partition",
-        "resize",
-        "byteswap",
-        "copyto",
-        "place",
-        "putmask",
-        "fill_diagonal",
-        "put_along_axis",
-        "next",
-        "Draw",
-        "rectangle",
-        "circle",
-        "line",
-        "ellipse",
-        "polylines",
-        "putText",
-        "fillPoly",
-        "drawContours",
-    ]
+CHANGING_IN_PLACE = words(
+    "append extend insert pop popitem popleft appendleft remove clear update add discard "
+    "sort reverse setdefault fill put itemset partition resize byteswap copyto place "
+    "putmask fill_diagonal put_along_axis next Draw rectangle circle line ellipse "
+    "polylines putText fillPoly drawContours"
 )
 OUTPUT_KEYWORDS = ("out", "dst", "output")
 # These give data of their own, which shares no memory with their arguments.
-COPYING = frozenset(
-    [
-        "array",
-        "copy",
-        "deepcopy",
-        "astype",
-        "stack",
-        "concatenate",
-        "zeros_like",
-        "ones_like",
-        "empty_like",
-        "full_like",
-        "zeros",
-        "ones",
-        "empty",
-        "full",
-        "arange",
-        "where",
-        "pad",
-        "take",
-        "mean",
-        "std",
-        "sum",
-        "min",
-        "max",
-        "tolist",
-        "item",
-        "flatten",
-        "len",
-        "int",
-        "float",
-        "str",
-        "bool",
-        "range",
-        "join",
-        "load",
-        "open",
-    ]
+COPYING = words(
+    "array copy deepcopy astype stack concatenate zeros_like ones_like empty_like "
+    "full_like zeros ones empty full arange where pad take mean std sum min max tolist "
+    "item flatten len int float str bool range join load open"
 )
 # These give a new container that holds their arguments' parts.
-COLLECTING = frozenset(["list", "tuple", "dict", "set", "sorted", "zip", "enumerate", "reversed"])
+COLLECTING = words("list tuple dict set sorted zip enumerate reversed")
 METHODS = frozenset(
     {
         name
@@ -195,64 +100,16 @@ METHODS = frozenset(
         for name in dir(kind)
         if name[0] != "_" and name not in ("tofile", "dump", "setflags", "setfield")
     }
-    | set(
+    | words(
         # Of tensors, images, open files, paths, tables, and what the readers above give.
-        [
-            "numpy",
-            "convert",
-            "crop",
-            "rotate",
-            "transform",
-            "filter",
-            "load",
-            "getdata",
-            "getchannel",
-            "getbbox",
-            "thumbnail",
-            "paste",
-            "point",
-            "reduce",
-            "draft",
-            "enhance",
-            "read",
-            "readline",
-            "readlines",
-            "seek",
-            "tell",
-            "close",
-            "getvalue",
-            "read_bytes",
-            "read_text",
-            "open",
-            "exists",
-            "is_file",
-            "with_suffix",
-            "with_name",
-            "joinpath",
-            "glob",
-            "iterdir",
-            "to_numpy",
-            "to_dict",
-            "iterrows",
-            "itertuples",
-            "fillna",
-            "dropna",
-            "apply",
-            "map",
-            "unpack",
-            "unpack_from",
-            "digest",
-            "hexdigest",
-            "get_fdata",
-            "readframes",
-            "getnframes",
-            "getframerate",
-            "getnchannels",
-            "popleft",
-        ]
+        "numpy convert crop rotate transform filter load getdata getchannel getbbox thumbnail "
+        "paste point reduce draft enhance read readline readlines seek tell close getvalue "
+        "read_bytes read_text open exists is_file with_suffix with_name joinpath glob iterdir "
+        "to_numpy to_dict iterrows itertuples fillna dropna apply map unpack unpack_from "
+        "digest hexdigest get_fdata readframes getnframes getframerate getnchannels popleft"
     )
 )
-_IMMUTABLE = (
+IMMUTABLE = (
     *(int, float, complex, str, bytes, range, slice, type(None), type(...), enum.Enum, re.Pattern),
     *(pathlib.PurePath, datetime.date, datetime.timedelta, np.generic, np.dtype),
 )
@@ -296,7 +153,7 @@ def is_immutable(value: Any) -> bool:
     kind = type(value)
     if issubclass(kind, tuple | frozenset):
         return all(map(is_immutable, value))
-    return issubclass(kind, _IMMUTABLE) or kind.__name__ in ("EagerTensor", "DType", "TensorShape")
+    return issubclass(kind, IMMUTABLE) or kind.__name__ in ("EagerTensor", "DType", "TensorShape")
 
 
 def is_data(value: Any) -> bool:
@@ -313,9 +170,8 @@ def is_data(value: Any) -> bool:
 def are_all(test: Any, container: Any) -> bool:
     items = container.values() if isinstance(container, Mapping) else container
     # A million file names are judged by their one type.
-    return all(issubclass(kind, _IMMUTABLE) for kind in set(map(type, items))) or all(
-        map(test, items)
-    )
+    is_flat = all(issubclass(kind, IMMUTABLE) for kind in set(map(type, items)))
+    return is_flat or (len(items) <= MOST_ITEMS and all(map(test, items)))
 
 
 def is_record(value: Any) -> bool:

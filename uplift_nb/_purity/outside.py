@@ -43,7 +43,7 @@ def name_of(function: Any) -> str:
 
 class Outside:
     def __init__(self, pure: list[Any]) -> None:
-        """`pure` holds the functions that the user vouches for, or their names."""
+        """`pure` holds the functions that the user vouches for."""
         self.risks: list[Risk] = []
         self.reads: dict[tuple[str, int], Read] = {}
         self._pure = pure
@@ -109,7 +109,8 @@ class Outside:
         return Value(is_data=False)  # all that follows from it is covered by that risk
 
     def _note(self, read: Read) -> None:
-        self.reads[read.name, id(read.value)] = read
+        if not isinstance(read.value, ModuleType):
+            self.reads[read.name, id(read.value)] = read
 
 
 def is_among(function: Any, pure: list[Any]) -> bool:
@@ -117,10 +118,7 @@ def is_among(function: Any, pure: list[Any]) -> bool:
     if isinstance(function, functools.partial) and is_among(function.func, pure):
         return True
     forms = [function, getattr(function, "__func__", function)]
-    return any(
-        name_of(function) == one if isinstance(one, str) else _is_one_of(unwrap(one), forms)
-        for one in pure
-    )
+    return any(_is_one_of(unwrap(one), forms) for one in pure)
 
 
 def _is_one_of(function: Any, forms: list[Any]) -> bool:

@@ -82,6 +82,7 @@ class Pipeline:
     tokens: dict[str, int]  # the stage of each Python function
     codes: dict[CodeType, int]
     inner_maps: dict[int, Source]  # by stage
+    datasets: list["weakref.ref[Any]"]  # for each stage, the last of the objects that make it up
 
 
 _origins: "weakref.WeakKeyDictionary[Any, _Origin]" = weakref.WeakKeyDictionary()
@@ -131,6 +132,24 @@ def full_batch_size(dataset: Any) -> int | None:
     return None
 
 
+def works_ahead(dataset: Any, stages: list[Stage], *, autotunes: bool) -> bool:
+    """Beside the user's own buffers, TensorFlow adds a prefetch, and fuses a map with its batch."""
+    options = dataset.options().experimental_optimization
+
+    def is_on(setting: bool | None) -> bool:
+        return options.apply_default_optimizations is not False if setting is None else setting
+
+    fusable = any(
+        stage.kind == "map" and stage.consumer and stages[stage.consumer].method == "batch"
+        for stage in stages
+    )
+    return (
+        any(stage.parallel or (stage.kind == "prefetch" and stage.size != 0) for stage in stages)
+        or (autotunes and is_on(options.inject_prefetch))
+        or (fusable and is_on(options.map_and_batch_fusion))
+    )
+
+
 def bare_class_name(dataset: Any) -> str:
     return re.sub(r"^_?(Parallel)?|Dataset(V\d)?$", "", type(dataset).__name__)
 
@@ -149,6 +168,7 @@ class _Reader:
         self._origins: list[_Origin | None] = []
         self._functions: list[tuple[StageFunction, int]] = []
         self._ops: list[Op] = []
+        self._datasets: list[weakref.ref[Any]] = []
 
     def read(self, dataset: Any, consumer: int | None, hidden: bool = False) -> Op:
         """A `hidden` dataset, with all its inputs, is only an ingredient of the consumer."""
@@ -186,13 +206,11 @@ class _Reader:
         ):
             index = consumer
             self._stages[index] = _merged(self._stages[index], function, kind, origin)
-            # No cache could hold what never ends, and no two passes over it are alike.
-            if kind == "repeat" and _number(dataset, "_count") == -1 and not hidden:
-                self._stages[index] = replace(self._stages[index], random=True)
         else:
             index = len(self._stages)
             self._stages.append(_stage(dataset, method, kind, function, origin, consumer))
             self._origins.append(origin)
+            self._datasets.append(weakref.ref(dataset))
         self._functions.append((function, index))
 
         op = Op(kind, pattern, index, may_vanish=_does_nothing(dataset, kind, function))
@@ -222,6 +240,7 @@ class _Reader:
             {token: place[index] for f, index in self._functions for token in f.tokens},
             {f.code: place[index] for f, index in self._functions if f.code and f.tokens},
             {place[index]: f.inner_map for f, index in self._functions if f.inner_map},
+            [self._datasets[old] for old in order],
         )
 
 
@@ -251,18 +270,17 @@ def _stage(
         size=nan if size is None or size < 0 else size,
         parallel=calls not in (None, 1) or type(dataset).__name__ == "ParallelInterleaveDataset",
         python=bool(function.tokens),
-        random=function.random,
         reads_files=function.reads_files or kind == "reader",
         encoded=any(getattr(spec, "dtype", None) == tf.string for spec in specs),
-        element_bytes=sum(map(_static_bytes, specs)),
+        element_bytes=sum(map(static_bytes, specs)),
     )
     if function.maker.endswith("make_class_weight_map_fn") or (origin and origin.entry == "fit"):
         return replace(stage, method=None, label=f"{method}, added by Keras")
     return stage
 
 
-def _static_bytes(spec: Any) -> float:
-    if not isinstance(spec, tf.TensorSpec) or not spec.dtype.is_numeric:
+def static_bytes(spec: Any) -> float:
+    if not isinstance(spec, tf.TensorSpec) or not (spec.dtype.is_numeric or spec.dtype.is_bool):
         return nan
     count = spec.shape.num_elements()
     return nan if count is None else float(count * spec.dtype.size)

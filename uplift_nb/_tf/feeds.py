@@ -45,6 +45,7 @@ class Feed:
     is_distributed = False
 
     def __init__(self, iterator: Any, faults: Faults) -> None:
+        self.faults = faults
         self.serial = next(_serials)
         self.site = user_stack()
         self.iterator = weakref.ref(iterator)
@@ -153,7 +154,7 @@ def _undistributed(dataset: Any) -> Any:
 
 class Feeds:
     def __init__(self, faults: Faults) -> None:
-        self._faults = faults
+        self.faults = faults
         self.by_id: dict[int, Feed] = {}
 
     def of(self, iterator: Any, *, counted: bool = False) -> Feed:
@@ -163,8 +164,8 @@ class Feeds:
         if feed is None:
             is_distributed = isinstance(iterator, input_lib.DistributedIterator)
             kind = DistributedFeed if is_distributed else Feed
-            feed = self.by_id[key] = kind(iterator, self._faults)
+            feed = self.by_id[key] = kind(iterator, self.faults)
             weakref.finalize(iterator, self.by_id.pop, key, None)
         if counted and feed.first_count is None:
-            feed.first_count = self._faults.guard("stage timing", feed.taken) or 0
+            feed.first_count = self.faults.guard("stage timing", feed.taken) or 0
         return feed

@@ -7,7 +7,10 @@ from time import perf_counter
 from typing import Any
 
 from uplift_nb._core.measurements import Stage
+from uplift_nb._core.risks import StageRisks
 from uplift_nb._core.source import Source, innermost, is_user_file, source_of, user_stack
+from uplift_nb._purity.analysis import risk_of_threads
+from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.fit import FitTracker
 from uplift_nb._recorder.hub import Hub
 from uplift_nb._recorder.log import RunLog, Site
@@ -92,7 +95,11 @@ def _callback_source(callback: Any, fit_call: Source) -> Source:
     return replace(fit_call, function=name)
 
 
-def _loader(arguments: dict[str, Any], fit_call: Source | None) -> Stage | None:
+def _risks_of(loader: Any) -> StageRisks:
+    return StageRisks(threads=risk_of_threads(loader.__getitem__))
+
+
+def _loader(arguments: dict[str, Any], fit_call: Source | None, faults: Faults) -> Stage | None:
     """The one stage to show for input that is not a tf.data dataset.
 
     `fit_call` is for Keras 2, where it is `fit` that is told how many workers to use.
@@ -116,7 +123,9 @@ def _loader(arguments: dict[str, Any], fit_call: Source | None) -> Stage | None:
 
     if keras_versions.is_loader(data):
         # An experiment reads it through a window.
-        return in_python("pydataset", getattr(data, "_stands_for", data))
+        loader: Any = getattr(data, "_stands_for", data)
+        risks = faults.guard("pipeline analysis", _risks_of, loader)
+        return replace(in_python("pydataset", loader), risks=risks or StageRisks())
     if any(
         "Dataset" in kind.__name__ and kind.__module__.startswith(("tensorflow", "tf_keras"))
         for kind in type(data).__mro__
@@ -129,13 +138,13 @@ def _loader(arguments: dict[str, Any], fit_call: Source | None) -> Stage | None:
     return Stage(None, "arrays in memory", "arrays", parallelism=1)
 
 
-def plan(model: Any, arguments: dict[str, Any]) -> RunLog:
+def plan(model: Any, arguments: dict[str, Any], faults: Faults) -> RunLog:
     log = RunLog("fit", innermost(user_stack()))
     log.step_source = user_source(model.train_step) or replace(
         log.source, function=f"{type(model).__name__}.train_step"
     )
     log.batches_per_call = keras_versions.batches_per_call(model)
-    log.loader = _loader(arguments, log.source if keras_versions.is_legacy(model) else None)
+    log.loader = _loader(arguments, log.source if keras_versions.is_legacy(model) else None, faults)
     if log.loader and log.loader.kind == "arrays":
         log.batch_size = float(arguments.get("batch_size") or 32)
     if (backend := keras_versions.backend_of(model)) not in ("tensorflow", "jax"):

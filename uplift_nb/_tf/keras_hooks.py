@@ -76,7 +76,7 @@ def _watched_fit(hub: Hub, kind: type[KerasFit], original: Function) -> Function
             arguments = signature.bind(*args, **kwargs).arguments
         except TypeError:
             return None  # Keras will say what is wrong
-        fit = kind(hub, args[0], plan(args[0], arguments))
+        fit = kind(hub, args[0], plan(args[0], arguments, hub.faults))
         fit.subject = subject.of_fit(fit.planned_log, args[0], arguments)
         watch.loop.close()
         watch.tracker = fit

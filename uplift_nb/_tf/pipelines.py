@@ -15,8 +15,9 @@ from uplift_nb._recorder.devices import Thinned
 from uplift_nb._recorder.loader import MUCH_PYTHON, UNTIMED_WORKERS
 from uplift_nb._tf import python_calls
 from uplift_nb._tf.align import Aligner
-from uplift_nb._tf.describe import describe
+from uplift_nb._tf.describe import describe, works_ahead
 from uplift_nb._tf.feeds import Feed
+from uplift_nb._tf.pipeline.answers import with_answers
 from uplift_nb._tf.stage_timing import IteratorState, StageTimer
 
 _AUTOTUNE_OFF = "TensorFlow gives no stage timings for this dataset, as with autotuning off"
@@ -55,14 +56,21 @@ class RunPipelines:
         key = tuple((stage.label, stage.source, stage.written_at) for stage in pipeline.stages)
         if key not in self._timers and len(self._timers) >= MOST_PIPELINES:
             return
-        timer = self._timers.setdefault(key, StageTimer(pipeline))
+        if key not in self._timers:
+            # Not on a thread of ours: Python 3.11 can fail when two threads parse source at once,
+            # and AutoGraph parses the user's as a run begins.
+            if not self._stand_in:
+                stages = feed.faults.guard("pipeline analysis", with_answers, dataset, pipeline)
+                pipeline = replace(pipeline, stages=stages or pipeline.stages)
+            self._timers[key] = StageTimer(pipeline)
+        timer = self._timers[key]
         for token, stage in pipeline.tokens.items():
             python_calls.clocks[token] = timer.clocks[stage]
         offset = fetches - (feed.first_count or 0) if in_graph else None
         state = IteratorState(Aligner(timer.pipeline.root))
         self._followed[feed.serial] = _Followed(feed, timer, state, offset)
         self._note_timings(feed)
-        self.overlaps |= _works_ahead(dataset, pipeline.stages, autotunes=feed.has_timings)
+        self.overlaps |= works_ahead(dataset, pipeline.stages, autotunes=feed.has_timings)
 
     def poll(self) -> None:
         with self._polling:
@@ -146,24 +154,6 @@ class RunPipelines:
         for token, clock in list(python_calls.clocks.items()):
             if id(clock) in ours:
                 python_calls.clocks.pop(token, None)
-
-
-def _works_ahead(dataset: Any, stages: list[Stage], *, autotunes: bool) -> bool:
-    """Beside the user's own buffers, TensorFlow adds a prefetch, and fuses a map with its batch."""
-    options = dataset.options().experimental_optimization
-
-    def is_on(setting: bool | None) -> bool:
-        return options.apply_default_optimizations is not False if setting is None else setting
-
-    fusable = any(
-        stage.kind == "map" and stage.consumer and stages[stage.consumer].method == "batch"
-        for stage in stages
-    )
-    return (
-        any(stage.parallel or (stage.kind == "prefetch" and stage.size != 0) for stage in stages)
-        or (autotunes and is_on(options.inject_prefetch))
-        or (fusable and is_on(options.map_and_batch_fusion))
-    )
 
 
 def _shifted(stage: Stage, by: int) -> Stage:

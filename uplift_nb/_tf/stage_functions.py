@@ -13,7 +13,6 @@ from uplift_nb._tf.user_functions import callees, library_name, user_code
 
 READING_OPS = ("ReadFile", "TFRecordDataset", "TextLineDataset", "FixedLengthRecord", "CSVDataset")
 _LIBRARIES = ("tensorflow", "keras", "tf_keras")
-_RANDOM_OPS = ("Random", "Multinomial", "TruncatedNormal", "SampleDistorted", "RngReadAndSkip")
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,6 @@ class StageFunction:
     code: CodeType | None = None
     inner_map: Source | None = None  # the one function that the datasets it makes are mapped with
     tokens: tuple[str, ...] = ()  # of the Python functions that it calls
-    random: bool = False
     reads_files: bool = False
     is_identity: bool = False
 
@@ -60,7 +58,6 @@ def read_function(wrapper: Any) -> StageFunction:
         code=found and found[0],
         inner_map=None if tokens else _inner_map(function, mapped),
         tokens=tuple(tokens),
-        random=any(name in op_type for op_type in types for name in _RANDOM_OPS),
         reads_files=any(op_type.startswith(READING_OPS) for op_type in types),
         is_identity=_is_identity(graph),
     )

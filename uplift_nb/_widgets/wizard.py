@@ -9,7 +9,7 @@ from IPython.display import display
 from uplift_nb._render.html import MAX_WIDTH_PX
 from uplift_nb._widgets.showing import close_all, view_of
 
-_BUTTONS = {"next": "Next", "all": "Run it all", "skip": "Skip", "back": "Back"}
+_BUTTONS = {"yes": "Yes", "next": "Next", "all": "Run it all", "skip": "Skip", "back": "Back"}
 _NO_KERNEL = "The wizard's buttons need a running kernel. Its results are below."
 
 

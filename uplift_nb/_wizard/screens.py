@@ -8,6 +8,7 @@ from uplift_nb._core.report import Report
 from uplift_nb._core.target_checks import check_outcome
 from uplift_nb._diagnosis import guide
 from uplift_nb._diagnosis.guide import Answer, Path
+from uplift_nb._front_end import can_click
 from uplift_nb._render import units
 from uplift_nb._render.view import Card, Measurements, Page, Result, Screen, Tone
 from uplift_nb._wizard import script
@@ -37,7 +38,7 @@ def screen(session: Session) -> Screen:
         place=f"Step {len(path.answers) + 1}" + (f" of {len(path.route)}" if is_decided else ""),
         question=Card(lines.title, f"{lines.what} {lines.why}", proof=duration),
         history=history,
-        ending=_ending(session) if step == guide.END else (),
+        ending=(*_ending(session), *_question(session)) if step == guide.END else (),
         notes=(*notes, *filter(None, [session.notice])),
         trouble=session.trouble and _with_a_way_on(session.trouble, step),
     )
@@ -115,7 +116,7 @@ def _ending(session: Session) -> tuple[Page, Page | Result]:
     before, after = tuning.comparison._outcomes[:2]
     view = tuning.comparison._result(tuning.code)
     slow, quick = (units.number(outcome.examples_per_s) for outcome in (before, after))
-    summary = f"From {slow} to {quick} examples a second. {view.headline.summary}"
+    summary = f"From {slow} to {quick} examples a second. {tuning.comparison._headline.summary}"
     kind = "Beside that, one change"
     if _cures(path):
         kind, verdict = "The fix", replace(verdict, headline=replace(verdict.headline, fix=""))
@@ -123,14 +124,23 @@ def _ending(session: Session) -> tuple[Page, Page | Result]:
     return verdict, replace(view, headline=headline, goals=check_outcome(path.targets, after))
 
 
+def _question(session: Session) -> list[Page]:
+    """It comes last, just above the button that answers it."""
+    asked = session.question
+    if asked is None:
+        return []
+    how = "If so, press Yes." if asked.functions and can_click() else asked.how
+    return [_card("unknown", "One question", f"{asked.text} {how}")]
+
+
 def _unproved(path: Path, *, has_fix: bool) -> Page:
     """The targets are then held against the set-up as it stands."""
-    tried = path.result(guide.TUNE) or path.result(guide.CONFIRM)
+    tried = path.last_tuning
     comparison = tried.comparison if tried else path.result(guide.SYNTHETIC)
-    summary = comparison._headline.summary if tried else "There is no change to measure."
-    if has_fix:
+    summary = tried.comparison._headline.summary if tried else "There is no change to measure."
+    if has_fix and not (tried and tried.comparison._question):
         summary += " Apply the fix above, train, and start the wizard again."
-    goals = check_outcome(path.targets, comparison and comparison._outcomes[0])
+    goals = check_outcome(path.targets, comparison._outcomes[0] if comparison else None)
     return Page("unknown", Card("Before and after", summary), (), Measurements(goals=goals))
 
 

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from uplift_nb._diagnosis import guide
-from uplift_nb._diagnosis.guide import Path, Setting
+from uplift_nb._diagnosis.guide import Job, Path, Setting
 
 # Budgets suit steps up to this long. Slower ones get more time, up to this many times as much.
 USUAL_STEP_S, LONGEST_STRETCH = 0.1, 8.0
@@ -134,8 +134,6 @@ _RECORDED = STEPS[guide.BASELINE]._replace(
     what="This reads the steps of the run that you have just made.", budget_s=0.0
 )
 
-_KEEP = "  # keep your other arguments"
-
 
 def lines(path: Path, step: str) -> Lines:
     if step == guide.BASELINE and path.job and path.job.is_recorded:
@@ -144,21 +142,33 @@ def lines(path: Path, step: str) -> Lines:
     return STEPS[step]._replace(budget_s=STEPS[step].budget_s * stretch)
 
 
-def code_for(setting: Setting, *, is_keras: bool, is_legacy: bool = False) -> str:
-    value = setting.value
-    if setting.experiment in ("graph", "xla") and not is_keras:
-        options = f"(jit_compile={value})" if setting.experiment == "xla" else ""
-        return f"@tf.function{options}\ndef train_step(x, y):  # your step, as it is\n    ...\n"
-    if setting.experiment == "parallelism" and is_legacy:
-        return f"model.fit(..., workers={value}){_KEEP}\n"
-    return {
-        "batch-size": f"model.fit(x, y, batch_size={value}){_KEEP}",
-        "parallelism": "# Its __init__ must pass **kwargs on to super().__init__.\n"
-        f"loader = YourPyDataset(..., workers={value})",
-        "steps-per-execution": f"model.compile(..., steps_per_execution={value}){_KEEP}",
-        "xla": f"model.compile(..., jit_compile={value}){_KEEP}",
-        "graph": f'model.compile(..., run_eagerly=False, jit_compile="auto"){_KEEP}',
-        "mixed-precision": "# Before the model is built:\n"
-        f'keras.mixed_precision.set_global_policy("{value}")',
-        "callbacks": f"callbacks = [c for c in callbacks if type(c).__name__ != {value!r}]",
-    }[setting.experiment] + "\n"
+def code_for(setting: Setting, job: Job, model: str | None = None, data: str | None = None) -> str:
+    """It sets one thing on the user's objects, by their names, and so keeps all other arguments.
+
+    Where there is no such name, or nothing to set, a comment says what to pass.
+    """
+    experiment, value = setting.experiment, setting.value
+    if experiment == "mixed-precision":
+        policy = f'keras.mixed_precision.set_global_policy("{value}")'
+        return f"# Before the model is built:\nimport keras\n{policy}\n"
+    if experiment == "callbacks":
+        return f"# Leave {value} out of the callbacks of fit.\n"
+    if experiment == "batch-size":
+        return f"# Pass batch_size={value} to fit.\n"
+    if experiment == "parallelism":
+        if job.is_legacy:
+            return f"# Pass workers={value} to fit.\n"
+        return f"{data}.workers = {value}\n" if data else f"# Pass workers={value} to the loader.\n"
+    if not job.is_keras:
+        options = f"(jit_compile={value})" if experiment == "xla" else ""
+        return f"# Put @tf.function{options} above the definition of your step.\n"
+    settings = {
+        "steps-per-execution": {"steps_per_execution": value},
+        "xla": {"jit_compile": value},
+        "graph": {"run_eagerly": False, **({"jit_compile": True} if job.on_jax else {})},
+    }[experiment]
+    lines = [f"# Pass {', '.join(f'{k}={v}' for k, v in settings.items())} to compile."]
+    if model:
+        lines[0] += " Or, for the model as it stands:"
+        lines += [f"{model}.{k} = {v}" for k, v in {**settings, "train_function": None}.items()]
+    return "\n".join([*lines, ""])

@@ -10,6 +10,7 @@ from uplift_nb import _experimenting, _process, _profiling
 from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.report import Report
+from uplift_nb._core.risks import Question
 from uplift_nb._core.targets import Aim, Targets
 from uplift_nb._diagnosis import guide
 from uplift_nb._diagnosis.guide import Job, Path, Setting
@@ -19,6 +20,7 @@ from uplift_nb._experiments import interrupts
 from uplift_nb._experiments.race import reason
 from uplift_nb._progress import Show
 from uplift_nb._recorder.assemble import assemble
+from uplift_nb._render import units
 from uplift_nb._render.view import Card
 from uplift_nb._tf.keras_versions import is_legacy
 from uplift_nb._tf.lab.backends import is_jax, is_keras
@@ -53,6 +55,7 @@ class Session:
         self.notice = ""
         self._namespace = namespace
         self._asked_about: str | None = None
+        self._pure: list[str] = []  # the functions that the user has vouched for
 
     def attempt(self, move: Callable[[], object]) -> bool:
         self.trouble, self.notice = None, ""
@@ -66,7 +69,7 @@ class Session:
         return self.trouble is None
 
     def pick(self, model: str, data: str | None) -> None:
-        self.names = model, data
+        self.names, self._pure = (model, data), []
         self.choices.look()  # "the last run" is the one at this moment
         picked = self._picked()
         choice = _experimenting.chosen(picked.model, picked.data)
@@ -105,11 +108,22 @@ class Session:
                 raise
             self.path = self.path.answered(None, f"Not run. {refusal}")
 
+    def say_yes(self, show: Show | None) -> None:
+        """Answers the last screen's question, and repeats the test that asked it."""
+        self._pure += self.question.functions if self.question else ()
+        self.back()
+        self.run(show)
+
     @property
     def tuning(self) -> Tuning | None:
-        """The change that was measured to be faster, if there is one."""
-        found = self.path.result(guide.TUNE) or self.path.result(guide.CONFIRM)
+        """The change that was measured to be faster, and is known to keep the data."""
+        found = self.path.last_tuning
         return found if found and found.comparison._tone == "gain" else None
+
+    @property
+    def question(self) -> Question | None:
+        found = self.path.last_tuning
+        return found.comparison._question if found else None
 
     def unused_name(self) -> str:
         names = ("tuned_ds", *(f"tuned_ds{number}" for number in range(2, 1000)))
@@ -154,7 +168,7 @@ class Session:
         if step == guide.PROFILE:
             return _profiling.profile(*job, None, path.result(guide.BASELINE), show, budget_s)
         if step == guide.TUNE:
-            return _experimenting.tune(*job, budget_s, picked.namespace, show)
+            return _experimenting.tune(*job, budget_s, picked.namespace, self._pure, show)
         if step == guide.CONFIRM and path.setting:
             return self._confirmed(path.setting, picked, budget_s, show)
         return _experimenting.experiment(step, *job, None, budget_s, show)
@@ -166,12 +180,35 @@ class Session:
         comparison = _experimenting.experiment(
             setting.experiment, *job, [setting.value], budget_s, show
         )
-        facts = self.path.job or Job("arrays")
+        facts, choice = self.path.job or Job("arrays"), _experimenting.chosen(*job)
+        names = {id(value): name for name, value in picked.namespace.items() if name[0] != "_"}
         dataset = None
-        code = script.code_for(setting, is_keras=facts.is_keras, is_legacy=facts.is_legacy)
+        code = script.code_for(
+            setting, facts, names.get(id(choice.model)), names.get(id(choice.data))
+        )
+        if setting.experiment == "parallelism" and comparison._tone == "gain" and not self._pure:
+            return _asking_about_workers(
+                choice.data, Tuning(dataset=None, code=code, comparison=comparison)
+            )
         if setting.experiment == "batch-size" and facts.data == "pipeline":
             dataset, code = _experimenting.rebatched(*job, setting.value, picked.namespace)
         return Tuning(dataset=dataset, code=code, comparison=comparison)
+
+
+def _asking_about_workers(loader: Any, tuning: Tuning) -> Tuning:
+    """Its code is held back while it is not known whether the loader can run in threads."""
+    from uplift_nb._tf.lab.input_plans import workers_question
+
+    if (asked := workers_question(loader)) is None:
+        return tuning
+    outcomes = tuning.comparison._outcomes
+    text = f"{asked} Then {units.speedup(outcomes[1].speedup)}, with `{outcomes[1].name}`."
+    question = Question(
+        text, f"If so, give the loader {outcomes[1].name}.", (type(loader).__name__,)
+    )
+    headline = Card("One question", "More workers are faster, but not shown to keep the data.")
+    comparison = Comparison("unknown", headline, outcomes, (), _question=question)
+    return replace(tuning, code="", comparison=comparison)
 
 
 def _number(label: str, words: str) -> float:

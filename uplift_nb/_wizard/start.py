@@ -41,7 +41,7 @@ def _straight_through(session: Session) -> None:
 
 
 class _Clicks:
-    """Work runs in the click's handler, so that no cell of the user's can run beside it."""
+    """Work runs on the main thread, while the click's handler waits, so no cell runs beside it."""
 
     def __init__(self, session: Session) -> None:
         from uplift_nb._widgets.wizard import WizardBox
@@ -62,7 +62,7 @@ class _Clicks:
                 view = screen(session)
                 self.box.finish(render.saved(view, is_open=True), render.text(view))
                 return
-            session.attempt(lambda: self._move(button))
+            _front_end.run_on_main_thread(lambda: session.attempt(lambda: self._move(button)))
             self._paint()
         except Exception as fault:  # raised from a click, it would be shown nowhere
             trouble = Card("The screen could not be drawn", reason(fault), proof="Go back.")
@@ -74,6 +74,9 @@ class _Clicks:
         session = self._session
         if button == "keep":
             session.keep(self.box.variable.value)
+        elif button == "yes":
+            self._paint(is_running=True)
+            session.say_yes(self._show_progress)
         elif button == "back":
             session.back()
         elif button == "skip":
@@ -91,7 +94,10 @@ class _Clicks:
         elif session.path.step == guide.TARGETS:
             session.aim({name: field.value for name, field in box.targets.items()})
         else:
-            session.run(lambda done, label: box.show_below(render.progress(done, label)))
+            session.run(self._show_progress)
+
+    def _show_progress(self, done: float, label: str) -> None:
+        self.box.show_below(render.progress(done, label))
 
     def _paint(self, *, is_running: bool = False) -> None:
         session, step = self._session, self._session.path.step
@@ -103,6 +109,8 @@ class _Clicks:
         elif tuning:
             parts |= {"copy"} if tuning.dataset is None else {"copy", "keep"}
             self.box.offer(render.copy_button(tuning.code), session.unused_name())
+        if step == guide.END and session.question and session.question.functions:
+            parts |= {"yes"}
         if step == guide.PICK and not is_running:
             self.box.list_choices(session.choices.models, session.choices.data)
         label = "Working…" if is_running else _LABELS.get(step, "Run this test")

@@ -12,6 +12,7 @@ import keras
 import numpy as np
 from keras.src.backend.common.variables import Variable
 
+from uplift_nb._tf.borrowing.fence import Fence
 from uplift_nb._tf.patching import Function, Patches
 
 
@@ -24,12 +25,10 @@ class JaxState:
     KIND = Variable
 
     def __init__(self, candidates: Iterable[Any]) -> None:
-        self.notes: list[str] = []
-        self.made = 0
         variables = [value for value in candidates if isinstance(value, self.KIND)]
         self._saved = {id(v): (v, v._value) for v in variables if v._value is not None}
 
-    def watch(self, patches: Patches) -> None:
+    def watch(self, patches: Patches, fence: Fence) -> None:
         def saving(take_state: Function) -> Function:
             def wrapper(model: Any, *args: Any, **kwargs: Any) -> Any:
                 optimizer = getattr(model, "optimizer", None)
@@ -49,7 +48,6 @@ class JaxState:
 
     def _copy(self, variable: Any) -> None:
         if id(variable) not in self._saved:
-            self.made += 1
             self._saved[id(variable)] = (variable, variable.value)
         value = self._saved[id(variable)][1]
         if isinstance(value, jax.Array):

@@ -1,95 +1,102 @@
 """Borrows the user's model and data, and returns them as they were."""
 
 import gc
+import logging
+import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol
 
+from uplift_nb._core.errors import UpliftError
 from uplift_nb._experiments import interrupts
+from uplift_nb._purity.libraries import GENERATORS
+from uplift_nb._render import units
 from uplift_nb._tf.borrowing import randomness
-from uplift_nb._tf.borrowing.python_state import PythonState
-from uplift_nb._tf.borrowing.reach import Reach
+from uplift_nb._tf.borrowing.fence import Fence
+from uplift_nb._tf.borrowing.python_state import Arrays, PythonState
+from uplift_nb._tf.borrowing.reach import Reach, reach
 from uplift_nb._tf.patching import Patches
-
-_BUILT = "This was the step's first use, so it has now made its variables, at their first values."
 
 
 class FrameworkState(Protocol):
-    notes: list[str]  # on what stays changed
-
-    @property
-    def made(self) -> int:
-        """How many variables are new."""
-
-    def watch(self, patches: Patches) -> None: ...
+    def watch(self, patches: Patches, fence: Fence) -> None: ...
     def restore(self) -> None: ...
 
 
 class Loan:
-    """Enter it before anything of the user's runs. `notes` then names what stays changed."""
+    """Enter it before anything of the user's runs. What could not be put back is refused."""
 
-    def __init__(
-        self,
-        step: Reach,
-        data: Reach,
-        frameworks: Sequence[str],
-        *,
-        is_users_step: bool,
-        was_passed: bool,
-    ) -> None:
-        """`is_users_step` is false for `fit`, whose random ops are traced anew for us."""
-        self.notes: list[str] = []
-        self._is_users_step = is_users_step
-        everything = gc.get_objects()
-
-        def all_of(*kinds: type) -> list[Any]:
-            wanted = _subclasses(*kinds)
-            return [value for value in everything if type(value) in wanted]
-
-        self._states: list[FrameworkState] = []
-        if "tensorflow" in frameworks:
-            from uplift_nb._tf.borrowing.tensorflow_state import TensorFlowState
-
-            found = all_of(TensorFlowState.KIND)
-            self._states.append(TensorFlowState(found, is_users_step=is_users_step))
-        if "tf_keras" in frameworks:
-            from uplift_nb._tf.borrowing.legacy_seeds import LegacySeeds
-
-            self._states.append(LegacySeeds(all_of(LegacySeeds.KIND)))
-        if "jax" in frameworks:
-            from uplift_nb._tf.borrowing.jax_state import JaxState
-
-            self._states.append(JaxState(all_of(JaxState.KIND)))
-        self.step_state = PythonState(step, keeps_appended=was_passed)
-        self._data_state = PythonState(data, keeps_appended=True)
-        reached = [value for _, value in (*step, *data)]
-        self.generators = randomness.Generators([*all_of(*randomness.KINDS), *reached])
-        self.undo = ExitStack()  # for whatever else is changed
+    def __init__(self, step: Reach, data: Reach, frameworks: Sequence[str]) -> None:
+        self._reaches = step, data, reach(_keras_globals())
+        self._frameworks = frameworks
+        self._fence = Fence(step.codes)
+        self._locked: list[str] = []
+        self._undo = ExitStack()
 
     def __enter__(self) -> "Loan":
-        patches = self.undo.enter_context(Patches())
-        for state in self._states:
-            state.watch(patches)
+        with ExitStack() as self._undo:
+            everything = gc.get_objects()
+            states = self._framework_states(everything)
+            # These come last, since an attribute may get an array back that a step has taken over.
+            for state in states:
+                self._undo.callback(state.restore)
+            self._undo.callback(randomness.Generators(_all_of(everything, *GENERATORS)).restore)
+            for found in self._reaches:
+                self.include(found)
+            self._undo.callback(logging.disable, logging.root.manager.disable)
+            logging.disable()  # a log file is the user's too
+            patches = self._undo.enter_context(Patches())
+            self._fence.install(patches)
+            for state in states:
+                state.watch(patches, self._fence)
+            self._undo = self._undo.pop_all()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        with interrupts.shut_out(), ExitStack() as rest:
-            rest.callback(self.generators.restore)
-            rest.callback(self._restore_python)
-            for state in self._states:
-                rest.callback(state.restore)
-            self.undo.close()
+    def include(self, found: Reach) -> None:
+        """For more of the user's code that is about to run."""
+        arrays = Arrays(found)
+        self._undo.callback(randomness.Generators(value for _, value in found).restore)
+        self._undo.callback(PythonState(found).restore)
+        self._undo.callback(arrays.restore)
+        arrays.lock()
+        self._locked += [f"`{name}`" for name, _ in arrays.locked]
 
-    def _restore_python(self) -> None:
-        notes = [note for state in self._states for note in state.notes]
-        notes += self._data_state.restore()
-        has_built = any(state.made for state in self._states)
-        if has_built:
-            notes.append(_BUILT)
-        # A step that builds itself on first use must go on knowing that it has.
-        if not (has_built and self._is_users_step):
-            notes += self.step_state.restore()
-        self.notes = list(dict.fromkeys(notes))
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        with interrupts.shut_out():
+            self._undo.close()
+        if error is not None and not isinstance(error, Exception):
+            return
+        if self._fence.refusal:
+            raise UpliftError(self._fence.refusal) from None
+        if self._locked and "read-only" in f"{error} {error and error.__cause__}":
+            raise UpliftError(
+                f"Your code writes to {units.listed(dict.fromkeys(self._locked))}, which is too "
+                "large to be saved or is mapped from a file. Pass a step and a dataset that only "
+                "read it: shuffle an array of indices, and change a copy of each batch."
+            ) from None
+
+    def _framework_states(self, everything: list[Any]) -> list[FrameworkState]:
+        states: list[FrameworkState] = []
+        if "tensorflow" in self._frameworks:
+            from uplift_nb._tf.borrowing.tensorflow_state import TensorFlowState
+
+            states.append(TensorFlowState(_all_of(everything, TensorFlowState.KIND)))
+        if "jax" in self._frameworks:
+            from uplift_nb._tf.borrowing.jax_state import JaxState
+
+            states.append(JaxState(_all_of(everything, JaxState.KIND)))
+        return states
+
+
+def _keras_globals() -> list[Any]:
+    """Keras makes its global seed generator on first use, and numbers the names of its layers."""
+    module = sys.modules.get("keras.src.backend.common.global_state")
+    return [vars(module.GLOBAL_STATE_TRACKER)] if module else []
+
+
+def _all_of(everything: list[Any], *kinds: type) -> list[Any]:
+    wanted = _subclasses(*kinds)
+    return [value for value in everything if type(value) in wanted]
 
 
 def _subclasses(*kinds: type) -> set[type]:

@@ -1,120 +1,143 @@
-"""Saves the plain Python values that the user's functions can change, and puts them back."""
+"""Saves the Python objects that the user's functions can reach, and puts them back in place."""
 
-import copy
 import io
-import itertools
-import queue
-from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import suppress
-from types import CellType
+from functools import partial
+from types import CellType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
-from uplift_nb._tf.borrowing.reach import CONTAINERS, Reach, bound_to, comes_from
+from uplift_nb._core.source import is_users_class
+from uplift_nb._tf.borrowing import kinds
+from uplift_nb._tf.borrowing.reach import Reach, slots_of
 
-# The smallest arrays are copied, up to this in all. The rest is taken for data, and only checked.
+# The smallest arrays are copied, up to this in all. The others are made read-only meanwhile.
 MOST_ARRAY_BYTES = 512e6
-_CHECKED_VALUES = 4096
-# Libraries whose models keep their weights where we do not look.
-_FOREIGN = ("torch", "sklearn", "xgboost", "lightgbm", "flax")
+_UNSET = object()
 
-
-def one_shot(found: Reach) -> str | None:
-    """The name of something that reading would use up."""
-    for name, value in found:
-        if isinstance(value, queue.Queue | queue.SimpleQueue):
-            return name
-        is_harmless = isinstance(value, type | io.IOBase | itertools.count)
-        # Keras's older loaders can be iterated, and also be indexed.
-        if hasattr(type(value), "__next__") and not is_harmless and not hasattr(value, "__len__"):
-            return name
-    return None
-
-
-def foreign(found: Reach, *also: str) -> str | None:
-    """The name of something whose state cannot be saved."""
-    for name, value in found:
-        is_table = type(value).__name__ in ("MutableHashTable", "DenseHashTable")
-        if is_table or (comes_from(value, *_FOREIGN, *also) and not isinstance(value, type)):
-            return name
-    return None
+Restore = Callable[[], object]
 
 
 class PythonState:
-    def __init__(self, found: Reach, *, keeps_appended: bool) -> None:
-        """With `keeps_appended`, a list that only grows is taken for a log, and is left so."""
-        self._keeps_appended = keeps_appended
-        # What is None now is set up on first use, and later code may rely on that.
-        self._bindings = [
-            (holder, key, value)
-            for holder, key in found.bindings
-            if (value := bound_to(holder, key)) is not None
+    """Names, attributes, the items of containers, and positions in files."""
+
+    def __init__(self, found: Reach) -> None:
+        self._steps: list[Restore] = [
+            partial(_rebind, scope, key, scope.get(key, _UNSET))
+            for (_, key), scope in found.names.items()
         ]
-        self._containers = [
-            (name, value, copy.copy(value))
-            for name, value in found
-            if isinstance(value, CONTAINERS) and not comes_from(value, "keras", "tensorflow")
-        ]
-        arrays = [(n, v) for n, v in found if type(v) is np.ndarray and v.flags.writeable]
+        self._steps += [step for _, value in found for step in _saved(value)]
+
+    def restore(self) -> None:
+        for step in self._steps:
+            step()
+
+
+class Arrays:
+    """NumPy's arrays, and the tables of pandas that are made of them."""
+
+    def __init__(self, found: Reach) -> None:
+        arrays = [(n, v) for n, v in found if issubclass(type(v), np.ndarray) and v.flags.writeable]
         arrays.sort(key=lambda pair: pair[1].nbytes)
-        small = int((np.cumsum([v.nbytes for _, v in arrays]) <= MOST_ARRAY_BYTES).sum())
-        self._arrays = [(v, v.copy()) for _, v in arrays[:small]]
-        self._large = [(n, v, _spot_check(v)) for n, v in arrays[small:]]
-        self._files = []
-        for _, value in found:
-            if isinstance(value, io.IOBase):
-                with suppress(OSError, ValueError):
-                    if value.readable() and not value.writable():
-                        self._files.append((value, value.tell()))
-
-    def restore(self, *, all_of_it: bool = False) -> list[str]:
-        """Returns a sentence for each thing that stays changed."""
-        notes = []
-        for holder, key, value in self._bindings:
-            if type(holder) is CellType:
-                holder.cell_contents = value
+        self._copies: list[tuple[Any, Any]] = []
+        self.locked: list[tuple[str, Any]] = []
+        room = MOST_ARRAY_BYTES
+        for name, array in arrays:
+            if array.nbytes <= room and not isinstance(array, np.memmap):
+                room -= array.nbytes
+                self._copies.append((np.asarray(array), np.array(array)))
             else:
-                holder[key] = value
-        for name, container, saved in self._containers:
-            if self._keeps_appended and not all_of_it and _only_grew(container, saved):
-                notes.append(
-                    f"Your code appended to `{name}` meanwhile, and that stays. Its first "
-                    f"{len(saved):,} entries are the ones from before."
-                )
-            elif not _is_unchanged(container, saved):
-                container.clear()
-                (container.extend if isinstance(container, list | deque) else container.update)(
-                    saved
-                )
-        for array, saved_array in self._arrays:
-            if array.shape == saved_array.shape and array.tobytes() != saved_array.tobytes():
-                array[...] = saved_array
-        for file, position in self._files:
-            with suppress(OSError, ValueError):
-                file.seek(position)
-        return notes + [
-            f"Your code changed the array `{name}` in place. It is too large to have been saved."
-            for name, array, before in self._large
-            if _spot_check(array) != before
+                self.locked.append((name, array))
+        self._tables = [
+            (v, v._mgr) for _, v in found if kinds.comes_from(v, "pandas") and hasattr(v, "_mgr")
         ]
 
+    def lock(self) -> None:
+        for _, array in self.locked:
+            array.flags.writeable = False
+        for table, columns in self._tables:  # a new or a replaced column then goes to the copy
+            vars(table)["_mgr"] = columns.copy(deep=False)
 
-def _spot_check(array: Any) -> bytes:
-    return bytes(array.flat[:: max(array.size // _CHECKED_VALUES, 1)].tobytes())
+    def restore(self) -> None:
+        for table, columns in self._tables:
+            vars(table)["_mgr"] = columns
+        # A view can be opened only after the array that owns its memory.
+        for _, array in sorted(self.locked, key=lambda pair: _depth(pair[1])):
+            array.flags.writeable = True
+        for array, saved in self._copies:
+            np.copyto(array, saved)
 
 
-def _starts_with(container: Any, saved: Any) -> bool:
-    return all(a is b for a, b in zip(container, saved, strict=False))
+def _depth(array: Any) -> int:
+    return 1 + _depth(array.base) if isinstance(array, np.ndarray) else 0
 
 
-def _only_grew(container: Any, saved: Any) -> bool:
-    return (
-        type(container) is list and len(container) > len(saved) and _starts_with(container, saved)
-    )
+def _saved(value: Any) -> Iterator[Restore]:
+    kind = type(value)
+    if kind is CellType:
+        yield _saved_attribute(value, "cell_contents")
+    elif issubclass(kind, type):
+        if is_users_class(value):
+            yield partial(_reset_class, value, dict(vars(value)))
+    elif issubclass(kind, io.IOBase):
+        with suppress(OSError, ValueError):
+            if not value.writable():
+                yield partial(value.seek, value.tell())
+    elif not (kind in (FunctionType, ModuleType) or kinds.is_inert(value)):
+        if base := next((base for base in kinds.CONTAINERS if issubclass(kind, base)), None):
+            yield partial(_refill, base, value, _contents(base, value))
+        if type(attributes := getattr(value, "__dict__", None)) is dict:
+            yield partial(_refill, dict, attributes, _contents(dict, attributes))
+        yield from (_saved_attribute(value, slot.__name__) for slot in slots_of(value))
 
 
-def _is_unchanged(container: Any, saved: Any) -> bool:
-    if len(container) != len(saved) or not _starts_with(container, saved):
-        return False
-    return not isinstance(container, dict) or _starts_with(container.values(), saved.values())
+def _contents(base: Any, container: Any) -> list[Any]:
+    """Through the base class, since a subclass may track or forbid what is done to it."""
+    return list(base.items(container) if issubclass(base, dict) else base.__iter__(container))
+
+
+def _refill(base: Any, container: Any, saved: list[Any]) -> None:
+    now = _contents(base, container)
+    if issubclass(base, dict):
+        flat = [[part for pair in pairs for part in pair] for pairs in (now, saved)]
+        if not _are_identical(*flat):
+            base.clear(container)
+            for key, value in saved:
+                base.__setitem__(container, key, value)
+    elif not _are_identical(now, saved):
+        base.clear(container) if hasattr(base, "clear") else base.__delitem__(
+            container, slice(None)
+        )
+        (base.update if base is set else base.extend)(container, saved)
+
+
+def _are_identical(ours: list[Any], theirs: list[Any]) -> bool:
+    return len(ours) == len(theirs) and all(a is b for a, b in zip(ours, theirs, strict=True))
+
+
+def _rebind(scope: dict[str, Any], key: str, value: Any) -> None:
+    if value is _UNSET:
+        scope.pop(key, None)
+    else:
+        scope[key] = value
+
+
+def _saved_attribute(owner: Any, name: str) -> Restore:
+    def unset() -> None:
+        with suppress(AttributeError, ValueError):
+            object.__delattr__(owner, name)
+
+    try:
+        return partial(object.__setattr__, owner, name, getattr(owner, name))
+    except (AttributeError, ValueError):
+        return unset
+
+
+def _reset_class(kind: type, saved: dict[str, Any]) -> None:
+    for name in vars(kind).keys() - saved.keys():
+        delattr(kind, name)
+    for name, value in saved.items():
+        if vars(kind).get(name, _UNSET) is not value:
+            setattr(kind, name, value)

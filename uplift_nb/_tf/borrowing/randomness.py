@@ -1,13 +1,12 @@
 """The random generators of Python and NumPy."""
 
-import pickle
 import random
 from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
-KINDS = (random.Random, np.random.RandomState, np.random.Generator)
+from uplift_nb._purity.libraries import GENERATORS
 
 
 def _state(generator: Any) -> Any:
@@ -25,14 +24,11 @@ class Generators:
             {
                 id(value): value
                 for value in found
-                if issubclass(type(value), KINDS) and not isinstance(value, random.SystemRandom)
+                if issubclass(type(value), GENERATORS)
+                and not isinstance(value, random.SystemRandom)
             }.values()
         )
         self._states = [_state(generator) for generator in self._generators]
-
-    def fingerprint(self) -> bytes:
-        """Differs once any of them has been drawn from."""
-        return pickle.dumps([_state(generator) for generator in self._generators])
 
     def restore(self) -> None:
         for generator, state in zip(self._generators, self._states, strict=True):

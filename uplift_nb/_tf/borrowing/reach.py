@@ -1,24 +1,33 @@
-"""Finds the Python objects that the user's functions can reach by name."""
+"""Finds the Python objects that the user's functions can reach."""
 
 import dis
 import functools
 import inspect
+import sys
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from itertools import pairwise
+from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from uplift_nb._core.source import is_user_file
-from uplift_nb._tf.keras_versions import is_loader
+import numpy as np
 
-CONTAINERS = (list, dict, set, deque)
-# Of a large container, only this many items are looked into. They tend to be all alike.
-MOST_ITEMS = 200
-_PLAIN = (int, float, str, bytes, bool, type(None))
+from uplift_nb._core.risks import RANDOM, STATE
+from uplift_nb._core.source import is_users_class, is_users_code, is_users_module
+from uplift_nb._purity import libraries
+from uplift_nb._purity.analysis import analyse
+from uplift_nb._tf.borrowing import kinds
+
+MOST_OBJECTS = 500_000
 # Where TensorFlow's and Keras's wrappers keep the user's code.
 _WRAPPED = ("_python_function", "_func", "_generator", "_function", "__wrapped__")
+_CALLED_UNNAMED = (
+    *("__call__", "__iter__", "__next__", "__getitem__", "__setitem__", "__len__", "__getattr__"),
+    *("__enter__", "__exit__", "__iadd__", "call", "build"),
+)
+_REFLECTION = {"getattr", "setattr", "vars", "__dict__", "globals"}
 
 
 @dataclass
@@ -26,31 +35,28 @@ class Reach:
     """Each object comes with the name under which it was first met."""
 
     objects: dict[int, tuple[str, Any]] = field(default_factory=dict)
-    bindings: list[tuple[Any, str]] = field(default_factory=list)  # a cell or a dict, and the key
+    # The globals that the code names, set or not, and the cells of its closures.
+    names: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)
     codes: list[CodeType] = field(default_factory=list)
+    obstacles: list[tuple[str, str]] = field(default_factory=list)  # a name, and what it is
 
     def __iter__(self) -> Iterator[tuple[str, Any]]:
         return iter(self.objects.values())
 
 
-def reach(roots: Iterable[Any], attributes: Iterable[str] = ()) -> Reach:
-    """Attributes are followed if some code that is reached names them, or `attributes` does."""
-    walker = _Walker({"__call__", "__iter__", "__getitem__", "call", *attributes})
+def reach(
+    roots: Iterable[Any],
+    attributes: Iterable[str] = (),
+    *,
+    is_step: bool = False,
+    is_pure: Callable[[Any], bool] = lambda function: False,
+) -> Reach:
+    """Of the user's own objects, attributes are followed if the code or `attributes` names them."""
+    walker = _Walker({*_CALLED_UNNAMED, *attributes}, is_step, is_pure)
     for root in roots:
-        walker.add(getattr(root, "__name__", type(root).__name__), root)
+        walker.add(getattr(root, "__name__", type(root).__name__), root, is_used=True)
     walker.run()
     return walker.found
-
-
-def comes_from(value: Any, *packages: str) -> bool:
-    packages += ("tf_keras",) * ("keras" in packages)
-    return any(str(kind.__module__).split(".")[0] in packages for kind in type(value).__mro__)
-
-
-def is_users_class(kind: type) -> bool:
-    codes = (getattr(member, "__code__", None) for member in list(vars(kind).values()))
-    is_written = any(isinstance(c, CodeType) and _is_users(c) for c in codes)
-    return is_written or kind.__module__ == "__main__"
 
 
 def instructions(code: CodeType) -> Iterator[dis.Instruction]:
@@ -60,112 +66,176 @@ def instructions(code: CodeType) -> Iterator[dis.Instruction]:
             yield from instructions(constant)
 
 
-def _is_users(code: CodeType) -> bool:
-    """Libraries generate methods under the name "<string>", as `dataclass` does."""
-    is_rewritten = "__autograph_generated_file" in code.co_filename
-    return is_rewritten or (is_user_file(code.co_filename) and code.co_filename != "<string>")
+def slots_of(value: Any) -> list[Any]:
+    members = (
+        m for kind in type(value).__mro__ if "__slots__" in vars(kind) for m in vars(kind).values()
+    )
+    return [member for member in members if isinstance(member, MemberDescriptorType)]
 
 
 class _Walker:
-    def __init__(self, names: set[str]) -> None:
+    """An object is "used" if code names it. What a model merely holds is saved where it can be."""
+
+    def __init__(self, names: set[str], is_step: bool, is_pure: Callable[[Any], bool]) -> None:
         self.found = Reach()
         self._names = names
-        self._queue: deque[tuple[str, Any]] = deque()
+        self._is_step = is_step
+        self._is_pure = is_pure
+        self._used: set[int] = set()
+        self._queue: deque[tuple[str, Any, bool]] = deque()
         self._owners: list[tuple[Any, set[str]]] = []  # with the attributes already followed
 
-    def add(self, name: str, value: Any) -> None:
-        if type(value) not in _PLAIN and id(value) not in self.found.objects:
-            self.found.objects[id(value)] = (name, value)
-            self._queue.append((name, value))
+    def add(self, name: str, value: Any, *, is_used: bool) -> None:
+        is_new = id(value) not in (self._used if is_used else self.found.objects)
+        if is_new and not issubclass(type(value), libraries.IMMUTABLE):
+            self.found.objects.setdefault(id(value), (name, value))
+            self._used.update([id(value)] * is_used)
+            self._queue.append((name, value, is_used))
 
     def run(self) -> None:
         while self._queue:
             while self._queue:
-                self._visit(*self._queue.popleft())
+                name, value, is_used = self._queue.popleft()
+                if len(self.found.objects) > MOST_OBJECTS:
+                    self.found.obstacles.append((name, f"which has over {MOST_OBJECTS:,} parts"))
+                    return
+                self._visit(name, value, is_used)
             for owner, followed in self._owners:
-                self._follow(owner, self._names - followed)
-                followed |= self._names
+                wanted = set(self._names)
+                if wanted & _REFLECTION and not isinstance(owner, ModuleType):
+                    wanted.update(getattr(owner, "__dict__", ()))
+                for name in wanted - followed - {"__init__", "__dict__", "__class__"}:
+                    self._follow(owner, name)
+                followed |= wanted
 
-    def _visit(self, name: str, value: Any) -> None:
+    def _visit(self, name: str, value: Any, is_used: bool) -> None:
         kind = type(value)
-        if kind is FunctionType:
-            self._function(name, value)
-        elif kind is MethodType:
-            self.add(name, value.__func__)
-            self.add(type(value.__self__).__name__, value.__self__)
+
+        def add_all(parts: Iterable[Any]) -> None:
+            for part in parts:
+                self.add(name, part, is_used=is_used)
+
+        if kind in (FunctionType, MethodType) and self._is_pure(value):
+            self._vouched(value)
+        elif kind is FunctionType:
+            self._function(name, value, is_used)
+        elif kind is MethodType or inspect.isbuiltin(value):
+            add_all([getattr(value, "__func__", None), value.__self__])
         elif kind is functools.partial:
-            for part in (value.func, *value.args, *value.keywords.values()):
-                self.add(name, part)
-        elif inspect.isbuiltin(value):
-            self.add(name, value.__self__)
-        elif issubclass(kind, (*CONTAINERS, tuple)):
-            with suppress(RuntimeError):  # it changed meanwhile
-                items = value.values() if issubclass(kind, dict) else value
-                for _, item in zip(range(MOST_ITEMS), items, strict=False):
-                    self.add(name, item)
-        elif issubclass(kind, ModuleType):
-            path = vars(value).get("__file__")
-            if isinstance(path, str) and is_user_file(path):
-                self._owners.append((value, set()))
-        elif issubclass(kind, type):
-            if is_users_class(value):
-                self._owners.append((value, set()))
-        else:
-            self._instance(name, value)
+            add_all([value.func, *value.args, *value.keywords.values()])
+        elif kind in (property, staticmethod, classmethod):
+            add_all(getattr(value, key, None) for key in ("fget", "fset", "__func__"))
+        elif kind.__name__ == "_lru_cache_wrapper":
+            add_all([value.__wrapped__])
+            if {risk.kind for risk in analyse(value.__wrapped__).risks} & {RANDOM, STATE}:
+                self.found.obstacles.append((name, kinds.HIDDEN))
+        elif issubclass(kind, np.ndarray):
+            add_all(value.flat if value.dtype.kind == "O" else ())
+        elif kind.__module__ == "builtins" and issubclass(kind, (*kinds.CONTAINERS, tuple)):
+            add_all(_items(value))
+        elif not issubclass(kind, libraries.GENERATORS):
+            if is_used and (obstacle := kinds.obstacle_in(value, is_step=self._is_step)):
+                self.found.obstacles.append((name, obstacle))
+            else:
+                self._object(name, value, is_used)
 
-    def _instance(self, name: str, value: Any) -> None:
-        if type(value) is SimpleNamespace or any(map(is_users_class, type(value).__mro__)):
+    def _vouched(self, function: Any) -> None:
+        """What cannot be looked into is no obstacle then. All the rest is still saved."""
+        inner = reach([function], self._names)
+        self.found.objects = inner.objects | self.found.objects
+        self.found.names |= inner.names
+        self.found.obstacles += [pair for pair in inner.obstacles if pair[1] != kinds.HIDDEN]
+
+    def _object(self, name: str, value: Any, is_used: bool) -> None:
+        if isinstance(value, ModuleType | type):
+            if is_users_class(value) if isinstance(value, type) else is_users_module(value):
+                self._owners.append((value, set()))
+            return
+        own_classes = [kind for kind in type(value).__mro__ if is_users_class(kind)]
+        is_frameworks = kinds.comes_from(value, "tensorflow", "keras")
+        is_named = bool(own_classes) or is_frameworks or libraries.is_record(value)
+        if is_named:
             self._owners.append((value, set()))
-        if comes_from(value, "tensorflow", "keras"):
-            for key in _WRAPPED:
-                self.add(name, inspect.getattr_static(value, key, None))
-            if hasattr(type(value), "_flatten_layers"):
-                for layer in value._flatten_layers():
-                    self.add(layer.name, layer)
+        for kind in own_classes:
+            self.add(kind.__name__, kind, is_used=True)
+        for key in _WRAPPED if is_frameworks else ():
+            self.add(name, getattr(value, key, None), is_used=is_used)
+        if kinds.is_inert(value):
+            return
+        parts = [(name, item) for item in _items(value)]
+        if kinds.comes_from(value, "pandas"):
+            blocks = getattr(getattr(value, "_mgr", None), "blocks", ())
+            parts += [(name, getattr(block.values, "_ndarray", block.values)) for block in blocks]
+        elif is_frameworks or not is_named:
+            # An autologger's wrapper of `fit` is never called, and must not be in the way.
+            held = [v for k, v in getattr(value, "__dict__", {}).items() if k != "fit"]
+            held += [getattr(value, slot.__name__, None) for slot in slots_of(value)]
+            for part in held:
+                self.add(name, part, is_used=is_used and not is_frameworks)
+        for part_name, part in parts:
+            self.add(part_name, part, is_used=is_used)
 
-        if is_loader(value):  # one of Keras's own counts its batches, to seed the next
-            own = vars(value)
-            self.found.bindings += [(own, key) for key in own if _is_state(value, key, own[key])]
-
-    def _function(self, name: str, function: FunctionType) -> None:
+    def _function(self, name: str, function: FunctionType, is_used: bool) -> None:
         code = function.__code__
-        is_users = _is_users(code) or function.__module__ in (None, "__main__")
-        for key, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        is_users = is_users_code(code) or function.__module__ in (None, "__main__")
+        cells = dict(zip(code.co_freevars, function.__closure__ or (), strict=True))
+        scope, enclosed = function.__globals__, {}
+        for key, cell in cells.items():
             with suppress(ValueError):  # not assigned yet
-                value = cell.cell_contents
-                if is_users:
-                    self.found.bindings.append((cell, key))
-                    self.add(key, value)
-                elif callable(value) or key == "generator_state":
-                    self.add(name, value)  # a library's wrapper
+                enclosed[key] = cell.cell_contents
         if not is_users:
+            # A library's wrapper, or a function of a library that keeps its own state.
+            self.add(name, sys.modules.get(function.__module__), is_used=is_used)
+            for key, value in enclosed.items():
+                if callable(value) or key == "generator_state":
+                    self.add(name, value, is_used=is_used and not callable(value))
             return
         self.found.codes.append(code)
-        for value in (*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()):
-            self.add(name, value)
-        scope = function.__globals__
-        for step in instructions(code):
-            if step.opname.endswith("_GLOBAL") and step.argval in scope:
-                self.found.bindings.append((scope, step.argval))
-                self.add(step.argval, scope[step.argval])
-            elif step.opname.endswith(("_ATTR", "_METHOD")):
-                self._names.add(step.argval)
+        self.found.objects.update({id(cell): (key, cell) for key, cell in cells.items()})
+        last_first = code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]
+        defaults = dict(zip(*last_first, strict=False)) | (function.__kwdefaults__ or {})
+        for key, value in (*enclosed.items(), *defaults.items(), (name, vars(function))):
+            if key != "ag__":  # AutoGraph's operators
+                self.add(key, value, is_used=True)
+        for step, following in pairwise(instructions(code)):
+            key = step.argval
+            if step.opname.endswith(("_ATTR", "_METHOD")):
+                self._names.add(key)
+            elif step.opname == "IMPORT_NAME":
+                self.add(key, sys.modules.get(key), is_used=True)
+            elif step.opname.endswith("_GLOBAL") or (
+                step.opname == "LOAD_DEREF" and key in enclosed
+            ):
+                self._variable(key, enclosed if key in enclosed else scope, following)
+                if key not in enclosed:
+                    self.found.names[id(scope), key] = scope
 
-    def _follow(self, owner: Any, names: set[str]) -> None:
-        own = getattr(owner, "__dict__", {})
-        for name in names:
-            value = inspect.getattr_static(owner, name, None)
-            if name in own and type(own) is dict and _is_state(owner, name, value):
-                self.found.bindings.append((own, name))
-            self.add(name, value.fget if type(value) is property else value)
+    def _variable(self, name: str, scope: dict[str, Any], following: dis.Instruction) -> None:
+        value = scope.get(name)
+        self.add(name, value, is_used=True)
+        self._names.update({name} & _REFLECTION)
+        if name == "globals":
+            self.found.names.update({(id(scope), key): scope for key in scope})
+        if value is sys and following.argval == "stdin":
+            self.found.obstacles.append(("sys.stdin", kinds.ONE_SHOT))
+        is_closing = following.opname.endswith("_WITH") or following.argval == "close"
+        if is_closing and hasattr(type(value), "seek"):
+            self.found.obstacles.append((name, "a file that it would close"))
+
+    def _follow(self, owner: Any, name: str) -> None:
+        if isinstance(owner, ModuleType):
+            self.found.names[id(vars(owner)), name] = vars(owner)
+        value = inspect.getattr_static(owner, name, None)
+        if isinstance(value, MemberDescriptorType):
+            value = None if isinstance(owner, type) else getattr(owner, name, None)
+        if not inspect.ismethoddescriptor(value) or isinstance(value, staticmethod | classmethod):
+            self.add(name, None if inspect.isgetsetdescriptor(value) else value, is_used=True)
 
 
-def _is_state(owner: Any, name: str, value: Any) -> bool:
-    """Keras builds its objects as they are first used, and that must not be undone."""
-    if not comes_from(owner, "keras"):
-        return True
-    return name != "built" and (type(value) in _PLAIN or hasattr(value, "__array__"))
-
-
-def bound_to(holder: Any, key: str) -> Any:
-    return holder.cell_contents if type(holder) is CellType else holder.get(key)
+def _items(value: Any) -> list[Any]:
+    base = next(
+        (kind for kind in (dict, list, set, deque, tuple) if issubclass(type(value), kind)), None
+    )
+    if base is None:
+        return []
+    return list(dict.values(value) if base is dict else base.__iter__(value))

@@ -17,17 +17,14 @@ class Variables:
     def __init__(self, candidates: Iterable[Any]) -> None:
         self._saved: list[tuple[Any, Any]] = []
         self._waiting: list[Any] = []  # made while tracing, and without a value so far
-        self.made = 0
         for candidate in candidates:
             if self._is_variable(candidate):
                 self._save(candidate)
 
     def add(self, variable: Any) -> None:
-        """For one that has just been made, and is to get its first value back."""
-        if self._is_variable(variable):
-            self.made += 1
-            if not (tf.executing_eagerly() and self._save(variable)):
-                self._waiting.append(variable)
+        """A new one gets its first value back, in case that it outlives the loan."""
+        if self._is_variable(variable) and not (tf.executing_eagerly() and self._save(variable)):
+            self._waiting.append(variable)
 
     def catch_up(self) -> None:
         """Call before anything runs that may change a new variable."""

@@ -1,8 +1,6 @@
 """The borrowed model and data, from which the plans make their arms."""
 
 import functools
-import logging
-import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,7 +14,7 @@ from uplift_nb._experiments.race import Track, reason
 from uplift_nb._tf.borrowing.loan import Loan
 from uplift_nb._tf.keras_versions import is_legacy
 from uplift_nb._tf.lab.backends import backend, is_jax, is_keras, tensorflow
-from uplift_nb._tf.lab.choosing import Choice, RecordedStep
+from uplift_nb._tf.lab.choosing import Choice
 from uplift_nb._tf.lab.legacy_trainer import LegacyTrainer
 from uplift_nb._tf.lab.supply import UNSEEN, WARM, Data, Supply
 from uplift_nb._tf.lab.trainers import KerasTrainer, StepTrainer, Trainer
@@ -89,7 +87,7 @@ class Bench:
     def notes(self) -> list[str]:
         notes = [note for data in (self.data, *self.other_data) for note in data.notes()]
         notes = [note for note in notes if note != UNSEEN or WARM not in notes]
-        return [*dict.fromkeys(notes), *self.loan.notes]
+        return list(dict.fromkeys(notes))
 
 
 @contextmanager
@@ -111,17 +109,10 @@ def borrowed(
         workers = subject.workers if subject and choice.same_data else None
         return opened(choice.data, choice.tree, track, data_run, epoch, workers)
 
-    was_passed = not (uses_fit or isinstance(model, RecordedStep))
     frameworks = ["tensorflow"] * bool(tensorflow()) + ["jax"] * is_jax()
-    frameworks += ["tf_keras"] * ("tf_keras" in sys.modules)
-    loan = Loan(
-        choice.step_reach,
-        choice.data_reach,
-        frameworks,
-        is_users_step=not uses_fit,
-        was_passed=was_passed,
-    )
-    with loan, _quiet():
+    with Loan(choice.step_reach, choice.data_reach, frameworks) as loan, warnings.catch_warnings():
+        # Those about retracing, and about data that runs out, would be about our doing.
+        warnings.simplefilter("ignore")
         yield Bench(
             choice, trainer, track, loan, data_run if choice.same_model else None, open_data
         )
@@ -151,20 +142,6 @@ def _epoch_length(subject: Subject, run: Run) -> int | None:
     if not subject.has_whole_epochs or not run.steps.epoch.max(initial=0):
         return None
     return int((run.steps.epoch == 0).sum())
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """Warnings about retracing and about data that runs out would be about our doing."""
-    logger = logging.getLogger("tensorflow")
-    level = logger.level
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        logger.setLevel(max(level, logging.ERROR))
-        try:
-            yield
-        finally:
-            logger.setLevel(level)
 
 
 def with_device_peak(arm: Arm) -> Arm:

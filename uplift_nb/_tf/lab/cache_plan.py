@@ -5,14 +5,15 @@ from typing import Any
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.outcome import Outcome
+from uplift_nb._core.risks import Risk, ask_if_pure
 from uplift_nb._experiments.arms import Arm, NotRun, Plan
 from uplift_nb._experiments.conclusion import as_fast, fastest
 from uplift_nb._render import units
 from uplift_nb._tf.lab import values as checked
 from uplift_nb._tf.lab.bench import Bench
 from uplift_nb._tf.lab.pipeline_data import PipelineData
-from uplift_nb._tf.lab.safety import Safety
 from uplift_nb._tf.lab.supply import Supply
+from uplift_nb._tf.pipeline.judge import Judge
 from uplift_nb._tf.pipeline.rewrites import CachePlace, cache_places
 from uplift_nb._tf.pipeline.tree import BATCHES, Node
 
@@ -21,23 +22,23 @@ MOST_PLACES = 3
 
 def cache(bench: Bench, values: Any) -> Plan:
     data = bench.pipeline
-    safety = Safety(data, bench.loan.generators)
+    judge = Judge(data.tree)
     places = _named([place for place in cache_places(data.tree) if place.stage.method != "take"])
     if values is not None:
         places = {name: places[name] for name in checked.choices(values, list(places))}
     else:
         places = {n: p for n, p in places.items() if p.stage.method not in BATCHES} or places
-        safe = [name for name, place in places.items() if not safety.cache_risk(place.stage)]
+        safe = [name for name, place in places.items() if not judge.cache(place, data.tree)]
         wanted = list(dict.fromkeys([*safe[-1:], *reversed(places)]))[:MOST_PLACES]
         places = {name: place for name, place in places.items() if name in wanted}
-    arms, unsafe = [], dict[str, str]()
+    arms, unsafe = [], dict[str, Risk]()
     if data.tree.has("cache"):
         arms.append(bench.arm("no cache", lambda: data.supply(data.tree.without("cache"))))
         other = _in_state(data.tree, warm=not data.is_warm)
         name = f"your cache, {'cold' if data.is_warm else 'warm'}"
         arms.append(bench.arm(name, lambda: data.supply(other)))
     for name, place in places.items():
-        risk = safety.cache_risk(place.stage)
+        risk = judge.cache(place, data.tree)
         pair = [_arm(bench, data, name, place, risk, warm=warm) for warm in (False, True)]
         unsafe |= {arm.name: risk for arm in pair if risk}
         arms += pair
@@ -49,13 +50,20 @@ def cache(bench: Bench, values: Any) -> Plan:
 
     def conclude(outcomes: Sequence[Outcome]) -> str | None:
         best = fastest([outcome for outcome in outcomes if outcome.name not in unsafe])
-        if best and best.name.endswith("warm") and best.extras.get("cache_bytes", -1) >= 0:
+        if best and (place := places.get(best.name.removeprefix("after ").removesuffix(", warm"))):
+            filled = data.filled(place.stage)
+            misfit = data.caches.misfit(filled)
+            fit = f"and fits: it takes {units.size(filled.total_bytes)}"
+            fit = f"but may not fit: {misfit}" if misfit else fit
             return (
                 f"A cache {best.name.removesuffix(', warm')} makes the epochs after the first "
-                f"{best.gain} as fast, and fits: it takes {units.size(best.extras['cache_bytes'])}."
-            )
+                f"{best.gain} as fast, {fit}. {judge.assumptions(place.stage)}"
+            ).rstrip()
         if not best and (risky := fastest(outcomes)):
-            return f"Do not cache {risky.name.rpartition(',')[0]}: {unsafe[risky.name]}."
+            where, risk = risky.name.rpartition(",")[0], unsafe[risky.name]
+            if risk.is_a_question:
+                return f"{ask_if_pure([risk.function])} Then a cache {where} gains {risky.gain}."
+            return f"Do not cache {where}: {risk.reason}."
         return as_fast(best) if best else None
 
     return Plan([bench.baseline(), *arms], conclude, asides=list(unsafe))
@@ -74,15 +82,15 @@ def _in_state(tree: Node, *, warm: bool) -> Node:
 
 
 def _arm(
-    bench: Bench, data: PipelineData, name: str, place: CachePlace, risk: str | None, *, warm: bool
+    bench: Bench, data: PipelineData, name: str, place: CachePlace, risk: Risk | None, *, warm: bool
 ) -> Arm:
     def supply() -> Supply:
         filled = data.filled(place.stage)
         arm.extras |= {"cache_bytes": filled.total_bytes}
         misfit = data.caches.misfit(filled)
-        if misfit and filled.total_bytes >= 0:
+        if data.caches.is_too_large(filled):
             raise NotRun(f"it does not fit in memory: {misfit}. `cache(filename)` uses the disk.")
-        remarks = [f"not safe: {risk}."] if risk else []
+        remarks = [f"not shown to be safe: {risk.reason}."] if risk else []
         if warm and not filled.is_complete:
             remarks.append("an estimate, since it was not filled.")
         remarks += [f"It may not fit: {misfit}."] if misfit else []

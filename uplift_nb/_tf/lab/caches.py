@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from math import nan, prod
+from math import ceil, nan
 from typing import Any
 
 import tensorflow as tf
@@ -10,15 +10,22 @@ import tensorflow as tf
 from uplift_nb._core.measurements import Run
 from uplift_nb._experiments.race import Track
 from uplift_nb._render import units
+from uplift_nb._tf.describe import static_bytes
 from uplift_nb._tf.pipeline.building import build
-from uplift_nb._tf.pipeline.elements import held, sample, source
+from uplift_nb._tf.pipeline.elements import TENSOR_BYTES, count_within, hold, sample, source
+from uplift_nb._tf.pipeline.spreading import spread
 from uplift_nb._tf.pipeline.tree import BATCHES, READERS, Node
 
-# A cache fits if it takes at most this part of the free memory. Each of ours takes less.
+# A cache fits if it takes at most this part of the free memory. All of ours together take less.
 FITS, OUR_SHARE, OUR_MOST_BYTES = 0.5, 0.1, 1e9
 # Filling one may take this part of the budget. One that would take longer gets a short time.
 FILL_SHARE, SHORT_FILL_S = 0.12, 0.7
-_RECORD_FRAMING_BYTES = {"TFRecordDataset": 16, "TextLineDataset": 1}
+WEIGHED_ELEMENTS = 32
+# These give at most as many elements as they get.
+_NEVER_MORE = (
+    *("map", "filter", "prefetch", "with_options", "cache", "shuffle", "ignore_errors", "take"),
+    *("skip", "shard", "unique", "take_while", "enumerate"),
+)
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,7 @@ class Filled:
     node: Node  # gives what the full cache would; if it is not complete, by repeating itself
     is_complete: bool
     total_bytes: float  # NaN if the number of elements is not known
+    is_bounded: bool = True  # false if that is an estimate from samples, which can miss any amount
 
 
 def was_warm(run: Run | None) -> bool:
@@ -48,7 +56,7 @@ def is_written(cache: Node) -> bool:
 
 
 def cardinality(node: Node) -> int | None:
-    number = int(build(node).cardinality())
+    number = int((build(node) if node.is_changed else node.original).cardinality())
     return number if number >= 0 else None
 
 
@@ -58,6 +66,7 @@ class Caches:
         self._track = track
         self._count = count
         self._filled: dict[Any, Filled] = {}
+        self._room = min(OUR_SHARE * track.meter.free_bytes(), OUR_MOST_BYTES)
 
     def filled(self, stage: Node, copy: Callable[[], Node]) -> Filled:
         """What `stage` gives, in memory. `copy` gives a version of it that may be read."""
@@ -66,50 +75,63 @@ class Caches:
         key = frozenset((id(n.original), n.args.get("batch_size")) for n in shaping)
         if key not in self._filled:
             self._track.announce(f"filling a cache after {stage.label}")
-            self._filled[key] = self._fill(stage, build(copy()))
+            self._filled[key] = self._fill(stage, copy())
         return self._filled[key]
 
+    def is_too_large(self, filled: Filled) -> bool:
+        return filled.total_bytes > FITS * self._track.meter.free_bytes()
+
     def misfit(self, filled: Filled) -> str | None:
-        free = self._track.meter.free_bytes()
+        size, free = units.size(filled.total_bytes), units.size(self._track.meter.free_bytes())
         if not filled.total_bytes >= 0:
             return "its size is unknown, since the data did not end within the budget"
-        if filled.total_bytes > FITS * free:
-            return f"it needs {units.size(filled.total_bytes)}, and {units.size(free)} are free"
+        if self.is_too_large(filled):
+            return f"it needs {'' if filled.is_bounded else 'about '}{size}, and {free} are free"
+        if not filled.is_bounded:
+            return f"its elements vary in size. Samples suggest about {size}, and {free} are free"
         return None
 
-    def _fill(self, stage: Node, dataset: Any) -> Filled:
-        first = sample(dataset, 16, 0.15)
-        if not first.elements:
+    def _fill(self, stage: Node, copy: Node) -> Filled:
+        dataset, budget = build(copy), self._track.budget
+        seconds = min(FILL_SHARE * budget.seconds, budget.left_s / 3)
+        weighed = sample(build(spread(stage, WEIGHED_ELEMENTS)), WEIGHED_ELEMENTS, 0.15)
+        weighed = weighed if weighed.elements else sample(dataset, WEIGHED_ELEMENTS, 0.15)
+        if not weighed.elements:
             return Filled(source(dataset.take(0)), True, 0.0)
-        # Each tensor has a header, which counts where elements are small.
-        each_bytes = first.mean_bytes + 100 * len(tf.nest.flatten(first.spec))
-        room = min(OUR_SHARE * self._track.meter.free_bytes(), OUR_MOST_BYTES)
-        total = cardinality(stage) or self._count(stage) or _records_in(stage)
-        seconds = min(FILL_SHARE * self._track.budget.seconds, self._track.budget.left_s / 3)
-        if total and (total * first.each_s > 4 * seconds or total * each_bytes > room):
+        exact = cardinality(stage) or self._count(stage)
+        total, most_bytes = exact or self._most_elements(stage, seconds / 3), _most_bytes(stage)
+        each_bytes = most_bytes if most_bytes >= 0 else weighed.mean_bytes
+        each_bytes += TENSOR_BYTES * len(tf.nest.flatten(weighed.spec))
+        room = self._room
+        if exact and exact * each_bytes > room:
+            room /= 8  # it will not be complete, and the next one may
+        if exact and (exact * weighed.each_s > 8 * seconds or room < self._room):
             seconds = min(seconds, SHORT_FILL_S)
-        kept, number, is_complete = held(dataset, max(int(room / each_bytes), 1), seconds)
-        if is_complete or number == cardinality(stage):
-            node = source(kept).then("assert_cardinality", expected_cardinality=number)
-            return Filled(source(build(node)), True, number * each_bytes)
-        endless = kept.repeat()
-        kept = endless.take(total) if total else endless
-        return Filled(source(kept), False, total * each_bytes if total else nan)
+        held = hold(dataset, room, seconds)
+        self._room -= held.size_bytes
+        if held.is_all or held.count == cardinality(stage):
+            node = source(held.dataset).then("assert_cardinality", expected_cardinality=held.count)
+            return Filled(source(build(node)), True, held.size_bytes)
+        endless = held.dataset.repeat()
+        node = source(endless.take(total) if total else endless)
+        return Filled(node, False, total * each_bytes if total else nan, most_bytes >= 0)
+
+    def _most_elements(self, stage: Node, seconds: float) -> int | None:
+        """A bound. The records of files are counted, which is far quicker than parsing them."""
+        stage = stage.args.get("tree", stage)
+        if known := cardinality(stage):
+            return known
+        if stage.method in (*_NEVER_MORE, *BATCHES):
+            most = self._most_elements(stage.inputs[0], seconds)
+            return most and ceil(most / stage.args.get("batch_size", 1))
+        if stage.method in READERS:
+            return count_within(build(stage.without("cache")), seconds)
+        return None
 
 
-def _records_in(stage: Node) -> int | None:
-    """At most how many elements come of the files that a reader is given, from their sizes."""
-    chain = stage.chain()
-    index = next((i for i, node in enumerate(chain) if node.method in READERS), None)
-    if index is None or chain[index].args.get("compression_type") or stage.has("repeat"):
-        return None
-    reader, after = chain[index], chain[index + 1 :]
-    if any(n.method not in ("map", "filter", "prefetch", "with_options", *BATCHES) for n in after):
-        return None
-    files = sample(build(reader.inputs[0].without("cache")), 10_000, 1.0)
-    records = sample(build(reader.without("cache")), 64, 0.2)
-    if not files.is_all or not records.elements:
-        return None
-    stored = sum(tf.io.gfile.stat(name.numpy()).length for name in files.elements)
-    each = records.mean_bytes + _RECORD_FRAMING_BYTES.get(reader.method, 0)
-    return int(stored / each / prod(node.args.get("batch_size", 1) for node in after)) + 1
+def _most_bytes(stage: Node) -> float:
+    """Of one element. NaN unless its shapes are fully defined."""
+    if stage.method == "batch":
+        return float(stage.args["batch_size"] * _most_bytes(stage.inputs[0]))
+    dataset = build(stage) if stage.is_changed else stage.original
+    return float(sum(map(static_bytes, tf.nest.flatten(dataset.element_spec))))

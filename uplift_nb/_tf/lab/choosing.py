@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._tf.borrowing.python_state import foreign, one_shot
-from uplift_nb._tf.borrowing.reach import Reach, comes_from, reach
+from uplift_nb._purity.outside import is_among, name_of
+from uplift_nb._tf.borrowing import kinds
+from uplift_nb._tf.borrowing.fence import ONLY_TRAINS
+from uplift_nb._tf.borrowing.reach import Reach, reach
 from uplift_nb._tf.keras_versions import backend_of, is_compiled, is_legacy
 from uplift_nb._tf.lab.backends import is_dataset, is_jax, is_keras, tensorflow
 from uplift_nb._tf.subject import Arrays, Call, OneShot, Subject
@@ -19,11 +21,24 @@ if TYPE_CHECKING:
 
 _PASS_MODEL = "Pass `model`: a compiled Keras model, or a function that is called as `step(batch)`."
 _RESTARTABLE = (
-    "Pass `tf.data.Dataset.from_generator` of a function that starts a new generator each time "
+    "Pass `tf.data.Dataset.from_generator` of a function that opens its source anew each time "
     "it is called, or a `keras.utils.PyDataset`."
 )
 # The user's methods that Keras calls by itself.
-_KERAS_METHODS = ("train_step", "compute_loss", "update_state", "result", "reset_state")
+_KERAS_METHODS = (
+    *("train_step", "compute_loss", "compute_metrics", "metrics"),
+    *("update_state", "result", "reset_state", "update_step"),
+)
+_INSTEAD_OF_STEP = {
+    kinds.ONE_SHOT: "Pass a step that takes all its data from `batch`; `tf.data.Dataset.zip` joins "
+    "datasets.",
+    kinds.HIDDEN: "Pass a step that keeps its state in TensorFlow or Keras variables, or in plain "
+    "Python values.",
+}
+_INSTEAD_OF_DATA = (
+    "Pass a dataset whose functions open it for themselves, to read. For `tune`, `pure=` can vouch "
+    "that a function keeps nothing in it."
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +69,12 @@ class Choice:
 
 
 def choose(
-    model: Any, dataset: Any, subject: Subject | None, *, needs_model: bool = True
+    model: Any,
+    dataset: Any,
+    subject: Subject | None,
+    *,
+    needs_model: bool = True,
+    pure: Sequence[Any] = (),
 ) -> Choice:
     if why := _obstacle(subject if model is None else None):
         if needs_model:
@@ -79,7 +99,7 @@ def choose(
     if subject and dataset is None:
         dataset = subject.data
     step_reach = _checked_model(model)
-    data, tree, data_reach = checked_data(dataset, for_fit=is_keras(model, "Model"))
+    data, tree, data_reach = checked_data(dataset, for_fit=is_keras(model, "Model"), pure=pure)
     return Choice(model, data, tree, step_reach, data_reach, same_model, same_data)
 
 
@@ -118,21 +138,13 @@ def _checked_model(model: Any) -> Reach:
     if is_keras(model, "Model"):
         found = _checked_keras_model(model)
     elif isinstance(model, RecordedStep):
-        found = reach(model.functions)
+        found = reach(model.functions, is_step=True)
     else:
         _require_step(model)
-        found = reach([model])
-    # A jitted step of the user's may take over the memory of any array that it is given.
-    if name := foreign(found, *(() if is_keras(model, "Model") else ("jax", "jaxlib"))):
-        raise UpliftError(
-            f"The step uses `{name}`, whose state cannot be found, and so could not be put back. "
-            "Pass a step that keeps its state in TensorFlow or Keras variables."
-        )
-    if name := one_shot(found):
-        raise UpliftError(
-            f"The step draws from the iterator `{name}`, which could not be put back. Pass a step "
-            "that takes all its data from `batch`; `tf.data.Dataset.zip` joins datasets."
-        )
+        found = reach([model], is_step=True)
+    for name, what in found.obstacles:
+        instead = _INSTEAD_OF_STEP.get(what, ONLY_TRAINS)
+        raise UpliftError(f"The step uses `{name}`, {what}. That could not be put back. {instead}")
     return found
 
 
@@ -165,14 +177,16 @@ def _require_step(step: Callable[..., Any]) -> None:
         ) from None
     except ValueError:
         pass  # it does not say what it takes
-    if not reach([step]).codes and not comes_from(step, "tensorflow"):
+    if not reach([step]).codes and not kinds.comes_from(step, "tensorflow"):
         raise UpliftError(
             "The step is not a Python function of yours, so its state cannot be found. Pass one "
             "that keeps its state in TensorFlow or Keras variables."
         )
 
 
-def checked_data(data: Any, *, for_fit: bool) -> tuple[Any, "Node | None", Reach]:
+def checked_data(
+    data: Any, *, for_fit: bool, pure: Sequence[Any] = ()
+) -> tuple[Any, "Node | None", Reach]:
     if data is None:
         raise UpliftError(
             "The last run did not take its batches from one tf.data dataset. Pass `dataset`; "
@@ -183,8 +197,10 @@ def checked_data(data: Any, *, for_fit: bool) -> tuple[Any, "Node | None", Reach
         from uplift_nb._tf.pipeline.reading import read
 
         tree = read(data)
-        found = reach(function._func for node in tree.walk() for function in node.functions)
-        _refuse_one_shot(found)
+        found = reach(
+            tree.all_functions(), is_pure=lambda f: is_among(f, list(pure)) or name_of(f) in pure
+        )
+        _refuse_obstacles(found)
         require_rebuildable(tree, found)
         return data, tree, found
     is_loader = is_keras(data, "utils.PyDataset")
@@ -199,7 +215,7 @@ def checked_data(data: Any, *, for_fit: bool) -> tuple[Any, "Node | None", Reach
         return data, None, Reach()
     if for_fit and is_loader:
         found = reach([data])
-        _refuse_one_shot(found)
+        _refuse_obstacles(found)
         return data, None, found
     others = ", a `PyDataset` or a tuple `(x, y)`" if for_fit else ""
     raise UpliftError(
@@ -208,9 +224,9 @@ def checked_data(data: Any, *, for_fit: bool) -> tuple[Any, "Node | None", Reach
     )
 
 
-def _refuse_one_shot(found: Reach) -> None:
-    if name := one_shot(found):
+def _refuse_obstacles(found: Reach) -> None:
+    for name, what in found.obstacles:
+        instead = _RESTARTABLE if what == kinds.ONE_SHOT else _INSTEAD_OF_DATA
         raise UpliftError(
-            f"The dataset draws from `{name}`, a one-shot generator or queue, and what an "
-            f"experiment read from it would be missing from your training. {_RESTARTABLE}"
+            f"The dataset uses `{name}`, {what}. That could not be put back. {instead}"
         )

@@ -6,10 +6,11 @@ from typing import Any
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.outcome import Outcome
+from uplift_nb._core.risks import ask_about_workers
 from uplift_nb._experiments.arms import BASELINE, Arm, Plan
 from uplift_nb._experiments.conclusion import as_fast, fastest, named
+from uplift_nb._purity.analysis import risk_of_threads
 from uplift_nb._render import units
-from uplift_nb._tf.borrowing.python_state import PythonState
 from uplift_nb._tf.lab import values as checked
 from uplift_nb._tf.lab.backends import is_keras, tensorflow
 from uplift_nb._tf.lab.bench import Bench, opened
@@ -65,13 +66,19 @@ def cheapest_of_the_fastest(outcomes: Sequence[Outcome]) -> Outcome | None:
     return best and next(o for o in faster if o.speedup >= AS_GOOD * best.speedup)
 
 
-def in_parallel(bench: Bench, arms: Sequence[Arm]) -> Plan:
+def in_parallel(bench: Bench, arms: Sequence[Arm], doubt: str | None) -> Plan:
+    """`doubt` is a sentence, unless parallel calls are shown to keep the data."""
+
     def conclude(outcomes: Sequence[Outcome]) -> str | None:
         best = cheapest_of_the_fastest(outcomes)
-        return as_fast(best) if best else None
+        return " ".join(filter(None, [as_fast(best), doubt])) if best else None
 
-    caution = "Code that runs in parallel must be safe to, and draws random numbers in any order."
-    return Plan([bench.baseline(), *arms], conclude, [caution])
+    return Plan([bench.baseline(), *arms], conclude)
+
+
+def workers_question(loader: Any) -> str | None:
+    risk = risk_of_threads(loader.__getitem__)
+    return ask_about_workers(type(loader).__name__, risk) if risk else None
 
 
 def workers(bench: Bench, values: Any) -> Plan:
@@ -83,7 +90,8 @@ def workers(bench: Bench, values: Any) -> Plan:
         for count in counts
         if values is not None or count != loader.workers
     ]
-    return in_parallel(bench, arms)
+    question = workers_question(bench.choice.data)
+    return in_parallel(bench, arms, question and f"{question} If not, it would change your data.")
 
 
 def variants(bench: Bench, values: Any) -> Plan:
@@ -102,7 +110,7 @@ def variants(bench: Bench, values: Any) -> Plan:
         except UpliftError as error:
             raise UpliftError(f"Variant {name!r}: {error}") from None
     for _, _, reached in found.values():
-        bench.loan.undo.callback(PythonState(reached, keeps_appended=True).restore)
+        bench.loan.include(reached)
 
     def arm(name: str, dataset: Any, tree: Any) -> Arm:
         def supply() -> Supply:

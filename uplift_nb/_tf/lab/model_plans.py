@@ -9,6 +9,7 @@ from uplift_nb._core.outcome import Outcome
 from uplift_nb._experiments.arms import Arm, Pace, Plan, Turn
 from uplift_nb._experiments.conclusion import fastest
 from uplift_nb._render import units
+from uplift_nb._tf.borrowing.python_state import PythonState
 from uplift_nb._tf.keras_versions import batches_per_call, is_legacy
 from uplift_nb._tf.lab import values as checked
 from uplift_nb._tf.lab.backends import backend, is_jax, tensorflow
@@ -54,11 +55,12 @@ def _compiled(bench: Bench, name: str, *, xla: bool) -> Arm:
     run = arm.run
 
     def tidily(pace: Pace) -> Turn:
+        # Tracing leaves symbolic tensors in whatever Python state the step keeps.
+        state = PythonState(bench.choice.step_reach)
         try:
             return run(pace)
         finally:
-            # Tracing leaves symbolic tensors in whatever Python state the step keeps.
-            bench.loan.step_state.restore(all_of_it=True)
+            state.restore()
 
     arm.run = tidily
     return arm

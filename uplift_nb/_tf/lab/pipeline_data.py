@@ -116,6 +116,9 @@ class PipelineData:
         self._rotation.advance(0)
         return copy
 
+    def head(self, tree: Node, most: int) -> Sample:
+        return sample(build(self.readable(tree)), most, self.sample_s)
+
     def skip_on(self, batches: int) -> None:
         """For batches that were read through `readable`."""
         self._reads |= any(map(_reads, self.tree.walk()))
@@ -139,7 +142,7 @@ class PipelineData:
         # Where sizes vary, as with buckets, their mean takes more than a few to learn.
         is_even = final_batches(tree) and tree.chain()[-1].method != "filter"
         most = SHORTEST_PASS + 1 if is_even else 32
-        batches = sample(build(self.readable(tree)), most, self.sample_s)
+        batches = self.head(tree, most)
         self._rotation.advance(len(batches.elements))
         length = cardinality(tree)
         return replace(batches, is_all=True) if length == len(batches.elements) else batches

@@ -10,6 +10,7 @@ import numpy as np
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.outcome import Outcome
+from uplift_nb._core.risks import Risk, ask_if_pure
 from uplift_nb._experiments.arms import BASELINE, Arm, NotRun, Plan
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._render import units
@@ -20,6 +21,7 @@ from uplift_nb._tf.lab.input_plans import cheapest_of_the_fastest, in_parallel
 from uplift_nb._tf.lab.pipeline_data import PipelineData
 from uplift_nb._tf.lab.supply import Supply
 from uplift_nb._tf.pipeline import rewrites
+from uplift_nb._tf.pipeline.judge import Judge
 from uplift_nb._tf.pipeline.tree import AUTOTUNE, READERS, Node
 
 DEPTHS = (0, 1, 4, 16, AUTOTUNE)
@@ -51,7 +53,8 @@ def prefetch(bench: Bench, values: Any) -> Plan:
         if best := cheapest_of_the_fastest(outcomes):
             size = best.extras["buffer_bytes"]
             cost = f", for {units.size(size)} of memory" if size > 0 else ""
-            return f"`{best.name}` is {best.gain} as fast as your set-up{cost}."
+            doubt = _doubt(Judge(data.tree).prefetch(data.tree)) or ""
+            return f"`{best.name}` is {best.gain} as fast as your set-up{cost}. {doubt}".rstrip()
         if off and off.verdict == "slower":
             return (
                 f"Prefetching works already: without it, training is {off.gain} as fast, and no "
@@ -107,7 +110,18 @@ def parallelism(bench: Bench, values: Any) -> Plan:
         note = "with as many threads in `options.threading.private_threadpool_size`."
         name = f"parallel {checked.spelled(calls)}"
         arms.append(bench.arm(name, supply, note=note if calls > rewrites.cores() else ""))
-    return in_parallel(bench, arms)
+    judge = Judge(data.tree)
+    risks = (
+        judge.threads(n) for n in data.tree.walk() if n.method in ("map", "interleave", *READERS)
+    )
+    return in_parallel(bench, arms, _doubt(next(filter(None, risks), None)))
+
+
+def _doubt(risk: Risk | None) -> str | None:
+    if risk is None:
+        return None
+    way_on = ask_if_pure([risk.function]) if risk.is_a_question else "`tune` changes only the rest."
+    return f"That is not shown to keep the data: {risk.reason}. {way_on}"
 
 
 def _with_calls(tree: Node, calls: int) -> Node:

@@ -14,7 +14,6 @@ from uplift_nb._render import units
 from uplift_nb._tf.lab import values as checked
 from uplift_nb._tf.lab.bench import Bench
 from uplift_nb._tf.lab.pipeline_data import PipelineData
-from uplift_nb._tf.lab.safety import Safety
 from uplift_nb._tf.lab.supply import Supply
 from uplift_nb._tf.lab.trainers import StepTrainer
 from uplift_nb._tf.pipeline.building import build
@@ -37,8 +36,7 @@ class _Prefix:
 def read_vs_decode(bench: Bench, values: Any) -> Plan:
     checked.none(values, "read-vs-decode")
     data = bench.pipeline
-    safety = Safety(data, bench.loan.generators)
-    prefixes = list(_prefixes(data, safety))
+    prefixes = list(_prefixes(data))
     records = sample(build(data.readable(prefixes[0].tree)), 32, 0.3)
     examples_per_record = prefixes[-1].per_record * data.supply().examples
     options = [node for node in data.tree.walk() if node.method == "with_options"]
@@ -80,21 +78,21 @@ def read_vs_decode(bench: Bench, values: Any) -> Plan:
     return Plan([bench.baseline(), *arms], conclude, notes, asides=[arm.name for arm in arms])
 
 
-def _prefixes(data: PipelineData, safety: Safety) -> Iterator[_Prefix]:
+def _prefixes(data: PipelineData) -> Iterator[_Prefix]:
     chain = data.tree.chain()
     readers = [i for i, node in enumerate(chain) if _is_reader(node)]
     start = readers[-1] if readers else 0
     first = next((i for i, node in enumerate(chain) if node.effects.reads_files), None)
     files = None
     if not readers and first and chain[first].method == "map":
-        files = _files_alone(chain[first], safety.output(chain[first - 1]))
+        files = _files_alone(chain[first], data.head(chain[first - 1], 1))
     if files and first:
         start = first - 1
     yield _Prefix("read", files or chain[start], 1.0)
     per_record, names = 1.0, set[str]()
     for node in chain[start + 1 :]:
         if node.method not in PASSING or node.method == "shard":
-            per_record *= _elements_for_each(node, safety)
+            per_record *= _elements_for_each(node, data)
             name = f"+ {node.label}"
             name += f" #{len(names) + 2}" if name in names else ""
             names.add(name)
@@ -129,12 +127,12 @@ def _is_file(name: bytes) -> bool:
         return False
 
 
-def _elements_for_each(node: Node, safety: Safety) -> float:
+def _elements_for_each(node: Node, data: PipelineData) -> float:
     if node.method in BATCHES:
         return 1 / int(node.args["batch_size"])
     if node.method == "map":
         return 1.0
-    inputs = safety.output(node.inputs[0], most=512)
+    inputs = data.head(node.inputs[0], 512)
     outputs = sample(build(node.on(inputs.in_memory())), 100_000, 1.0)
     return max(len(outputs.elements), 0.5) / len(inputs.elements)
 

@@ -19,10 +19,10 @@ def waiting() -> Callable[[Any], object] | None:
 
 
 def own_function(model: Any) -> Any:
-    """Running it would move its `tf.random` ops on."""
+    """One that was traced under a TensorBoard callback writes to its log."""
     traced = [v for _, v in reach([model.train_function]) if isinstance(v, Function)]
     graphs = [c.graph for function in traced for c in function._function_cache.values()]
-    is_safe = graphs and not any(graph_effects(graph).random for graph in graphs)
+    is_safe = graphs and not any(graph_effects(graph).lasting for graph in graphs)
     return model.train_function if is_safe else None
 
 

@@ -30,7 +30,7 @@ def needs_building(node: Node) -> bool:
 
 
 def _build(node: Node) -> Any:
-    if not needs_building(node):
+    if not (node.is_changed or needs_building(node)):
         return node.original
     if node.method == "opaque":
         raise UpliftError(f"The pipeline cannot be rebuilt around its `{node.label}`. {INSTEAD}")

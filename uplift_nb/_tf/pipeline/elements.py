@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from time import perf_counter, process_time, time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
@@ -11,7 +11,11 @@ import tensorflow as tf
 from uplift_nb._tf.pipeline.iterators import closed_afterwards
 from uplift_nb._tf.pipeline.tree import Node
 
-MOST_SAMPLE_BYTES = 256e6
+MOST_SAMPLE_BYTES = 64e6
+# Each tensor has a header, which counts where elements are small.
+TENSOR_BYTES = 100
+
+_as_it_is = tf.autograph.experimental.do_not_convert
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,15 @@ class Sample:
         return source(in_memory(self.elements, self.spec))
 
 
-def source(dataset: Any, **args: Any) -> Node:
-    return Node("source", (), args, dataset)
+class Held(NamedTuple):
+    dataset: Any
+    count: int  # type: ignore[assignment]
+    size_bytes: float
+    is_all: bool
+
+
+def source(dataset: Any) -> Node:
+    return Node("source", (), {}, dataset)
 
 
 def sample(dataset: Any, most: int, seconds: float, fewest: int = 2) -> Sample:
@@ -45,8 +56,8 @@ def sample(dataset: Any, most: int, seconds: float, fewest: int = 2) -> Sample:
             last = (perf_counter(), process_time())
             first = first if elements else last
             elements.append(element)
-            held = held or size_of(element)
-            is_much = last[0] - began > seconds or held * len(elements) > MOST_SAMPLE_BYTES
+            held += size_of(element)
+            is_much = last[0] - began > seconds or held > MOST_SAMPLE_BYTES
             if len(elements) >= most or (is_much and len(elements) >= fewest):
                 is_all = False
                 break
@@ -62,23 +73,44 @@ def in_memory(elements: Sequence[Any], spec: Any) -> Any:
     return dataset
 
 
-def held(dataset: Any, most: int, seconds: float) -> tuple[Any, int, bool]:
-    """Its first elements in memory, how many they are, and whether they are all."""
+def hold(dataset: Any, most_bytes: float, seconds: float) -> Held:
+    """Its first elements in memory. Each is weighed, and only the last one may pass the limit."""
     end = time() + seconds + 0.1  # starting takes a moment
 
-    def is_early(index: Any, _: Any) -> Any:
-        return (index < 1) | (tf.timestamp() < end)
+    def weigh(before: Any, element: Any) -> Any:
+        return before + _bytes_in(element), (before, element)
 
-    convert_not = tf.autograph.experimental.do_not_convert
-    first = dataset.take(most).enumerate().take_while(convert_not(is_early))
-    kept = first.map(convert_not(lambda _, element: element)).cache()
-    number = count(kept)
-    return kept, number, number < most and time() < end
+    def has_room(before: Any, _: Any) -> Any:
+        return (before == 0) | ((before <= int(most_bytes)) & (tf.timestamp() < end))
+
+    def add(totals: Any, element: Any) -> Any:
+        return totals[0] + 1, totals[1] + _bytes_in(element)
+
+    first = dataset.scan(np.int64(0), _as_it_is(weigh)).take_while(_as_it_is(has_room))
+    kept = first.map(_as_it_is(lambda _, element: element)).cache()
+    number, size = map(int, serial(kept).reduce((np.int64(0), np.int64(0)), _as_it_is(add)))
+    return Held(kept, number, size, size <= most_bytes and time() < end)
+
+
+def _bytes_in(element: Any) -> Any:
+    """As an op of a graph."""
+    total = tf.constant(0, tf.int64)
+    for part in filter(tf.is_tensor, tf.nest.flatten(element, expand_composites=True)):
+        if part.dtype == tf.string:
+            total += tf.reduce_sum(tf.cast(tf.strings.length(part), tf.int64))
+        total += TENSOR_BYTES + tf.size(part, tf.int64) * part.dtype.size
+    return total
 
 
 def count(dataset: Any) -> int:
-    add_one = tf.autograph.experimental.do_not_convert(lambda number, _: number + 1)
-    return int(serial(dataset).reduce(np.int64(0), add_one))
+    return int(serial(dataset).reduce(np.int64(0), _as_it_is(lambda number, _: number + 1)))
+
+
+def count_within(dataset: Any, seconds: float) -> int | None:
+    """None if it does not end in time."""
+    end = time() + seconds
+    number = count(dataset.take_while(_as_it_is(lambda *_: tf.timestamp() < end)))
+    return number if time() < end else None
 
 
 def serial(dataset: Any) -> Any:
@@ -108,6 +140,12 @@ def are_same(ours: Sequence[Any], theirs: Sequence[Any]) -> bool:
     """As far as both go. Floats may differ in their last digits, as vector instructions round."""
     pairs = [(arrays_of(a), arrays_of(b)) for a, b in zip(ours, theirs, strict=False)]
     return bool(pairs) and all(len(a) == len(b) and all(map(_is_same, a, b)) for a, b in pairs)
+
+
+def are_identical(ours: Any, theirs: Any) -> bool:
+    """Two tensors, to the last digit."""
+    [a], [b] = arrays_of(ours), arrays_of(theirs)
+    return bool(a.dtype == b.dtype and np.array_equal(a, b, equal_nan=a.dtype.kind == "f"))
 
 
 def _is_same(ours: Any, theirs: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Changes to a pipeline. Whether one is safe for a given function is for `safety` to say."""
+"""Changes to a pipeline. Whether one is safe for a given function is for the `Judge` to say."""
 
 import os
 from collections.abc import Callable
@@ -149,16 +149,20 @@ def cache_places(tree: Node) -> list[CachePlace]:
         works = node.method in WORKING or (is_join and node.args.get("tree", node).has(*WORKING))
         has_work |= works
         is_place = works or (has_work and node.method in ("take", "ignore_errors", *BATCHES))
-        if is_place and index >= earliest and (place := _cache_at(chain, index + 1)):
+        if is_place and index >= earliest and (place := cache_at(chain, index + 1)):
             places.append(place)
     return places
 
 
-def _cache_at(chain: list[Node], end: int) -> CachePlace | None:
+def moves_behind_cache(node: Node) -> bool:
+    return node.method == "repeat" or reshuffles(node)
+
+
+def cache_at(chain: list[Node], end: int) -> CachePlace | None:
     """Shuffles and repeats before it move behind it, where they give the same elements."""
     kept, moved = [chain[0]], list[Node]()
     for node in chain[1:end]:
-        if node.method == "repeat" or reshuffles(node):
+        if moves_behind_cache(node):
             moved.append(node)
         elif node.method == "with_options" or not moved or _commutes(node, moved):
             kept.append(node)
@@ -166,7 +170,7 @@ def _cache_at(chain: list[Node], end: int) -> CachePlace | None:
             return None
     head = chain[0].args.get("tree", chain[0])
     is_cut = any(node.method == "take" for node in kept)
-    if any(reshuffles(node) or (_is_endless(node) and not is_cut) for node in head.walk()):
+    if any(reshuffles(node) or (is_endless(node) and not is_cut) for node in head.walk()):
         return None
     # An earlier cache in memory would hold its elements for nothing.
     kept = [node for node in kept if node.method != "cache" or node.args]
@@ -174,7 +178,7 @@ def _cache_at(chain: list[Node], end: int) -> CachePlace | None:
     return CachePlace(stage, linked([stage.then("cache"), *moved, *chain[end:]]))
 
 
-def _is_endless(node: Node) -> bool:
+def is_endless(node: Node) -> bool:
     if node.method == "source":
         return bool(node.original.cardinality() == tf.data.INFINITE_CARDINALITY)
     return node.method == "random" or (node.method == "repeat" and "count" not in node.args)

@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from uplift_nb._tf.pipeline.effects import Effects, effects_of
+from uplift_nb._tf.pipeline.effects import Effects, effects_of, python_functions
 from uplift_nb._tf.stage_functions import read_function
 
 AUTOTUNE = -1
@@ -45,9 +46,18 @@ class Node:
 
     def walk(self) -> Iterator["Node"]:
         """Itself and all that feeds it, sources first."""
-        for source in self.inputs:
-            yield from source.walk()
-        yield self
+        backward, waiting = [], [self]
+        while waiting:
+            backward.append(waiting.pop())
+            waiting += backward[-1].inputs
+        return reversed(backward)
+
+    def all_functions(self) -> Iterator[Any]:
+        """Of the whole pipeline, as Python has them, and also those that its graphs call."""
+        for node in self.walk():
+            hidden = node.original._functions() if node.method == "opaque" else ()
+            for wrapper in (*node.functions, *hidden):
+                yield from (wrapper._func, *python_functions(wrapper))
 
     def chain(self) -> list["Node"]:
         """Itself and what feeds it, back to the first source or join, which comes first."""
@@ -70,11 +80,11 @@ class Node:
     def functions(self) -> list[Any]:
         return [value for value in self.args.values() if is_function(value)]
 
-    @property
+    @cached_property
     def effects(self) -> Effects:
         return effects_of(self.functions)
 
-    @property
+    @cached_property
     def label(self) -> str:
         if self.method in ("source", "opaque", "pinned"):
             return type(self.original).__name__.strip("_")

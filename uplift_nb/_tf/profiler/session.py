@@ -104,7 +104,7 @@ def _train(bench: Bench, marks: Marks, session: "_Session") -> None:
 
     with ExitStack() as stack:
         if field == "step":  # tracing leaves symbolic tensors in its Python state
-            stack.callback(PythonState(bench.choice.step_reach, keeps_appended=False).restore)
+            stack.callback(PythonState(bench.choice.step_reach).restore)
         stack.enter_context(marks.installed())
         # A pass of its own, so that no buffer that filled while it was traced hides a wait.
         replace(trainer, **{field: marked}).run(supply, Pace(0, 1))

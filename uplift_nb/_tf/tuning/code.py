@@ -1,7 +1,7 @@
 """Writes a tuned pipeline as code that runs where `tune` was called."""
 
 import enum
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -9,6 +9,7 @@ import tensorflow as tf
 from tensorflow.python.data.util import nest
 
 from uplift_nb._tf.describe import origin_of
+from uplift_nb._tf.pipeline.orders import has_seeded_order
 from uplift_nb._tf.pipeline.reading import class_name
 from uplift_nb._tf.pipeline.tree import AUTOTUNE, READERS, Node, is_function
 from uplift_nb._tf.tuning.names import Names
@@ -26,12 +27,29 @@ class _Unnamed(Exception):
     """Some part has no name in the user's namespace."""
 
 
-def write(tree: Node, original: Any, namespace: Mapping[str, Any]) -> str:
-    return _Writer(original, Names(namespace)).statement(tree)
+def versions(tree: Node, original: Any, namespace: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """The code and the name that it assigns to. A later version takes more from the dataset."""
+    for trusts_names in (True, False):
+        yield _Writer(tree, original, Names(namespace), trusts_names=trusts_names).statement(tree)
+
+
+def in_words(changes: Sequence[str]) -> str:
+    lines = [
+        "No code is given: run here, it would not give the same data, as when a name that one",
+        "of your functions reads has changed. Train on `tuning.dataset`, or make these changes",
+        "where the pipeline is built:",
+        *(f"- {change}" for change in changes),
+    ]
+    return "".join(f"# {line}\n" for line in lines)
 
 
 class _Writer:
-    def __init__(self, original: Any, names: Names) -> None:
+    def __init__(self, tree: Node, original: Any, names: Names, *, trusts_names: bool) -> None:
+        """Without `trusts_names`, no source is made again, from a call or from named data."""
+        self._trusts_names = trusts_names
+        # A stage that is used by its name goes on from the user's count of passes, and a copy
+        # starts anew. Seeded orders may have to stay in step, so of several, all are copied.
+        self._must_copy_orders = sum(map(has_seeded_order, tree.walk())) > 1
         self._names = names
         self._original = original
         self._name = names.of(original)
@@ -39,7 +57,7 @@ class _Writer:
         self._taken: set[str] = set()
         self._digs = False  # some part is taken out of the user's dataset
 
-    def statement(self, tree: Node) -> str:
+    def statement(self, tree: Node) -> tuple[str, str]:
         lines = self._chain(tree, may_dig=True)
         head = ["import tensorflow as tf", ""]
         target = self._name or self._names.unused("tuned", self._taken)
@@ -49,32 +67,36 @@ class _Writer:
             head.append(f"# Parts that have no name here are taken from `{self._root}`.")
             head += [] if self._name else ["# Set that name to the dataset that you trained on."]
         body = [f"{target} = (", *(f"    {line}" for line in lines), ")"]
-        return "\n".join([*head, *self._before, *body, ""])
+        return "\n".join([*head, *self._before, *body, ""]), target
 
     @property
     def _root(self) -> str:
         return self._name or self._names.unused("dataset", set())
 
     def _chain(self, node: Node, *, may_dig: bool) -> list[str]:
-        if any(part.is_changed for part in node.walk()):
+        has_order = any(map(has_seeded_order, node.walk()))
+        if node.is_changed:
             return self._call(node, may_dig=may_dig)
-        if name := self._names.of(node.original):
+        name = self._names.of(node.original)
+        if name and not has_order:
             return [name]
         origin = origin_of(node.original)
         is_helper = origin is not None and not hasattr(node.original, origin.entry)
         is_helper |= origin is not None and origin.entry == "list_files"
-        if is_helper and (text := self._names.call(node.original)):
+        if is_helper and self._trusts_names and (text := self._names.call(node.original)):
             return [text]
+        if has_order and self._must_copy_orders:
+            return self._call(node, may_dig=may_dig)
         mark = len(self._before)
         try:
             # It is better to show the user's own functions, and dig only for what feeds them.
-            is_named = any(self._names.function(f._func) for f in node.functions)
+            is_named = not name and any(self._names.function(f._func) for f in node.functions)
             return self._call(node, may_dig=may_dig and is_named and bool(node.inputs))
         except _Unnamed:
             del self._before[mark:]
-            if not may_dig:
+            if not (may_dig or name):
                 raise
-        return [self._bound("source", self._dug(node.original))]
+        return [name or self._bound("source", self._dug(node.original))]
 
     def _call(self, node: Node, *, may_dig: bool) -> list[str]:
         if node.method in ("source", "from_generator", "pinned", "opaque"):
@@ -87,7 +109,7 @@ class _Writer:
         words = [
             self._argument(node, key, value, may_dig=may_dig) for key, value in node.args.items()
         ]
-        if node.method in READERS and (files := self._files(node.inputs[0])):
+        if node.method in READERS and self._trusts_names and (files := self._files(node.inputs[0])):
             return [f"tf.data.{node.method}({', '.join([files, *words])})"]
         inputs = [self._chain(source, may_dig=may_dig) for source in node.inputs]
         flat = ["".join(lines) for lines in inputs]
@@ -115,14 +137,8 @@ class _Writer:
                 name = getattr(value._func, "__name__", "")
                 path = f"{self._dug(node.original)}._{key}._func"
                 text = self._bound(name if name.isidentifier() else key, path)
-        elif key in _MAY_AUTOTUNE and value == AUTOTUNE:
-            text = "tf.data.AUTOTUNE"
-        elif key == "padded_shapes":
-            text = _nested(
-                value, lambda shape: repr([n if n >= 0 else None for n in shape.numpy().tolist()])
-            )
         else:
-            text = _nested(value, _literal)
+            text = spell_argument(key, value)
         is_first = (
             key == next(iter(node.args)) and key in _POSITIONAL and node.method not in READERS
         )
@@ -133,6 +149,8 @@ class _Writer:
         return self._names.data(node.original._tensors[0]) if is_list else None
 
     def _source(self, node: Node) -> str:
+        if not self._trusts_names:
+            raise _Unnamed
         dataset, kind = node.original, class_name(node.original)
         specs = nest.flatten(dataset.element_spec)
         is_dense = all(type(spec) is tf.TensorSpec for spec in specs)
@@ -185,6 +203,15 @@ class _Writer:
     def _dug(self, dataset: Any) -> str:
         self._digs = True
         return self._names.of(dataset) or self._root + next(_paths(self._original, dataset))
+
+
+def spell_argument(key: str, value: Any) -> str:
+    """Any but a function."""
+    if key in _MAY_AUTOTUNE and value == AUTOTUNE:
+        return "tf.data.AUTOTUNE"
+    if key == "padded_shapes":
+        return _nested(value, lambda shape: [n if n >= 0 else None for n in shape.numpy().tolist()])
+    return _nested(value, _literal)
 
 
 def _paths(start: Any, goal: Any) -> Iterator[str]:

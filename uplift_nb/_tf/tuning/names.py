@@ -4,16 +4,16 @@ import ast
 import builtins
 import functools
 import inspect
-import linecache
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from types import CodeType, FunctionType, MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.util import nest
 
+from uplift_nb._purity import syntax
 from uplift_nb._tf.borrowing.reach import instructions
 from uplift_nb._tf.describe import origin_of
 
@@ -80,13 +80,7 @@ class Names:
         origin = origin_of(dataset)
         if origin is None:
             return None
-        calls = [
-            node
-            for node in _nodes(origin.filename)
-            if isinstance(node, ast.Call)
-            and node.lineno <= (origin.written_at.line or 0) <= (node.end_lineno or 0)
-            and ast.unparse(node.func).rpartition(".")[2] == origin.entry
-        ]
+        calls = calls_at(origin)
         if len(calls) != 1:
             return None
         inner = [n for n in ast.walk(calls[0]) if isinstance(n, ast.Call) and n is not calls[0]]
@@ -127,13 +121,19 @@ class Names:
             k not in scope or scope[k] is not v for k, v in needed.items()
         ):
             return None
-        written = [
-            node
-            for node in _nodes(code.co_filename)
-            if isinstance(node, ast.Lambda) and node.lineno == code.co_firstlineno
-        ]
-        texts = {ast.unparse(node) for node in written if _compiles_to(node, code)}
-        return texts.pop() if len(texts) == 1 else None
+        written = syntax.definition_of(function)
+        return ast.unparse(written) if written else None
+
+
+def calls_at(origin: Any) -> list[ast.Call]:
+    """Those in the source that may have made a dataset."""
+    return [
+        node
+        for node in _nodes(origin.filename)
+        if isinstance(node, ast.Call)
+        and node.lineno <= (origin.written_at.line or 0) <= (node.end_lineno or 0)
+        and getattr(node.func, "attr", getattr(node.func, "id", "")) == origin.entry
+    ]
 
 
 def _holds(value: Any, tensor: Any) -> bool:
@@ -146,19 +146,4 @@ def _holds(value: Any, tensor: Any) -> bool:
 
 
 def _nodes(filename: str) -> Iterator[ast.AST]:
-    with suppress(SyntaxError, ValueError):
-        yield from ast.walk(ast.parse("".join(linecache.getlines(filename))))
-
-
-def _compiles_to(node: ast.Lambda, code: CodeType) -> bool:
-    """One line may hold several lambdas, and a file may have been edited since."""
-
-    def gist(code: CodeType) -> list[Any]:
-        return [
-            step.argrepr.replace("NULL|self + ", "").replace("NULL + ", "").partition(" + NULL")[0]
-            for step in instructions(code)
-            if step.argrepr and not isinstance(step.argval, CodeType) and "JUMP" not in step.opname
-        ]
-
-    module = compile(ast.unparse(node), "", "eval")
-    return gist(next(c for c in module.co_consts if isinstance(c, CodeType))) == gist(code)
+    return ast.walk(syntax.parse(syntax.text_of(filename)))

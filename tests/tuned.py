@@ -1,0 +1,40 @@
+"""The changes that `tune` may make to a pipeline, without the race that chooses among them."""
+
+from uplift_nb._experiments.arms import Budget
+from uplift_nb._experiments.race import Track
+from uplift_nb._samplers.meter import MachineMeter
+from uplift_nb._tf.lab.pipeline_data import PipelineData
+from uplift_nb._tf.lab.probe import Probe
+from uplift_nb._tf.pipeline.elements import are_same
+from uplift_nb._tf.pipeline.judge import Judge
+from uplift_nb._tf.pipeline.reading import read
+from uplift_nb._tf.tuning.candidates import Candidates, Recipe
+from uplift_nb._tf.tuning.verifying import checked_code
+
+EVERYTHING = Recipe(calls=8, shuffles_early=True, batches_early=True, caches=True)
+
+
+def candidates_of(dataset, pure=(), *, is_timed=False, has_second_check=True, budget_s=60):
+    data = PipelineData(read(dataset), Track(Budget(budget_s), MachineMeter()), None, None)
+    probe = Probe(data, budget_s)
+    if not is_timed:
+        probe.is_costly = probe.waits = lambda node: True  # so that every stage is changed
+    if not has_second_check:
+        probe.is_inconsistent = lambda node: False
+    return Candidates(data, Judge(data.tree, pure), probe, is_jittery=False)
+
+
+def changes(dataset, recipe=EVERYTHING, **options):
+    return " | ".join(candidates_of(dataset, **options).made(recipe).changes)
+
+
+def pasted(tree, dataset, names):
+    text = checked_code(tree, dataset, names)
+    names = dict(names)
+    exec(text, names)
+    return text, names[text.partition(" = (\n")[0].rpartition("\n")[2]]
+
+
+def expect_same(ours, theirs):
+    assert len(ours) == len(theirs)
+    assert are_same(ours, theirs)
