@@ -1,5 +1,6 @@
 """Parts from which the tests build real training jobs."""
 
+import logging
 import tempfile
 import time
 
@@ -34,6 +35,13 @@ def spin(seconds):
     until = time.thread_time() + seconds
     while time.thread_time() < until:
         sum(range(200))
+
+
+def witness():
+    """Has a list, `seen`, that an experiment does not put back: it leaves `logging` alone."""
+    spy = logging.Filter()
+    spy.seen = []
+    return spy
 
 
 def churn(tensor, side=160):

@@ -21,6 +21,7 @@ from jobs import (
     slowly,
     table,
     without_autotuning,
+    witness,
 )
 
 import uplift_nb
@@ -96,25 +97,25 @@ def test_a_baseline_that_is_not_the_recorded_run_concludes_nothing():
 
 
 def test_each_turn_reads_data_that_none_has_read():
-    read = []
+    read = witness()
 
     def note(index):
-        read.append(int(index))
+        read.seen.append(int(index))
         time.sleep(0.02)
         return np.zeros(4, np.float32)
 
     data = Dataset.range(5000).map(lambda i: tf.numpy_function(note, [i], tf.float32))
     result = experiment("synthetic-input", lambda batch: None, data, budget_s=5)
-    assert len(read) == len(set(read)) > 20
+    assert len(read.seen) == len(set(read.seen)) > 20
     assert "neither the recorded run nor an earlier turn" in " ".join(str(result).split())
 
 
 def test_no_arm_works_while_another_has_its_turn():
-    calls = []
+    calls = witness()
 
     def reader(name):
         def note(x):
-            calls.append(name)
+            calls.seen.append(name)
             time.sleep(0.002)
             return x
 
@@ -123,13 +124,13 @@ def test_no_arm_works_while_another_has_its_turn():
 
     def step(batch):
         time.sleep(0.02)
-        assert set(calls[-2:]) == {int(batch[0])}
+        assert set(calls.seen[-2:]) == {int(batch[0])}
 
     result = experiment("variants", step, reader(0), values={"other": reader(1)}, budget_s=4)
     assert verdicts(result)["other"] != "failed"
-    count = len(calls)
+    count = len(calls.seen)
     time.sleep(0.1)
-    assert len(calls) == count
+    assert len(calls.seen) == count
 
 
 @pytest.mark.slow
@@ -161,7 +162,7 @@ def test_parallel_maps_get_the_threads_that_they_need():
 class Tiles(keras.utils.PyDataset):
     def __init__(self):
         super().__init__()
-        self.epochs = []
+        self.epochs = witness()
 
     def __len__(self):
         return 30
@@ -171,7 +172,7 @@ class Tiles(keras.utils.PyDataset):
         return table(16)
 
     def on_epoch_end(self):
-        self.epochs.append(None)
+        self.epochs.seen.append(None)
 
 
 @pytest.mark.slow
@@ -179,7 +180,7 @@ def test_workers_of_a_pydataset():
     tiles, threads = Tiles(), threading.active_count()
     result = experiment("parallelism", compiled(), tiles, values=[6])
     assert verdicts(result)["workers 6"] == "faster", str(result)
-    assert (tiles.workers, tiles.epochs) == (1, [])
+    assert (tiles.workers, tiles.epochs.seen) == (1, [])
     time.sleep(0.3)
     assert threading.active_count() <= threads
 

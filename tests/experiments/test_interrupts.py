@@ -1,13 +1,12 @@
 """An interrupt always ends an experiment, and is raised where that is safe."""
 
-import itertools
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tensorflow as tf
-from jobs import batches
+from jobs import batches, witness
 
 from uplift_nb import experiment
 from uplift_nb._experiments import interrupts
@@ -57,16 +56,17 @@ def interrupt_twice():
 def test_it_ends_the_experiment_before_another_step(disturb, monkeypatch):
     if disturb is hang:
         monkeypatch.setattr(interrupts, "PATIENCE_S", 0.1)
-    weight, calls = tf.Variable(1.0), itertools.count()
+    weight, calls = tf.Variable(1.0), witness()
 
     def step(batch):
         weight.assign_add(1)
-        if next(calls) == 1:  # in the baseline's turn, where an error ends the experiment
+        calls.seen.append(None)
+        if len(calls.seen) == 2:  # in the baseline's turn, where an error ends the experiment
             disturb()
 
     with pytest.raises(KeyboardInterrupt):
         experiment("synthetic-input", step, batches(9), budget_s=30)
-    assert next(calls) == 2
+    assert len(calls.seen) == 2
     assert float(weight) == 1
 
 

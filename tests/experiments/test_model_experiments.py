@@ -17,6 +17,7 @@ from jobs import (
     network,
     recorded,
     table,
+    witness,
 )
 
 import uplift_nb
@@ -59,10 +60,10 @@ def test_the_sweep_survives_running_out_of_memory():
 
 
 def test_the_sweep_stops_before_the_hosts_limit(monkeypatch):
-    sizes = []
+    sizes = witness()
 
     def step(batch):
-        sizes.append(len(batch))
+        sizes.seen.append(len(batch))
         held = np.ones(len(batch) * 2_000_000, np.uint8)
         time.sleep(0.03)
         del held
@@ -71,7 +72,7 @@ def test_the_sweep_stops_before_the_hosts_limit(monkeypatch):
     frame = experiment("batch-size", step, Dataset.range(10**5).batch(4), values=[4096]).to_frame()
     assert frame.verdict["batch 4096"] == "failed"
     assert "host's memory" in frame.note["batch 4096"]
-    assert max(sizes) * 2e6 < 4e8
+    assert max(sizes.seen) * 2e6 < 4e8
 
 
 @pytest.mark.slow
@@ -179,8 +180,8 @@ def test_compile_settings_are_tried_and_put_back(name, values, arm):
     frame = experiment(name, model, batches(40), values=values, budget_s=6).to_frame()
     assert frame.examples_per_s[arm] == pytest.approx(16 / frame.step_s[arm])
     seen = [call.args[0] for call in seen.call_args_list]
-    assert any(dtype == "bfloat16" for dtype, _ in seen) == (name == "mixed-precision")
-    assert any(context for _, context in seen) == (name == "xla")
+    assert any(dtype == "bfloat16" for dtype, _ in spy.seen) == (name == "mixed-precision")
+    assert any(context for _, context in spy.seen) == (name == "xla")
     assert model.train_function is function
     assert (model.jit_compile, model.steps_per_execution) == (False, 1)
     assert {layer.dtype_policy.name for layer in model.layers} == {"float32"}

@@ -1,4 +1,6 @@
 import os
+import pickle
+import re
 import time
 
 import keras
@@ -96,6 +98,32 @@ def test_python_code_that_is_rarely_random_is_only_advice():
     assert tuning.dataset is data
     assert frame.verdict["advice: in parallel"] == "faster", str(tuning)
     assert "not applied" in frame.note["advice: in parallel"]
+    assert "May the random numbers of `map(augment)` go to other" in " ".join(str(tuning).split())
+
+
+@pytest.mark.slow
+def test_a_question_is_measured_and_pure_answers_it():
+    def read_scan(x):
+        time.sleep(0.004)
+        return pickle.loads(pickle.dumps(x))
+
+    def load_scan(x, y):
+        return tf.ensure_shape(tf.numpy_function(read_scan, [x], tf.float32), (8,)), y
+
+    data = examples(256).map(load_scan).batch(8).prefetch(AUTOTUNE)
+    asked = uplift_nb.tune(quick, data, budget_s=15)
+    assert asked.dataset is data
+    assert re.search(r"Does `load_scan` always .*\? Then [\d.]+x", " ".join(str(asked).split()))
+    tuning = uplift_nb.tune(quick, data, budget_s=25, pure=[load_scan])
+    assert tuning.comparison.to_frame().speedup["tuned"] > 2, str(tuning)
+    assert rows(tuning.dataset) == rows(pasted(tuning, {**globals(), **locals()})) == rows(data)
+
+
+def test_pure_takes_only_functions_that_exist():
+    data = examples(64).map(fetch).batch(8)
+    for pure, says in (("fech", "no function `fech`.* has `fetch`"), ([3], "not int")):
+        with pytest.raises(uplift_nb.UpliftError, match=says):
+            uplift_nb.tune(quick, data, pure=pure)
 
 
 def test_a_good_pipeline_is_left_alone():

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import ipykernel
 import nbformat
 import pytest
 from cells import BUILD, LOAD, TRAIN, TRAIN_ON
@@ -279,3 +280,53 @@ def test_loaded_as_the_kernel_starts_it_judges_every_cell():
     finally:
         kernel.client.stop_channels()
         kernel.manager.shutdown_kernel(now=True)
+
+
+SUBSHELL_WORK = """\
+import threading, time
+from uplift_nb import _front_end
+
+def work():
+    with _front_end.without_other_cells():
+        order.append(threading.current_thread().name)
+        print("borrowed", flush=True)
+        try:
+            time.sleep(seconds)
+        except KeyboardInterrupt:
+            order.append("stopped")
+        order.append("returned")
+"""
+
+
+@pytest.mark.skipif(ipykernel.version_info < (7,), reason="subshells came with ipykernel 7")
+def test_no_cell_runs_beside_a_borrowed_model_on_any_subshell(kernel):
+    client = kernel.client
+    client.control_channel.send(client.session.msg("create_subshell_request", {}))
+    subshell = client.get_control_msg(timeout=PATIENCE_S)["content"]["subshell_id"]
+
+    def send(code, to=None):
+        request = client.session.msg("execute_request", {"code": code, "silent": False})
+        request["header"]["subshell_id"] = to
+        client.shell_channel.send(request)
+
+    def wait_until_borrowed():
+        while "borrowed" not in client.get_iopub_msg(timeout=PATIENCE_S)["content"].get("text", ""):
+            pass
+
+    kernel.run(SUBSHELL_WORK + "order, seconds = [], 1")
+    send("work()")
+    wait_until_borrowed()
+    send("order.append('cell')", subshell)
+    for _ in range(2):
+        client.get_shell_msg(timeout=PATIENCE_S)
+    assert kernel.value("order") == "['MainThread', 'returned', 'cell']"
+
+    # A click's handler on a subshell is, like this, a thread that runs no cell.
+    click = "threading.Thread(target=_front_end.run_on_main_thread, args=[work]).start()"
+    send(f"order, seconds = [], 60; {click}")
+    wait_until_borrowed()
+    send("order.append('cell')")
+    kernel.manager.interrupt_kernel()
+    for _ in range(2):
+        client.get_shell_msg(timeout=PATIENCE_S)
+    assert kernel.value("order") == "['MainThread', 'stopped', 'returned', 'cell']"

@@ -107,6 +107,20 @@ def test_an_input_bound_job_is_made_faster_in_five_clicks(lab):
 
 
 @pytest.mark.slow
+def test_a_question_is_answered_with_a_click(lab):
+    opaque = BUILD.replace("return row", "return __import__('copy').copy(row)")
+    nbformat.write(notebook(LOAD, opaque, TRAIN, WIZARD), lab.folder / "question.ipynb")
+    with lab.open("question.ipynb", height=2400) as tab:
+        wizard = Wizard(tab, 3)
+        wizard.click("Run it all", "How it was found")
+        wizard.expect("always give the same result for the same input")
+        expect(wizard.box.get_by_role("button", name="Copy the code")).to_be_hidden()
+        wizard.click("Yes", "The fix: ")
+        expect(wizard.box.get_by_role("button", name="Yes")).to_be_hidden()
+        assert not tab.errors
+
+
+@pytest.mark.slow
 def test_a_small_batch_job_by_keyboard_alone(lab):
     nbformat.write(notebook(LOAD, JOB.format(width=8, batch=2), WIZARD), lab.folder / "small.ipynb")
     with lab.open("small.ipynb", height=2400) as tab:

@@ -1,5 +1,6 @@
 """What borrowed code does is undone, or refused. Each test takes one short turn."""
 
+import abc
 import array
 import collections
 import contextlib
@@ -49,7 +50,7 @@ class Slotted:
     __slots__ = ("count", "later")
 
 
-class Counting:
+class Counting(abc.ABC):  # noqa: B024
     made = 0
 
     def __init__(self):
@@ -59,6 +60,7 @@ class Counting:
         self.recent = collections.OrderedDict(a=1, b=2)
         self.rows = [{"uses": 0} for _ in range(300)]
         self.bytes, self.numbers = bytearray(b"a"), array.array("i", [1])
+        self.numbered = itertools.count(5, 2)
         self.table = pd.DataFrame({"uses": [0, 0]})
         self.scaler = StandardScaler().fit([[0.0], [1.0]])
 
@@ -70,6 +72,7 @@ class Counting:
         self.seen.update("ab")
         self.recent.move_to_end("a")
         self.rows[-1]["uses"] += 1
+        next(self.numbered)
         self.bytes += b"b"
         self.numbers.append(2)
         self.table.loc[0, "uses"] = 1
@@ -79,6 +82,7 @@ class Counting:
 
     def state(self):
         plain = {key: value for key, value in vars(self).items() if key not in ("table", "scaler")}
+        plain["numbered"] = repr(self.numbered)
         more = self.made, vars(Counting.use), "never_set" in globals()
         return pickle.dumps((plain, more, self.table.to_dict(), self.scaler.mean_.tolist()))
 

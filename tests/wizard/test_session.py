@@ -10,10 +10,11 @@ import tensorflow as tf
 from jobs import batches, compiled, examples, fit, graph_step, loop, recorded, slowly, table
 
 import uplift_nb
-from uplift_nb import _process
+from uplift_nb import _experimenting, _process
 from uplift_nb._core.comparison import Comparison, Tuning
 from uplift_nb._core.outcome import Outcome
-from uplift_nb._diagnosis.guide import Answer
+from uplift_nb._core.risks import Question
+from uplift_nb._diagnosis.guide import Answer, Path
 from uplift_nb._render import wizard as render
 from uplift_nb._render.view import Card
 from uplift_nb._wizard.choices import EXAMPLE, LAST_DATA, LAST_MODEL
@@ -144,3 +145,23 @@ def test_the_profile_is_passed_over_while_the_users_profiler_runs(tmp_path):
         assert session.attempt(lambda: session.run(None))
     assert "Not run. TensorFlow's profiler" in screen(session).history[-1].headline.summary
     assert session.path.step == "batch-size"
+
+
+def test_a_question_is_shown_and_a_yes_repeats_the_test_with_it(monkeypatch):
+    def tune(model, dataset, budget_s, namespace, pure, show):
+        arms = [Outcome(name=name, verdict="baseline") for name in ("baseline", "tuned")]
+        question = None if pure else Question("Does `load` keep nothing?", "", ("load",))
+        tone = "gain" if pure == ["load"] else "unknown"
+        comparison = Comparison(tone, Card("", ""), arms, (), _question=question)
+        return Tuning(dataset=tone, code="", comparison=comparison)
+
+    monkeypatch.setattr(_experimenting, "tune", tune)
+    monkeypatch.setattr(Path, "is_input_bound", True)
+    session = at_baseline({"model": compiled(), "data": batches(9)})
+    while session.path.step != "tune":
+        session.skip()
+    session.run(None)
+    assert session.tuning is None
+    assert "Does `load` keep nothing?" in screen(session).ending[-1].headline.summary
+    session.say_yes(None)
+    assert (session.path.step, session.question, session.tuning.dataset) == ("end", None, "gain")

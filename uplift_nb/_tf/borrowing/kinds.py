@@ -4,6 +4,7 @@ import array
 import io
 import queue
 import sys
+import threading
 from collections import OrderedDict, defaultdict, deque
 from contextlib import suppress
 from types import MethodDescriptorType, SimpleNamespace, WrapperDescriptorType
@@ -19,11 +20,19 @@ HIDDEN = "whose state cannot be found"
 CHECKPOINTS = "which writes and deletes checkpoints"
 
 # Written in C, but all that they hold is in their items or their attributes.
-_TRANSPARENT = (object, tuple, frozenset, defaultdict, SimpleNamespace, *CONTAINERS)
+_TRANSPARENT = (
+    object,
+    tuple,
+    frozenset,
+    defaultdict,
+    SimpleNamespace,
+    threading.local,
+    *CONTAINERS,
+)
 # Using an object of these packages changes nothing that a later result depends on.
 _INERT = words(
     "uplift_nb logging threading thread weakref typing abc operator struct decimal zoneinfo uuid "
-    "IPython pyarrow PIL tokenizers transformers sentencepiece tiktoken jax jaxlib"
+    "IPython pyarrow PIL tokenizers transformers sentencepiece tiktoken jax jaxlib h5py"
 )
 # The parts of these that are written in C only compute. Their Python objects are saved.
 _COMPUTING = words("numpy pandas scipy sklearn cv2 functools typing")
@@ -55,7 +64,8 @@ def is_inert(value: Any) -> bool:
         is_keeper = any(word in kind.__module__ for kind in kinds for word in keeping)
         is_data = "tensorflow.python.data." in kinds[0].__module__
         return is_data or not (is_keeper or comes_from(value, "keras"))
-    return comes_from(value, *_INERT, "h5py") or isinstance(value, io.IOBase)
+    package = kinds[0].__module__.partition(".")[0].lstrip("_")  # a user's subclass is not inert
+    return (package in _INERT and kinds[0] is not threading.local) or isinstance(value, io.IOBase)
 
 
 def obstacle_in(value: Any, *, is_step: bool) -> str | None:

@@ -13,7 +13,7 @@ from uplift_nb._purity.libraries import GENERATORS
 from uplift_nb._render import units
 from uplift_nb._tf.borrowing import randomness
 from uplift_nb._tf.borrowing.fence import Fence
-from uplift_nb._tf.borrowing.python_state import Arrays, PythonState
+from uplift_nb._tf.borrowing.python_state import Arrays, PythonState, lend_counters
 from uplift_nb._tf.borrowing.reach import Reach, reach
 from uplift_nb._tf.patching import Patches
 
@@ -59,6 +59,7 @@ class Loan:
         self._undo.callback(PythonState(found).restore)
         self._undo.callback(arrays.restore)
         arrays.lock()
+        lend_counters(found)
         self._locked += [f"`{name}`" for name, _ in arrays.locked]
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:

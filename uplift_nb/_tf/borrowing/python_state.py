@@ -1,9 +1,11 @@
 """Saves the Python objects that the user's functions can reach, and puts them back in place."""
 
+import ast
 import io
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
+from itertools import count
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -68,6 +70,16 @@ class Arrays:
             array.flags.writeable = True
         for array, saved in self._copies:
             np.copyto(array, saved)
+
+
+def lend_counters(found: Reach) -> None:
+    """Call once the names are saved. Only its `repr` tells where a counter stands."""
+    copies = {
+        counter: count(*ast.literal_eval(f"[{repr(counter)[6:-1]}]"))
+        for counter, _ in found.counters
+    }
+    for counter, rebind in found.counters:
+        rebind(copies[counter])
 
 
 def _depth(array: Any) -> int:

@@ -3,12 +3,12 @@
 import dis
 import functools
 import inspect
+import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import pairwise
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
@@ -27,6 +27,7 @@ _CALLED_UNNAMED = (
     *("__call__", "__iter__", "__next__", "__getitem__", "__setitem__", "__len__", "__getattr__"),
     *("__enter__", "__exit__", "__iadd__", "call", "build"),
 )
+_METHODS = (FunctionType, property, staticmethod, classmethod)
 _REFLECTION = {"getattr", "setattr", "vars", "__dict__", "globals"}
 
 
@@ -37,6 +38,8 @@ class Reach:
     objects: dict[int, tuple[str, Any]] = field(default_factory=dict)
     # The globals that the code names, set or not, and the cells of its closures.
     names: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)
+    # An `itertools.count` cannot be set back, so whatever names it gets a copy meanwhile.
+    counters: list[tuple[Any, Callable[[Any], None]]] = field(default_factory=list)
     codes: list[CodeType] = field(default_factory=list)
     obstacles: list[tuple[str, str]] = field(default_factory=list)  # a name, and what it is
 
@@ -92,6 +95,12 @@ class _Walker:
             self._used.update([id(value)] * is_used)
             self._queue.append((name, value, is_used))
 
+    def _add_bound(self, name: str, value: Any, rebind: Callable[[Any], None]) -> None:
+        if type(value) is itertools.count:
+            self.found.counters.append((value, rebind))
+        else:
+            self.add(name, value, is_used=True)
+
     def run(self) -> None:
         while self._queue:
             while self._queue:
@@ -144,6 +153,7 @@ class _Walker:
         inner = reach([function], self._names)
         self.found.objects = inner.objects | self.found.objects
         self.found.names |= inner.names
+        self.found.counters += inner.counters
         self.found.obstacles += [pair for pair in inner.obstacles if pair[1] != kinds.HIDDEN]
 
     def _object(self, name: str, value: Any, is_used: bool) -> None:
@@ -194,10 +204,13 @@ class _Walker:
         self.found.objects.update({id(cell): (key, cell) for key, cell in cells.items()})
         last_first = code.co_varnames[: code.co_argcount][::-1], (function.__defaults__ or ())[::-1]
         defaults = dict(zip(*last_first, strict=False)) | (function.__kwdefaults__ or {})
-        for key, value in (*enclosed.items(), *defaults.items(), (name, vars(function))):
-            if key != "ag__":  # AutoGraph's operators
-                self.add(key, value, is_used=True)
-        for step, following in pairwise(instructions(code)):
+        for key, value in (*defaults.items(), (name, vars(function))):
+            self.add(key, value, is_used=True)
+        for key in enclosed.keys() - {"ag__"}:  # that holds AutoGraph's operators
+            self._add_bound(
+                key, enclosed[key], functools.partial(setattr, cells[key], "cell_contents")
+            )
+        for step, following in itertools.pairwise(instructions(code)):
             key = step.argval
             if step.opname.endswith(("_ATTR", "_METHOD")):
                 self._names.add(key)
@@ -206,13 +219,17 @@ class _Walker:
             elif step.opname.endswith("_GLOBAL") or (
                 step.opname == "LOAD_DEREF" and key in enclosed
             ):
-                self._variable(key, enclosed if key in enclosed else scope, following)
                 if key not in enclosed:
-                    self.found.names[id(scope), key] = scope
+                    self._global(scope, key)
+                self._check_use(key, enclosed.get(key, scope.get(key)), scope, following)
 
-    def _variable(self, name: str, scope: dict[str, Any], following: dis.Instruction) -> None:
-        value = scope.get(name)
-        self.add(name, value, is_used=True)
+    def _global(self, scope: dict[str, Any], name: str) -> None:
+        self.found.names[id(scope), name] = scope
+        self._add_bound(name, scope.get(name), functools.partial(scope.__setitem__, name))
+
+    def _check_use(
+        self, name: str, value: Any, scope: dict[str, Any], following: dis.Instruction
+    ) -> None:
         self._names.update({name} & _REFLECTION)
         if name == "globals":
             self.found.names.update({(id(scope), key): scope for key in scope})
@@ -223,13 +240,20 @@ class _Walker:
             self.found.obstacles.append((name, "a file that it would close"))
 
     def _follow(self, owner: Any, name: str) -> None:
-        if isinstance(owner, ModuleType):
-            self.found.names[id(vars(owner)), name] = vars(owner)
+        own = getattr(owner, "__dict__", {})
         value = inspect.getattr_static(owner, name, None)
-        if isinstance(value, MemberDescriptorType):
-            value = None if isinstance(owner, type) else getattr(owner, name, None)
-        if not inspect.ismethoddescriptor(value) or isinstance(value, staticmethod | classmethod):
-            self.add(name, None if inspect.isgetsetdescriptor(value) else value, is_used=True)
+        if isinstance(owner, ModuleType):
+            self._global(own, name)
+        elif type(own) is dict and name in own:
+            self._add_bound(name, own[name], functools.partial(own.__setitem__, name))
+        elif isinstance(value, MemberDescriptorType) and not isinstance(owner, type):
+            self.add(name, getattr(owner, name, None), is_used=True)
+        elif isinstance(value, functools.cached_property):
+            self.add(name, value.func, is_used=True)
+        elif isinstance(value, _METHODS) or not hasattr(type(value), "__get__"):
+            self.add(name, value, is_used=True)
+        else:  # another descriptor, such as a method under `tf.function`
+            self.add(name, getattr(value, "__wrapped__", None), is_used=True)
 
 
 def _items(value: Any) -> list[Any]:

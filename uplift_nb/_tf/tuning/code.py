@@ -85,7 +85,7 @@ class _Writer:
         is_helper |= origin is not None and origin.entry == "list_files"
         if is_helper and self._trusts_names and (text := self._names.call(node.original)):
             return [text]
-        if has_order and self._must_copy_orders:
+        if has_order and (self._must_copy_orders or not name):
             return self._call(node, may_dig=may_dig)
         mark = len(self._before)
         try:
