@@ -16,7 +16,7 @@ EVERYTHING = Recipe(calls=8, shuffles_early=True, batches_early=True, caches=Tru
 
 def candidates_of(dataset, pure=(), *, is_timed=False, has_second_check=True, budget_s=60):
     data = PipelineData(read(dataset), Track(Budget(budget_s), MachineMeter()), None, None)
-    probe = Probe(data, budget_s)
+    probe = Probe(data, Budget(budget_s))
     if not is_timed:
         probe.is_costly = probe.waits = lambda node: True  # so that every stage is changed
     if not has_second_check:

@@ -1,5 +1,4 @@
 import time
-from unittest.mock import Mock
 
 import keras
 import numpy as np
@@ -173,13 +172,16 @@ class Probe(keras.layers.Layer):
     ],
 )
 def test_compile_settings_are_tried_and_put_back(name, values, arm):
-    seen = Mock()  # a list would be put back like any other state
-    model = compiled(keras.Sequential([keras.Input((8,)), Probe(seen), keras.layers.Dense(1)]))
+    spy = witness()
+    model = compiled(
+        keras.Sequential(
+            [keras.Input((8,)), Probe(lambda found: spy.seen.append(found)), keras.layers.Dense(1)]
+        )
+    )
     fit(model, batches(4))
     function = model.train_function
     frame = experiment(name, model, batches(40), values=values, budget_s=6).to_frame()
     assert frame.examples_per_s[arm] == pytest.approx(16 / frame.step_s[arm])
-    seen = [call.args[0] for call in seen.call_args_list]
     assert any(dtype == "bfloat16" for dtype, _ in spy.seen) == (name == "mixed-precision")
     assert any(context for _, context in spy.seen) == (name == "xla")
     assert model.train_function is function

@@ -16,6 +16,10 @@ class Budget:
         self.seconds = seconds
         self._end = perf_counter() + seconds
 
+    def keep_back(self, seconds: float) -> None:
+        """For work that may begin at the last moment, and cannot be cut short."""
+        self._end -= seconds
+
     @property
     def left_s(self) -> float:
         return max(self._end - perf_counter(), 0.0)

@@ -94,13 +94,8 @@ def _mentions_of(read: Read) -> Iterator[tuple[str, _Mention]]:
         for name, entry in list(linecache.cache.items())
         if len(entry) == 4 and entry[1] is None and is_user_file(name)
     ]
-    modules = [
-        vars(module).get("__file__")
-        for module in list(sys.modules.values())
-        if type(module) is ModuleType
-    ]
     home = {code.co_filename, scope.get("__file__") or "", *(() if "__file__" in scope else cells)}
-    for file in {*home, *cells, *(f for f in modules if isinstance(f, str) and is_user_file(f))}:
+    for file in {*home, *cells, *_users_files(len(sys.modules))}:
         text = syntax.text_of(file) if file and not is_generated(file) else ""
         for mention in _mentions_in(text, read.name) if read.name in text else ():
             if read.where == "closure":
@@ -116,6 +111,14 @@ def _mentions_of(read: Read) -> Iterator[tuple[str, _Mention]]:
                 is_it = mention.where == "global" and file in home
             if is_it:
                 yield file, mention
+
+
+@functools.lru_cache(maxsize=1)
+def _users_files(module_count: int) -> list[str]:
+    """Looked for anew when more has been imported. Thousands are a framework's."""
+    modules = (module for module in list(sys.modules.values()) if type(module) is ModuleType)
+    files = (str(vars(module).get("__file__")) for module in modules)
+    return [f for f in files if f.endswith(".py") and "-packages" not in f and is_user_file(f)]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -28,15 +28,20 @@ def parse(text: str) -> ast.Module:
 def definition_of(function: FunctionType) -> Definition | None:
     """None if there is no source, or the file has been edited since."""
     code = function.__code__
+    return _find_definition(code, text_of(code.co_filename), is_generated(code.co_filename))
+
+
+@functools.lru_cache(maxsize=256)
+def _find_definition(code: CodeType, text: str, is_autographs: bool) -> Definition | None:
     found = {
         ast.dump(node): node
-        for node in ast.walk(parse(text_of(code.co_filename)))
+        for node in ast.walk(parse(text))
         if isinstance(node, Definition) and _begins_like(node, code) and _compiles_to(node, code)
     }
     if len(found) != 1:
         return None
     node = found.popitem()[1]
-    if is_generated(code.co_filename):
+    if is_autographs:
         plain: Definition = _WithoutAutoGraph().visit(_copy(node))
         return plain
     return node

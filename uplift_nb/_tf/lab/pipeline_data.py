@@ -28,6 +28,8 @@ FEWEST_BATCHES, MOST_BATCHES, MINIATURE_S = 8, 32, 0.3
 # A pass with fewer batches is repeated, since its first is warm-up and its last may be short.
 SHORTEST_PASS = 4
 LONGEST_SAMPLE_S = 0.4
+# A turn that begins at the last moment takes about this many times the pipeline's start.
+START_MARGIN = 1.5
 
 _KEEPING_COUNT = ("map", "shuffle", "prefetch", "cache", "with_options", *BATCHES)
 _NOTES = {
@@ -80,6 +82,8 @@ class PipelineData:
             )
         _require_batches(tree, self.batches)
         self.first = first_of(self.batches)
+        # TensorFlow optimises a pipeline each time that it starts, and a long one takes a while.
+        track.budget.keep_back(min(START_MARGIN * self.batches.start_s, track.budget.left_s / 2))
 
     def supply(
         self, tree: Node | None = None, *, is_rebatched: bool = False, is_rotated: bool = True

@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from uplift_nb._experiments.arms import Budget
 from uplift_nb._tf.lab.pipeline_data import PipelineData
 from uplift_nb._tf.pipeline import rewrites
 from uplift_nb._tf.pipeline.building import build
@@ -20,6 +21,8 @@ from uplift_nb._tf.pipeline.equivalence import is_same_function
 from uplift_nb._tf.pipeline.spreading import spread
 from uplift_nb._tf.pipeline.tree import PASSING, Node
 
+# Running single stages may take this part of the budget in all.
+SHARE = 0.25
 ELEMENTS, FEWEST_ELEMENTS = 48, 4
 CHECKED_CALLS, CHECKED_BATCH = 8, 7
 # A stage that takes this much longer than a bare fetch is worth running in parallel.
@@ -42,8 +45,9 @@ def _once(fallback: T) -> Callable[[Callable[["Probe", Node], T]], Callable[["Pr
             node = self.users.get(id(node.original), node)
             if (method, node) not in self.answers:
                 start, left_s = perf_counter(), self.left_s
+                has_time = left_s > 0 and self.budget.left_s > 0
                 try:
-                    self.answers[method, node] = method(self, node) if left_s > 0 else fallback
+                    self.answers[method, node] = method(self, node) if has_time else fallback
                 except (tf.errors.OpError, TypeError, ValueError):
                     self.answers[method, node] = fallback
                 self.left_s = left_s - (perf_counter() - start)
@@ -56,10 +60,11 @@ def _once(fallback: T) -> Callable[[Callable[["Probe", Node], T]], Callable[["Pr
 
 
 class Probe:
-    def __init__(self, data: PipelineData, seconds: float) -> None:
+    def __init__(self, data: PipelineData, budget: Budget) -> None:
         self.users = {id(node.original): node for node in data.tree.walk()}
         self.answers: dict[tuple[Any, Node], Any] = {}
-        self.left_s = seconds
+        self.budget = budget
+        self.left_s = SHARE * budget.seconds
         self._data = data
         self._outputs: dict[Node, Sample] = {}
 
@@ -108,9 +113,9 @@ class Probe:
             return False
         return are_same(*(self._observed(source(data)).elements for data in (expected, found)))
 
+    @_once(False)
     def is_traced_alike(self, node: Node) -> bool:
         """Whether a trace for batches has the ops and constants of the user's own."""
-        node = self.users.get(id(node.original), node)
         batches = source(node.inputs[0].original).then("batch", batch_size=CHECKED_BATCH)
         try:
             return is_same_function(node.functions[0], build(node.on(batches))._map_func)

@@ -4,6 +4,8 @@ The answers are saved with the run, as a file is judged where the pipeline no lo
 """
 
 import ast
+import linecache
+import weakref
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -20,8 +22,18 @@ from uplift_nb._tf.tuning.names import Names, calls_at
 
 _NO_PLACE = Risk(ORDER, "a cache there would freeze a shuffle, or never be complete")
 
+_known: "weakref.WeakKeyDictionary[Any, tuple[int, list[Stage]]]" = weakref.WeakKeyDictionary()
+
 
 def with_answers(dataset: Any, pipeline: Pipeline) -> list[Stage]:
+    """A loop of short fits pays only once. A new cell may change what a function reads."""
+    if dataset not in _known or _known[dataset][0] != len(linecache.cache):
+        stages = _ask(dataset, pipeline)
+        _known[dataset] = len(linecache.cache), stages
+    return _known[dataset][1]
+
+
+def _ask(dataset: Any, pipeline: Pipeline) -> list[Stage]:
     judge = Judge(read(dataset))
     nodes = {id(node.original): node for node in judge.tree.walk()}
     ends = [nodes.get(id(reference())) for reference in pipeline.datasets]

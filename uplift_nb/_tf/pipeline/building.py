@@ -1,6 +1,7 @@
 """Makes a dataset from a tree. It shares no shuffle order and no cache with the user's."""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,9 @@ INSTEAD = (
     "Pass a dataset without it, such as `tf.data.Dataset.load` of a saved copy, or one whose "
     "`shuffle` and `cache` come after it."
 )
+
+# For a map's function: its traces for other inputs. What was checked is then what is used.
+_retraced: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
 
 
 def build(node: Node) -> Any:
@@ -49,7 +53,18 @@ def _build(node: Node) -> Any:
         return inputs[0].apply(tf.data.experimental.assert_cardinality(*args.values()))
     if node.method == "with_options":
         return inputs[0].with_options(_options(inputs[0], args))
-    return getattr(inputs[0], node.method)(*inputs[1:], **args)
+    dataset = getattr(inputs[0], node.method)(*inputs[1:], **args)
+    if (
+        node.method == "map"
+        and is_function(node.args["map_func"])
+        and not is_function(args["map_func"])
+    ):
+        _retraced.setdefault(node.args["map_func"], {})[_key(inputs[0])] = dataset._map_func
+    return dataset
+
+
+def _key(dataset: Any) -> str:
+    return repr(dataset.element_spec)
 
 
 def _options(dataset: Any, args: dict[str, Any]) -> Any:
@@ -71,7 +86,7 @@ def _fitted(value: Any, node: Node, inputs: list[Any]) -> Any:
         return value
     before, now = (nest.flatten(d.element_spec) for d in (node.original._inputs()[0], inputs[0]))
     fits = all(new.is_subtype_of(old) for old, new in zip(before, now, strict=True))
-    return value if fits else value._func
+    return value if fits else _retraced.get(value, {}).get(_key(inputs[0]), value._func)
 
 
 @contextmanager

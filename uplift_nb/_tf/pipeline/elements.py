@@ -25,6 +25,7 @@ class Sample:
     is_all: bool  # the dataset has no more
     each_s: float  # without the first, which also starts the pipeline
     cpu_each_s: float
+    start_s: float  # until the first
 
     @property
     def mean_bytes(self) -> float:
@@ -48,6 +49,7 @@ def source(dataset: Any) -> Node:
 def sample(dataset: Any, most: int, seconds: float, fewest: int = 2) -> Sample:
     elements: list[Any] = []
     is_all, held = True, 0.0
+    opened = perf_counter()
     with closed_afterwards():
         iterator = iter(dataset)
         began = perf_counter()
@@ -63,7 +65,7 @@ def sample(dataset: Any, most: int, seconds: float, fewest: int = 2) -> Sample:
                 break
     later = max(len(elements) - 1, 1)
     wall_s, cpu_s = (last[0] - first[0]) / later, (last[1] - first[1]) / later
-    return Sample(elements, dataset.element_spec, is_all, wall_s, cpu_s)
+    return Sample(elements, dataset.element_spec, is_all, wall_s, cpu_s, first[0] - opened)
 
 
 def in_memory(elements: Sequence[Any], spec: Any) -> Any:

@@ -24,17 +24,17 @@ from uplift_nb._tf.tuning.verifying import Reference, checked_code
 
 # The parts of the time left that the two races may take. The rest is for the proof.
 UNCACHED_SHARE, CACHED_SHARE = 0.35, 0.2
-# Running single stages may take this part of the budget in all.
-PROBE_SHARE = 0.25
 # With less than this part of the budget left, the search ends.
 PROOF_SHARE = 0.3
+# The last checks start the pipeline about this often.
+CHECK_STARTS = 6
 
 
 def tune(bench: Bench, pure: Sequence[Any], namespace: Mapping[str, Any]) -> Tuned:
     _require_known(pure, bench.choice.tree)
     data, track, budget = bench.pipeline, bench.track, bench.track.budget
     track.announce("timing each stage, and checking what may change")
-    judge, probe = Judge(data.tree, pure), Probe(data, PROBE_SHARE * budget.seconds)
+    judge, probe = Judge(data.tree, pure), Probe(data, budget)
     candidates = Candidates(data, judge, probe, is_jittery=track.steps > TURN_STEPS)
     baseline, unchanged = bench.baseline(), Candidate(Recipe(), data.tree, ())
     is_thorough = True
@@ -63,7 +63,9 @@ def tune(bench: Bench, pure: Sequence[Any], namespace: Mapping[str, Any]) -> Tun
         best = winner([best, *cached], CACHED_SHARE)
 
     text = None
-    if best.changes and budget.left_s:
+    if best.changes and budget.left_s < CHECK_STARTS * data.batches.start_s:
+        best, is_thorough = unchanged, False
+    if best.changes:
         track.announce("checking the elements, and the code")
         reference = Reference(judge, data.sample_s / 2)
         matches = functools.partial(reference.is_matched_by, keeps_order=best.keeps_order)
