@@ -15,14 +15,14 @@ import uplift_nb
 from uplift_nb._commands import command_parser, magic_parser
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 # What the examples take for granted. Experiments get a short budget, as only the call is tested.
 GIVEN = """\
 import keras, numpy as np, tensorflow as tf, uplift_nb
 from uplift_nb import _experimenting
 
 bench = _experimenting.open_bench
-_experimenting.open_bench = lambda name, model, data, _, show: bench(name, model, data, 2, show)
+_experimenting.open_bench = lambda name, model, data, _, *rest: bench(name, model, data, 2, *rest)
 rows = np.ones((640, 8), "float32"), np.ones((640, 1), "float32")
 dataset = train_ds = other_ds = tf.data.Dataset.from_tensor_slices(rows).batch(32)
 model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])

@@ -11,6 +11,7 @@ import numpy as np
 
 from uplift_nb._core.hardware import About, Device, Floats, Placement
 from uplift_nb._core.measurements import Run, Stage, Steps
+from uplift_nb._core.risks import StageRisks
 from uplift_nb._core.source import Source
 from uplift_nb._recording import Recording
 
@@ -50,6 +51,7 @@ def _now_and_then(usually: float, meanwhile: float) -> Callable[[Floats], Floats
 
 def _stage(method: str, kind: str, function: str | None, seconds: float, **facts: Any) -> Stage:
     stage = Stage(method, f"{method}({function or ''})", kind, Source(function), **facts)
+    stage = replace(stage, risks=StageRisks(threads=None, prefetch=None))
     return replace(stage, per_batch_s=seconds, per_element_s=seconds / 128, element_bytes=6e5)
 
 

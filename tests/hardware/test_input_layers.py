@@ -9,9 +9,12 @@ from test_properties import run_of
 
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Stage
+from uplift_nb._core.risks import StageRisks
 from uplift_nb._diagnosis.verdict import judge
 
-READER = Stage("TFRecordDataset", "TFRecordDataset", "reader", reads_files=True)
+READER = Stage(
+    "TFRecordDataset", "TFRecordDataset", "reader", reads_files=True, risks=StageRisks(None)
+)
 READER = replace(READER, per_batch_s=0.04, per_element_s=1e-3, element_bytes=1e6, elements=99)
 STEADY = [(0.04, 0.01, 0.0)] * 200
 # Stalls for one second in every two.

@@ -103,6 +103,8 @@ class Caches:
         each_bytes = most_bytes if most_bytes >= 0 else weighed.mean_bytes
         each_bytes += TENSOR_BYTES * len(tf.nest.flatten(weighed.spec))
         room = self._room
+        if not total:  # only its end will tell its size
+            seconds = min(2 * FILL_SHARE * budget.seconds, budget.left_s / 3)
         if exact and exact * each_bytes > room:
             room /= 8  # it will not be complete, and the next one may
         if exact and (exact * weighed.each_s > 8 * seconds or room < self._room):
