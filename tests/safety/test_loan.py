@@ -16,6 +16,7 @@ import sqlite3
 import subprocess
 import tempfile
 import threading
+import types
 
 import h5py
 import keras
@@ -59,6 +60,7 @@ class Counting(abc.ABC):  # noqa: B024
         self.losses, self.seen = [1.0], collections.Counter(a=1)
         self.recent = collections.OrderedDict(a=1, b=2)
         self.rows = [{"uses": 0} for _ in range(300)]
+        self.samples = [types.SimpleNamespace(marks=[np.zeros(1)]) for _ in range(300)]
         self.bytes, self.numbers = bytearray(b"a"), array.array("i", [1])
         self.numbered = itertools.count(5, 2)
         self.table = pd.DataFrame({"uses": [0, 0]})
@@ -72,6 +74,8 @@ class Counting(abc.ABC):  # noqa: B024
         self.seen.update("ab")
         self.recent.move_to_end("a")
         self.rows[-1]["uses"] += 1
+        self.samples[-1].marks[0] += 1
+        self.samples[-2].seen = True
         next(self.numbered)
         self.bytes += b"b"
         self.numbers.append(2)
@@ -184,6 +188,8 @@ def test_what_is_only_read_is_no_obstacle(tmp_path):
     [
         lambda path: path.write_text("new"),
         lambda path: path.unlink(),
+        lambda path, remove=os.remove: remove(path),
+        lambda path, reopen=io.open: reopen(path, "w"),
         lambda path: np.save(f"{path}2", [1]),
         lambda path: h5py.File(f"{path}2", "w"),
         lambda path: sqlite3.connect(f"{path}2").execute("create table a (b)"),

@@ -115,6 +115,7 @@ IMPURE = {
         "count = itertools.count()\ndef f(x):\n    return next(count)",
         "def f(x):\n    return os.environ['LEVEL']",
         "def f(x):\n    return eval(x)",
+        "def f(x):\n    return np.random.default_rng(x).random()",
         "def f(x):\n    Path(x).unlink()",
         "def f(x):\n    return getattr(np, x)()",
         "exec('def f(x): return x')",

@@ -22,6 +22,7 @@ Keywords = Mapping[str, Value]
 # Stands among the keywords for arguments that may go to any parameter.
 _ANY = "*"
 _ARGUMENT = frozenset(["its argument"])
+_GENERATOR_MAKERS = ("default_rng", "RandomState", ".Random")
 _ABOUT_AN_ARRAY = ("shape", "dtype", "size", "ndim")
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _HARMLESS = (ast.Pass, ast.Break, ast.Continue, ast.Global, ast.Nonlocal, ast.Expr, ast.Assert)
@@ -249,6 +250,11 @@ class _Analysis:
         keywords = {word.arg or _ANY: self._value(word.value, frame) for word in node.keywords}
         if any(isinstance(arg, ast.Starred) for arg in node.args):
             keywords[_ANY] = join([*args, keywords.get(_ANY, Value())])
+        is_seeded = bool(node.args) and ast.unparse(node.args[0]) != "None"
+        if is_seeded and name_in(node.func).endswith(_GENERATOR_MAKERS):
+            # Whether that seed follows from the input alone is for the user to say.
+            self._outside.flag(UNKNOWN, name_in(node.func), frame.function)
+            return Value(is_data=False)
         if args and name_in(node.func).endswith("shuffle"):
             self._stored |= args[0].shares
         if isinstance(node.func, ast.Attribute):

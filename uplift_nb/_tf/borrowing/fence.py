@@ -1,12 +1,10 @@
 """Stops the borrowed code before it changes anything outside the process, such as a file."""
 
-import builtins
-import io
+import functools
 import os
-import socket
-import subprocess
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from types import CodeType, FrameType
 from typing import Any, NoReturn
 
@@ -25,6 +23,11 @@ _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT
 # Temporary files, and what a library does as it is imported, are nothing of the user's.
 _EXEMPT = ("tempfile", "importlib._bootstrap")
 _CALLERS = ("uplift_nb._tf.lab.", "tensorflow.python.ops.script_ops")
+_CHANGES = ("remove", "rmdir", "rename", "truncate", "link", "symlink")
+
+
+def always(*_: Any, **__: Any) -> bool:
+    return True
 
 
 class Fence:
@@ -34,40 +37,46 @@ class Fence:
         self.refusal: str | None = None
         self._step_codes = set(step_codes)
         self._temporary: list[str] = []
+        # By Python's audit event: what it means, and a test of its arguments.
+        self._events: dict[str, tuple[str, Test]] = {
+            "open": ("writes a file", _opens_to_write),
+            "os.mkdir": ("makes a folder", lambda path, *_: not os.path.isdir(path)),
+            **{f"os.{name}": ("changes a file", always) for name in _CHANGES},
+            **{f"os.{name}": ("changes the environment", always) for name in ("putenv", "chdir")},
+            # A loader may fetch its data or run a decoder. A step that does the like is reporting.
+            "os.system": ("runs a program", self._is_in_step),
+            "subprocess.Popen": ("runs a program", self._is_in_step),
+            "socket.connect": ("uses the network", self._is_in_step),
+            "sqlite3.connect": ("opens a database", self._is_in_step),
+        }
+
+    @contextmanager
+    def installed(self) -> Iterator[Patches]:
+        def audit(event: str, args: tuple[Any, ...]) -> None:
+            if event in self._events and self._events[event][1](*args):
+                self.check(self._events[event][0], args[0])
+
+        with Patches() as patches:
+            # These raise no audit event.
+            self.block(patches, os, "read write", "uses a stream", _is_called_by_user)
+            if h5py := sys.modules.get("h5py"):
+                self.block(patches, h5py.File, "__init__", "writes a file", _has_writing_mode)
+            if cv2 := sys.modules.get("cv2"):
+                self.block(patches, cv2, "imwrite", "writes a file")
+            try:
+                _audit_hook().__setstate__((audit, (), {}, None))
+                yield patches
+            finally:
+                _audit_hook().__setstate__(({}.get, (), {}, None))
 
     def refuse(self, what: str, *, is_step: bool = True) -> NoReturn:
         who, instead = ("step", ONLY_TRAINS) if is_step else ("dataset", _ONLY_READS)
         self.refusal = self.refusal or f"The {who} {what}, which could not be undone. {instead}"
         raise UpliftError(self.refusal)
 
-    def install(self, patches: Patches) -> None:
-        def opens_to_write(file: Any = None, mode: Any = "r", *_: Any, **__: Any) -> bool:
-            return not isinstance(file, int) and not set(str(mode)).isdisjoint("wax+")
-
-        def block(owner: Any, names: str, what: str, test: Test = lambda *_, **__: True) -> None:
-            self.block(patches, owner, names, what, test)
-
-        block(builtins, "open", "writes a file", opens_to_write)
-        block(io, "open", "writes a file", opens_to_write)
-        block(os, "open", "writes a file", lambda path, flags, *_, **__: flags & _WRITING_FLAGS)
-        block(os, "remove unlink rmdir rename replace truncate link symlink", "changes a file")
-        block(os, "mkdir", "makes a folder", lambda path, *_, **__: not os.path.isdir(path))
-        block(os, "putenv unsetenv chdir", "changes the process's environment")
-        block(os, "read write", "uses a stream", lambda *_: is_users_code(sys._getframe(2).f_code))
-        # A loader may fetch its data or run a decoder. A step that does the like is reporting.
-        block(os, "system", "runs a program", self._is_in_step)
-        block(subprocess.Popen, "__init__", "runs a program", self._is_in_step)
-        block(socket, "getaddrinfo", "uses the network", self._is_in_step)
-        if sqlite := sys.modules.get("sqlite3"):
-            block(sqlite, "connect", "opens a database", self._is_in_step)
-        if h5py := sys.modules.get("h5py"):
-            block(
-                h5py.File, "__init__", "writes a file", lambda _, *a, **k: opens_to_write(*a, **k)
-            )
-        if cv2 := sys.modules.get("cv2"):
-            block(cv2, "imwrite", "writes a file")
-
-    def block(self, patches: Patches, owner: Any, names: str, what: str, test: Test) -> None:
+    def block(
+        self, patches: Patches, owner: Any, names: str, what: str, test: Test = always
+    ) -> None:
         def fenced(original: Function) -> Function:
             def wrapper(*args: Any, **kwargs: Any) -> Any:
                 if test(*args, **kwargs):
@@ -95,8 +104,28 @@ class Fence:
                 self.refuse(f"{what}{named} in `{culprit.co_name}`", is_step=self._is_in_step())
             culprit = culprit or (frame.f_code if _is_borrowed(frame, module) else None)
 
-    def _is_in_step(self, *_: Any, **__: Any) -> bool:
+    def _is_in_step(self, *_: Any) -> bool:
         return any(frame.f_code in self._step_codes for frame in frames_from(sys._getframe()))
+
+
+@functools.cache
+def _audit_hook() -> Any:
+    """Python cannot remove such a hook. Between experiments, it calls a no-op written in C."""
+    hook: Any = functools.partial({}.get)
+    sys.addaudithook(hook)
+    return hook
+
+
+def _opens_to_write(path: Any, mode: Any, flags: int) -> bool:
+    return not isinstance(path, int) and bool(flags & _WRITING_FLAGS)
+
+
+def _has_writing_mode(file: Any, name: Any = None, mode: str = "r", *_: Any, **__: Any) -> bool:
+    return mode != "r"
+
+
+def _is_called_by_user(*_: Any) -> bool:
+    return is_users_code(sys._getframe(2).f_code)
 
 
 def _is_new(path: str) -> bool:

@@ -89,7 +89,7 @@ def obstacle_in(value: Any, *, is_step: bool) -> str | None:
         return None
     natives = [base for base in kind.__mro__ if base not in _TRANSPARENT and _is_native(base)]
     is_hidden = any(base.__module__.partition(".")[0] not in _COMPUTING for base in natives)
-    return HIDDEN if is_hidden or kind.__name__.startswith("Video") else None
+    return HIDDEN if is_hidden or kind.__name__.startswith(("Video", "SeedSequence")) else None
 
 
 def _is_stream(kind: type) -> bool:

@@ -45,8 +45,7 @@ class Loan:
                 self.include(found)
             self._undo.callback(logging.disable, logging.root.manager.disable)
             logging.disable()  # a log file is the user's too
-            patches = self._undo.enter_context(Patches())
-            self._fence.install(patches)
+            patches = self._undo.enter_context(self._fence.installed())
             for state in states:
                 state.watch(patches, self._fence)
             self._undo = self._undo.pop_all()

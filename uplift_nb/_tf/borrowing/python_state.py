@@ -31,8 +31,12 @@ class PythonState:
             for (_, key), scope in found.names.items()
         ]
         self._steps += [step for _, value in found for step in _saved(value)]
+        self._plain = [(container, container.copy()) for container in found.plain]
 
     def restore(self) -> None:
+        for container, saved in self._plain:
+            container.clear()
+            (container.extend if type(container) is list else container.update)(saved)
         for step in self._steps:
             step()
 
@@ -53,7 +57,9 @@ class Arrays:
             else:
                 self.locked.append((name, array))
         self._tables = [
-            (v, v._mgr) for _, v in found if kinds.comes_from(v, "pandas") and hasattr(v, "_mgr")
+            (v, v._mgr)
+            for _, v in found
+            if type(v).__module__.startswith("pandas") and hasattr(v, "_mgr")
         ]
 
     def lock(self) -> None:
@@ -97,7 +103,7 @@ def _saved(value: Any) -> Iterator[Restore]:
         with suppress(OSError, ValueError):
             if not value.writable():
                 yield partial(value.seek, value.tell())
-    elif not (kind in (FunctionType, ModuleType) or kinds.is_inert(value)):
+    elif not (kind in (FunctionType, ModuleType, np.ndarray) or kinds.is_inert(value)):
         if base := next((base for base in kinds.CONTAINERS if issubclass(kind, base)), None):
             yield partial(_refill, base, value, _contents(base, value))
         if type(attributes := getattr(value, "__dict__", None)) is dict:

@@ -18,9 +18,9 @@ from uplift_nb._core.risks import RANDOM, STATE
 from uplift_nb._core.source import is_users_class, is_users_code, is_users_module
 from uplift_nb._purity import libraries
 from uplift_nb._purity.analysis import analyse
-from uplift_nb._tf.borrowing import kinds
+from uplift_nb._tf.borrowing import bulk, kinds
 
-MOST_OBJECTS = 500_000
+MOST_OBJECTS = 2_000_000
 # Where TensorFlow's and Keras's wrappers keep the user's code.
 _WRAPPED = ("_python_function", "_func", "_generator", "_function", "__wrapped__")
 _CALLED_UNNAMED = (
@@ -40,6 +40,7 @@ class Reach:
     names: dict[tuple[int, str], dict[str, Any]] = field(default_factory=dict)
     # An `itertools.count` cannot be set back, so whatever names it gets a copy meanwhile.
     counters: list[tuple[Any, Callable[[Any], None]]] = field(default_factory=list)
+    plain: list[Any] = field(default_factory=list)  # the dicts, lists and sets in large containers
     codes: list[CodeType] = field(default_factory=list)
     obstacles: list[tuple[str, str]] = field(default_factory=list)  # a name, and what it is
 
@@ -139,14 +140,24 @@ class _Walker:
             if {risk.kind for risk in analyse(value.__wrapped__).risks} & {RANDOM, STATE}:
                 self.found.obstacles.append((name, kinds.HIDDEN))
         elif issubclass(kind, np.ndarray):
-            add_all(value.flat if value.dtype.kind == "O" else ())
+            self._add_items(name, list(value.flat) if value.dtype.kind == "O" else (), is_used)
         elif kind.__module__ == "builtins" and issubclass(kind, (*kinds.CONTAINERS, tuple)):
-            add_all(_items(value))
+            self._add_items(name, value, is_used)
         elif not issubclass(kind, libraries.GENERATORS):
             if is_used and (obstacle := kinds.obstacle_in(value, is_step=self._is_step)):
                 self.found.obstacles.append((name, obstacle))
             else:
                 self._object(name, value, is_used)
+
+    def _add_items(self, name: str, container: Any, is_used: bool) -> None:
+        items = _items(container)
+        if len(items) > bulk.MANY_ITEMS:
+            contents = bulk.contents_of(items)
+            self.found.plain += contents.containers
+            self.found.objects.update((id(array), (name, array)) for array in contents.arrays)
+            items = contents.others
+        for item in items:
+            self.add(name, item, is_used=is_used)
 
     def _vouched(self, function: Any) -> None:
         """What cannot be looked into is no obstacle then. All the rest is still saved."""
@@ -154,6 +165,7 @@ class _Walker:
         self.found.objects = inner.objects | self.found.objects
         self.found.names |= inner.names
         self.found.counters += inner.counters
+        self.found.plain += inner.plain
         self.found.obstacles += [pair for pair in inner.obstacles if pair[1] != kinds.HIDDEN]
 
     def _object(self, name: str, value: Any, is_used: bool) -> None:
@@ -172,18 +184,17 @@ class _Walker:
             self.add(name, getattr(value, key, None), is_used=is_used)
         if kinds.is_inert(value):
             return
-        parts = [(name, item) for item in _items(value)]
+        self._add_items(name, value, is_used)
         if kinds.comes_from(value, "pandas"):
             blocks = getattr(getattr(value, "_mgr", None), "blocks", ())
-            parts += [(name, getattr(block.values, "_ndarray", block.values)) for block in blocks]
+            for values in (getattr(block.values, "_ndarray", block.values) for block in blocks):
+                self.add(name, values, is_used=is_used)
         elif is_frameworks or not is_named:
             # An autologger's wrapper of `fit` is never called, and must not be in the way.
             held = [v for k, v in getattr(value, "__dict__", {}).items() if k != "fit"]
             held += [getattr(value, slot.__name__, None) for slot in slots_of(value)]
             for part in held:
                 self.add(name, part, is_used=is_used and not is_frameworks)
-        for part_name, part in parts:
-            self.add(part_name, part, is_used=is_used)
 
     def _function(self, name: str, function: FunctionType, is_used: bool) -> None:
         code = function.__code__

@@ -54,13 +54,9 @@ class TensorFlowState:
         patches.wrap(FunctionCache, "add", self._noting_trace)
         patches.wrap(pywrap_tfe, "TFE_Py_FastPathExecute", self._fencing_op(1))
         patches.wrap(pywrap_tfe, "TFE_Py_Execute", self._fencing_op(2))
-
-        def block(owner: Any, names: str, what: str) -> None:
-            fence.block(patches, owner, names, what, lambda *_, **__: True)
-
-        block(_pywrap_file_io, _FILE_WRITERS, "changes a file")
-        block(tf.io.TFRecordWriter, "__init__", "writes a file")
-        block(context, "set_global_seed", "sets TensorFlow's global seed")
+        fence.block(patches, _pywrap_file_io, _FILE_WRITERS, "changes a file")
+        fence.block(patches, tf.io.TFRecordWriter, "__init__", "writes a file")
+        fence.block(patches, context, "set_global_seed", "sets TensorFlow's global seed")
         folders = "CreateDir RecursivelyCreateDir"
         fence.block(patches, _pywrap_file_io, folders, "makes a folder", _is_absent)
 
