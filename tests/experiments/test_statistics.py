@@ -123,6 +123,13 @@ def test_one_long_pause_does_not_end_the_rounds():
     assert compare(Plan(arms), track())[1].rounds > 10
 
 
+def test_when_needed_arms_do_not_all_fit_the_first_of_them_is_measured():
+    arms = [drawn("baseline", 0.01), drawn("first", 0.005), drawn("second", 0.005)]
+    arms[2].costs.append((0.005, 60.0))  # each of its turns takes a minute to start
+    _, first, second = compare(Plan(arms, needed=arms[1:]), track())
+    assert (first.verdict, second.rounds) == ("faster", 0)
+
+
 def test_an_arm_that_fails_takes_no_other_with_it():
     def failing(error):
         def run(pace):

@@ -227,7 +227,7 @@ def test_loading_again_is_harmless(kernel):
     ("off", "on"), [("%uplift off", "%uplift on"), ("%unload_ext uplift_nb", LOAD)]
 )
 def test_off_leaves_no_patch_or_thread_and_on_sees_older_datasets(kernel, off, on):
-    patched = "'uplift' in keras.Model.fit.__code__.co_filename"
+    patched = "'uplift' in keras.Model.fit.__closure__[0].cell_contents.__code__.co_filename"
     assert kernel.value(patched) == "True"
     kernel.run(f"import sys, threading\n{off}")
     assert kernel.value(patched) == "False"

@@ -106,6 +106,7 @@ class Stage:
     size: float = nan  # its batch or buffer size; NaN for AUTOTUNE
     parallel: bool = False  # the user asked for parallel calls or workers
     python: bool = False
+    random: bool = False  # its function is seen to draw random numbers
     reads_files: bool = False
     encoded: bool = False  # its elements hold strings, such as file names or records
 

@@ -173,7 +173,7 @@ def _batch_first(stages: Sequence[Stage]) -> Iterator[str]:
     batch = next((stage for stage in stages if stage.kind == "batch"), None)
     passed = list(takewhile(lambda stage: stage is not batch, stages))
     risks = [stage.risks.batch_first for stage in passed]
-    if batch is None or any(risk and risk.kind == RANDOM for risk in risks):
+    if batch is None or any(stage.random for stage in passed):
         return
     calls = [spell_call(stage) for stage in (batch, *passed)]
     labels = units.listed(f"`{stage.label}`" for stage in (*passed, batch))

@@ -181,7 +181,8 @@ def compare(plan: Plan, track: Track) -> list[Outcome]:
         while len(active) > 1 and not race.fits([base, *active], track.budget.left_s / wanted):
             if race.rounds >= paired.LOOKS[0]:
                 break
-            active.remove(max((a for a in active if a not in (plan.needed or ())), key=race.cost_s))
+            optional = [arm for arm in active if arm not in (plan.needed or ())]
+            active.remove(max(optional, key=race.cost_s) if optional else active[-1])
         if not race.fits([base, *active], track.budget.left_s):
             break
         race.round([base, *active])

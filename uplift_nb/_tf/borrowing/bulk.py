@@ -27,7 +27,7 @@ def contents_of(items: list[Any]) -> Contents:
         by_kind: dict[type, list[Any]] = {}
         for kind in set(map(type, items)):
             if not issubclass(kind, libraries.IMMUTABLE):
-                some = [item for item in items if type(item) is kind]
+                some: list[Any] = [item for item in items if type(item) is kind]
                 if kind is not tuple:  # a circle has to pass through something else
                     new = {id(item): item for item in some if id(item) not in seen}
                     some = list(new.values())

@@ -45,6 +45,7 @@ def _ask(dataset: Any, pipeline: Pipeline) -> list[Stage]:
         if node is None
         else replace(
             stage,
+            random=bool(node.functions) and any(r.kind == RANDOM for r in judge.risks(node)),
             risks=_risks(judge, node, movable, shuffled_early),
             arguments=_arguments(judge, node),
         )
