@@ -268,18 +268,25 @@ def test_nbconvert_keeps_the_verdict_and_its_charts(tmp_path):
     assert f'<script type="{WIDGET}"' not in page
 
 
+MARKED = "import time, uplift_nb\nfor _ in range(20):\n    with uplift_nb.step(): time.sleep(.01)"
+
+
 def test_loaded_as_the_kernel_starts_it_judges_every_cell():
     kernel = Kernel("--ext=uplift_nb")
-    marked = (
-        "import time, uplift_nb\nfor _ in range(20):\n    with uplift_nb.step(): time.sleep(.01)"
-    )
     try:
         for _ in range(2):
-            assert "19 steps after warm-up" in kernel.run(marked).verdict
+            assert "19 steps after warm-up" in kernel.run(MARKED).verdict
         assert "uplift-" not in kernel.value("__import__('threading').enumerate()")
     finally:
         kernel.client.stop_channels()
         kernel.manager.shutdown_kernel(now=True)
+
+
+def test_a_script_that_ipython_runs_gets_its_verdict(tmp_path):
+    script = tmp_path / "train.ipy"
+    script.write_text(f"{LOAD}\n{MARKED}")
+    command = [sys.executable, "-m", "IPython", "--ipython-dir", tmp_path, script]
+    assert "19 steps after warm-up" in subprocess.check_output(command, text=True)
 
 
 SUBSHELL_WORK = """\

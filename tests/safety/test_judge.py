@@ -251,3 +251,14 @@ def test_no_code_is_given_that_would_pick_up_a_changed_name():
     assert "num_parallel_calls" in checked_code(tree, data, {"data": data, "scaled": scaled})
     factor = 3.0
     assert checked_code(tree, data, {"data": data, "scaled": scaled}) is None
+
+
+def test_code_is_given_for_a_lambda_that_needs_autograph():
+    def clip(x):
+        if x > 5:  # on a tensor, which only AutoGraph allows
+            x -= 1
+        return x
+
+    data = Dataset.range(9).map(lambda x: clip(x) + 1)
+    tree = candidates_of(data).made(Recipe(calls=2)).tree
+    assert ".map(lambda x: clip(x) + 1," in checked_code(tree, data, {**globals(), **locals()})

@@ -41,10 +41,10 @@ def unload(shell: Any) -> None:
         source.cell_number = None
 
 
-def _running_cells() -> int:
-    """How many cells on this thread's stack will announce their end. A silent one does not."""
+def _running_cells() -> list[bool]:
+    """For each cell on this thread's stack, outermost last, whether it is a silent one."""
     frames = source.frames_from(sys._getframe())
-    return sum(f.f_code.co_name == "run_cell_async" and not f.f_locals["silent"] for f in frames)
+    return [f.f_locals["silent"] for f in frames if f.f_code.co_name == "run_cell_async"]
 
 
 class _Extension:
@@ -54,6 +54,7 @@ class _Extension:
         self._cell: CellWatcher | None = None
         self._aim = Aim()
         self._depth = 0  # `%%capture` and `%run` of a notebook run cells inside a cell
+        self._is_in_script = False
 
     def uplift(self, line: str) -> Comparison | Tuning | Report | None:
         """Shows what uplift_nb found, tests it, or turns it on or off. See `%uplift --help`."""
@@ -120,11 +121,17 @@ class _Extension:
             return
         self._on = ExitStack()
         self._on.enter_context(_process.hooks())
-        for event, handler in (("pre_run_cell", self._began), ("post_run_cell", self._ended)):
+        for event, handler in (
+            ("pre_run_cell", self._began),
+            ("post_run_cell", self._ended),
+            ("post_execute", self._executed),
+        ):
             self._shell.events.register(event, handler)
             self._on.callback(self._shell.events.unregister, event, handler)
         # The rest of this very cell may train. At the kernel's start there is no such cell.
-        self._depth = _running_cells()
+        silent = _running_cells()
+        self._is_in_script = any(silent[-1:])
+        self._depth = silent.count(False) + self._is_in_script
         if self._depth:
             self._cell = CellWatcher(self._shell, self._aim)
 
@@ -142,6 +149,12 @@ class _Extension:
         self._depth = max(self._depth - 1, 0)
         if not self._depth:
             self._finish(getattr(result, "error_in_exec", None))
+
+    def _executed(self) -> None:
+        """IPython runs a script as a silent cell, and announces the end of one only by this."""
+        if self._is_in_script and not _running_cells():
+            self._is_in_script = False
+            self._ended(None)
 
     def _finish(self, error: BaseException | None) -> None:
         cell, self._cell = self._cell, None

@@ -1,6 +1,7 @@
 """The last checks on a tuned pipeline: on its elements, and on the code that is to be pasted."""
 
 import io
+import linecache
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
 from math import prod
@@ -69,11 +70,21 @@ def checked_code(
     for text, target in code.versions(tree, original, namespace):
         names = {**namespace, **stand_in}
         try:
-            with redirect_stdout(io.StringIO()):  # Keras's loaders say how many files they found
-                exec(text, names)
+            _run_as_cell(text, names)
             pasted = read(names[target])
         except Exception:  # whatever the user's functions raise as they are traced again
             continue
         if is_same_pipeline(expected, pasted) and matches(pasted):
             return text
     return None
+
+
+def _run_as_cell(text: str, names: dict[str, Any]) -> None:
+    """AutoGraph converts a lambda, and what that calls, only where it finds the source."""
+    file = f"<tuned code {hash(text):x}>"
+    linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
+    try:
+        with redirect_stdout(io.StringIO()):  # Keras's loaders say how many files they found
+            exec(compile(text, file, "exec"), names)
+    finally:
+        linecache.cache.pop(file, None)
