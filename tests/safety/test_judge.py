@@ -259,6 +259,6 @@ def test_code_is_given_for_a_lambda_that_needs_autograph():
             x -= 1
         return x
 
-    data = Dataset.range(9).map(lambda x: clip(x) + 1)
+    data = Dataset.range(9).map(lambda x: clip(x) + 1).batch(3)
     tree = candidates_of(data).made(Recipe(calls=2)).tree
     assert ".map(lambda x: clip(x) + 1," in checked_code(tree, data, {**globals(), **locals()})
