@@ -17,21 +17,22 @@ import numpy as np
 import psutil
 
 import uplift_nb
-from uplift_nb import _process
+from uplift_nb._api import process
 from uplift_nb._core.hardware import METRICS, About
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.verdict import judge
-from uplift_nb._notebook.cell import bundle
+from uplift_nb._frontends.notebook.cell import bundle
+from uplift_nb._frontends.widgets.panel import Panel
 from uplift_nb._recorder.ageing import age
 from uplift_nb._recorder.devices import Reading
 from uplift_nb._recorder.log import RunLog
-from uplift_nb._widgets.panel import Panel
+from uplift_nb._views.report import Report
 
 STEPS_A_SAMPLE, MOST_SAMPLES, ROUNDS = 8, 20_000, 60
 
 
-def simulated(steps: int, options: argparse.Namespace) -> _process.Runs:
-    runs, log = _process.Runs(), RunLog("fit", Source("train", "train.py", 1))
+def simulated(steps: int, options: argparse.Namespace) -> process.Runs:
+    runs, log = process.Runs(), RunLog("fit", Source("train", "train.py", 1))
     log.age = age
     runs.add_run(log)
     owner, random = log.owner("callback", Source("Progress")), np.random.default_rng(0)
@@ -52,9 +53,9 @@ def simulated(steps: int, options: argparse.Namespace) -> _process.Runs:
     return runs
 
 
-def frame_s(runs: _process.Runs, panel: Panel) -> float:
+def frame_s(runs: process.Runs, panel: Panel) -> float:
     start = time.thread_time()
-    panel.show(judge([runs.live()])._page())
+    panel.show(Report(judge([runs.live()]))._page())
     return time.thread_time() - start
 
 

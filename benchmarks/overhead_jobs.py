@@ -167,7 +167,7 @@ class HookTimer:
     @contextmanager
     def around_hooks(self, *, is_empty: bool) -> Iterator[None]:
         """With nothing between the two readings, it measures itself."""
-        from uplift_nb._tf.patching import Patches
+        from uplift_nb._recorder.patching import Patches
 
         wrap = Patches.wrap
 

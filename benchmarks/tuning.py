@@ -30,9 +30,9 @@ import tensorflow as tf
 from broken_pipelines import PIPELINES, Job, classifier
 
 import uplift_nb
-from uplift_nb._tf.pipeline.building import build
-from uplift_nb._tf.pipeline.reading import read
-from uplift_nb._tf.pipeline.rewrites import autotuned_everywhere
+from uplift_nb._frameworks.tensorflow.tfdata.building import build
+from uplift_nb._frameworks.tensorflow.tfdata.reading import read
+from uplift_nb._frameworks.tensorflow.tfdata.rewrites import autotuned_everywhere
 
 TARGET = 0.9
 ROUNDS = 5

@@ -41,7 +41,7 @@ def cluster(count, gpus, steps):
 def markers():
     import tensorflow as tf
 
-    from uplift_nb._tf import markers
+    from uplift_nb._frameworks.tensorflow import markers
 
     def chain(is_marked):
         def step(x):

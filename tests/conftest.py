@@ -30,9 +30,9 @@ def overlooks_other_work_on_the_cores(monkeypatch):
 @pytest.fixture(autouse=True)
 def leaves_nothing_running():
     yield
-    from uplift_nb import _process
+    from uplift_nb._api import process
 
-    assert not _process.hub.recorders
+    assert not process.hub.recorders
     # Any thread may have to free an earlier test's iterator, which can take TensorFlow a minute.
     for thread in threading.enumerate():
         if thread.name.startswith("uplift-") and thread.ident in collectors:

@@ -12,8 +12,8 @@ import pyte
 import pytest
 
 import uplift_nb
-from uplift_nb._commands import parse_targets
-from uplift_nb._notebook import words
+from uplift_nb._frontends.commands import parse_targets
+from uplift_nb._frontends.notebook import words
 
 COMMAND = [sys.executable, "-m", "uplift_nb"]
 # Trains without TensorFlow, which takes seconds to import.

@@ -15,7 +15,6 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from uplift_nb._core.charts import MOST_POINTS, binned
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import HostCost, Run, Stage, Steps
 from uplift_nb._core.source import Source, is_user_file
@@ -23,11 +22,13 @@ from uplift_nb._core.summary import busy_per_batch_s, summarise
 from uplift_nb._core.usage import resampled
 from uplift_nb._diagnosis.signals import correlates
 from uplift_nb._diagnosis.verdict import judge
-from uplift_nb._live import pause_after
+from uplift_nb._frontends.live import pause_after
+from uplift_nb._frontends.widgets.panel import Panel
 from uplift_nb._recorder.devices import MOST_SAMPLES, DeviceLog, Reading, Thinned
 from uplift_nb._recorder.split import completion_times, handover
-from uplift_nb._render.svg import ticks
-from uplift_nb._widgets.panel import Panel
+from uplift_nb._views.charts import MOST_POINTS, binned
+from uplift_nb._views.report import Report
+from uplift_nb._views.svg import ticks
 
 seconds = st.floats(1e-6, 100)
 parts = st.tuples(seconds | st.just(0.0), seconds, seconds | st.just(0.0))
@@ -140,7 +141,7 @@ def test_any_steps_give_a_report_that_can_be_shown(panel, rows, stage_s, samples
     devices = tuple(
         Device(k, k, times, np.diff(times, prepend=0), metrics) for k in ("cpu", "process")
     )
-    report = judge([run_of(rows, stages=(stage,), devices=devices)])
+    report = Report(judge([run_of(rows, stages=(stage,), devices=devices)]))
     panel.show(report._page())
     result = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert len(rows) > 5 or result["cause"] == "unknown"
@@ -170,7 +171,9 @@ def report_on(name):
     stage = Stage("map", f"map({name})", "map", source, per_batch_s=0.1, per_element_s=0.1)
     costs = (HostCost(source, "callback", 1.0, 20),)
     rows = [(0.1, 0.01, 0.05)] * 20
-    return judge([run_of(rows, stages=(stage,), host_costs=costs, unavailable={name: name})])
+    return Report(
+        judge([run_of(rows, stages=(stage,), host_costs=costs, unavailable={name: name})])
+    )
 
 
 @given(st.text(min_size=1))

@@ -2,14 +2,14 @@
 
 from uplift_nb._experiments.arms import Budget
 from uplift_nb._experiments.race import Track
+from uplift_nb._frameworks.lab.pipeline_data import PipelineData
+from uplift_nb._frameworks.lab.probe import Probe
+from uplift_nb._frameworks.lab.tuning.candidates import Candidates, Recipe
+from uplift_nb._frameworks.tensorflow.tfdata.elements import are_same
+from uplift_nb._frameworks.tensorflow.tfdata.judge import Judge
+from uplift_nb._frameworks.tensorflow.tfdata.reading import read
+from uplift_nb._frameworks.tensorflow.tfdata.verifying import checked_code
 from uplift_nb._samplers.meter import MachineMeter
-from uplift_nb._tf.lab.pipeline_data import PipelineData
-from uplift_nb._tf.lab.probe import Probe
-from uplift_nb._tf.pipeline.elements import are_same
-from uplift_nb._tf.pipeline.judge import Judge
-from uplift_nb._tf.pipeline.reading import read
-from uplift_nb._tf.tuning.candidates import Candidates, Recipe
-from uplift_nb._tf.tuning.verifying import checked_code
 
 EVERYTHING = Recipe(calls=8, shuffles_early=True, batches_early=True, caches=True)
 

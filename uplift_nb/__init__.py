@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from uplift_nb._api import (
+    from uplift_nb._api.public import (
         Recorder,
         compare,
         current,
@@ -22,13 +22,14 @@ if TYPE_CHECKING:
         record,
         step,
         tune,
-        wizard,
     )
-    from uplift_nb._core.comparison import Comparison, Tuning
+    from uplift_nb._api.recording import Recording
     from uplift_nb._core.errors import UpliftError
-    from uplift_nb._core.report import Finding, Report
     from uplift_nb._core.targets import Targets
-    from uplift_nb._recording import Recording
+    from uplift_nb._frontends.wizard import wizard
+    from uplift_nb._views.comparison import Comparison, Tuning
+    from uplift_nb._views.finding import Finding
+    from uplift_nb._views.report import Report
 
 __all__ = [
     "Comparison",
@@ -50,13 +51,15 @@ __all__ = [
     "tune",
     "wizard",
 ]
+_PUBLIC = "uplift_nb._api.public"
+_HOMES = {"Finding": "uplift_nb._views.finding", "wizard": "uplift_nb._frontends.wizard"}
 
 
 def __getattr__(name: str) -> object:
     """The public names load on first use, since they bring NumPy in, and `run` must not."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    globals()[name] = value = getattr(import_module("uplift_nb._api"), name)
+    globals()[name] = value = getattr(import_module(_HOMES.get(name, _PUBLIC)), name)
     return value
 
 
@@ -66,13 +69,13 @@ def __dir__() -> list[str]:
 
 def load_ipython_extension(shell: object) -> None:
     """Called by `%load_ext uplift_nb`."""
-    from uplift_nb._notebook import extension
+    from uplift_nb._frontends.notebook import extension
 
     extension.load(shell)
 
 
 def unload_ipython_extension(shell: object) -> None:
     """Called by `%unload_ext uplift_nb`."""
-    from uplift_nb._notebook import extension
+    from uplift_nb._frontends.notebook import extension
 
     extension.unload(shell)

@@ -2,10 +2,10 @@
 
 import sys
 
-from uplift_nb._cli import run
-from uplift_nb._cli.status import REFUSED
-from uplift_nb._commands import command_parser
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._frontends.cli import run
+from uplift_nb._frontends.cli.status import REFUSED
+from uplift_nb._frontends.commands import command_parser
 
 
 def main() -> int:
@@ -15,10 +15,7 @@ def main() -> int:
             return run.demo()
         if options.command == "run":
             return run.run(options)
-        from uplift_nb._cli import (  # these load NumPy, which `run` leaves to its script
-            doctor,
-            saved,
-        )
+        from uplift_nb._frontends.cli import doctor, saved
 
         if options.command == "doctor":
             return doctor.doctor()

@@ -225,7 +225,7 @@ def main(folder, jobs):
 
 
 if __name__ == "__main__":
-    if "uplift_nb._cli.run" in sys.modules:
+    if "uplift_nb._frontends.cli.run" in sys.modules:
         sys.exit(main(Path(sys.argv[1]), json.loads(sys.argv[2])))
     try:
         main(Path(sys.argv[1]), json.loads(sys.argv[2]))

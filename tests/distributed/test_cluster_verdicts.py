@@ -15,8 +15,9 @@ from uplift_nb._core.hardware import Device, OutOfMemory
 from uplift_nb._core.measurements import Setting, Steps
 from uplift_nb._core.slimming import slimmed
 from uplift_nb._core.windows import cut
+from uplift_nb._core.workers import WorkerRow
 from uplift_nb._diagnosis.stragglers import pick
-from uplift_nb._render.workers import WorkerRow, Workers
+from uplift_nb._views.workers import Workers
 
 
 def verdict(runs, size=None, **cluster):

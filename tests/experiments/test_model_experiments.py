@@ -21,8 +21,8 @@ from jobs import (
 
 import uplift_nb
 from uplift_nb import UpliftError, experiment
+from uplift_nb._api.process import hub
 from uplift_nb._core.outcome import Outcome, Trial
-from uplift_nb._process import hub
 from uplift_nb._samplers.meter import MachineMeter
 
 

@@ -12,8 +12,9 @@ import pytest
 import tensorflow as tf
 from jobs import Dataset, batches, compiled, examples, fit, loop, recorded, signature, table
 
-from uplift_nb import UpliftError, _experimenting, experiment, tune
-from uplift_nb._tf.borrowing.variables import Variables
+from uplift_nb import UpliftError, experiment, tune
+from uplift_nb._api import experimenting
+from uplift_nb._frameworks.tensorflow.variables import Variables
 
 
 class Odd(keras.Model):
@@ -94,7 +95,7 @@ def test_later_training_is_bit_identical(name, undisturbed):
 def test_an_experiment_that_is_cut_short_loses_nothing(ending, undisturbed):
     def hook():
         if (
-            _experimenting._one_at_a_time.locked() and model.optimizer.iterations == 20
+            experimenting._one_at_a_time.locked() and model.optimizer.iterations == 20
         ):  # `fit` took 12
             if ending == "error":
                 raise ValueError("a bad batch")

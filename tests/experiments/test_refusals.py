@@ -21,7 +21,7 @@ from jobs import (
 from tqdm import tqdm
 
 from uplift_nb import UpliftError, experiment, tune
-from uplift_nb._process import hub
+from uplift_nb._api.process import hub
 
 
 def nothing(batch):

@@ -11,10 +11,10 @@ from jobs import AUTOTUNE, Dataset
 from tuned import expect_same, pasted
 
 import uplift_nb
-from uplift_nb._tf.pipeline.building import build
-from uplift_nb._tf.pipeline.elements import serial
-from uplift_nb._tf.pipeline.reading import read
-from uplift_nb._tf.tuning.verifying import checked_code
+from uplift_nb._frameworks.tensorflow.tfdata.building import build
+from uplift_nb._frameworks.tensorflow.tfdata.elements import serial
+from uplift_nb._frameworks.tensorflow.tfdata.reading import read
+from uplift_nb._frameworks.tensorflow.tfdata.verifying import checked_code
 
 values = np.float32([[n / 4, 9, n % 3] for n in range(30)])
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from jobs import AUTOTUNE, Dataset, compiled, examples, fit, pause, recorded, table
 
 import uplift_nb
-from uplift_nb._tf.pipeline.reading import read
+from uplift_nb._frameworks.tensorflow.tfdata.reading import read
 
 
 def quick(batch):

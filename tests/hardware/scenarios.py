@@ -5,13 +5,13 @@ import itertools
 import time
 
 import uplift_nb
-from uplift_nb import _process
+from uplift_nb._api import process
 
 PATIENCE_S = 60
 
 
 def samples_of(device):
-    logs = _process.hub.recorders[-1].logs
+    logs = process.hub.recorders[-1].logs
     history = logs[-1].devices._histories.get(device) if logs else None
     return len(history.rows()) if history else 0
 
@@ -30,7 +30,7 @@ def train(device="gpu:0", samples=6, *, step=lambda sample: 0.02, until=lambda: 
                 with uplift_nb.step(examples=64):
                     time.sleep(step(samples_of(device)))
                     assert time.monotonic() < deadline, f"{device} was not sampled"
-                    assert not _process.hub.faults.off
+                    assert not process.hub.faults.off
                     if number >= 25 and samples_of(device) >= samples and until():
                         break
     finally:

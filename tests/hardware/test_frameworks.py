@@ -19,6 +19,7 @@ from system import program
 from uplift_nb._core.hardware import About, Device, Placement
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._recorder import out_of_memory
+from uplift_nb._views.report import Report
 
 HERE = Path(__file__).parent
 ON_GPU = Placement("TensorFlow", "gpu", (0,), 1, reserves_all=True)
@@ -103,7 +104,9 @@ def judged(placement=ON_GPU, *, held=4e9, peak=8e9, device="gpu:0", **changes):
     values = {"memory_bytes": held, "peak_bytes": peak, "memory_limit_bytes": 38e9}
     metrics = {name: np.full(len(card.time_s), value) for name, value in values.items()}
     allocator = Device("allocator:0", "allocator", card.time_s, card.span_s, metrics, About("", 0))
-    return judge([replace(run, placement=placement, devices=(*run.devices, allocator), **changes)])
+    return Report(
+        judge([replace(run, placement=placement, devices=(*run.devices, allocator), **changes)])
+    )
 
 
 def test_idle_cards_count_only_beside_a_busy_one(nvidia):

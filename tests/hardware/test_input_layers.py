@@ -11,6 +11,7 @@ from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.risks import StageRisks
 from uplift_nb._diagnosis.verdict import judge
+from uplift_nb._views.report import Report
 
 READER = Stage(
     "TFRecordDataset", "TFRecordDataset", "reader", reads_files=True, risks=StageRisks(None)
@@ -37,7 +38,7 @@ def top(rows, **devices):
         )
         for name, metrics in (devices | cores).items()
     )
-    return judge([run_of(rows, stages=(READER,), devices=made, cores=4)]).findings[0]
+    return Report(judge([run_of(rows, stages=(READER,), devices=made, cores=4)])).findings[0]
 
 
 def disk(busy, queue, written=0):

@@ -15,10 +15,11 @@ from amd_driver import write_files
 from nvidia_driver import DRIVER
 from scenarios import train_with_gpus
 
-from uplift_nb._cli import doctor
-from uplift_nb._core.timeline import timeline
 from uplift_nb._diagnosis.verdict import judge
-from uplift_nb._render import lanes
+from uplift_nb._frontends.cli import doctor
+from uplift_nb._views import lanes
+from uplift_nb._views.report import Report
+from uplift_nb._views.timeline import timeline
 
 SCRIPT = """
 from nvidia_driver import SOFT_HEAT, Driver
@@ -55,7 +56,7 @@ def test_8_cards_and_128_cores_fit_on_a_screen(nvidia):
     drawing = ElementTree.fromstring(lanes.drawing(view, inline=True))
     assert float(drawing.get("viewBox").split()[3]) < 420
     assert "Simulated <b>&" in "".join(drawing.itertext())
-    assert len(judge([run])._repr_html_()) < 100_000
+    assert len(Report(judge([run]))._repr_html_()) < 100_000
 
 
 def test_the_command_reports_a_card(nvml_library, tmp_path):

@@ -16,10 +16,11 @@ from scenarios import expect, expect_nothing, latest, samples_of, train, unavail
 from tpu_runtime import DUTY, PCI_IDS, TOTAL, USED, Runtime
 
 import uplift_nb
-from uplift_nb import _process
+from uplift_nb._api import process
 from uplift_nb._core.hardware import Placement
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._samplers import tpu
+from uplift_nb._views.report import Report
 
 # Beside workers that are forked again and again.
 FORKING = """
@@ -58,7 +59,7 @@ def chips(root, no_nvidia, monkeypatch):
 
 
 def has_reason(words):
-    return lambda: words in _process.hub.recorders[-1].logs[-1].unavailable.get("tpu", "")
+    return lambda: words in process.hub.recorders[-1].logs[-1].unavailable.get("tpu", "")
 
 
 def test_the_chips_are_those_that_tpu_info_knows():
@@ -158,7 +159,7 @@ def test_a_leak_in_hbm(chips):
 def test_chips_that_the_framework_leaves_idle(chips, placement, cause, finding, says):
     chips("v3", [90 * (placement.kind == "tpu"), 0], [1e9] * 4)
     [run] = train("tpu:1", 3)._runs
-    expect(judge([replace(run, placement=placement)]), cause, finding, says)
+    expect(Report(judge([replace(run, placement=placement)])), cause, finding, says)
 
 
 def test_it_prints_nothing_loads_no_grpc_and_survives_forks(chips, root):

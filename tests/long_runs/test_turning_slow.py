@@ -12,7 +12,8 @@ import tensorflow as tf
 from jobs import batches, compiled, diagnosed, expect, fit, graph_step, loop, recorded, slowly
 
 import uplift_nb
-from uplift_nb import _live, _process
+from uplift_nb._api import process
+from uplift_nb._frontends import live
 from uplift_nb._recorder import ageing, stalls
 
 
@@ -111,7 +112,7 @@ class Frames:
 
     def __init__(self, monkeypatch, shortest_s=0.3):
         monkeypatch.setattr(stalls, "SHORTEST_S", shortest_s)
-        monkeypatch.setattr(_live, "SHORTEST_S", shortest_s)
+        monkeypatch.setattr(live, "SHORTEST_S", shortest_s)
         self.cards, self._shown = [], threading.Event()
 
     def paint(self, page):
@@ -124,10 +125,10 @@ class Frames:
 
     def watch(self, job, *arguments, from_training=False, **options):
         views = []
-        runs = _process.Runs(
-            lambda: views.append(_live.LiveView(runs, self.paint, from_training=from_training))
+        runs = process.Runs(
+            lambda: views.append(live.LiveView(runs, self.paint, from_training=from_training))
         )
-        with _process.hooks():
+        with process.hooks():
             runs.start()
             job(*arguments, **options)
             runs.stop(None)
@@ -149,7 +150,7 @@ def test_a_stalled_pipeline_shows_while_it_lasts(monkeypatch, on_colab):
 
 
 def test_a_stall_does_not_wait_for_a_frame_that_is_far_off(monkeypatch):
-    monkeypatch.setattr(_live, "pause_after", lambda *_: 600.0)
+    monkeypatch.setattr(live, "pause_after", lambda *_: 600.0)
     frames = Frames(monkeypatch, shortest_s=1.0)
     card = frames.watch(loop, graph_step(), batches(30).map(late(frames.hold, 20)))
     assert card.title.startswith("Stalled")

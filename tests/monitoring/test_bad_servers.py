@@ -8,10 +8,10 @@ import pytest
 from monitored import answering, free_ports
 
 from uplift_nb import UpliftError
-from uplift_nb._commands import magic_parser
-from uplift_nb._notebook import cluster
-from uplift_nb._samplers import prometheus, promql
-from uplift_nb._samplers.prometheus import Prometheus
+from uplift_nb._frontends.commands import magic_parser
+from uplift_nb._frontends.notebook import cluster
+from uplift_nb._monitoring import prometheus, promql
+from uplift_nb._monitoring.prometheus import Prometheus
 
 SECRET = "s3cr3t-t0ken"
 

@@ -16,9 +16,9 @@ from prometheus_client import REGISTRY
 
 import uplift_nb
 from uplift_nb._core.cluster import Worker
+from uplift_nb._monitoring.exporter import exposed, parse_address
+from uplift_nb._monitoring.listener import MOST_CLIENTS
 from uplift_nb._recorder.faults import Faults
-from uplift_nb._samplers.exporter import exposed, parse_address
-from uplift_nb._samplers.listener import MOST_CLIENTS
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from cells import BUILD, LOAD, TRAIN, TRAIN_ON
 from lab import PATIENCE_S, jupyter_lab, notebook
 from playwright.sync_api import expect
 
-from uplift_nb._wizard.start import DEAF_S
+from uplift_nb._frontends.wizard.start import DEAF_S
 
 expect.set_options(timeout=PATIENCE_S * 1000)
 

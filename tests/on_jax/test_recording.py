@@ -23,8 +23,8 @@ from jax_jobs import (
 
 import uplift_nb
 from uplift_nb._core.privacy import anonymise
-from uplift_nb._tf.on_jax import compiles
-from uplift_nb._tf.on_jax.fit import JaxFit
+from uplift_nb._frameworks.jax import compiles
+from uplift_nb._frameworks.keras.jax_fit import JaxFit
 
 
 class Reads(keras.callbacks.Callback):

@@ -9,10 +9,10 @@ from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
 
 from uplift_nb import UpliftError
 from uplift_nb._core.capture import Capture, Layer, Op
-from uplift_nb._core.profile import Profile
 from uplift_nb._diagnosis import model_layers
 from uplift_nb._diagnosis.verdict import judge
-from uplift_nb._tf.profiler.reading import read
+from uplift_nb._frameworks.tensorflow.profiler.reading import read
+from uplift_nb._views.profile import Profile
 
 LAYERS = Layer("lookup", "Embedding"), Layer("head", "Dense")
 STEPS, STEP_US = 4, 10_000

@@ -12,18 +12,19 @@ import tensorflow as tf
 from keras import layers
 
 import uplift_nb
-from uplift_nb import UpliftError, _process, _profiling
+from uplift_nb import UpliftError
+from uplift_nb._api import process, profiling
 from uplift_nb._core.privacy import anonymise
-from uplift_nb._tf.profiler import session
+from uplift_nb._frameworks.lab import profile_session
 
 slow = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
 def short_baselines(monkeypatch):
-    monkeypatch.setattr(_profiling, "BASELINE_S", 0.2)
-    monkeypatch.setattr(session, "MOST_CALLS", 8)
-    monkeypatch.setattr(_process.hub, "subject", None)
+    monkeypatch.setattr(profiling, "BASELINE_S", 0.2)
+    monkeypatch.setattr(profile_session, "MOST_CALLS", 8)
+    monkeypatch.setattr(process.hub, "subject", None)
 
 
 def advice(report):
@@ -178,12 +179,12 @@ def test_an_interrupt_in_the_capture_leaves_the_model_and_frees_the_profiler(mon
     model, data = with_dropout()
     before = state(model)
     monkeypatch.setattr(
-        session._Session, "_has_enough", lambda _: signal.raise_signal(signal.SIGINT)
+        profile_session._Session, "_has_enough", lambda _: signal.raise_signal(signal.SIGINT)
     )
     with pytest.raises(KeyboardInterrupt):
         uplift_nb.profile(model, data, logdir=tmp_path)
     assert state(model) == before and not list(tmp_path.iterdir())
-    session.require_free()
+    profile_session.require_free()
 
 
 def test_a_step_keeps_its_own_traces_and_its_python_state():

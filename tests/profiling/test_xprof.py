@@ -9,7 +9,7 @@ import planted
 import pytest
 
 import uplift_nb
-from uplift_nb import _profiling
+from uplift_nb._api import profiling
 
 convert = pytest.importorskip("xprof.convert.raw_to_tool_data")
 
@@ -47,7 +47,7 @@ UNDER_5_PERCENT = "NOT input-bound|POTENTIALLY input-bound .* 'All Others'"
     ],
 )
 def test_xprof_finds_steps_and_a_verdict_and_agrees(job, verdict, tmp_path, monkeypatch):
-    monkeypatch.setattr(_profiling, "BASELINE_S", 0.1)
+    monkeypatch.setattr(profiling, "BASELINE_S", 0.1)
     report = uplift_nb.profile(*job(), logdir=tmp_path / "new")
     ours = report.to_dict()["capture"]
     assert list(tmp_path.glob("new/plugins/profile/*/*.xplane.pb")) == [

@@ -15,7 +15,7 @@ import uplift_nb
 from uplift_nb import Recorder
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.hub import Hub
-from uplift_nb._tf.patching import Patches, hide_frame
+from uplift_nb._recorder.patching import Patches, hide_frame
 
 KIT = uplift_nb.__path__[0] + os.sep
 CONTEXTLIB = contextlib.ExitStack.close.__code__.co_filename

@@ -15,7 +15,8 @@ from injection import failing, finding
 from jobs import FEATURES, batches, fit, slowly, table
 
 import uplift_nb
-from uplift_nb import _live, _process
+from uplift_nb._api import process
+from uplift_nb._frontends import live
 from uplift_nb._recorder import journal
 
 # Long enough for every thread to have its first turn.
@@ -92,8 +93,8 @@ JOBS = {
 def watched(train, tracing, folder):
     """Trains with a file and a live panel. Returns the weights, and what `tracing` gave."""
     path = folder / f"{len(list(folder.iterdir()))}.uplift"
-    views, runs = [], _process.Runs(lambda: views.append(_live.LiveView(runs, lambda page: None)))
-    with _process.hooks():
+    views, runs = [], process.Runs(lambda: views.append(live.LiveView(runs, lambda page: None)))
+    with process.hooks():
         runs.start()
         try:
             with tracing as result, uplift_nb.record(path=path) as recorder:
@@ -134,7 +135,7 @@ def harm(call, train, expected, folder, capsys):
 @pytest.mark.parametrize("job", JOBS)
 def test_no_fault_reaches_the_training(job, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr(threading, "excepthook", threading.__excepthook__)
-    monkeypatch.setattr(_live, "INTERVAL_S", FIRST_TURN_S)
+    monkeypatch.setattr(live, "INTERVAL_S", FIRST_TURN_S)
     monkeypatch.setattr(journal, "FIRST_INTERVAL_S", FIRST_TURN_S)
     train = JOBS[job]()
     expected = [weight.tobytes() for weight in train(lambda: None)]
@@ -147,7 +148,7 @@ def test_no_fault_reaches_the_training(job, tmp_path, capsys, monkeypatch):
     # A thread may not get to the same call twice on a busy machine.
     assert len(calls & tried) > 0.8 * len(calls)
     folders = {Path(call.callee.co_filename).parent.name for call in calls & tried}
-    assert folders >= {"_recorder", "_samplers", "_tf"}
+    assert folders >= {"_recorder", "_samplers", "_frameworks"}
 
 
 @pytest.mark.slow

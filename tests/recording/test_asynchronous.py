@@ -11,8 +11,8 @@ import tensorflow as tf
 from jobs import batches, compiled, diagnosed, expect, fit, graph_step, loop, recorded, slowly
 
 import uplift_nb
-from uplift_nb import _process
-from uplift_nb._tf.async_device import Streams
+from uplift_nb._api import process
+from uplift_nb._frameworks.tensorflow.async_device import Streams
 
 STEP_S = 0.04
 
@@ -83,7 +83,7 @@ def test_progress_bar_that_waits_for_the_result_is_compute(queued, verbose):
 def test_the_probe_for_gpu_streams_runs_beside_training(monkeypatch):
     """No GPU here: this shows that the probe works and harms nothing, not what it reads on one."""
     model, data = compiled(step_s=0.02), batches(20).map(slowly(0.06)).prefetch(1)
-    monkeypatch.setattr(_process.hub, "async_device", lambda: Streams(["CPU:0"]))
+    monkeypatch.setattr(process.hub, "async_device", lambda: Streams(["CPU:0"]))
     report = diagnosed(loop, graph_step(model=model), data)
-    assert np.size(_process.latest.logs[0].completions)
+    assert np.size(process.latest.logs[0].completions)
     expect(report, "input", "map")

@@ -14,8 +14,8 @@ from jobs import batches, compiled, fit, recorded
 
 import uplift_nb
 from uplift_nb._core import privacy
+from uplift_nb._frameworks.keras_versions import method_cell
 from uplift_nb._samplers import processes
-from uplift_nb._tf.keras_versions import method_cell
 
 TRAINER = next(kind for kind in keras.Model.__mro__ if "fit" in vars(kind))
 

@@ -28,12 +28,12 @@ from jobs import (
 )
 
 import uplift_nb
+from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed
+from uplift_nb._frameworks.tensorflow.tfdata.pipelines import RunPipelines
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.fit import FitTracker
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._samplers.host import HostSampler
-from uplift_nb._tf.feeds import Feed
-from uplift_nb._tf.pipelines import RunPipelines
 
 
 def random_model():

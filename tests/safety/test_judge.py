@@ -9,14 +9,14 @@ import tensorflow as tf
 from jobs import Dataset, pause, without_autotuning
 from tuned import EVERYTHING, candidates_of, changes
 
-from uplift_nb._tf.lab import caches
-from uplift_nb._tf.pipeline.building import build
-from uplift_nb._tf.pipeline.elements import hold
-from uplift_nb._tf.pipeline.judge import Judge
-from uplift_nb._tf.pipeline.reading import read
-from uplift_nb._tf.pipeline.spreading import spread
-from uplift_nb._tf.tuning.candidates import Recipe
-from uplift_nb._tf.tuning.verifying import Reference, checked_code
+from uplift_nb._frameworks.lab import caches
+from uplift_nb._frameworks.lab.tuning.candidates import Recipe
+from uplift_nb._frameworks.tensorflow.tfdata.building import build
+from uplift_nb._frameworks.tensorflow.tfdata.elements import hold
+from uplift_nb._frameworks.tensorflow.tfdata.judge import Judge
+from uplift_nb._frameworks.tensorflow.tfdata.reading import read
+from uplift_nb._frameworks.tensorflow.tfdata.spreading import spread
+from uplift_nb._frameworks.tensorflow.tfdata.verifying import Reference, checked_code
 
 values = np.float32([[n / 4, 9, n % 3] for n in range(30)])
 CACHE, THREADS = Recipe(caches=True), Recipe(calls=8)

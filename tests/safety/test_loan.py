@@ -27,15 +27,16 @@ import tensorflow as tf
 from jobs import Dataset
 from sklearn.preprocessing import StandardScaler
 
-from uplift_nb import UpliftError, _experimenting
+from uplift_nb import UpliftError
+from uplift_nb._api import experimenting
 from uplift_nb._experiments.arms import Pace
-from uplift_nb._tf.borrowing import python_state
+from uplift_nb._experiments.borrowing import python_state
 
 BATCHES = Dataset.from_tensors(np.ones((2, 2), "float32")).repeat(4)
 
 
 def borrow(step, dataset=BATCHES):
-    with _experimenting.open_bench("test", step, dataset, 60, lambda *_: None) as bench:
+    with experimenting.open_bench("test", step, dataset, 60, lambda *_: None) as bench:
         bench.trainer.run(bench.data.supply(), Pace(0, 1))
 
 

@@ -20,8 +20,8 @@ from tuned import expect_same
 import uplift_nb
 from uplift_nb._diagnosis import input_fixes, retracing, small_batch
 from uplift_nb._diagnosis.evidence import Evidence
-from uplift_nb._diagnosis.guide import Job, Setting
-from uplift_nb._wizard.script import code_for
+from uplift_nb._frontends.wizard.guide import Job, Setting
+from uplift_nb._frontends.wizard.script import code_for
 
 values = np.float32([[n, 9, n % 3] for n in range(30)])
 strength = tf.Variable(1.0)

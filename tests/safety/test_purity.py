@@ -2,7 +2,7 @@
 
 import pytest
 
-from uplift_nb._purity.analysis import analyse
+from uplift_nb._experiments.purity.analysis import analyse
 
 PRELUDE = """\
 import functools, itertools, json, math, os, random, time, types

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from jobs import Dataset
 from tuned import candidates_of, expect_same, pasted
 
-from uplift_nb._tf.pipeline.building import build
-from uplift_nb._tf.tuning.candidates import Recipe
+from uplift_nb._frameworks.lab.tuning.candidates import Recipe
+from uplift_nb._frameworks.tensorflow.tfdata.building import build
 
 # Each row has a 9 as its maximum, so that rows alone do not give `normalised` away. One is huge.
 values = np.float32([[n / 4, 9, n % 3] for n in range(30)])

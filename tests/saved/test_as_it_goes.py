@@ -13,9 +13,10 @@ import numpy as np
 import pytest
 
 import uplift_nb
-from uplift_nb import UpliftError, _process
-from uplift_nb._core.files.destination import Destination
+from uplift_nb import UpliftError
+from uplift_nb._api import process
 from uplift_nb._core.targets import Aim
+from uplift_nb._files.destination import Destination
 from uplift_nb._recorder import ageing, journal
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.shelf import Shelf
@@ -58,12 +59,12 @@ def test_the_finished_file_is_the_snapshot(tmp_path, monkeypatch):
 
 def test_a_killed_process_leaves_its_steps(tmp_path):
     script = STEPS + "with uplift_nb.record(path='run.uplift'):\n    train(10**6)"
-    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as process:
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path) as child:
         seen = set()
-        while len(seen) < 4 and process.poll() is None:
+        while len(seen) < 4 and child.poll() is None:
             seen.add(steps_in(tmp_path / "run.uplift"))
             time.sleep(0.1)
-        process.send_signal(signal.SIGKILL)
+        child.send_signal(signal.SIGKILL)
     recording = uplift_nb.load(tmp_path / "run.uplift")
     assert recording.steps["step"].tolist() == list(range(len(recording.steps)))
     assert len(recording.steps) >= max(seen) > 0
@@ -145,7 +146,7 @@ def test_a_file_that_is_removed_is_made_again(tmp_path, monkeypatch):
 def test_a_fault_in_saving_spares_the_training(tmp_path, monkeypatch, capsys):
     with uplift_nb.record(path=tmp_path / "a") as recorder:
         monkeypatch.setattr(journal.records, "of_run", None)
-        while "saving" not in _process.hub.faults.off:
+        while "saving" not in process.hub.faults.off:
             train(10)
         train(10)
     assert len(recorder.snapshot().steps) >= 20

@@ -16,12 +16,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import uplift_nb
-from uplift_nb import UpliftError, _simulated
-from uplift_nb._core.files import codec, records
-from uplift_nb._core.files.records import Header
+from uplift_nb import UpliftError
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.slimming import slimmed
 from uplift_nb._core.source import Source
+from uplift_nb._files import codec, records
+from uplift_nb._files.records import Header
+from uplift_nb._frontends import simulated
 
 HERE = Path(__file__).parent
 FIXTURE = HERE / "version-1.uplift"
@@ -107,9 +108,9 @@ def test_a_real_recording_saved_again_is_the_same(tmp_path):
     assert shown(uplift_nb.load(tmp_path / "again")) == shown(recording)
 
 
-@pytest.mark.parametrize("name", _simulated._SCENES)
+@pytest.mark.parametrize("name", simulated._SCENES)
 def test_a_fault_of_the_hardware_is_found_in_the_file_too(tmp_path, name):
-    recording = _simulated.recording(name)
+    recording = simulated.recording(name)
     recording.save(tmp_path / "a")
     assert shown(uplift_nb.load(tmp_path / "a")) == shown(recording)
 

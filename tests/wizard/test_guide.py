@@ -7,15 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_properties import run_of
 
-from uplift_nb._core.comparison import Comparison
 from uplift_nb._core.measurements import Compile, Eager, Work
 from uplift_nb._core.outcome import Outcome
 from uplift_nb._core.source import Source
-from uplift_nb._diagnosis.guide import END, PICK, Job, Path
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._experiments.conclusion import tone_of
-from uplift_nb._render.view import Card
-from uplift_nb._wizard import script
+from uplift_nb._frontends.wizard import script
+from uplift_nb._frontends.wizard.guide import END, PICK, Job, Path
+from uplift_nb._views.comparison import Comparison
+from uplift_nb._views.report import Report
+from uplift_nb._views.view import Card
 
 HEALTHY = run_of([(0, 0.05, 0)] * 30)
 TINY = run_of([(0, 0.003, 0)] * 30, work=Work(1e3, 0, 1e3, 50, 100))
@@ -23,11 +24,11 @@ RECOMPILES = tuple(
     Compile(n / 2 + 0.1, "xla", Source(), "shape", "", "x", 0.5, 0.45) for n in range(30)
 )
 BASELINES = {
-    "input": judge([run_of([(0.04, 0.01, 0)] * 30)]),
-    "compute": judge([HEALTHY]),
-    "small_batch": judge([TINY]),
-    "eager": judge([replace(HEALTHY, eager=Eager(200, 0.8))]),
-    "retracing": judge([run_of([(0, 0.5, 0)] * 30, compiles=RECOMPILES)]),
+    "input": Report(judge([run_of([(0.04, 0.01, 0)] * 30)])),
+    "compute": Report(judge([HEALTHY])),
+    "small_batch": Report(judge([TINY])),
+    "eager": Report(judge([replace(HEALTHY, eager=Eager(200, 0.8))])),
+    "retracing": Report(judge([run_of([(0, 0.5, 0)] * 30, compiles=RECOMPILES)])),
 }
 INPUT_STEPS = ("read-vs-decode", "prefetch", "parallelism", "cache", "tune", END)
 

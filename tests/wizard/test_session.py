@@ -10,21 +10,21 @@ import tensorflow as tf
 from jobs import batches, compiled, examples, fit, graph_step, loop, recorded, slowly, table
 
 import uplift_nb
-from uplift_nb import _experimenting, _process
-from uplift_nb._core.comparison import Comparison, Tuning
+from uplift_nb._api import experimenting, process
 from uplift_nb._core.outcome import Outcome
 from uplift_nb._core.risks import Question
-from uplift_nb._diagnosis.guide import Answer, Path
-from uplift_nb._render import wizard as render
-from uplift_nb._render.view import Card
-from uplift_nb._wizard.choices import EXAMPLE, LAST_DATA, LAST_MODEL
-from uplift_nb._wizard.screens import screen
-from uplift_nb._wizard.session import Session
+from uplift_nb._frontends.wizard.choices import EXAMPLE, LAST_DATA, LAST_MODEL
+from uplift_nb._frontends.wizard.guide import Answer, Path
+from uplift_nb._frontends.wizard.screens import screen
+from uplift_nb._frontends.wizard.session import Session
+from uplift_nb._views import wizard as render
+from uplift_nb._views.comparison import Comparison, Tuning
+from uplift_nb._views.view import Card
 
 
 @pytest.fixture(autouse=True)
 def no_last_run(monkeypatch):
-    monkeypatch.setattr(_process.hub, "subject", None)
+    monkeypatch.setattr(process.hub, "subject", None)
 
 
 def at_baseline(namespace, *names):
@@ -155,7 +155,7 @@ def test_a_question_is_shown_and_a_yes_repeats_the_test_with_it(monkeypatch):
         comparison = Comparison(tone, Card("", ""), arms, (), _question=question)
         return Tuning(dataset=tone, code="", comparison=comparison)
 
-    monkeypatch.setattr(_experimenting, "tune", tune)
+    monkeypatch.setattr(experimenting, "tune", tune)
     monkeypatch.setattr(Path, "is_input_bound", True)
     session = at_baseline({"model": compiled(), "data": batches(9)})
     while session.path.step != "tune":

@@ -1,1 +1,1 @@
-"""Immutable results and the measurements inside them."""
+"""A run and its parts, findings, errors and statistics. It imports nothing else of ours."""

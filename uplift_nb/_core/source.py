@@ -14,7 +14,8 @@ from typing import Any
 from uplift_nb._core.privacy import anonymise
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_DEMOS = (_PACKAGE + "_demo.py", _PACKAGE + "_example.py")  # they play the part of a user's code
+# These two play the part of a user's code.
+_DEMOS = tuple(os.path.join(_PACKAGE, "_frontends", name) for name in ("demo.py", "example.py"))
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 _FRAMEWORKS = ("tensorflow", "keras", "tf_keras", "jax")
 _LIBRARY = re.compile(r"[\\/](site|dist)-packages[\\/]|^<frozen |__autograph_generated_file")

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from numbers import Real
 
+from uplift_nb._core import units
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._render import units
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,8 @@ class Targets:
         return f"Targets({', '.join(f'{name}={value!r}' for name, value in self._set())})"
 
     def _repr_html_(self) -> str:
-        from uplift_nb._render import html  # it loads NumPy, which `run` leaves to its script
-        from uplift_nb._render.view import Card
-
         wishes = [f"{KINDS[name].label} {spell_bound(name, value)}" for name, value in self._set()]
-        return html.finding(Card("Targets", "; ".join(wishes) or "None is set."))
+        return f"<p><b>Targets:</b> {'; '.join(wishes) or 'none is set'}.</p>"
 
 
 @dataclass(frozen=True)

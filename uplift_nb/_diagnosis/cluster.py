@@ -7,21 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uplift_nb._core import usage
+from uplift_nb._core import units, usage
 from uplift_nb._core.cluster import Cluster
-from uplift_nb._core.cluster_report import UNTIMED_SYNC, ClusterReport
+from uplift_nb._core.findings import Diagnosis, Finding
 from uplift_nb._core.measurements import Run
-from uplift_nb._core.report import Finding, Report
 from uplift_nb._core.summary import known_mean, ratio, summarise_runs
-from uplift_nb._core.targets import Aim
+from uplift_nb._core.workers import UNTIMED_SYNC, ClusterDiagnosis, WorkerRow
 from uplift_nb._diagnosis import device_memory, holding_back, lost_workers, memory, slowdown
 from uplift_nb._diagnosis.evidence import Evidence
+from uplift_nb._diagnosis.kinds import KINDS
 from uplift_nb._diagnosis.lockstep import Lockstep, by_worker, means, rounds
 from uplift_nb._diagnosis.lost_workers import Fate, name_of
 from uplift_nb._diagnosis.stragglers import Straggler
 from uplift_nb._diagnosis.verdict import MOST_RUNS, SHORTEST_RUN_SHARE, judge
-from uplift_nb._render import units
-from uplift_nb._render.workers import WorkerRow, Workers
 
 MOST_NAMED = 3
 # With this part of a step in collectives, the model is not the limit.
@@ -36,14 +34,14 @@ class _Round(NamedTuple):
     seconds: float
 
 
-def judge_cluster(runs: Sequence[Run], cluster: Cluster, aim: Aim | None = None) -> Report:
+def judge_cluster(runs: Sequence[Run], cluster: Cluster) -> ClusterDiagnosis:
     workers = by_worker(runs)
     fates = lost_workers.fates(workers, cluster)
     lost = lost_workers.finding(fates, cluster.size)
     if not workers:
         summary = "No worker recorded any training."
-        panel = Workers(tuple(WorkerRow(f.name, remark=f.remark) for f in fates), cluster.notes)
-        return ClusterReport("unknown", summary, [], [], None, aim or Aim(), panel)
+        rows = tuple(WorkerRow(fate.name, remark=fate.remark) for fate in fates)
+        return ClusterDiagnosis("unknown", summary, workers=rows, notes=cluster.notes)
     judged = _judged(rounds(workers))
     main = max(judged, key=lambda each: (bool(each.stragglers), each.seconds))
     ordinary = judge([holding_back.alone(each.together, each.pacer) for each in judged])
@@ -57,8 +55,8 @@ def judge_cluster(runs: Sequence[Run], cluster: Cluster, aim: Aim | None = None)
         cause, summary = _without_problem(main.together, ordinary)
     totals = [_totals(each, cluster.size) for each in judged]
     shown = next(run for run, each in zip(totals, judged, strict=True) if each is main)
-    panel = Workers(tuple(_rows(main, fates, workers)), (*cluster.notes, *_notes(main, cluster)))
-    return ClusterReport(cause, summary, findings, totals, shown, aim or Aim(), panel)
+    rows, notes = tuple(_rows(main, fates, workers)), (*cluster.notes, *_notes(main, cluster))
+    return ClusterDiagnosis(cause, summary, findings, totals, shown, rows, notes)
 
 
 def _judged(all_rounds: list[Lockstep]) -> list[_Round]:
@@ -93,7 +91,7 @@ def _with_stragglers(together: Lockstep) -> tuple[Lockstep, list[Straggler], lis
 def _ranked(
     judged: list[_Round],
     main: _Round,
-    ordinary: Report,
+    ordinary: Diagnosis,
     workers: list[list[Run]],
     lost: Finding | None,
     lost_all: bool,
@@ -111,7 +109,7 @@ def _ranked(
         common += holding_back.waiting(main.together)
     risks = _memory(workers)
     common = [f for f in common if f.id not in {risk.id for risk in risks}]
-    fatal = [risk for risk in risks if risk.id in ("out-of-memory", "fragmentation")]
+    fatal = [risk for risk in risks if KINDS[risk.id].is_fatal]
     others = [risk for risk in risks if risk not in fatal]
     findings = [*fatal, *held.values(), *common, *others]
     if lost:
@@ -140,9 +138,9 @@ def _memory(workers: list[list[Run]]) -> list[Finding]:
     return risks
 
 
-def _without_problem(together: Lockstep, ordinary: Report) -> tuple[str, str]:
+def _without_problem(together: Lockstep, ordinary: Diagnosis) -> tuple[str, str]:
     if ordinary.cause == "unknown" or len(together.runs) == 1:
-        return ordinary.cause, ordinary._summary
+        return ordinary.cause, ordinary.summary
     if not holding_back.can_compare(together):
         return "unknown", "The workers have too few steps in common to be compared."
     if not together.is_timed:

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from uplift_nb._core import usage
+from uplift_nb._core import units, usage
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.hardware import Placement
-from uplift_nb._core.report import Finding
 from uplift_nb._diagnosis.evidence import Evidence, speedup_without
+from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.layers import quota_fact
 from uplift_nb._diagnosis.neighbours import on_card, titles
-from uplift_nb._render import units
 
 BUSY, IDLE = 0.75, 0.05
 # What each further accelerator adds, as a part of the first.
@@ -40,9 +40,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
 def _quota(evidence: Evidence) -> Iterator[Finding]:
     if (fact := quota_fact(evidence)) and not evidence.accelerator_use >= BUSY:
         quota = units.cores(evidence.mean("cpu", "quota_cores"))
-        yield Finding(
-            id="cpu-quota",
-            cause="configuration",
+        yield make_finding(
+            "cpu-quota",
             severity="advice",
             summary=f"This process sees {units.cores(evidence.run.cores)}, but its quota is "
             f"{quota}, and it uses that up.",
@@ -67,9 +66,8 @@ def _idle(evidence: Evidence, placement: Placement) -> Iterator[Finding]:
     gain = 1 + SCALING * len(idle) / len(ours)
     # Cards that the run has not reserved may be left to others on purpose.
     is_wasted = placement.reserves_all or placement.kind == "tpu"
-    yield Finding(
-        id="idle-accelerators",
-        cause="configuration",
+    yield make_finding(
+        "idle-accelerators",
         severity="problem" if is_wasted else "advice",
         summary=f"The model keeps {titles(ours)} {units.percent(evidence.accelerator_use)} busy, "
         f"and leaves {titles(idle)} idle.",
@@ -88,9 +86,8 @@ def _reserved(evidence: Evidence, placement: Placement) -> Iterator[Finding]:
         for allocator in run.devices_of("allocator"):
             peak, limit = allocator.latest("peak_bytes"), allocator.latest("memory_limit_bytes")
             if others and allocator.about.ordinal == gpu.about.ordinal and peak < 0.5 * limit:
-                yield Finding(
-                    id="memory-growth-off",
-                    cause="configuration",
+                yield make_finding(
+                    "memory-growth-off",
                     severity="advice",
                     summary=f"{placement.framework} has reserved {units.size(limit)} of "
                     f"{gpu.title} and needs {units.size(peak)}, on a card that it shares with "
@@ -107,9 +104,8 @@ def _precision(evidence: Evidence, placement: Placement) -> Iterator[Finding]:
         return
     active = usage.mean(run, cards[0], "tensor_activity")
     if not active >= TENSOR_CORES_AT_WORK:
-        yield Finding(
-            id="float32",
-            cause="configuration",
+        yield make_finding(
+            "float32",
             severity="advice",
             summary=f"The model keeps {titles(cards)} busy in float32. Tensor cores are fastest on "
             "16 bits.",

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from uplift_nb._core import usage
+from uplift_nb._core import units, usage
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.hardware import Device
-from uplift_nb._core.report import Finding
 from uplift_nb._core.summary import busy_per_batch_s, ratio
 from uplift_nb._diagnosis.evidence import SATURATED_CPU, Evidence, speedup_without
+from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.neighbours import described, on_card
 from uplift_nb._diagnosis.signals import lasts, slowdown
-from uplift_nb._render import units
 
 CORES_PROBLEM_SHARE, CARD_PROBLEM_SHARE, ADVICE_SHARE = 0.3, 0.2, 0.15
 FOREIGN_CORES = 0.3
@@ -59,9 +59,8 @@ def _cores(evidence: Evidence) -> Iterator[Finding]:
     ]
     named = sorted((n for n in named if n.use * run.cores >= 0.1), key=lambda n: -n.use)
     who = units.listed(n.name for n in named) or "processes that cannot be seen from here"
-    yield Finding(
-        id="shared-cores",
-        cause="contention",
+    yield make_finding(
+        "shared-cores",
         severity="problem" if share >= CORES_PROBLEM_SHARE else "advice",
         summary=f"Other work takes {units.number(round(others, 1))} of {units.cores(run.cores)}, "
         f"and this run has to queue for them: {who}.",
@@ -85,9 +84,8 @@ def _card(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
     if taken >= 0.1 and share >= ADVICE_SHARE and (use >= BUSY_CARD or slower > 1):
         facts = [f"The card was {units.percent(use)} busy in all."]
         facts += [f"Steps compute {units.factor(slower)} as long beside it."] if slower > 1 else []
-        yield Finding(
-            id="shared-gpu",
-            cause="contention",
+        yield make_finding(
+            "shared-gpu",
             severity="problem" if share >= CARD_PROBLEM_SHARE else "advice",
             summary=f"{gpu.title} spends {units.percent(min(taken, 1))} of its time on other work: "
             f"{units.listed(other.name for other in busy)}.",
@@ -99,9 +97,8 @@ def _card(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
     idle = [other for other in others if other.use <= IDLE_PROCESS and other.memory_bytes > 0]
     held = sum(other.memory_bytes for other in idle)
     if held >= HELD_BYTES:
-        yield Finding(
-            id="idle-process",
-            cause="contention",
+        yield make_finding(
+            "idle-process",
             severity="advice",
             summary=f"{units.size(held)} of the {units.size(gpu.latest('memory_limit_bytes'))} on "
             f"{gpu.title} are held by what does no work there: "

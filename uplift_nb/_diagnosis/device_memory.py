@@ -8,14 +8,14 @@ from math import nan
 
 import numpy as np
 
-from uplift_nb._core import usage
+from uplift_nb._core import units, usage
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Run
-from uplift_nb._core.report import Finding
 from uplift_nb._diagnosis.evidence import Evidence, at
+from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.neighbours import on_card
 from uplift_nb._diagnosis.signals import correlates, rising_floor
-from uplift_nb._render import units
 
 LEAK_BYTES, LEAK_SHARE = 50e6, 0.01
 NEAR_LIMIT, USUALLY_FULL = 0.95, 0.8
@@ -34,9 +34,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         if leak:
             yield leak
         elif peak >= NEAR_LIMIT * limit and usual >= USUALLY_FULL * limit:
-            yield Finding(
-                id="device-memory-limit",
-                cause="memory",
+            yield make_finding(
+                "device-memory-limit",
                 severity="advice",
                 summary=f"{title} is nearly full: {units.size(peak, 3)} of {units.size(limit, 3)} "
                 "at the peak. One larger batch may not fit.",
@@ -95,9 +94,8 @@ def _leak(evidence: Evidence, title: str, meter: Device, limit: float) -> Findin
     end_of_it = (
         f" At this rate it is full in {units.count(int(left), 'step')}." if left >= 0 else ""
     )
-    return Finding(
-        id="device-memory-growth",
-        cause="memory",
+    return make_finding(
+        "device-memory-growth",
         severity="problem",
         summary=f"Memory in use on {title} grew steadily by {units.size(rise.grown_bytes)}, about "
         f"{units.size(each)} a step.{end_of_it}",
@@ -119,9 +117,8 @@ def after_error(evidence: Evidence) -> Iterator[Finding]:
         limit = max(
             (heap.latest("memory_limit_bytes") for heap in run.devices_of("heap")), default=nan
         )
-        yield Finding(
-            id="out-of-memory",
-            cause="memory",
+        yield make_finding(
+            "out-of-memory",
             severity="problem",
             summary=f"The host ran out of memory {when}{asked}.",
             fix=f"{_IS_IT_MEANT} If it is, use smaller batches, buffers and caches.",
@@ -165,9 +162,8 @@ def after_error(evidence: Evidence) -> Iterator[Finding]:
             fix += " On NVIDIA cards, `TF_GPU_ALLOCATOR=cuda_malloc_async` also helps."
     elif error.steps:
         why = " Earlier steps fitted, so a larger batch or validation needed more."
-    yield Finding(
-        id=name,
-        cause="memory",
+    yield make_finding(
+        name,
         severity="problem",
         summary=f"{title} ran out of memory {when}{asked}.{why}",
         fix=fix,

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from uplift_nb._core.report import Finding
+from uplift_nb._core import units
+from uplift_nb._core.findings import Finding
 from uplift_nb._diagnosis.evidence import Evidence, at, speedup_without
-from uplift_nb._render import units
+from uplift_nb._diagnosis.kinds import make_finding
 
 PROBLEM_SHARE = 0.25
 ADVICE_SHARE = 0.1
@@ -41,9 +42,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             "Move the tape, the gradients and the update into a function of their own, under "
             "`@tf.function`."
         )
-    yield Finding(
-        id="eager-step",
-        cause="eager",
+    yield make_finding(
+        "eager-step",
         severity="problem" if share >= PROBLEM_SHARE else "advice",
         summary=f"The step ({source}) runs eagerly. About {units.percent(share)} of the time goes "
         "to Python starting one op after another.",
@@ -51,7 +51,6 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         evidence=(f"A step starts about {units.number(run.eager.ops)} ops.",)
         if run.eager.ops > 0
         else (),
-        experiment="graph",
         estimated_speedup=speedup_without(share),
         **at(source),
     )

@@ -8,18 +8,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from uplift_nb._core import units
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Floats, Run
-from uplift_nb._core.report import Finding
 from uplift_nb._core.summary import known_mean, ratio
 from uplift_nb._core.windows import window
 from uplift_nb._diagnosis import contention
 from uplift_nb._diagnosis.evidence import Evidence, at, is_one_off, speedup_without
+from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.lockstep import Lockstep, means
 from uplift_nb._diagnosis.lost_workers import name_of
 from uplift_nb._diagnosis.stragglers import Straggler, pick, usual
 from uplift_nb._diagnosis.verdict import judge
-from uplift_nb._render import units
 
 FEWEST_CALLS = 4
 # In standard errors. A large cluster needs more, since some worker is always unlucky.
@@ -165,9 +166,8 @@ def _finding(together: Lockstep, position: int, reference: int, common: set[str]
     if examples[0] > 1.1 * examples[1]:
         sizes = " examples, against ".join(map(units.number, examples))
         facts.append(f"Its batches are larger: {sizes}.")
-    finding = Finding(
-        id="straggler",
-        cause="straggler",
+    finding = make_finding(
+        "straggler",
         severity="problem",
         summary=summary,
         fix=_FIXES[part],
@@ -201,9 +201,8 @@ def waiting(together: Lockstep) -> Iterator[Finding]:
     exchange = np.nanmin(sync, axis=0)
     lost = means(sync.T) - exchange
     if (share := ratio(exchange.mean(), together.step_s)) >= ADVICE_SHARE:
-        yield Finding(
-            id="slow-exchange",
-            cause="compute",
+        yield make_finding(
+            "slow-exchange",
             severity="advice",
             summary=f"Collectives take {units.percent(share)} of a step, "
             f"{units.seconds(exchange.mean())}, even in the worker that reaches them last.",
@@ -221,8 +220,8 @@ def waiting(together: Lockstep) -> Iterator[Finding]:
     part = max(excess, key=lambda part: np.nan_to_num(excess[part], nan=-np.inf))
     lost_to = np.bincount(last, lost)
     is_problem = part != "compute" and ratio(excess[part], together.step_s) >= PROBLEM_SHARE
-    yield Finding(
-        id="uneven-workers",
+    yield make_finding(
+        "uneven-workers",
         cause=part,
         severity="problem" if is_problem and not is_one_off(lost) else "advice",
         summary=f"Workers wait for each other {units.percent(share)} of the time, though none is "

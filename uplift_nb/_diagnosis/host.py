@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from uplift_nb._core import units
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.measurements import HostCost
 from uplift_nb._core.past import whole
-from uplift_nb._core.report import Finding
 from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis.evidence import Evidence, at, is_one_off, speedup_without
+from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.layers import writes_between_steps
-from uplift_nb._render import units
 
 PROBLEM_SHARE = 0.2
 ADVICE_SHARE = 0.1
@@ -52,9 +53,8 @@ def _between_steps(evidence: Evidence) -> Iterator[Finding]:
     if is_large and not is_one_off(evidence.steps.host_s):
         epochs = evidence.steps.host_s[:-1][evidence.epoch_starts[1:]].sum()
         short_epochs = epochs > 0.6 * evidence.steps.host_s.sum()
-        yield Finding(
-            id="short-epochs" if short_epochs else "host-time",
-            cause="host",
+        yield make_finding(
+            "short-epochs" if short_epochs else "host-time",
             severity="problem",
             summary=f"{units.percent(rest)} of the time passes "
             + ("in ending one epoch and starting the next." if short_epochs else "between steps.")
@@ -73,9 +73,8 @@ def _validation(evidence: Evidence) -> Iterator[Finding]:
     training_s = rows.total(rows.means.duration_s)
     if run.validation_s > training_s:
         share = run.validation_s / (run.validation_s + training_s)
-        yield Finding(
-            id="long-validation",
-            cause="host",
+        yield make_finding(
+            "long-validation",
             severity="advice",
             summary=f"Validation takes {units.seconds(run.validation_s)}, more than training.",
             fix="Validate less often or on less data (`validation_freq`, `validation_steps`), or "
@@ -91,9 +90,8 @@ def _closing(evidence: Evidence) -> Iterator[Finding]:
     if share >= ADVICE_SHARE:
         is_problem = share >= PROBLEM_SHARE and len(pauses) >= FEWEST_CLOSINGS
         endless = _how_to_repeat(evidence)
-        yield Finding(
-            id="iterator-closing",
-            cause="host",
+        yield make_finding(
+            "iterator-closing",
             severity="problem" if is_problem else "advice",
             summary=f"Training stood still for {units.seconds(pauses.sum())} while TensorFlow "
             "closed the pipeline after an epoch. It sometimes waits there for its own autotuner.",
@@ -135,14 +133,12 @@ def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
             "TensorFlow ops, such as metrics, move it into the `tf.function` of the step."
         )
         each = f"It takes {units.seconds(cost.seconds / summary.count)} a step, by stack samples."
-    return Finding(
-        id="slow-callback" if cost.kind == "callback" else "slow-host-code",
-        cause="host",
+    return make_finding(
+        "slow-callback" if cost.kind == "callback" else "slow-host-code",
         severity="problem" if is_problem else "advice",
         summary=f"The model stands still {units.percent(share)} of the time for {subject}.",
         fix=fix,
         evidence=(each,),
-        experiment="callbacks" if cost.kind == "callback" else None,
         estimated_speedup=speedup_without(share),
         **at(source),
     )

@@ -7,6 +7,7 @@ paste in place of the one that the sentence names. Where none can be written, wo
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
+from uplift_nb._core import units
 from uplift_nb._core.measurements import Run, Stage
 from uplift_nb._core.risks import (
     ORDER,
@@ -18,7 +19,6 @@ from uplift_nb._core.risks import (
 )
 from uplift_nb._diagnosis.blame import Mechanism
 from uplift_nb._diagnosis.evidence import Evidence
-from uplift_nb._render import units
 
 _PARALLEL = "num_parallel_calls=tf.data.AUTOTUNE"
 MOST_FIXES = 3

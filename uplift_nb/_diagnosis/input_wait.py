@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from uplift_nb._core import units
+from uplift_nb._core.findings import Finding, Severity
 from uplift_nb._core.measurements import Stage
-from uplift_nb._core.report import Finding, Severity
 from uplift_nb._core.summary import (
     busy_per_batch_s,
     fused_label,
@@ -14,8 +15,8 @@ from uplift_nb._core.summary import (
 from uplift_nb._diagnosis.blame import Blame, Mechanism, blame, mechanism
 from uplift_nb._diagnosis.evidence import Evidence, at, at_stage, is_one_off, named, speedup_without
 from uplift_nb._diagnosis.input_fixes import fix_for, prefetch_fix, shuffle_first_fix
+from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.layers import Limit, limit_on_input
-from uplift_nb._render import units
 
 PROBLEM_SHARE = 0.15
 ADVICE_SHARE = 0.08
@@ -66,9 +67,8 @@ def _restarts(evidence: Evidence) -> Finding | None:
         seconds = sum(c.seconds for c in evidence.run.host_costs if c.source == cost.source)
         share = summary.input_wait_fraction + ratio(seconds, summary.total_s)
         if cost.kind == "restart" and cost.steps > 0.6 * summary.count and share >= PROBLEM_SHARE:
-            return Finding(
-                id="iterator-per-step",
-                cause="input",
+            return make_finding(
+                "iterator-per-step",
                 severity="problem",
                 summary=f"Steps wait for input {units.percent(share)} of the time, because the "
                 f"pipeline is started anew for each of them, at {cost.source}.",
@@ -103,9 +103,8 @@ def _after_first_pass(evidence: Evidence) -> Evidence | None:
 def _cache_fill(evidence: Evidence, later: Evidence) -> Finding:
     index = next(i for i, stage in enumerate(evidence.run.stages) if stage.kind == "cache")
     waited_s = evidence.steps.input_wait_s.sum() - later.steps.input_wait_s.sum()
-    return Finding(
-        id="cache-filling",
-        cause="input",
+    return make_finding(
+        "cache-filling",
         severity="advice",
         summary=f"The first pass waited {units.seconds(waited_s)} for input while `cache()` "
         f"filled. Later steps wait {units.percent(later.summary.input_wait_fraction)} of the time.",
@@ -130,14 +129,12 @@ def _waiting(evidence: Evidence, share: float) -> Finding:
     is_problem = direct >= PROBLEM_SHARE or share >= INDIRECT_PROBLEM_SHARE
     is_problem |= bool(limit and limit.layer == "quota" and takes_quota)
     severity: Severity = "problem" if is_problem else "advice"
-    finding = Finding(
-        id="input-wait",
-        cause="input",
+    finding = make_finding(
+        "input-wait",
         severity=severity,
         summary=f"{opening} The timings do not single out one stage.",
         fix="Take the stages away one at a time, last first, and see when the wait ends.",
         evidence=tuple(_facts(evidence, culprit)),
-        experiment="synthetic-input",
         estimated_speedup=speedup_without(share),
     )
     if culprit:

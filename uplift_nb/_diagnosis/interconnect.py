@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from uplift_nb._core import usage
+from uplift_nb._core import units, usage
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.hardware import Device, Floats
-from uplift_nb._core.report import Finding
 from uplift_nb._diagnosis.evidence import Evidence, speedup_without
+from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.signals import lasts, slowdown
-from uplift_nb._render import units
 
 # Headers take a part of any link, so this much of its raw rate is all that it can carry.
 FULL = 0.65
@@ -71,9 +71,8 @@ def _pcie(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
     if fill >= 0:
         carried = units.rate(usage.mean(run, gpu, traffic))
         facts.append(f"The link carried {carried}, {units.percent(fill)} of its raw rate.")
-    yield Finding(
-        id="pcie-degraded" if is_degraded else "pcie-saturated",
-        cause="interconnect",
+    yield make_finding(
+        "pcie-degraded" if is_degraded else "pcie-saturated",
         severity="problem" if is_limit else "advice",
         summary=f"Under load, the PCIe link of {gpu.title} runs at {link('pcie')}, and could run "
         f"at {link('pcie_max')}.{' It is full.' if is_limit else ''}"
@@ -98,9 +97,8 @@ def _between_cards(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
         working = usage.mean(run, gpu, gpu["power_w"] / gpu["power_limit_w"])
         sign = f"It drew {units.percent(working)} of its power limit."
     if fill >= FULL and working < 0.6 and lasts(evidence, gpu, traffic > 0):
-        yield Finding(
-            id="link-saturated",
-            cause="interconnect",
+        yield make_finding(
+            "link-saturated",
             severity="problem",
             summary=f"The NVLink of {gpu.title} is {units.percent(fill)} full, and the card mostly "
             "waits for the others.",
@@ -119,9 +117,8 @@ def _errors(
     slower, duration = slowdown(evidence, gpu, rising), lasts(evidence, gpu, rising)
     if slower > 1 or lasts(evidence, gpu, rising & usage.is_loaded(gpu)) >= MOSTLY / 2:
         rate = usage.mean(evidence.run, gpu, metric)
-        yield Finding(
-            id=name,
-            cause="interconnect",
+        yield make_finding(
+            name,
             severity="problem" if slower > 1 else "advice",
             summary=f"The {link} of {gpu.title} has errors: {units.number(rate)} a second.",
             fix="Tell whoever runs the machine: a card, riser, bridge or cable is badly seated.",

@@ -4,13 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uplift_nb._core import usage
+from uplift_nb._core import units, usage
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Stage
 from uplift_nb._diagnosis.blame import Mechanism
 from uplift_nb._diagnosis.evidence import SATURATED_CPU, Evidence
 from uplift_nb._diagnosis.signals import lines_up
-from uplift_nb._render import units
 
 THROTTLED_PERIODS, USED_QUOTA = 0.25, 0.8
 SMALLEST_BYTES_PER_S = 1e5

@@ -7,9 +7,9 @@ from itertools import zip_longest
 
 import numpy as np
 
-from uplift_nb._core.cluster_report import UNTIMED_SYNC
 from uplift_nb._core.measurements import Flags, Floats, Run
 from uplift_nb._core.summary import known_mean, ratio
+from uplift_nb._core.workers import UNTIMED_SYNC
 from uplift_nb._diagnosis.pooling import pooled
 
 FEWEST_POOLED_STEPS = 10

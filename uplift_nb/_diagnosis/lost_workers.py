@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from uplift_nb._core import units
 from uplift_nb._core.cluster import Cluster
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.measurements import Run
-from uplift_nb._core.report import Finding
-from uplift_nb._render import units
+from uplift_nb._diagnosis.kinds import make_finding
 
 # What a collective raises in the workers that are left.
 _AFTERMATH = ("UnavailableError", "AbortedError", "CancelledError", "DeadlineExceededError")
@@ -62,9 +63,8 @@ def finding(lost: Sequence[Fate], size: int) -> Finding | None:
     if one.run is None:
         fix = "Copy every worker's file into this folder. If there is none, read that worker's log."
     index = one.name.rpartition(" ")[2]
-    return Finding(
-        id="lost-worker",
-        cause="unknown",
+    return make_finding(
+        "lost-worker",
         severity="problem",
         summary=summary,
         fix=fix,

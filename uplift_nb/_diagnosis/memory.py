@@ -4,13 +4,14 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from uplift_nb._core import units
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Stage
-from uplift_nb._core.report import Finding
 from uplift_nb._diagnosis.evidence import Evidence, at, at_stage, named, speedup_without
 from uplift_nb._diagnosis.input_fixes import shuffle_first_fix
+from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.signals import rising_floor
-from uplift_nb._render import units
 
 NEEDLESS_BUFFER_BYTES = 200e6
 # A buffer that could not simply be moved is a problem from this part of the limit on.
@@ -76,9 +77,8 @@ def _shuffle(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]:
     stands_out = refill_s > max(REFILL_SHARE, 2 * starts.mean()) * wait_s.sum()
     refills = stands_out and evidence.summary.input_wait_fraction > 0.02
     is_problem = bool(movable) or stage.buffer_bytes >= LARGE_BUFFER_SHARE * limit
-    yield Finding(
-        id="shuffle-buffer",
-        cause="memory",
+    yield make_finding(
+        "shuffle-buffer",
         severity="problem" if is_problem else "advice",
         summary=f"{_holds(stage)}, in elements of {units.size(stage.element_bytes)}."
         + (f" Refilling it for each epoch took {units.seconds(refill_s)}." if refills else ""),
@@ -95,14 +95,12 @@ def _prefetch(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]
     earlier = [s.kind for s in evidence.upstream(index, stop_at="cache")]
     shares_cache = "cache" in earlier and not {"map", "batch"} & set(earlier)
     if stage.size > DEEP_PREFETCH and not shares_cache:
-        yield Finding(
-            id="prefetch-buffer",
-            cause="memory",
+        yield make_finding(
+            "prefetch-buffer",
             severity="problem",
             summary=f"{_holds(stage)}. Its size counts elements, which here are "
             f"{units.size(stage.element_bytes)} each.",
             fix=f"A couple ahead is enough. In place of `{stage.label}`:\n    .prefetch(2)",
-            experiment="prefetch",
             **at_stage(evidence.run, index),
         )
 
@@ -115,9 +113,8 @@ def _cache(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]:
         fix = f"Cache one pass only: move {moved} behind the cache. {risks.assumes}".rstrip()
         if risks.cache:
             fix = f"Remove the cache. Before `repeat` it would not be safe: {risks.cache.reason}."
-        yield Finding(
-            id="cache-after-repeat",
-            cause="memory",
+        yield make_finding(
+            "cache-after-repeat",
             severity="problem",
             summary=f"{_holds(stage)}. It comes after `repeat()`, so it keeps every repetition.",
             fix=fix,
@@ -141,9 +138,8 @@ def _leak(evidence: Evidence, heap: Device) -> Iterator[Finding]:
         return
     rate, grown = rise
     left_s = max(heap.latest("memory_limit_bytes") - heap["memory_bytes"][-1], 0) / rate
-    yield Finding(
-        id="memory-growth",
-        cause="memory",
+    yield make_finding(
+        "memory-growth",
         severity="problem",
         summary=f"This process grew steadily by {units.size(grown)} after warm-up, about "
         f"{units.size(rate * evidence.mean_step_s)} a step. At this rate memory is full in "
@@ -160,9 +156,8 @@ def _near_limit(evidence: Evidence, heap: Device) -> Finding:
     who, used = "This process uses", heap["memory_bytes"].max()
     if used < NEAR_LIMIT * heap.latest("memory_limit_bytes"):
         who, used = "This process and its workers fill", evidence.mean("memory", "memory_bytes")
-    return Finding(
-        id="memory-limit",
-        cause="memory",
+    return make_finding(
+        "memory-limit",
         severity="problem",
         summary=f"{who} {units.size(used)} of the "
         f"{units.size(heap.latest('memory_limit_bytes'))} that it may have.",

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from uplift_nb._core import units
 from uplift_nb._core.capture import OUTSIDE, Capture, Layer, Op
+from uplift_nb._core.findings import Diagnosis, Finding
 from uplift_nb._core.measurements import Floats
-from uplift_nb._core.report import Finding, Report
 from uplift_nb._core.source import Source
-from uplift_nb._core.targets import Aim
 from uplift_nb._diagnosis.evidence import at, speedup_without
-from uplift_nb._render import units
+from uplift_nb._diagnosis.kinds import make_finding
 
 # Some layer is always the largest: the second convolution of a textbook network takes 70%, and
 # the first layer of a perceptron, which meets the whole input, 88%.
@@ -53,7 +53,7 @@ def findings(capture: Capture, computing: float, batch: float) -> list[Finding]:
     return [*_dominant(capture, computing, explained), *ranked]
 
 
-def reconsidered(verdict: Report, advice: Sequence[Finding], batch: float) -> Report:
+def reconsidered(verdict: Diagnosis, advice: Sequence[Finding], batch: float) -> Diagnosis:
     """From outside, a loop of small ops looks like the fixed cost of too small a batch."""
     if batch < USUAL_BATCH or all(finding.id == "dominant-layer" for finding in advice):
         return verdict
@@ -61,12 +61,12 @@ def reconsidered(verdict: Report, advice: Sequence[Finding], batch: float) -> Re
         replace(f, severity="advice") if f.id == "small-batch" else f for f in verdict.findings
     ]
     found.sort(key=lambda finding: finding.severity != "problem")
-    cause, summary = verdict.cause, verdict._summary
+    cause, summary = verdict.cause, verdict.summary
     if found and found[0].severity == "problem":
         cause, summary = found[0].cause, found[0].summary
     elif cause == "small_batch":
         cause, summary = "compute", "The step's time goes to a loop inside the model."
-    return Report(cause, summary, found, verdict._runs, verdict._shown, Aim())
+    return replace(verdict, cause=cause, summary=summary, findings=found)
 
 
 def _seconds(capture: Capture, ops: Sequence[Op]) -> Floats:
@@ -103,8 +103,8 @@ def _dominant(capture: Capture, computing: float, explained: set[int | str]) -> 
         fix = "Make it smaller, or give it a smaller input: pool before it, or use fewer channels."
     else:
         fix = "Look for a cheaper way to compute it. If nothing before it learns, the pipeline can."
-    yield Finding(
-        id="dominant-layer",
+    yield make_finding(
+        "dominant-layer",
         summary=f"{_named(capture, first)} takes {_part(capture, ops)} of the ops' time.",
         fix=fix,
         evidence=(
@@ -208,8 +208,8 @@ def _about_loop(capture: Capture, loop: _Loop, computing: float, batch: float) -
             "Take out of the loop what does not depend on the turn before, and apply it to all "
             "turns at once. For a recurrence, `LSTM` and `GRU` have a fused kernel on a GPU."
         )
-    return Finding(
-        id=kind,
+    return make_finding(
+        kind,
         summary=summary,
         fix=f"{fix} {_XLA}" if experiment else fix,
         evidence=(
@@ -267,5 +267,5 @@ def _named(capture: Capture, owner: int | str) -> str:
 
 def _advice(capture: Capture, owner: int | str, share: float, computing: float) -> dict[str, Any]:
     gain = speedup_without(share * computing) if computing >= 0 else None
-    fields = {"cause": "compute", "severity": "advice", "estimated_speedup": gain}
+    fields = {"severity": "advice", "estimated_speedup": gain}
     return fields | at(_source(capture, owner))

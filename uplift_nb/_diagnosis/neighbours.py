@@ -4,10 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uplift_nb._core import usage
+from uplift_nb._core import units, usage
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Run
-from uplift_nb._render import units
 
 
 class Neighbour(NamedTuple):

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from uplift_nb._core import usage
+from uplift_nb._core import units, usage
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.hardware import HIDDEN, Device, Placement
-from uplift_nb._core.report import Finding
 from uplift_nb._diagnosis.evidence import Evidence
+from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.neighbours import titles
-from uplift_nb._render import units
 
 # A model whose step computes for less than this gains little from an accelerator.
 WORTH_MOVING_S = 0.01
@@ -32,9 +32,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     if placement is None or placement.kind != "cpu" or usage.in_use(run):
         return
     if run.unavailable.get("gpu", "").endswith(HIDDEN):
-        yield Finding(
-            id="gpu-hidden",
-            cause="placement",
+        yield make_finding(
+            "gpu-hidden",
             severity="advice",
             summary=f"The model trains on the CPU, because {run.unavailable['gpu']}.",
             fix="If that is not meant, unset it and restart the kernel. A job must ask for one.",
@@ -57,9 +56,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     facts = [
         f"Its weights are in the host's memory, and a step computes for {units.seconds(compute_s)}."
     ]
-    yield Finding(
-        id="gpu-unused" if placement.obstacle == "scope" else "gpu-unseen",
-        cause="placement",
+    yield make_finding(
+        "gpu-unused" if placement.obstacle == "scope" else "gpu-unseen",
         severity="problem" if is_worth_it and placement.obstacle != "setting" else "advice",
         summary=f"The model trains on the CPU, though this machine has {what}: {why}.",
         fix=fix,

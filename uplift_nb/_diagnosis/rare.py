@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from uplift_nb._core import units
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.measurements import Floats, Run, Stretches
 from uplift_nb._core.past import whole
-from uplift_nb._core.report import Finding
 from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis import host, input_wait
 from uplift_nb._diagnosis.evidence import at, is_one_off, speedup_without
-from uplift_nb._render import units
+from uplift_nb._diagnosis.kinds import make_finding
 
 _KINDS = (
     ("input", "input_wait_s", input_wait.PROBLEM_SHARE, "in waiting for input"),
@@ -42,8 +43,8 @@ def findings(run: Run, known: Sequence[Finding]) -> Iterator[Finding]:
             continue
         function = busiest_function(rows, seconds) if cause == "host" else None
         worst = int(np.argmax(seconds / rows.count))
-        yield Finding(
-            id="rare-pauses",
+        yield make_finding(
+            "rare-pauses",
             cause=cause,
             severity="problem",
             summary=f"{units.percent(share)} of the time passes {where}, in pauses that the latest "

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from uplift_nb._core import units
 from uplift_nb._core.compiles import recurring, seconds_compiling
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.measurements import Compile
-from uplift_nb._core.report import Finding
 from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis.evidence import Evidence, at, speedup_without
-from uplift_nb._render import units
+from uplift_nb._diagnosis.kinds import make_finding
 
 PROBLEM_SHARE = 0.15
 ADVICE_SHARE = 0.03
@@ -45,9 +46,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             facts.append("No step ran without compiling, so the gain is only a rough estimate.")
         if any(event.suspected for event in events):
             facts.append("Some are inferred from their length: the graph fetches its own batches.")
-        yield Finding(
-            id="retracing" if example.kind == "trace" else "xla-recompiles",
-            cause="retracing",
+        yield make_finding(
+            "retracing" if example.kind == "trace" else "xla-recompiles",
             severity="problem" if share >= PROBLEM_SHARE else "advice",
             summary=f"Compiling takes {units.percent(share)} of the time. {source or 'The step'}"
             f"{',' if source.place and source.name else ''} {verb} "

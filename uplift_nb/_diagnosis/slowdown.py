@@ -4,14 +4,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from uplift_nb._core import units
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.measurements import Floats, Ints, Run, Stretches
 from uplift_nb._core.past import whole
-from uplift_nb._core.report import Finding
 from uplift_nb._core.summary import known_mean, ratio
 from uplift_nb._core.windows import stages_between
 from uplift_nb._diagnosis.evidence import at, at_stage, named, speedup_without
+from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.rare import busiest_function, place_of
-from uplift_nb._render import units
 
 # Steps are taken in blocks, since a parallel stage or a checkpoint delays them in bursts.
 MOST_BLOCKS, SHORTEST_BLOCK = 48, 4
@@ -183,8 +184,8 @@ def unexplained(run: Run, slow: Slowdown) -> Finding | None:
         function = busiest_function(rows, np.nan_to_num(rows.means.host_s) * during)
         why, place = why + f" It went to `{function}`." * bool(function), place_of(run, function)
     is_problem = cause != "compute" and (slow.lost_share >= PROBLEM_SHARE or not slow.has_ended)
-    finding = Finding(
-        id="turned-slow",
+    finding = make_finding(
+        "turned-slow",
         cause=cause,
         severity="problem" if is_problem else "advice",
         summary=why if slow.part else "Steps are not split, so it is not known which part grew.",

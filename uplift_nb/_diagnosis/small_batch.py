@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from uplift_nb._core import units
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.measurements import Work
-from uplift_nb._core.report import Finding
 from uplift_nb._diagnosis.evidence import Evidence, at
 from uplift_nb._diagnosis.input_fixes import spell_call
-from uplift_nb._render import units
+from uplift_nb._diagnosis.kinds import make_finding
 
 # Batch size changes what is learnt, so only a small one is a fault, and only for a large gain.
 PROBLEM_BATCH, ADVICE_BATCH, TARGET_BATCH = 32, 128, 256
@@ -40,9 +41,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     speedup = step_s / (step_s - fixed_s * (1 - batch / target))
     if not speedup >= ADVICE_SPEEDUP:
         return
-    yield Finding(
-        id="small-batch",
-        cause="small_batch",
+    yield make_finding(
+        "small-batch",
         severity="problem" if batch <= PROBLEM_BATCH and speedup >= PROBLEM_SPEEDUP else "advice",
         summary=f"With {units.count(round(batch), 'example')} in a batch, about "
         f"{units.percent(fixed_s / step_s)} of a step is the fixed cost of running it at all.",
@@ -51,7 +51,6 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             f"A step takes {units.seconds(step_s)}. Its arithmetic, counted from the graph, needs "
             f"about {units.seconds(work_s)}.",
         ),
-        experiment="batch-size",
         estimated_speedup=round(speedup, 2),
         **at(replace(run.source, function=None)),
     )

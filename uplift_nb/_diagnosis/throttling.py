@@ -5,14 +5,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uplift_nb._core import usage
+from uplift_nb._core import units, usage
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Flags
-from uplift_nb._core.report import Finding
 from uplift_nb._diagnosis.evidence import Evidence, speedup_without
+from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.neighbours import titles
 from uplift_nb._diagnosis.signals import lasts, slowdown
-from uplift_nb._render import units
 
 SHORTEST_SHARE, PROBLEM_SHARE = 0.15, 0.1
 # At the maker's own limit, only this much lost clock is more than the card's way of working.
@@ -56,9 +56,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             continue
         worst = max(cases, key=lambda case: (case.is_problem, case.share))
         verb = "is" if len(cases) == 1 else "are"
-        yield Finding(
-            id=name,
-            cause="throttling",
+        yield make_finding(
+            name,
             severity="problem" if worst.is_problem else "advice",
             summary=f"{titles([case.gpu for case in cases])} {verb} slowed by {reason}, "
             f"{units.percent(lasts(evidence, worst.gpu, worst.when))} of the time: the clock is "

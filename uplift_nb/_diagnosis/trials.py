@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from uplift_nb._core.findings import Finding
 from uplift_nb._core.outcome import Outcome, Trial
-from uplift_nb._core.report import Finding
 
 # A cause that costs less than this was not worth a finding.
 SMALLEST_GAIN = 1.1

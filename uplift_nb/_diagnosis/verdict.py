@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import inf
 
 import numpy as np
 
-from uplift_nb._core.cluster_report import UNTIMED_SYNC
+from uplift_nb._core import units
+from uplift_nb._core.findings import Diagnosis, Finding
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.past import whole
-from uplift_nb._core.report import Finding, Report
 from uplift_nb._core.summary import ratio, summarise_runs
-from uplift_nb._core.targets import Aim
 from uplift_nb._core.windows import window
+from uplift_nb._core.workers import UNTIMED_SYNC
 from uplift_nb._diagnosis import (
     configuration,
     contention,
@@ -29,10 +28,10 @@ from uplift_nb._diagnosis import (
     small_batch,
     throttling,
 )
-from uplift_nb._diagnosis.evidence import Evidence, speedup_without
+from uplift_nb._diagnosis.evidence import Evidence
+from uplift_nb._diagnosis.kinds import KINDS
 from uplift_nb._diagnosis.pooling import pooled
 from uplift_nb._diagnosis.trials import tested
-from uplift_nb._render import units
 
 FEWEST_STEPS = 10
 # Fewer will do where they are long, or where each of them compiles.
@@ -40,11 +39,6 @@ FEWEST_LONG_STEPS, LONG_RUN_S = 5, 10.0
 # Of several runs, these many are judged: the longest, down to this share of the very longest.
 MOST_RUNS, SHORTEST_RUN_SHARE = 8, 0.1
 WAITING_SHARE = 0.25
-# A problem with no gain in speed ranks like one with this gain.
-_RANKS_LIKE = {"memory-limit": inf, "memory-growth": 2.0, "device-memory-growth": 2.0}
-_MEMORY_RANKS_LIKE = 1.5
-# How much of its compute a model would lose on an accelerator is unknown. It ranks as if this.
-_PLACEMENT_RANKS_LIKE = 0.8
 
 _RULES = (
     retracing.findings,
@@ -67,10 +61,9 @@ _NO_TRAINING = (
 )
 
 
-def judge(runs: Sequence[Run], aim: Aim | None = None) -> Report:
-    aim = aim or Aim()
+def judge(runs: Sequence[Run]) -> Diagnosis:
     if not runs:
-        return Report("unknown", _NO_TRAINING, [], [], None, aim)
+        return Diagnosis("unknown", _NO_TRAINING)
     runs = pooled(runs, lambda run: int((~run.steps.warmup).sum()) < FEWEST_STEPS)
     seconds = [rows.total(rows.means.duration_s) for rows in map(whole, runs)]
     order = sorted(range(len(runs)), key=lambda number: -seconds[number])[:MOST_RUNS]
@@ -95,11 +88,11 @@ def judge(runs: Sequence[Run], aim: Aim | None = None) -> Report:
         distinct.setdefault((finding.id, finding.stage, finding.function, finding.line), finding)
     findings = list(distinct.values())
     if findings and findings[0].severity == "problem":
-        return Report(findings[0].cause, findings[0].summary, findings, runs, found[0][2], aim)
+        return Diagnosis(findings[0].cause, findings[0].summary, findings, runs, found[0][2])
     evidence, run = longest[0]
     doubt = _too_short(evidence) or _unseen(evidence) or _refuted(findings)
     summary = doubt or _healthy(evidence, findings)
-    return Report("unknown" if doubt else "compute", summary, findings, runs, run, aim)
+    return Diagnosis("unknown" if doubt else "compute", summary, findings, runs, run)
 
 
 def _latest(run: Run) -> Evidence:
@@ -146,34 +139,14 @@ def _findings(evidence: Evidence) -> list[Finding]:
     return [f for f in findings if not any(_explains(cause, f, evidence) for cause in problems)]
 
 
-def _explains(cause: Finding, symptom: Finding, evidence: Evidence) -> bool:
-    if cause.cause == "retracing":
-        # Graphs pile up in memory, and a helper that compiles between steps looks like host time.
-        between = any(not event.trains for event in evidence.run.compiles)
-        return symptom.id in ("small-batch", "memory-growth") or (
-            between and symptom.id in ("slow-host-code", "host-time")
-        )
-    if cause.cause == "eager":
-        return symptom.id == "small-batch"
-    if cause.id == "iterator-per-step":
-        return symptom.cause == "host" and symptom.line == cause.line
-    if cause.layer == "quota":
-        return symptom.id == "cpu-quota"
-    if cause.id == "shuffle-buffer":
-        return symptom.id == "shuffle-refill"
-    return False
+def _explains(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
+    holds = KINDS[problem.id].explains.get(symptom.id)
+    return holds is not None and holds(problem, symptom, evidence)
 
 
 def _rank(finding: Finding, evidence: Evidence) -> tuple[bool, float]:
     """Problems first, and then by the time that is lost."""
-    speedup = finding.estimated_speedup or 1.0
-    if finding.cause == "memory":
-        speedup = max(speedup, _RANKS_LIKE.get(finding.id, _MEMORY_RANKS_LIKE))
-    if finding.cause == "placement":
-        speedup = speedup_without(_PLACEMENT_RANKS_LIKE * evidence.computing)
-    if finding.id == "shuffle-buffer" and finding.estimated_speedup:
-        # Its refill is the wait that an `input` finding would blame on the stage before it.
-        speedup = max(speedup, 1.01 / (1.001 - evidence.summary.input_wait_fraction))
+    speedup = max(finding.estimated_speedup or 1.0, KINDS[finding.id].ranks_like(finding, evidence))
     return finding.severity != "problem", -evidence.summary.total_s * (1 - 1 / speedup)
 
 

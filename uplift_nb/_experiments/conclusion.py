@@ -1,12 +1,9 @@
 """Puts the outcomes of an experiment into one sentence."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 
-from uplift_nb._core.comparison import Comparison
-from uplift_nb._core.outcome import Outcome
-from uplift_nb._render import units
-from uplift_nb._render.view import Card, Tone
+from uplift_nb._core import units
+from uplift_nb._core.outcome import Outcome, Tone
 
 
 def fastest(outcomes: Sequence[Outcome]) -> Outcome | None:
@@ -48,14 +45,3 @@ def tone_of(outcomes: Sequence[Outcome]) -> Tone:
     return (
         "healthy" if verdicts & {"same", "slower"} and "inconclusive" not in verdicts else "unknown"
     )
-
-
-def withheld(title: str, why: str, outcomes: Sequence[Outcome], notes: Sequence[str]) -> Comparison:
-    """The figures stand, and no arm gets a verdict."""
-    outcomes = [
-        outcome
-        if outcome.verdict in ("baseline", "failed")
-        else replace(outcome, verdict="inconclusive")
-        for outcome in outcomes
-    ]
-    return Comparison("unknown", Card(title, why), outcomes, notes)

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from uplift_nb._core import units
 from uplift_nb._core.measurements import Run, Steps
 from uplift_nb._core.outcome import Outcome
 from uplift_nb._core.summary import summarise
 from uplift_nb._experiments.race import TURN_STEPS
-from uplift_nb._render import units
 
 # The same job on the same machine differs this much from one minute to the next.
 TOLERANCE, TOLERANCE_S = 1.5, 2e-3

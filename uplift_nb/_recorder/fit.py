@@ -1,17 +1,13 @@
 """Follows one call of Keras's `fit`, which announces its own steps."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from uplift_nb._recorder.log import Feed, RunLog
-from uplift_nb._recorder.tracker import Cycle, Tracker
-
-if TYPE_CHECKING:
-    from uplift_nb._recorder.hub import Hub
+from uplift_nb._recorder.tracker import Cycle, RunHost, Tracker
 
 
 class FitTracker(Tracker):
-    def __init__(self, hub: "Hub", count_examples: Callable[[], float | None]) -> None:
+    def __init__(self, hub: RunHost, count_examples: Callable[[], float | None]) -> None:
         super().__init__(hub)
         self.validating_since: float | None = None
         self._count_examples = count_examples

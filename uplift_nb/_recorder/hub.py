@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeVar
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Stage
@@ -19,6 +19,8 @@ from uplift_nb._recorder.sampling import Opener, Sampling
 from uplift_nb._recorder.stacks import activity
 from uplift_nb._recorder.ticker import Ticker, slowing
 from uplift_nb._recorder.tracker import Tracker
+
+T = TypeVar("T")
 
 POLL_INTERVAL_S = 0.2
 STACK_INTERVAL_S = 0.1
@@ -46,6 +48,16 @@ class Listener(Protocol):
     def add_run(self, log: RunLog) -> None: ...
 
 
+class Probes(Protocol):
+    """What the recorder asks a framework as a run begins. None leaves it to the next framework."""
+
+    def input_probe(self, stand_in: Stage | None) -> Pipelines | None:
+        """`stand_in` is the stage to show for input that is not the framework's own pipeline."""
+
+    def device_fence(self) -> AsyncDevice | None: ...
+    def usual_site(self) -> Site | None: ...
+
+
 class Hub:
     def __init__(self, openers: Mapping[str, Opener]) -> None:
         self.faults = Faults()
@@ -53,10 +65,7 @@ class Hub:
         self.watches: dict[int, Watch] = {}
         self.heartbeat: Callable[[], None] | None = None  # called on the training thread each step
         self.subject: Any = None  # what the latest run trained, for experiments
-        # Set by the framework's hooks once it is imported.
-        self.new_pipelines: Callable[[Stage | None], Pipelines | None] = lambda stand_in: None
-        self.find_async_device: Callable[[], AsyncDevice | None] = lambda: None
-        self.find_usual_site: Callable[[], Site | None] = lambda: None
+        self.probes: list[Probes] = []  # each framework adds its own, once it is imported
         self._openers = openers
         self._tickers: dict[RunLog, list[Ticker]] = {}
 
@@ -83,6 +92,7 @@ class Hub:
         for log in list(self._tickers):
             self.close_run(log)
         self.watches.clear()
+        self.probes.clear()
         self.faults.off.clear()
 
     @contextmanager
@@ -103,13 +113,21 @@ class Hub:
             watch.busy = False
 
     def async_device(self) -> AsyncDevice | None:
-        return self.faults.guard("device timing", self.find_async_device)
+        return self.faults.guard("device timing", self._ask, lambda each: each.device_fence())
+
+    def usual_site(self) -> Site | None:
+        return self._ask(lambda each: each.usual_site())
+
+    def _ask(self, question: Callable[[Probes], T | None]) -> T | None:
+        return next(filter(None, map(question, self.probes)), None)
 
     def open_run(self, log: RunLog, tracker: Tracker) -> None:
         self.subject = None
         log.age = partial(self.faults.guard, "summarising old steps", age)
         if log.pipelines is None:
-            log.pipelines = self.faults.guard("stage timing", self.new_pipelines, log.loader)
+            log.pipelines = self.faults.guard(
+                "stage timing", self._ask, lambda each: each.input_probe(log.loader)
+            )
         tickers = self._tickers[log] = []
         for recorder in self.recorders:
             recorder.add_run(log)

@@ -10,13 +10,13 @@ from math import inf
 from pathlib import Path
 
 from uplift_nb._core import cluster
-from uplift_nb._core.files import records, writing
-from uplift_nb._core.files.destination import Destination
-from uplift_nb._core.files.records import Header, Record
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Run, Steps
 from uplift_nb._core.targets import Aim
 from uplift_nb._core.windows import cut, cut_off, with_costs
+from uplift_nb._files import records, writing
+from uplift_nb._files.destination import Destination
+from uplift_nb._files.records import Header, Record
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.shelf import Shelf

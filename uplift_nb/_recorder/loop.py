@@ -6,15 +6,10 @@ run is open, and are forgotten otherwise. A loop with no fetch is cut where its 
 again, or at the user's `step()` marks.
 """
 
-from typing import TYPE_CHECKING
-
 from uplift_nb._core.source import Source, Stack, innermost, user_stack
 from uplift_nb._recorder import out_of_memory
 from uplift_nb._recorder.log import Feed, RunLog
-from uplift_nb._recorder.tracker import FORWARD, GRADIENT, UPDATE, Cycle, Tracker
-
-if TYPE_CHECKING:
-    from uplift_nb._recorder.hub import Hub
+from uplift_nb._recorder.tracker import FORWARD, GRADIENT, UPDATE, Cycle, RunHost, Tracker
 
 # Fetches from two iterators that follow each other this closely belong together, as with `zip`.
 ZIPPED_S = 1e-3
@@ -35,7 +30,7 @@ class _LoopCycle(Cycle):
 class LoopTracker(Tracker):
     cycle: _LoopCycle | None
 
-    def __init__(self, hub: "Hub") -> None:
+    def __init__(self, hub: RunHost) -> None:
         super().__init__(hub)
         self.sites: set[Stack] = set()
         self._last_work_end = 0.0

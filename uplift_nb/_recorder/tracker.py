@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from math import nan
 from time import perf_counter
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from uplift_nb._recorder import out_of_memory
 from uplift_nb._recorder.completion import AsyncDevice, Completions
+from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.log import Feed, RunLog, Site
 from uplift_nb._recorder.sampling import Sampler
-
-if TYPE_CHECKING:
-    from uplift_nb._recorder.hub import Hub
 
 # How far a piece of work goes toward training.
 FORWARD, GRADIENT, UPDATE = range(3)
@@ -57,10 +55,22 @@ class Cycle:
             self.work_in_host_s += seconds
 
 
+class RunHost(Protocol):
+    """What a tracker needs of the hub."""
+
+    faults: Faults
+    heartbeat: Callable[[], None] | None
+
+    def open_run(self, log: RunLog, tracker: "Tracker") -> None: ...
+    def close_run(self, log: RunLog) -> None: ...
+    def async_device(self) -> AsyncDevice | None: ...
+    def usual_site(self) -> Site | None: ...
+
+
 class Tracker:
     """Receives one thread's events from the hooks. Times are `perf_counter` readings."""
 
-    def __init__(self, hub: "Hub") -> None:
+    def __init__(self, hub: RunHost) -> None:
         self.hub = hub
         self.log: RunLog | None = None
         self.cycle: Cycle | None = None
@@ -114,7 +124,7 @@ class Tracker:
 
     def site(self) -> Site | None:
         """Where the model is, for a run that failed before anything showed it."""
-        return self.hub.find_usual_site()
+        return self.hub.usual_site()
 
     def _async_device(self) -> AsyncDevice | None:
         return self.hub.async_device()

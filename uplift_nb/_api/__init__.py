@@ -1,0 +1,1 @@
+"""The public functions, and the wiring between the layers below them."""

@@ -1,0 +1,163 @@
+"""The state that a process has only once: its hub, its hooks and its latest runs."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
+from math import isnan, nan
+
+from uplift_nb._api.recording import Recording
+from uplift_nb._core.measurements import Run
+from uplift_nb._core.summary import summarise
+from uplift_nb._core.targets import Aim
+from uplift_nb._core.windows import window
+from uplift_nb._frameworks.attach import Attachment
+from uplift_nb._recorder.hub import Hub
+from uplift_nb._recorder.journal import Journal
+from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.shelf import Shelf
+from uplift_nb._samplers import OPENERS
+
+# A live view reads this many of the latest steps, so that its cost does not grow with the run.
+LIVE_STEPS, FEWEST_LIVE_CALLS = 1000, 30
+
+hub = Hub(OPENERS)
+latest: "Runs | None" = None
+
+_lock = threading.RLock()
+_attachment: Attachment | None = None
+_holders = 0
+
+
+@contextmanager
+def hooks() -> Iterator[None]:
+    """Keeps TensorFlow and Keras hooked. The last holder to leave removes every patch."""
+    global _attachment, _holders
+    with _lock:
+        _attachment = _attachment or Attachment(hub)
+        _holders += 1
+    try:
+        yield
+    finally:
+        with _lock:
+            _holders -= 1
+            if not _holders:
+                attachment, _attachment = _attachment, None
+                attachment.remove()
+
+
+@contextmanager
+def recorded_apart() -> Iterator["Runs"]:
+    """Records training of the kit's own, which no other recorder sees and nothing remembers."""
+    global latest
+    watch = hub.watch()
+    saved = hub.recorders, hub.subject, latest, watch.busy
+    runs = Runs()
+    try:
+        hub.recorders, watch.busy = [], False
+        runs.start()
+        yield runs
+    finally:
+        runs.stop(None)
+        hub.recorders, hub.subject, latest, watch.busy = saved
+
+
+def latest_rate() -> float:
+    """The examples per second of the latest run, as a baseline for those that follow."""
+    return latest.rate() if latest else nan
+
+
+class Runs:
+    """The runs that begin between `start` and `stop`."""
+
+    def __init__(self, on_run: Callable[[], None] | None = None, aim: Aim | None = None) -> None:
+        """`on_run` is called on the training thread as each run begins."""
+        self.aim = aim or Aim()
+        self._shelf = Shelf()
+        self._on_run = on_run
+        self._final: tuple[Run, ...] | None = None
+        self._rate: tuple[object, float] = (None, nan)
+
+    @property
+    def logs(self) -> tuple[RunLog, ...]:
+        """Of the latest run, and of any other that is still open."""
+        return self._shelf.logs
+
+    @property
+    def count(self) -> int:
+        return self._shelf.count
+
+    def start(self) -> None:
+        self._final = None
+        if not self.logs and isnan(self.aim.baseline_per_s):
+            self.aim = replace(self.aim, baseline_per_s=latest_rate())
+        hub.add(self)
+
+    def stop(self, error: BaseException | None) -> None:
+        hub.remove(self, error)
+
+    def exposed(self, address: int | str | None) -> AbstractContextManager[object]:
+        """Serves the latest steps' figures to Prometheus, if there is an address."""
+        if address is None:
+            return nullcontext()
+        from uplift_nb._monitoring.exporter import exposed
+
+        return exposed(address, lambda: self.live() if self.logs else None, hub.faults)
+
+    @contextmanager
+    def written(self, journal: Journal | None) -> Iterator[None]:
+        if journal:
+            journal.start(self._shelf, lambda: self.aim, hub.faults)
+        try:
+            yield
+        finally:
+            if journal:
+                journal.stop()
+
+    def add_run(self, log: RunLog) -> None:
+        global latest
+        latest = self
+        # A cell's own panel and verdict show the targets of a `record()` block inside it.
+        aims = [r.aim for r in hub.recorders if isinstance(r, Runs) and r.aim.targets]
+        if self._on_run and aims:
+            self.aim = aims[-1]
+        self._shelf.add(log)
+        hub.faults.guard("summarising old runs", self._shelf.tidy)
+        if self._on_run:
+            hub.faults.guard("live view", self._on_run)
+
+    def snapshot(self) -> tuple[Run, ...]:
+        if self._final is None:
+            is_over = self not in hub.recorders and not any(log.open for log in self.logs)
+            runs = self._shelf.runs()
+            self._final = runs if is_over else None
+            return runs
+        trials = [tuple(log.trials) for log in self.logs[-1:]]  # experiments are on the last run
+        return self._final[:-1] + tuple(replace(self._final[-1], trials=each) for each in trials)
+
+    def rate(self) -> float:
+        """Of the last run's latest steps. Every cell asks for it, so it is kept."""
+        log = self.logs[-1]
+        if self._rate[0] != (self.count, log.calls):
+            run = hub.faults.guard("the baseline", self.live)
+            self._rate = (
+                (self.count, log.calls),
+                summarise(run.steps).examples_per_s if run else nan,
+            )
+        return self._rate[1]
+
+    def recording(self) -> Recording:
+        return Recording(self.snapshot(), self.aim)
+
+    def live_aim(self) -> Aim:
+        """A live view has only the latest run, so it is told the rate of the first."""
+        if not self.aim.targets or self.count < 2:
+            return self.aim
+        first = self._shelf.run(next(self._shelf.numbered())[1], LIVE_STEPS)
+        return replace(self.aim, baseline_per_s=summarise(first.steps).examples_per_s)
+
+    def live(self) -> Run:
+        """The latest steps of the latest run, with the stage timings of their time."""
+        log = self.logs[-1]
+        run = self._shelf.run(log, max(LIVE_STEPS // log.batches_per_call, FEWEST_LIVE_CALLS))
+        return window(run, run.first_step) if run.first_step else run

@@ -1,0 +1,65 @@
+"""Runs a profile from its request to its report."""
+
+import importlib.util
+from typing import Any
+
+import numpy as np
+
+from uplift_nb._api import experimenting, process
+from uplift_nb._api.progress import Show
+from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.findings import Diagnosis
+from uplift_nb._core.summary import summarise_runs
+from uplift_nb._diagnosis import model_layers
+from uplift_nb._diagnosis.pooling import pooled
+from uplift_nb._diagnosis.verdict import judge
+from uplift_nb._frameworks.lab.backends import is_jax
+from uplift_nb._views.profile import Profile
+
+BUDGET_S, BASELINE_S = 30.0, 1.5
+
+
+def profile(
+    model: Any,
+    dataset: Any,
+    logdir: Any,
+    verdict: Diagnosis | None = None,
+    show: Show | None = None,
+    budget_s: float = BUDGET_S,
+) -> Profile:
+    """The profiler slows a step, so the verdict is never drawn from its capture.
+
+    Unless it is given, it is that of the latest run, or of a short one that is recorded first.
+    """
+    _require_tensorflow()
+    from uplift_nb._frameworks.lab import profile_session
+    from uplift_nb._frameworks.tensorflow.profiler import keeping
+
+    profile_session.require_free()
+    with (
+        process.hooks(),
+        experimenting.open_bench("profile", model, dataset, budget_s, show) as bench,
+    ):
+        folder = None if logdir is None else keeping.prepare(logdir)
+        # A model that is passed may have been compiled anew since it was recorded.
+        if verdict is None and bench.run and model is None and dataset is None:
+            latest = judge([bench.run])
+            verdict = None if latest.cause == "unknown" else latest
+        if verdict is None:
+            verdict = judge(pooled(experimenting.recorded_on(bench, BASELINE_S), lambda _: True))
+        capture, space = profile_session.capture(bench)
+        batch = float(np.median(bench.data.first.sizes))
+    computing = summarise_runs(verdict.runs).compute_fraction
+    advice = model_layers.findings(capture, computing, batch)
+    verdict = model_layers.reconsidered(verdict, advice, batch)
+    return Profile(verdict, advice, capture, folder and keeping.keep(space, folder))
+
+
+def _require_tensorflow() -> None:
+    if is_jax():
+        raise UpliftError(
+            "Looking inside a step needs TensorFlow's profiler, and Keras is running on JAX. "
+            "Use `jax.profiler.trace(logdir)` around `fit`, and open that in XProf."
+        )
+    if not importlib.util.find_spec("tensorflow"):
+        raise UpliftError("Looking inside a step needs TensorFlow: pip install tensorflow")

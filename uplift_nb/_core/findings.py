@@ -1,0 +1,45 @@
+"""What the rules conclude about a recording."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from uplift_nb._core.measurements import Run
+
+Severity = Literal["problem", "advice"]
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Finding:
+    """One thing that slows a run or endangers it. A field that does not apply is None."""
+
+    id: str
+    cause: str
+    severity: Severity
+    summary: str
+    fix: str
+    evidence: tuple[str, ...] = ()
+    experiment: str | None = None
+    stage: str | None = None
+    function: str | None = None
+    file: str | None = None
+    line: int | None = None
+    worker: int | None = None
+    estimated_speedup: float | None = None
+    outcome: Literal["confirmed", "refuted"] | None = None
+    layer: str | None = None
+    host: str | None = None
+    worker_cause: str | None = None
+    since_step: int | None = None
+    since_s: float | None = None
+    _stage_index: int | None = field(default=None, compare=False)
+    _proof: str = field(default="", compare=False)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str
+    summary: str
+    findings: Sequence[Finding] = ()  # worst first
+    runs: Sequence[Run] = ()
+    shown: Run | None = None  # the run that the verdict is about

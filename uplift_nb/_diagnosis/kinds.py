@@ -1,0 +1,150 @@
+"""Every kind of finding, in one table. Rules make their findings with `make_finding`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from math import inf
+from typing import Any
+
+from uplift_nb._core.findings import Finding
+from uplift_nb._diagnosis.evidence import Evidence, speedup_without
+
+# Whether a problem, the first finding, accounts for a symptom, the second.
+Explains = Callable[[Finding, Finding, Evidence], bool]
+# The speedup that a finding ranks like, where that is more than its own estimate.
+Rank = Callable[[Finding, Evidence], float]
+
+# How much of its compute a model would lose on an accelerator is unknown. It ranks as if this.
+ACCELERATED_SHARE = 0.8
+
+# Each cause, with its headline.
+CAUSES = {
+    "input": "Waiting for input",
+    "retracing": "Compiling again and again",
+    "eager": "Running op by op",
+    "host": "Losing time between steps",
+    "small_batch": "Batches too small",
+    "memory": "Memory at risk",
+    "placement": "Training on the CPU",
+    "configuration": "A setting wastes the hardware",
+    "interconnect": "Held back by a link",
+    "throttling": "Throttled",
+    "contention": "Sharing the hardware",
+    "straggler": "One worker holds the others back",
+    "compute": "Healthy: the model is the limit",
+    "unknown": "Cannot tell",
+}
+
+
+@dataclass(frozen=True)
+class Kind:
+    cause: str | None  # None where the rule decides it
+    experiment: str | None = None  # the one that tests it, unless the rule names another
+    title: str | None = None  # in place of the headline of its cause
+    explains: Mapping[str, Explains] = field(default_factory=dict)  # by the id of the symptom
+    ranks_like: Rank = lambda finding, evidence: 1.0
+    is_fatal: bool = False  # it ended the run
+
+
+def _always(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
+    return True
+
+
+def _compiles_between_steps(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
+    return any(not event.trains for event in evidence.run.compiles)
+
+
+def _is_on_same_line(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
+    return symptom.line == problem.line
+
+
+def _hits_quota(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
+    return problem.layer == "quota"
+
+
+def _rank_as(speedup: float) -> Rank:
+    """For a danger, which brings no gain in speed once it is fixed."""
+    return lambda finding, evidence: speedup
+
+
+def _rank_as_accelerated(finding: Finding, evidence: Evidence) -> float:
+    return speedup_without(ACCELERATED_SHARE * evidence.computing)
+
+
+def _rank_above_input(finding: Finding, evidence: Evidence) -> float:
+    """Refilling the buffer is the wait that an `input` finding would blame on the stage before."""
+    if not finding.estimated_speedup:
+        return _DANGER(finding, evidence)
+    without_wait = speedup_without(evidence.summary.input_wait_fraction)
+    return max(_DANGER(finding, evidence), 1.01 * without_wait)
+
+
+_DANGER, _LEAK = _rank_as(1.5), _rank_as(2.0)
+_HOST_CODE = ("slow-host-code", "host-time")
+# Compiled graphs pile up in memory, and a helper that compiles between steps looks like host time.
+_RECOMPILING = {"small-batch": _always, "memory-growth": _always}
+_RECOMPILING |= dict.fromkeys(_HOST_CODE, _compiles_between_steps)
+_RESTARTING = dict.fromkeys((*_HOST_CODE, "short-epochs", "iterator-closing"), _is_on_same_line)
+
+KINDS = {
+    "slow-stage": Kind("input", "synthetic-input", explains={"cpu-quota": _hits_quota}),
+    "input-wait": Kind("input", "synthetic-input", explains={"cpu-quota": _hits_quota}),
+    "no-prefetch": Kind("input", "prefetch"),
+    "shuffle-refill": Kind("input", "synthetic-input"),
+    "iterator-per-step": Kind("input", explains=_RESTARTING),
+    "cache-filling": Kind("input"),
+    "retracing": Kind("retracing", explains=_RECOMPILING),
+    "xla-recompiles": Kind("retracing", "xla", explains=_RECOMPILING),
+    "eager-step": Kind("eager", "graph", explains={"small-batch": _always}),
+    "slow-callback": Kind("host", "callbacks"),
+    "slow-host-code": Kind("host"),
+    "host-time": Kind("host"),
+    "short-epochs": Kind("host"),
+    "iterator-closing": Kind("host"),
+    "long-validation": Kind("host"),
+    "small-batch": Kind("small_batch", "batch-size"),
+    "shuffle-buffer": Kind(
+        "memory", explains={"shuffle-refill": _always}, ranks_like=_rank_above_input
+    ),
+    "prefetch-buffer": Kind("memory", "prefetch", ranks_like=_DANGER),
+    "cache-after-repeat": Kind("memory", ranks_like=_DANGER),
+    "memory-growth": Kind("memory", ranks_like=_LEAK),
+    "memory-limit": Kind("memory", ranks_like=_rank_as(inf)),
+    "device-memory-growth": Kind("memory", ranks_like=_LEAK),
+    "device-memory-limit": Kind("memory", ranks_like=_DANGER),
+    "out-of-memory": Kind("memory", title="Out of memory", is_fatal=True),
+    "fragmentation": Kind("memory", title="Out of memory", is_fatal=True),
+    "gpu-unseen": Kind("placement", ranks_like=_rank_as_accelerated),
+    "gpu-unused": Kind("placement", ranks_like=_rank_as_accelerated),
+    "gpu-hidden": Kind("placement", ranks_like=_rank_as_accelerated),
+    "idle-accelerators": Kind("configuration"),
+    "memory-growth-off": Kind("configuration"),
+    "float32": Kind("configuration", "mixed-precision"),
+    "cpu-quota": Kind("configuration"),
+    "pcie-saturated": Kind("interconnect"),
+    "pcie-degraded": Kind("interconnect"),
+    "pcie-replays": Kind("interconnect"),
+    "link-saturated": Kind("interconnect"),
+    "link-errors": Kind("interconnect"),
+    "thermal-throttling": Kind("throttling"),
+    "power-throttling": Kind("throttling"),
+    "power-brake": Kind("throttling"),
+    "shared-gpu": Kind("contention"),
+    "shared-cores": Kind("contention"),
+    "idle-process": Kind("contention"),
+    "turned-slow": Kind(None),
+    "rare-pauses": Kind(None),
+    "straggler": Kind("straggler"),
+    "uneven-workers": Kind(None),
+    "slow-exchange": Kind("compute"),
+    "lost-worker": Kind("unknown", title="A worker was lost"),
+    "dominant-layer": Kind("compute", title="One layer takes most of the step"),
+    "unfused-rnn": Kind("compute", title="A recurrent layer runs as many small ops"),
+    "op-loop": Kind("compute", title="A loop runs many small ops"),
+    "per-example-loop": Kind("compute", title="A layer loops over the batch"),
+}
+
+
+def make_finding(id: str, **fields: Any) -> Finding:
+    """A finding with the cause and the experiment of its row, unless `fields` has others."""
+    row: dict[str, Any] = {"cause": KINDS[id].cause, "experiment": KINDS[id].experiment}
+    return Finding(id=id, **(row | fields))

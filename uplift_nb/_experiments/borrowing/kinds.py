@@ -1,0 +1,116 @@
+"""Sorts the objects that the user's code can reach, by what it takes to put them back."""
+
+import array
+import io
+import queue
+import sys
+import threading
+from collections import OrderedDict, defaultdict, deque
+from contextlib import suppress
+from types import MethodDescriptorType, SimpleNamespace, WrapperDescriptorType
+from typing import Any
+
+from uplift_nb._experiments.purity.libraries import words
+
+CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray, array.array)
+
+ONE_SHOT = "a one-shot generator, queue or stream, which reading would use up"
+WRITTEN = "which is open for writing"
+HIDDEN = "whose state cannot be found"
+CHECKPOINTS = "which writes and deletes checkpoints"
+
+# Written in C, but all that they hold is in their items or their attributes.
+_TRANSPARENT = (
+    object,
+    tuple,
+    frozenset,
+    defaultdict,
+    SimpleNamespace,
+    threading.local,
+    *CONTAINERS,
+)
+# Using an object of these packages changes nothing that a later result depends on.
+_INERT = words(
+    "uplift_nb logging threading thread weakref typing abc operator struct decimal zoneinfo uuid "
+    "IPython pyarrow PIL tokenizers transformers sentencepiece tiktoken jax jaxlib h5py"
+)
+# The parts of these that are written in C only compute. Their Python objects are saved.
+_COMPUTING = words("numpy pandas scipy sklearn cv2 functools typing")
+# These keep their state, or send it, where we do not look.
+_ELSEWHERE = words("torch wandb mlflow neptune comet_ml clearml tensorboardX aim dvclive")
+# So do these when they train. A jitted step may also take over the memory of an array.
+_OTHER_MODELS = words("sklearn xgboost lightgbm flax jax jaxlib")
+_TABLES = ("MutableHashTable", "DenseHashTable")
+
+
+def packages_of(value: Any) -> set[str]:
+    modules = (str(kind.__module__) for kind in type(value).__mro__)
+    names = [value.__name__] if type(value) is type(sys) else modules
+    return {name.partition(".")[0].lstrip("_") for name in names}
+
+
+def comes_from(value: Any, *packages: str) -> bool:
+    return not packages_of(value).isdisjoint(packages + ("tf_keras",) * ("keras" in packages))
+
+
+def is_inert(value: Any) -> bool:
+    """Whether there is nothing in it to save, or TensorFlow's and JAX's state covers it."""
+    kinds = type(value).__mro__
+    if comes_from(value, "keras", "tensorflow"):
+        if any(kind.__name__.endswith(("Variable", "Tensor", "Function")) for kind in kinds):
+            return True
+        # Layers keep their lists of weights in TensorFlow's own wrappers.
+        keeping = ("data_structures", "object_identity", "autotrackable", "checkpoint")
+        is_keeper = any(word in kind.__module__ for kind in kinds for word in keeping)
+        is_data = "tensorflow.python.data." in kinds[0].__module__
+        return is_data or not (is_keeper or comes_from(value, "keras"))
+    package = kinds[0].__module__.partition(".")[0].lstrip("_")  # a user's subclass is not inert
+    return (package in _INERT and kinds[0] is not threading.local) or isinstance(value, io.IOBase)
+
+
+def obstacle_in(value: Any, *, is_step: bool) -> str | None:
+    """Why it could not be put back, as a clause that follows its name."""
+    kind = type(value)
+    if issubclass(kind, io.IOBase):
+        return _obstacle_in_file(value)
+    if issubclass(kind, queue.Queue | queue.SimpleQueue) or _is_stream(kind):
+        return ONE_SHOT
+    if kind.__name__ == "CheckpointManager":
+        return CHECKPOINTS
+    if comes_from(value, "h5py"):
+        file = getattr(value, "file", None) if value else None
+        return WRITTEN if file and file.mode != "r" else None
+    if comes_from(value, *_ELSEWHERE):
+        return HIDDEN
+    is_object = not issubclass(kind, type | type(sys))
+    if is_step and is_object and (kind.__name__ in _TABLES or comes_from(value, *_OTHER_MODELS)):
+        return HIDDEN
+    if not is_object or is_inert(value) or comes_from(value, "keras", "tensorflow"):
+        return None
+    natives = [base for base in kind.__mro__ if base not in _TRANSPARENT and _is_native(base)]
+    is_hidden = any(base.__module__.partition(".")[0] not in _COMPUTING for base in natives)
+    return HIDDEN if is_hidden or kind.__name__.startswith(("Video", "SeedSequence")) else None
+
+
+def _is_stream(kind: type) -> bool:
+    # Keras's older loaders can be iterated, and also be indexed.
+    is_iterator = hasattr(kind, "__next__") and not hasattr(kind, "__getitem__")
+    return is_iterator or any(hasattr(kind, name) for name in ("recv", "get_nowait", "dequeue"))
+
+
+def _obstacle_in_file(file: Any) -> str | None:
+    if file.closed or file in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        return None
+    if file.writable():
+        return WRITTEN
+    with suppress(OSError):  # a pipe has no position, nor has a text file after `next`
+        return None if file.seekable() and file.tell() >= 0 else ONE_SHOT
+    return ONE_SHOT
+
+
+def _is_native(kind: type) -> bool:
+    """Whether it is written in C, and so may hold more than its attributes show."""
+    members = list(vars(kind).values())
+    methods = (m for m in members if isinstance(m, MethodDescriptorType | WrapperDescriptorType))
+    creator = getattr(vars(kind).get("__new__"), "__self__", None)
+    return creator is kind or any(method.__objclass__ is kind for method in methods)

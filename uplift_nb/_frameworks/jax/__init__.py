@@ -1,0 +1,1 @@
+"""Reads compilations and placement from JAX. It needs neither Keras nor TensorFlow."""

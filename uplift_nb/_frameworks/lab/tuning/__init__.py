@@ -1,0 +1,1 @@
+"""Searches for a faster pipeline that gives the same elements."""

@@ -1,0 +1,204 @@
+"""What the latest run trained, and on what, so that an experiment can do the same."""
+
+import inspect
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import CodeType, FrameType, FunctionType, MethodType
+from typing import Any
+
+from uplift_nb._core.source import frames_from, is_user_file, names_in
+from uplift_nb._frameworks.keras_versions import is_legacy, is_loader
+from uplift_nb._recorder.hub import Hub, Watch
+from uplift_nb._recorder.log import RunLog
+
+# A loop's step is noted during its second round, when the loop is known to train.
+NOTED_STEP = 1
+
+Path = tuple[Any, ...]  # the keys that lead from a batch to one of its parts
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """What `fit` was given, if that was data in memory."""
+
+    parts: tuple[Any, ...]  # inputs, targets and weights
+    batch_size: int = 32
+    shuffle: Any = True
+
+
+@dataclass(frozen=True)
+class OneShot:
+    """Stands for a generator, which is not kept."""
+
+    name: str
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Those that call a loader's `__getitem__`."""
+
+    count: int
+    are_processes: bool
+    queue_size: int
+
+
+def workers_of(loader: Any, fit_arguments: Mapping[str, Any]) -> Workers:
+    """Keras 3 has these settings in the loader, and Keras 2 among the arguments of `fit`."""
+    usual = {"workers": 1, "use_multiprocessing": False, "max_queue_size": 10}
+    own = getattr(loader, "__dict__", {}) if is_loader(loader) and not is_legacy(loader) else {}
+    return Workers(*(own.get(f"_{k}", fit_arguments.get(k, value)) for k, value in usual.items()))
+
+
+@dataclass(frozen=True)
+class Call:
+    function: Callable[[], Any]  # a weak reference
+    paths: tuple[Path, ...]
+    keywords: Mapping[str, Path]
+
+
+@dataclass
+class Subject:
+    log: RunLog
+    data: Any = None
+    model: Callable[[], Any] | None = None  # a weak reference
+    class_weight: Any = None
+    has_whole_epochs: bool = False
+    workers: Workers | None = None
+    # For a custom loop: its step's calls, or else the step that the user would have to pass.
+    calls: list[Call] = field(default_factory=list)
+    to_pass: str | None = None
+    updates: bool = False
+    frame: tuple[int, CodeType] | None = None  # tells the call of an eager step
+
+
+def of_fit(log: RunLog, model: Any, arguments: Mapping[str, Any]) -> Subject:
+    data = arguments.get("x")
+    if log.loader and log.loader.kind == "arrays":
+        parts = (data, arguments.get("y"), arguments.get("sample_weight"))
+        data = Arrays(parts, int(log.batch_size), arguments.get("shuffle", True))
+    elif log.loader and log.loader.kind == "loader":
+        data = OneShot(log.loader.label)
+    is_whole = arguments.get("steps_per_epoch") is None
+    workers = workers_of(data, arguments) if is_legacy(data) else None
+    return Subject(log, data, weakref.ref(model), arguments.get("class_weight"), is_whole, workers)
+
+
+def note_graph_call(
+    hub: Hub, watch: Watch, function: Any, args: tuple[Any, ...], keywords: Any, updates: bool
+) -> None:
+    subject = _of_loop(hub, watch)
+    if subject and subject.frame is None:
+        subject.updates |= updates
+        frame = next(_user_frames(), None)
+        name = frame and _name_of(function, frame)
+        _add(subject, watch, function, name or getattr(function, "_name", "step"), args, keywords)
+
+
+def note_eager_work(hub: Hub, watch: Watch) -> None:
+    if watch.loop.log and watch.loop.log.calls == NOTED_STEP:
+        hub.faults.guard("noting the step", _note_eager_step, hub, watch)
+
+
+def _note_eager_step(hub: Hub, watch: Watch) -> None:
+    """The step is the outermost function that the loop calls, if the work is inside one."""
+    subject = _of_loop(hub, watch)
+    if subject is None:
+        return
+    cycle = watch.loop.cycle
+    around = {code for feed in cycle.feeds for code, _ in feed.site} if cycle else set()
+    frames = [frame for frame in _user_frames() if frame.f_code not in around]
+    if frames and (id(frames[-1]), frames[-1].f_code) == subject.frame:
+        return
+    function = _function_of(frames[-1]) if frames and around else None
+    if function is None or subject.frame is not None:
+        subject.to_pass = subject.to_pass or "lambda batch: train_step(*batch)"
+        return
+    frame, code = frames[-1], frames[-1].f_code
+    names = code.co_varnames[isinstance(function, MethodType) : code.co_argcount]
+    parameters = inspect.signature(function).parameters
+    # Python does not tell which arguments were left out, but they still have their defaults.
+    values = {name: frame.f_locals.get(name) for name in names}
+    args = [value for name, value in values.items() if value is not parameters[name].default]
+    caller = frame.f_back and _name_of(function, frame.f_back)
+    subject.frame, subject.updates, subject.calls = (id(frame), code), True, []
+    _add(subject, watch, function, caller or code.co_name, tuple(args), {})
+
+
+def _of_loop(hub: Hub, watch: Watch) -> Subject | None:
+    log, cycle = watch.loop.log, watch.loop.cycle
+    if log is None or log.calls != NOTED_STEP or watch.tracker is not watch.loop:
+        return None
+    if hub.subject is None or hub.subject.log is not log:
+        feeds: Any = cycle.feeds if cycle else ()
+        iterator = feeds[0].iterator() if len(feeds) == 1 else None
+        hub.subject = Subject(log, getattr(iterator, "_dataset", None))
+    subject: Subject = hub.subject
+    return subject
+
+
+def _add(
+    subject: Subject, watch: Watch, function: Any, name: str, args: tuple[Any, ...], keywords: Any
+) -> None:
+    parts = dict(_parts(watch.batch)) if watch.batch is not None else {}
+
+    def path(value: Any) -> Path | None:
+        found = parts.get(id(value))
+        # `step((x, y))` packs the batch anew.
+        is_repacked = isinstance(value, tuple) and isinstance(watch.batch, tuple)
+        if found is None and is_repacked and [*map(id, value)] == [*map(id, watch.batch)]:
+            return ()
+        return found
+
+    paths = [path(value) for value in args]
+    named = {key: path(value) for key, value in keywords.items()}
+    if None not in (*paths, *named.values()) and (paths or named):
+        weakly = weakref.WeakMethod if isinstance(function, MethodType) else weakref.ref
+        subject.calls.append(Call(weakly(function), tuple(paths), named))  # type: ignore[arg-type]
+        return
+
+    def text(value: Any) -> str:
+        if (found := path(value)) is not None:
+            return "batch" + "".join(f"[{key!r}]" for key in found)
+        if isinstance(value, bool | int | float | str):
+            return repr(value)
+        return next(filter(None, (_name_of(value, frame) for frame in _user_frames())), "...")
+
+    words = [*map(text, args), *(f"{key}={text(value)}" for key, value in keywords.items())]
+    if not any(word.startswith("batch") or "=batch" in word for word in words):
+        words = ["*batch"]
+    subject.to_pass = f"lambda batch: {name}({', '.join(words)})"
+    if name.startswith(("one_step_on_", "multi_step_on_")):
+        subject.to_pass = "lambda batch: model.train_on_batch(*batch)"
+
+
+def _parts(value: Any, path: Path = ()) -> Iterator[tuple[int, Path]]:
+    yield id(value), path
+    if isinstance(value, Mapping | tuple | list):
+        for key, part in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _parts(part, (*path, key))
+
+
+def _user_frames() -> Iterator[FrameType]:
+    return (f for f in frames_from(sys._getframe()) if is_user_file(f.f_code.co_filename))
+
+
+def _name_of(value: Any, frame: FrameType) -> str | None:
+    owner = value.__self__ if isinstance(value, MethodType) else value
+    for name, candidate in names_in(frame).items():
+        if candidate is owner and not name.startswith("_"):
+            return name if owner is value else f"{name}.{value.__name__}"
+    return None
+
+
+def _function_of(frame: FrameType) -> Any:
+    code, caller = frame.f_code, frame.f_back or frame
+    if code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS) or code.co_kwonlyargcount:
+        return None
+    owner = frame.f_locals.get(code.co_varnames[0]) if code.co_argcount else None
+    method = inspect.getattr_static(type(owner), code.co_name, None)
+    if inspect.isfunction(method) and method.__code__ is code:
+        return MethodType(method, owner)
+    scopes = (*names_in(caller).values(), *frame.f_globals.values())
+    return next((f for f in scopes if type(f) is FunctionType and f.__code__ is code), None)

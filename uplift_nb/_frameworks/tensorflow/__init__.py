@@ -1,0 +1,1 @@
+"""Hooks TensorFlow's graph calls, tapes and iterators."""

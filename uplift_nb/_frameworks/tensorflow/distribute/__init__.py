@@ -1,0 +1,1 @@
+"""Times fetches and collectives under `tf.distribute`."""

@@ -1,0 +1,1 @@
+"""The ways in: the command, the notebook extension, its widgets and the wizard."""

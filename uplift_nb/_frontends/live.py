@@ -1,0 +1,119 @@
+"""Repaints a provisional verdict while a run goes on."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from time import perf_counter, thread_time
+
+from uplift_nb._api import process
+from uplift_nb._core import units
+from uplift_nb._core.measurements import Run
+from uplift_nb._core.summary import summarise
+from uplift_nb._diagnosis.verdict import FEWEST_STEPS, judge
+from uplift_nb._recorder.stalls import SHORTEST_S, Stall, StallWatch
+from uplift_nb._recorder.ticker import Ticker
+from uplift_nb._views.report import Report
+from uplift_nb._views.view import Card, Page
+
+INTERVAL_S, LONGEST_INTERVAL_S = 0.5, 5.0
+# Steps that come this quickly stand still while a frame has the GIL. Slower ones hide most of it.
+QUICK_STEP_S = 0.01
+# Frames may cost training this part of its time.
+BUDGET = 0.003
+
+_ACTIVITIES = {
+    "input": "waiting for its next batch",
+    "step": "inside one call of the step",
+    "validation": "in validation",
+    "host": "outside the step",
+}
+
+
+def pause_after(frame_s: float, step_s: float, age_s: float) -> float:
+    """How long to wait after a frame that took this much CPU time.
+
+    A young run is being looked at, so it may overdraw the budget.
+    """
+    pause_s = min(frame_s / BUDGET, age_s) * min(1.0, QUICK_STEP_S / step_s)
+    return min(max(pause_s, INTERVAL_S), LONGEST_INTERVAL_S)
+
+
+def _stalled(page: Page, stall: Stall, run: Run) -> Page:
+    summary = f"Since step {run.step_count:,}, the run has been {_ACTIVITIES[stall.activity]}"
+    summary += f", at {stall.source}." if stall.source.file else "."
+    if stall.elsewhere:
+        summary += f" TensorFlow is running your code at {stall.elsewhere}."
+    seconds = units.duration(stall.seconds)
+    # Validation may be compiling, and a custom loop gives no sign that it is over.
+    if stall.activity == "validation" or (run.kind == "loop" and stall.activity == "host"):
+        return replace(page, tone="unknown", headline=Card(f"No step for {seconds}", summary))
+    return replace(page, tone="problem", headline=Card(f"Stalled: no step for {seconds}", summary))
+
+
+class LiveView:
+    def __init__(
+        self, runs: process.Runs, paint: Callable[[Page], None], *, from_training: bool = False
+    ) -> None:
+        """`from_training` paints on the training thread, for front ends that ignore any other."""
+        self._runs = runs
+        self._paint = paint
+        self._finished: object = None  # the run whose last frame has been painted
+        self._began = perf_counter()
+        self._seen = (perf_counter(), 0)  # the time and the number of calls at the latest frame
+        self._due = perf_counter() + INTERVAL_S
+        self._calls_at_tick = 0
+        self._thread = threading.get_ident()
+        self._stalls = StallWatch()
+        self._painting = threading.Lock()
+        name, tick = ("stalls", self._overdue) if from_training else ("refresh", self._tick)
+        self._ticker = Ticker(name, tick, INTERVAL_S, faults=process.hub.faults)
+        if from_training:
+            process.hub.heartbeat = self._heartbeat
+
+    def refresh(self) -> float:
+        """Returns the seconds until the next frame is due."""
+        cpu_s = thread_time()
+        with self._painting:
+            process.hub.faults.guard("live view", self._frame)
+        (then, before), self._seen = self._seen, (perf_counter(), self._runs.logs[-1].calls)
+        calls = self._seen[1] - before
+        if calls <= 0:
+            return INTERVAL_S
+        return pause_after(
+            thread_time() - cpu_s, (self._seen[0] - then) / calls, self._seen[0] - self._began
+        )
+
+    def stop(self) -> None:
+        self._ticker.stop()
+        if process.hub.heartbeat == self._heartbeat:
+            process.hub.heartbeat = None
+
+    def _tick(self) -> float:
+        """Frames can be seconds apart, and a run that stands still does not wait for the next."""
+        before, self._calls_at_tick = self._calls_at_tick, self._runs.logs[-1].calls
+        if perf_counter() >= self._due or self._calls_at_tick == before:
+            self._due = self.refresh() + perf_counter()
+        return min(self._due - perf_counter(), SHORTEST_S / 2)
+
+    def _overdue(self) -> float:
+        """A stalled training thread cannot paint, so this one tries."""
+        if perf_counter() > self._due + SHORTEST_S:
+            self.refresh()
+        return SHORTEST_S / 2
+
+    def _frame(self) -> None:
+        log = self._runs.logs[-1]
+        if log is not self._finished:
+            self._finished = None if log.open else log
+            run = self._runs.live()
+            page = Report(judge([run]), self._runs.live_aim())._page()
+            slow_call_s = summarise(run.steps).p95_s * run.batches_per_call
+            if stall := self._stalls.look(log, slow_call_s):
+                page = _stalled(page, stall, run)
+            elif page.tone == "unknown" and log.open and log.calls <= 2 * FEWEST_STEPS:
+                page = replace(page, headline=replace(page.headline, title="Measuring…"))
+            self._paint(page)
+
+    def _heartbeat(self) -> None:
+        if perf_counter() >= self._due and threading.get_ident() == self._thread:
+            self._due = self.refresh() + perf_counter()

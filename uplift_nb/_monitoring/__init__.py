@@ -1,0 +1,1 @@
+"""Prometheus, in and out, and Google Cloud Monitoring."""

@@ -1,7 +1,0 @@
-"""Text, HTML and SVG, made from plain values."""
-
-# Tells an earlier report of ours from another file.
-DOCUMENT_OPENING = (
-    '<!doctype html><html lang="en"><head><meta charset="utf-8">'
-    '<meta name="generator" content="uplift_nb">'
-)

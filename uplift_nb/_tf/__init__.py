@@ -1,1 +1,0 @@
-"""The fence: all code that touches TensorFlow, Keras or their private attributes."""

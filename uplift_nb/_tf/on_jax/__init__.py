@@ -1,1 +1,0 @@
-"""Keras on its JAX backend. Nothing in here needs TensorFlow."""

@@ -1,1 +1,0 @@
-"""Searches for a faster pipeline that gives the same elements, and writes it as code."""

@@ -1,0 +1,175 @@
+"""Compares two recordings. They were not taken in turns, so anything may have differed."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from math import exp, isnan, nan, sqrt
+
+import numpy as np
+
+from uplift_nb._core import units, usage
+from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.measurements import Floats, Run, Steps
+from uplift_nb._core.outcome import Outcome, Tone
+from uplift_nb._core.past import whole
+from uplift_nb._core.source import Source
+from uplift_nb._core.summary import ratio
+from uplift_nb._core.targets import Targets
+from uplift_nb._experiments.paired import SAME_WITHIN, Estimate
+from uplift_nb._views.comparison import Comparison
+from uplift_nb._views.report import Report
+from uplift_nb._views.target_checks import check_outcome
+from uplift_nb._views.view import Card, Table
+
+BLOCKS, FEWEST_BLOCKS, SHORTEST_BLOCK = 10, 3, 3
+# Two runs of one program differ by more than the parts of one run show. This is a floor for that.
+BETWEEN_RUNS = 0.01
+
+_CAVEAT = (
+    "Two separate runs are not a controlled experiment: the machine, its load or the data may have "
+    "differed too, and the interval covers only the noise within each run. To test one change, "
+    "use `uplift_nb.experiment`."
+)
+_TONES: dict[str, Tone] = {"faster": "gain", "slower": "problem", "same": "healthy"}
+
+
+def compare(before: Report, after: Report, targets: Targets | None) -> Comparison:
+    """`after` has checked the targets, but for `speedup`, which is over `before`."""
+    old, new = _outcome("before", before), _outcome("after", after)
+    by_examples = old.examples_per_s > 0 and new.examples_per_s > 0
+    speedup = new.examples_per_s / old.examples_per_s if by_examples else old.step_s / new.step_s
+    found = _estimate(
+        speedup, *(_log_rates(report._runs, by_examples) for report in (before, after))
+    )
+    new = replace(new, speedup=speedup, low=found.low, high=found.high, verdict=found.verdict)
+    old = replace(old, speedup=1.0, low=1.0, high=1.0)
+
+    notes = [] if by_examples else ["A batch size is unknown, so steps a second are compared."]
+    for name, report in (("before", before), ("after", after)):
+        if any(run.is_cut_short for run in report._runs):
+            notes.append(f"`{name}` is from a file that was cut short.")
+        if any(run.is_simulated for run in report._runs):
+            notes.append(f"`{name}` is simulated.")
+    changes = tuple(_changes(before, after))
+    title = {
+        "faster": f"Faster than before: {new.gain}",
+        "slower": f"Slower than before: {new.gain}",
+        "same": f"As fast as before: {new.gain}",
+    }.get(new.verdict, f"Cannot tell: {new.gain} may be noise")
+    table = Table(("What changed", "Before", "After"), changes) if changes else None
+    if not changes:
+        notes.append("The verdict, the pipeline, the versions and the hardware are the same.")
+    goals = [item.goal() for item in after._checks if item.name != "speedup"]
+    goals += check_outcome(targets and Targets(speedup=targets.speedup), new)
+    tone = _TONES.get(new.verdict, "unknown")
+    return Comparison(tone, Card(title, _CAVEAT), [old, new], notes, table, goals)
+
+
+def regression_status(comparison: Comparison, tolerance: float) -> str:
+    """As for a target: "missed" if it is slower by more than `tolerance`, and by more than noise.
+
+    It is "unknown" if so large a loss may be noise, or the runs are too short for an interval.
+    """
+    after = comparison._outcomes[1]
+    if after.speedup < 1 - tolerance:
+        return "missed" if after.high < 1 else "unknown"
+    return "unknown" if isnan(after.high) else "met"
+
+
+def _outcome(name: str, report: Report) -> Outcome:
+    steps = {
+        key: nan if value is None else value for key, value in report.to_dict()["steps"].items()
+    }
+    if not steps["total_s"] > 0 or report._shown is None:
+        raise UpliftError(f"The recording `{name}` has no step after warm-up to compare.")
+    run = report._shown
+    peaks = [np.fmax.reduce([nan, *d["memory_bytes"]]) for d in run.devices_of("process")]
+    return Outcome(
+        name=name,
+        step_s=steps["total_s"] / steps["count"],
+        p95_s=steps["p95_s"],
+        variation=steps["variation"],
+        utilization=usage.accelerator_use(run),
+        examples_per_s=steps["examples_per_s"],
+        verdict="baseline",
+        rounds=1,
+        cpu_utilization=usage.mean_of(run, "cpu", "utilization"),
+        peak_memory_bytes=float(peaks[0]) if peaks else nan,
+    )
+
+
+def _log_rates(runs: Sequence[Run], by_examples: bool) -> Floats:
+    """Of blocks of steps, since neighbours are alike."""
+    parts = [whole(run) for run in runs]
+    steps = Steps.join([part.means for part in parts])
+    count = np.concatenate([part.count for part in parts]) * ~steps.warmup
+    seconds = steps.duration_s
+    work = steps.examples * count if by_examples else count.astype(float)
+    known = work > 0
+    blocks = min(BLOCKS, int(count[known].sum()) // SHORTEST_BLOCK)
+    if not blocks:
+        return np.empty(0)
+    ends = np.cumsum(count[known])
+    block = (ends - 1) * blocks // ends[-1]
+    done, taken_s = np.bincount(block, work[known]), np.bincount(block, (seconds * count)[known])
+    return np.asarray(np.log(done[taken_s > 0] / taken_s[taken_s > 0]))
+
+
+def _estimate(speedup: float, before: Floats, after: Floats) -> Estimate:
+    from scipy import stats  # slow to import
+
+    blocks = min(len(before), len(after))
+    if blocks < FEWEST_BLOCKS:
+        return Estimate(speedup)
+    error = sqrt(sum(rates.var(ddof=1) / len(rates) for rates in (before, after)) + BETWEEN_RUNS**2)
+    margin = exp(min(stats.t.ppf(0.975, blocks - 1) * error, 50))
+    return Estimate(speedup, speedup / margin, speedup * margin)
+
+
+def _changes(before: Report, after: Report) -> Iterator[tuple[str, str, str]]:
+    old, new = _facts(before), _facts(after)
+    for name in old | new:
+        if old.get(name) != new.get(name):
+            yield name, old.get(name, "none"), new.get(name, "none")
+    figures: tuple[tuple[str, str, Callable[[float], str]], ...] = (
+        ("median_s", "Median step", units.seconds),
+        ("input_wait_fraction", "Input wait", units.percent),
+        ("host_fraction", "Between steps", units.percent),
+    )
+    steps = [report.to_dict()["steps"] for report in (before, after)]
+    for key, name, show in figures:
+        first, second = (nan if each[key] is None else each[key] for each in steps)
+        gap = abs(ratio(second, first) - 1 if key == "median_s" else second - first)
+        if gap >= SAME_WITHIN or isnan(first) != isnan(second):
+            yield name, show(first), show(second)
+
+
+def _facts(report: Report) -> dict[str, str]:
+    run = report._shown
+    assert run is not None
+    top = next((finding for finding in report.findings if finding.severity == "problem"), None)
+    sizes = run.steps.examples[run.steps.examples > 0]
+    cards = [d.about.label or d.kind.upper() for d in usage.in_use(run) or usage.accelerators(run)]
+    memory = [
+        units.size(device.latest("memory_limit_bytes")) for device in run.devices_of("memory")
+    ]
+    facts = {
+        "Verdict": f"{report.cause} ({Source(top.function).name or top.stage or top.id})"
+        if top
+        else report.cause,
+        "Pipeline": " → ".join(
+            stage.label + " in parallel" * stage.parallel for stage in run.stages
+        ),
+        "Batch size": units.number(float(np.median(sizes))) if len(sizes) else "",
+        "Steps a call": str(run.batches_per_call),
+        "Workers": str(run.worker.count) if run.worker else "1",
+        "Model on": f"{run.placement.kind.upper()} ({run.placement.framework})"
+        if run.placement
+        else "",
+        "Accelerators": ", ".join(f"{cards.count(card)} x {card}" for card in dict.fromkeys(cards)),
+        "Processor": run.setting.processor,
+        "Cores": units.number(run.cores) if run.cores > 0 else "",
+        "Host memory": "".join(memory),
+        "Host": run.setting.host,
+        **run.setting.versions,
+    }
+    return {name: value for name, value in facts.items() if value}

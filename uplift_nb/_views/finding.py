@@ -1,0 +1,31 @@
+"""A finding as the user gets it."""
+
+from uplift_nb._core import findings, source, units
+from uplift_nb._diagnosis.kinds import CAUSES, KINDS
+from uplift_nb._views import html, text
+from uplift_nb._views.view import Card
+
+
+class Finding(findings.Finding):
+    """One thing that slows a run or endangers it. A field that does not apply is None."""
+
+    def __repr__(self) -> str:
+        return text.card(card_of(self))
+
+    def _repr_html_(self) -> str:
+        return html.finding(card_of(self))
+
+
+def card_of(finding: findings.Finding) -> Card:
+    title = KINDS[finding.id].title if finding.id in KINDS else None
+    title = title or (CAUSES[finding.cause] if finding.severity == "problem" else "Advice")
+    if finding.estimated_speedup and finding.estimated_speedup >= 1.05:
+        title += f": up to {units.factor(finding.estimated_speedup)} faster once fixed"
+    proof = finding._proof
+    if finding.outcome == "refuted":
+        return Card("Refuted by experiment", finding.summary, "", finding.evidence, proof)
+    if finding.experiment and not proof:
+        in_script = f'uplift_nb.experiment("{finding.experiment}")'
+        how = f"%uplift experiment {finding.experiment}" if source.cell_number else in_script
+        proof = f"To test this: `{how}`"
+    return Card(title, finding.summary, finding.fix, finding.evidence, proof)

@@ -1,0 +1,259 @@
+"""Compares a cluster's workers side by side, slowest first.
+
+The slowest get a row each. Beyond those, a worker is one thin column of a drawing, so that hundreds
+still fit a screen.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from html import escape
+
+import numpy as np
+
+from uplift_nb._core import units
+from uplift_nb._core.workers import WorkerRow, slowest_first
+from uplift_nb._views import html, text
+from uplift_nb._views.svg import safe
+from uplift_nb._views.view import BLUE, GREEN, ORANGE, PINK, VERMILLION, Table
+
+MOST_ROWS = 8
+_MOST_REMARKS, _MOST_NAMES, _MOST_COLUMNS, _MOST_GPUS = 6, 8, 400, 16
+_LONGEST_NAME = 32
+_SHADES = 5
+_WIDTH, _LEFT, _TOP, _HEIGHT, _GPU_ROW = 820, 60, 22, 70, 5
+_FAINT = "rgba(128,128,128,0.4)"
+_CELL = (
+    "text-align:left;vertical-align:middle;padding:2px 10px 2px 0;"
+    "border-bottom:1px solid rgba(128,128,128,.3)"
+)
+_ON_ITS_OWN = (
+    "<style>text{fill:#333}.back{fill:#fff}"
+    "@media(prefers-color-scheme:dark){text{fill:#ddd}.back{fill:#111}}</style>"
+    '<rect class="back" width="100%" height="100%"/>'
+)
+
+
+@dataclass(frozen=True)
+class Workers:
+    """A section of a page. The rows may come in any order."""
+
+    rows: tuple[WorkerRow, ...]
+    notes: tuple[str, ...] = ()
+    is_live: bool = False  # its drawing is inline, since an image would flicker
+
+    def html(self) -> str:
+        rows = slowest_first(self.rows)
+        shown, rest = rows[:MOST_ROWS], rows[MOST_ROWS:]
+        longest_s = max((row.step_s for row in rows if row.step_s > 0), default=math.nan)
+        keys = {label: colour for row in rows for label, colour, _ in _parts(row)}
+        legend = " &nbsp;".join(html.key(colour, label) for label, colour in keys.items())
+        parts = [
+            f"<div><b>{_title(rows)}</b> &nbsp; {legend}</div>",
+            _table([*shown, *_typical(rest)], longest_s) if rows else "",
+            self._overview(rows, longest_s) if rest and longest_s > 0 else "",
+            *(f"<div>{escape(line)}</div>" for line in _remarks(rest)),
+            *(f"<div>{html.prose(note)}</div>" for note in self.notes),
+        ]
+        return f'<div style="{html.SMALL};margin:8px 0">{"".join(parts)}</div>'
+
+    def text(self) -> str:
+        rows = slowest_first(self.rows)
+        rest = rows[MOST_ROWS:]
+        shown = [*rows[:MOST_ROWS], *_typical(rest)]
+        columns = {
+            "Worker": [_short(row.name) for row in shown],
+            "On": [_short(row.host) for row in shown],
+            **{
+                heading: [units.seconds(getattr(row, name)) for row in shown]
+                for heading, name in (
+                    ("Step", "step_s"),
+                    ("Input", "input_wait_s"),
+                    ("Compute", "compute_s"),
+                    ("Host", "host_s"),
+                    ("For others", "sync_s"),
+                )
+            },
+            "GPUs": [_gpu_range(row.gpus) for row in shown],
+            **_extras(shown),
+            "": [_remark(row) for row in shown],
+        }
+        filled = {heading: cells for heading, cells in columns.items() if any(cells)}
+        lines = [_title(rows)]
+        if rows:
+            lines.append(text.table(Table(tuple(filled), (*zip(*filled.values(), strict=True),))))
+        lines += [text.wrapped(line, "") for line in (*_remarks(rest), *self.notes)]
+        return text.printable("\n".join(lines))
+
+    def _overview(self, rows: Sequence[WorkerRow], longest_s: float) -> str:
+        drawing = _drawing(rows, longest_s, inline=self.is_live)
+        return drawing if self.is_live else html.image(drawing, "Every worker", "width:100%")
+
+
+def _title(rows: Sequence[WorkerRow]) -> str:
+    return units.count(len(rows), "worker") + (", slowest first" if len(rows) > 1 else "")
+
+
+def _short(name: str) -> str:
+    """Machines' names tend to differ at either end."""
+    name, half = " ".join(name.split()), _LONGEST_NAME // 2
+    return name if len(name) <= _LONGEST_NAME else f"{name[:half]}…{name[1 - half :]}"
+
+
+def _remark(row: WorkerRow) -> str:
+    return row.remark or ("straggler" if row.is_straggler else "")
+
+
+def _parts(row: WorkerRow) -> list[tuple[str, str, float]]:
+    """Own work first, so that its ends can be compared."""
+    is_split = row.sync_s >= 0
+    parts = [
+        ("Input wait", ORANGE, row.input_wait_s),
+        ("Host", PINK, row.host_s),
+        ("Own compute" if is_split else "Compute, with any wait for others", BLUE, row.compute_s),
+        ("Waiting for the others", _FAINT, row.sync_s),
+    ]
+    return [part for part in parts if part[2] >= 0]
+
+
+def _typical(rest: Sequence[WorkerRow]) -> list[WorkerRow]:
+    """One row that stands for those that have none of their own."""
+    timed = [row for row in rest if row.local_s >= 0]
+    if not timed:
+        return []
+    middle = timed[len(timed) // 2]
+    figures = (middle.step_s, middle.input_wait_s, middle.compute_s, middle.host_s, middle.sync_s)
+    name = f"median of {len(timed):,} more"
+    return [WorkerRow(name, "", *figures, middle.gpus, extras=middle.extras)]
+
+
+def _remarks(rest: Sequence[WorkerRow]) -> list[str]:
+    """What is wrong with a worker is said even if it has no row."""
+    names: dict[str, list[str]] = {}
+    for row in rest:
+        if remark := _remark(row):
+            names.setdefault(remark, []).append(_short(row.name))
+    groups = list(names.items())
+    if len(groups) > _MOST_REMARKS:
+        others = [name for _, group in groups[_MOST_REMARKS:] for name in group]
+        groups[_MOST_REMARKS:] = [("other remarks", others)]
+    return [f"{units.listed(group, _MOST_NAMES)}: {remark}." for remark, group in groups]
+
+
+def _extras(rows: Sequence[WorkerRow]) -> dict[str, list[str]]:
+    headings = dict.fromkeys(heading for row in rows for heading in row.extras)
+    return {h: [row.extras.get(h, units.MISSING) for row in rows] for h in headings}
+
+
+def _gpu_range(uses: Sequence[float]) -> str:
+    known = [use for use in uses if use >= 0]
+    if not known:
+        return units.MISSING if uses else ""
+    low, high = units.percent(min(known)), units.percent(max(known))
+    return low if low == high else f"{low[:-1]}-{high}"
+
+
+def _table(rows: Sequence[WorkerRow], longest_s: float) -> str:
+    def unbroken(cell: str) -> str:
+        return f'<span style="white-space:nowrap">{escape(cell)}</span>'
+
+    def name(row: WorkerRow) -> str:
+        label = unbroken(_short(row.name))
+        remark = f'<div style="color:{VERMILLION};min-width:110px">{escape(_remark(row))}</div>'
+        return f"<b>{label}</b>{remark}" if _remark(row) else label
+
+    columns = {
+        "Worker": [name(row) for row in rows],
+        "On": [row.host and unbroken(_short(row.host)) for row in rows],
+        "One step": [_bar(row, longest_s) for row in rows],
+        "Own work": [unbroken(units.seconds(row.local_s)) for row in rows],
+        "Step": [unbroken(units.seconds(row.step_s)) for row in rows],
+        "GPU use": [_gpus(row.gpus) for row in rows],
+        **{heading: [*map(unbroken, cells)] for heading, cells in _extras(rows).items()},
+    }
+    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
+    wide = {"One step": ";width:40%;min-width:120px"}
+    lines = [
+        "".join(f'<th style="{_CELL}{wide.get(h, "")}">{unbroken(h)}</th>' for h in columns),
+        *(
+            "".join(f'<td style="{_CELL}">{cell}</td>' for cell in cells)
+            for cells in zip(*columns.values(), strict=True)
+        ),
+    ]
+    body = "".join(f'<tr style="background-color:transparent">{line}</tr>' for line in lines)
+    style = "border-collapse:collapse;margin:4px 0;font-size:12px;table-layout:auto;width:100%"
+    return f'<div style="overflow-x:auto"><table style="{style}">{body}</table></div>'
+
+
+def _bar(row: WorkerRow, longest_s: float) -> str:
+    if not (_parts(row) and longest_s > 0):
+        return ""
+    blocks = "".join(
+        f'<div title="{label} {units.seconds(seconds)}" style="float:left;height:14px;'
+        f'width:{int(min(seconds / longest_s, 1) * 1000) / 10}%;background-color:{colour}"></div>'
+        for label, colour, seconds in _parts(row)
+    )
+    return f'<div style="height:14px;overflow:hidden">{blocks}</div>'
+
+
+def _gpus(uses: Sequence[float]) -> str:
+    def gauge(number: int, use: float) -> str:
+        height = round(14 * min(use, 1)) if use >= 0 else 0
+        back = html.SHADE if use >= 0 else "outline:1px dotted #888;outline-offset:-1px"
+        return (
+            f'<span title="GPU {number}: {units.percent(use)}" style="display:inline-block;'
+            f"box-sizing:border-box;vertical-align:middle;width:6px;height:14px;margin-right:1px;"
+            f'{back};border-bottom:{height}px solid {GREEN}"></span>'
+        )
+
+    gauges = "".join(gauge(number, use) for number, use in enumerate(uses[:_MOST_GPUS]))
+    return gauges and f'<span style="white-space:nowrap">{gauges} {_gpu_range(uses)}</span>'
+
+
+def _drawing(rows: Sequence[WorkerRow], longest_s: float, *, inline: bool) -> str:
+    """A column for each worker: its step, and under it a shaded cell for each of its GPUs."""
+    title = "Every worker, slowest first"
+    if len(rows) > _MOST_COLUMNS:
+        title = f"{_MOST_COLUMNS} of {len(rows):,} workers, evenly from slowest to fastest"
+        rows = [rows[i] for i in np.linspace(0, len(rows) - 1, _MOST_COLUMNS).round().astype(int)]
+    bottom = _TOP + _HEIGHT
+    gpus = min(max(len(row.gpus) for row in rows), _MOST_GPUS)
+    paths: dict[tuple[str, float], list[str]] = {}
+
+    def block(colour: str, column: int, top: float, height: float, opacity: float = 1) -> None:
+        if height > 0:
+            paths.setdefault((colour, opacity), []).append(f"M{column} {top:g}h1v{height:g}h-1z")
+
+    for column, row in enumerate(rows):
+        level, total_s = 0, 0.0
+        for _, colour, seconds in _parts(row):
+            total_s += seconds
+            below, level = level, round(min(total_s / longest_s, 1) * _HEIGHT)
+            block(colour, column, bottom - level, level - below)
+        if _remark(row):
+            block(VERMILLION, column, bottom + 1, 4)
+        for number, use in enumerate(row.gpus[:gpus]):
+            if use >= 0:
+                shade = max(round(min(use, 1) * _SHADES), 0.4) / _SHADES
+                block(GREEN, column, bottom + 7 + number * _GPU_ROW, _GPU_ROW, shade)
+
+    def label(y: float, words: str) -> str:
+        return f'<text x="{_LEFT - 5}" y="{y:g}" text-anchor="end">{safe(words)}</text>'
+
+    shapes = "".join(
+        f'<path fill="{colour}" fill-opacity="{opacity:g}" d="{"".join(blocks)}"/>'
+        for (colour, opacity), blocks in paths.items()
+    )
+    parts = [
+        "" if inline else _ON_ITS_OWN,
+        f'<text x="4" y="14" font-weight="bold">{title}</text>',
+        label(_TOP + 9, units.seconds(longest_s)) + label(bottom, "0"),
+        label(bottom + 12 + gpus * _GPU_ROW / 2, "GPU use") if gpus else "",
+        f'<g transform="translate({_LEFT}) scale({(_WIDTH - _LEFT) / len(rows):.4f} 1)" '
+        f'shape-rendering="crispEdges">{shapes}</g>',
+    ]
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} '
+        f'{bottom + 16 + gpus * _GPU_ROW}" role="img" aria-label="{title}" '
+        f'font-family="sans-serif" font-size="12" fill="currentColor">{"".join(parts)}</svg>'
+    )

@@ -1,1 +1,0 @@
-"""The click-through wizard: its work, its words and its screens. `guide.py` decides."""
