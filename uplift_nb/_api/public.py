@@ -13,7 +13,6 @@ from typing import Any
 from uplift_nb._api import experimenting, process
 from uplift_nb._api.recording import Recording
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.source import names_in
 from uplift_nb._core.targets import Aim, Targets
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._files import writing
@@ -194,7 +193,10 @@ def tune(
     `pure` lists functions, or their names, for which you vouch: each always gives the same result
     for the same input, and keeps no state.
     """
-    return experimenting.tune(model, dataset, budget_s, names_in(sys._getframe(1)), pure)
+    caller = sys._getframe(1)
+    own = dict(caller.f_locals)
+    names = own | {name: value for name, value in caller.f_globals.items() if name not in own}
+    return experimenting.tune(model, dataset, budget_s, names, pure)
 
 
 def profile(

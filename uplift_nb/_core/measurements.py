@@ -215,7 +215,10 @@ class Run:
     out_of_memory: OutOfMemory | None = None
     validation_steps: int = 0
     validation_s: float = 0.0
-    interference_s: float = 0.0  # the part of the input wait in which the pipeline slowed the step
+    gil_wait_s: float = nan  # how long a thread waited for the GIL, as a mean of the latest samples
+    # The estimated part of the input wait. It is 0 as recorded, and above 0 only in some files of
+    # format 1 and in the copy that the rules judge.
+    interference_s: float = 0.0
     wait_is_lower_bound: bool = False
     ended_by: str | None = None  # the exception that stopped it
     unavailable: Mapping[str, str] = field(default_factory=dict)

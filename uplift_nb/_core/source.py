@@ -1,7 +1,6 @@
 """Places in the user's code, and how to tell that code from libraries."""
 
 import functools
-import inspect
 import os
 import re
 import sys
@@ -97,17 +96,6 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
-
-
-def names_in(frame: FrameType) -> dict[str, Any]:
-    """What is visible from a frame, its own names first."""
-    own = frame.f_locals
-    names = dict(own)
-    # Before Python 3.13 the frame keeps that copy, and with it whatever the user deletes later.
-    is_copy = frame.f_code.co_flags & inspect.CO_OPTIMIZED and type(own) is dict
-    if is_copy and sys.getrefcount(own) <= 3 and frame.f_trace is None:
-        own.clear()
-    return names | {name: value for name, value in frame.f_globals.items() if name not in names}
 
 
 def user_stack() -> Stack:

@@ -36,6 +36,11 @@ class Evidence:
     def mean_step_s(self) -> float:
         return ratio(self.summary.total_s, self.summary.count)
 
+    @property
+    def interference_fraction(self) -> float:
+        """The part of the time that counts as input wait, though it passed inside the steps."""
+        return self.run.interference_s / self.summary.total_s if self.summary.total_s else 0.0
+
     @cached_property
     def steady_since_s(self) -> float:
         """The end of warm-up, even where those steps are no longer held."""

@@ -22,6 +22,7 @@ PROBLEM_SHARE = 0.15
 ADVICE_SHARE = 0.08
 # The time that a pipeline takes from a running step is measured less exactly than a stall.
 INDIRECT_PROBLEM_SHARE = 0.3
+NOTABLE_INTERFERENCE = 0.03
 # Up to this share, overlapping the loading with the step removes most of the wait.
 PREFETCH_CURES = 0.6
 # A pipeline that takes this part of the cores slows a model on the CPU by more than can be seen.
@@ -115,8 +116,7 @@ def _cache_fill(evidence: Evidence, later: Evidence) -> Finding:
 
 def _waiting(evidence: Evidence, share: float) -> Finding:
     run, step_s = evidence.run, evidence.mean_step_s
-    least = "at least " if run.wait_is_lower_bound else ""
-    opening = f"Steps wait for input {least}{units.percent(share)} of the time."
+    opening = _opening(evidence)
     culprit = blame(evidence, share * step_s)
     stage = run.stages[culprit.stage] if culprit else None
     why: Mechanism = mechanism(evidence, stage, share * step_s) if stage else "unknown"
@@ -125,7 +125,7 @@ def _waiting(evidence: Evidence, share: float) -> Finding:
         why = "waiting" if stage.python else "storage"
     # A used-up quota stops every thread at once, so most of what the pipeline costs is no stall.
     takes_quota = busy_per_batch_s(run.stages) / step_s >= evidence.mean("cpu", "quota_cores") / 2
-    direct = share - ratio(run.interference_s, evidence.summary.total_s)
+    direct = share - evidence.interference_fraction
     is_problem = direct >= PROBLEM_SHARE or share >= INDIRECT_PROBLEM_SHARE
     is_problem |= bool(limit and limit.layer == "quota" and takes_quota)
     severity: Severity = "problem" if is_problem else "advice"
@@ -165,6 +165,16 @@ def _waiting(evidence: Evidence, share: float) -> Finding:
         return finding
     summary, facts = f"{finding.summary} {limit.sentence}", (*finding.evidence, limit.fact)
     return replace(finding, summary=summary, evidence=facts, layer=limit.layer)
+
+
+def _opening(evidence: Evidence) -> str:
+    lost = evidence.interference_fraction
+    waited = units.percent(max(evidence.summary.input_wait_fraction - lost, 0))
+    least = "at least " if evidence.run.wait_is_lower_bound else ""
+    sentence = f"Steps wait for input {least}{waited} of the time"
+    if lost < NOTABLE_INTERFERENCE:
+        return f"{sentence}."
+    return f"{sentence}, and the pipeline slows them for about {units.percent(lost)} more."
 
 
 def _slow_stage(
@@ -216,11 +226,12 @@ def _refill(
 
 def _facts(evidence: Evidence, culprit: Blame | None) -> Iterator[str]:
     run, step_s = evidence.run, evidence.mean_step_s
-    wait_s = step_s * evidence.summary.input_wait_fraction
+    lost_s = step_s * evidence.interference_fraction
+    wait_s = max(step_s * evidence.summary.input_wait_fraction - lost_s, 0)
     yield f"A step takes {units.seconds(step_s)} on average, {units.seconds(wait_s)} of it waiting."
-    if run.interference_s > 0.1 * wait_s * evidence.summary.count:
-        lost = units.seconds(min(run.interference_s / evidence.summary.count, wait_s))
-        yield f"Of that, {lost} is lost inside the step, while the pipeline has the GIL or cores."
+    if evidence.interference_fraction >= NOTABLE_INTERFERENCE:
+        lost = units.seconds(lost_s)
+        yield f"About {lost} more is lost inside the step, while the pipeline has the GIL or cores."
     if culprit and culprit.basis == "elimination":
         yield "The stage was not timed. It is named as the only one that could take this long."
     elif culprit:

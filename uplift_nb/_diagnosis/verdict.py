@@ -29,6 +29,7 @@ from uplift_nb._diagnosis import (
     throttling,
 )
 from uplift_nb._diagnosis.evidence import Evidence
+from uplift_nb._diagnosis.interference import charge_to_input
 from uplift_nb._diagnosis.kinds import KINDS
 from uplift_nb._diagnosis.pooling import pooled
 from uplift_nb._diagnosis.trials import tested
@@ -97,7 +98,8 @@ def judge(runs: Sequence[Run]) -> Diagnosis:
 
 def _latest(run: Run) -> Evidence:
     """The rules judge a long run by the steps that are still held."""
-    return Evidence(replace(window(run, run.first_step), past=run.past) if run.past else run)
+    held = replace(window(run, run.first_step), past=run.past) if run.past else run
+    return Evidence(charge_to_input(held))
 
 
 def _over_time(run: Run, evidence: Evidence) -> list[tuple[Finding, Evidence]]:
@@ -112,7 +114,7 @@ def _dated(run: Run, evidence: Evidence) -> list[tuple[Finding, Evidence]]:
     slow = slowdown.find(run) if run.pooled == 1 and not _too_short(evidence) else None
     if slow is None:
         return found
-    later = evidence if slow.has_ended else Evidence(window(run, slow.first))
+    later = evidence if slow.has_ended else Evidence(charge_to_input(window(run, slow.first)))
     candidates = [] if slow.has_ended else [(finding, later) for finding in _findings(later)]
     causes = [
         p for p in candidates or found if p[0].severity == "problem" and p[0].cause in slow.causes
@@ -212,9 +214,11 @@ def _healthy(evidence: Evidence, advice: list[Finding]) -> str:
         return (
             f"No fault was found, but steps became slower at step {slow.since_step:,}: see below."
         )
-    sentence = f"The model computes {units.percent(summary.compute_fraction)} of the time"
+    lost = evidence.interference_fraction  # the panel shows it as it was measured: as compute
+    computing = min(summary.compute_fraction + lost, 1.0)
+    sentence = f"The model computes {units.percent(computing)} of the time"
     if summary.input_wait_fraction >= 0:
-        sentence += f", and waits for input {units.percent(summary.input_wait_fraction)}"
+        sentence += f", and waits for input {units.percent(summary.input_wait_fraction - lost)}"
     use = evidence.accelerator_use
     busy = f" The {evidence.accelerator} is {units.percent(use)} busy." if use >= 0 else ""
     return f"{sentence}.{busy}"

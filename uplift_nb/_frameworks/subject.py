@@ -1,5 +1,6 @@
 """What the latest run trained, and on what, so that an experiment can do the same."""
 
+import gc
 import inspect
 import sys
 import weakref
@@ -8,7 +9,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
-from uplift_nb._core.source import frames_from, is_user_file, names_in
+from uplift_nb._core.source import frames_from, is_user_file
 from uplift_nb._frameworks.keras_versions import is_legacy, is_loader
 from uplift_nb._recorder.hub import Hub, Watch
 from uplift_nb._recorder.log import RunLog
@@ -185,8 +186,9 @@ def _user_frames() -> Iterator[FrameType]:
 
 
 def _name_of(value: Any, frame: FrameType) -> str | None:
+    """Its global name. To read a loop's local names would keep alive what it deletes later."""
     owner = value.__self__ if isinstance(value, MethodType) else value
-    for name, candidate in names_in(frame).items():
+    for name, candidate in list(frame.f_globals.items()):
         if candidate is owner and not name.startswith("_"):
             return name if owner is value else f"{name}.{value.__name__}"
     return None
@@ -200,5 +202,20 @@ def _function_of(frame: FrameType) -> Any:
     method = inspect.getattr_static(type(owner), code.co_name, None)
     if inspect.isfunction(method) and method.__code__ is code:
         return MethodType(method, owner)
-    scopes = (*names_in(caller).values(), *frame.f_globals.values())
-    return next((f for f in scopes if type(f) is FunctionType and f.__code__ is code), None)
+    for scope in (caller.f_globals, frame.f_globals):
+        if type(function := scope.get(code.co_name)) is FunctionType and _runs(function, frame):
+            return function
+    # A function that was defined inside another can be found only from its code.
+    return next(
+        (f for f in gc.get_referrers(code) if type(f) is FunctionType and _runs(f, frame)), None
+    )
+
+
+def _runs(function: FunctionType, frame: FrameType) -> bool:
+    """Closures share their code, and differ in what they have captured."""
+    if function.__code__ is not frame.f_code:
+        return False
+    cells = zip(frame.f_code.co_freevars, function.__closure__ or (), strict=True)
+    return all(
+        frame.f_locals[name] is c.cell_contents for name, c in cells if name in frame.f_locals
+    )

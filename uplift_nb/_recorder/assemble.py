@@ -1,6 +1,5 @@
 """Turns the raw log of a run into an immutable `Run`."""
 
-from collections.abc import Sequence
 from dataclasses import astuple, replace
 from math import inf, nan
 
@@ -18,18 +17,13 @@ from uplift_nb._core.measurements import (
     Work,
 )
 from uplift_nb._core.privacy import anonymise
-from uplift_nb._core.summary import busy_per_batch_s
+from uplift_nb._core.summary import known_mean
 from uplift_nb._core.windows import cut
 from uplift_nb._recorder.graph_wait import wait_from_gaps
 from uplift_nb._recorder.host_costs import attribute, inside
-from uplift_nb._recorder.interference import (
-    STALLED_SHARE,
-    lost_to_cores,
-    lost_to_gil,
-)
 from uplift_nb._recorder.log import Rows, RunLog, stage_mark, table
 from uplift_nb._recorder.setting import setting
-from uplift_nb._recorder.split import Split, handover, split
+from uplift_nb._recorder.split import handover, split
 
 # A call that is only suspected of compiling must compute this many times longer than the median.
 SUSPECT_FACTOR = 5
@@ -75,6 +69,7 @@ def assemble(
         overlaps_input=bool(log.pipelines and log.pipelines.overlaps),
         buffered_bytes=buffered and (buffered[0] - origin, buffered[1]),
         eager=log.eager,
+        gil_wait_s=known_mean(np.array(log.gil_waits.copy())),
         devices=log.devices.series(origin, until, rows.start[0] if last and first_row else -inf),
         cores=log.devices.cores(),
         placement=log.placement,
@@ -115,8 +110,6 @@ def _with_steps(
 
     compiles = _confirmed(log, rows, parts.compute_s)
     warmup = _warmup(compiles, rows, first_row)
-    direct_wait_s = parts.input_wait_s
-    parts = _with_interference(parts, log, run.stages, rows, first_row, ~warmup)
     ignored = np.concatenate([validations, closings, [[max(rows.end[-1], parts.done[-1]), inf]]])
     if len(probes):
         ignored = np.concatenate([ignored, np.column_stack([rows.work_start, parts.done])])
@@ -157,7 +150,6 @@ def _with_steps(
         host_costs=host.costs,
         compiles=tuple(replace(event, time_s=event.time_s - origin) for event in compiles),
         work=_work(log, float(steps.examples[0])),
-        interference_s=float(np.nansum((parts.input_wait_s - direct_wait_s)[~warmup])),
         wait_is_lower_bound=lower_bound,
         unavailable=unavailable,
     )
@@ -190,37 +182,6 @@ def _with_graph_fetches(run: Run, log: RunLog, rows: Rows) -> tuple[Rows, bool]:
         fetch_s=wait, fetch_end=work_start, work_start=work_start, work_s=rows.work_s - wait
     )
     return fetched, lower_bound
-
-
-def _with_interference(
-    parts: Split, log: RunLog, stages: Sequence[Stage], rows: Rows, first_row: int, steady: Flags
-) -> Split:
-    prompt = np.isin(
-        np.arange(len(steady)) + first_row, log.prompt_steps.rows[-(log.calls - first_row) :]
-    )
-    from_host = lost_to_gil(parts.host_s, steady, prompt)
-    from_compute = lost_to_gil(parts.compute_s, steady, prompt)
-
-    is_complete = not log.open and log.ended_by is None
-    last = np.append(np.diff(rows.epoch) > 0, is_complete)
-    fullness = np.nan_to_num(rows.examples / max(1.0, *rows.examples[:2]), nan=1.0)
-    quiet = last & steady & (rows.batches == 1) & (fullness > 0.5)
-    quiet_s = parts.compute_s[quiet] / np.minimum(fullness[quiet], 1)
-    most_s = busy_per_batch_s(stages)
-    quickest_s = parts.compute_s[steady & (fullness >= 1)].min(initial=inf)
-    total_s = (parts.input_wait_s + parts.compute_s + parts.host_s)[steady].sum()
-    taken = 0.0
-    if not log.completions and parts.input_wait_s[steady].sum() > STALLED_SHARE * total_s:
-        taken = min(
-            0.5, np.nan_to_num(most_s * rows.batches[steady].sum() / total_s / log.devices.cores())
-        )
-    compute_s = parts.compute_s - from_compute
-    from_compute += lost_to_cores(compute_s, steady, quiet_s, most_s, quickest_s, taken)
-    return parts._replace(
-        input_wait_s=parts.input_wait_s + from_compute + from_host,
-        compute_s=parts.compute_s - from_compute,
-        host_s=parts.host_s - from_host,
-    )
 
 
 def _confirmed(log: RunLog, rows: Rows, compute_s: Floats) -> list[Compile]:

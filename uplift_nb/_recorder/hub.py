@@ -157,15 +157,19 @@ class Hub:
 
     def _stage_tick(self, log: RunLog, pipelines: Pipelines) -> Callable[[], float]:
         pace, mark_pace = slowing(0.04, POLL_INTERVAL_S), slowing(0.1, MARK_INTERVAL_S)
-        mark_due = 0.0
+        mark_due = wake_due = 0.0
 
         def tick() -> float:
-            nonlocal mark_due
+            nonlocal mark_due, wake_due
+            if wake_due:  # a thread that wakes late had to wait for the GIL
+                log.gil_waits.append(min(perf_counter() - wake_due, sys.getswitchinterval()))
             self.faults.guard("stage timing", pipelines.poll)
             if perf_counter() >= mark_due:
                 mark_due = perf_counter() + mark_pace()
                 self.faults.guard("stage timing", log.mark_stages)
-            return pace()
+            pause_s = pace()
+            wake_due = perf_counter() + pause_s
+            return pause_s
 
         return tick
 

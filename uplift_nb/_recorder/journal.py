@@ -188,8 +188,7 @@ def _after(totals: Run | None, part: Run, earlier: Steps | None = None) -> Run:
     if totals is None:
         return part
     steps, costs = with_costs([replace(totals, steps=earlier or Steps.join([])), part])
-    interference_s = totals.interference_s + part.interference_s
-    return replace(part, steps=steps, host_costs=costs, interference_s=interference_s)
+    return replace(part, steps=steps, host_costs=costs)
 
 
 def _written(settled: Run, run: Run, is_over: bool) -> _Written:

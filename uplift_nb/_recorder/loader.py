@@ -2,15 +2,12 @@
 
 from dataclasses import replace
 from math import nan
-from time import perf_counter
 from typing import Any
 
 import numpy as np
 
 from uplift_nb._core.measurements import Floats, Stage
 
-# From this part of the time on, Python in the pipeline may keep the step from the GIL.
-MUCH_PYTHON = 0.15
 UNTIMED_WORKERS = "a PyDataset is not timed inside its workers"
 
 
@@ -22,7 +19,6 @@ class LoaderTimings:
         self._batches = 0
         self._wall_s = self._cpu_s = 0.0
         self._batch_bytes = nan
-        self._asked = (0.0, perf_counter())
 
     def add_time(self, wall_s: float, cpu_s: float) -> None:
         self._wall_s += wall_s
@@ -43,11 +39,6 @@ class LoaderTimings:
             return [stage]
         cpu_s = self._cpu_s / self._batches
         return [replace(stage, python_per_batch_s=each_s, python_cpu_per_batch_s=cpu_s)]
-
-    def runs_much_python(self) -> bool:
-        (cpu_before, before), self._asked = self._asked, (self._cpu_s, perf_counter())
-        is_much = self._cpu_s - cpu_before >= MUCH_PYTHON * (self._asked[1] - before)
-        return self._stage.parallel or (self._stage.python and is_much)
 
     def python_clock(self) -> float:
         return self._wall_s

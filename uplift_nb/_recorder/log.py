@@ -2,6 +2,7 @@
 
 from array import array
 from bisect import bisect_right
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from math import nan
 from threading import get_ident
@@ -25,7 +26,6 @@ from uplift_nb._core.measurements import (
 from uplift_nb._core.outcome import Trial
 from uplift_nb._core.source import Source, Stack
 from uplift_nb._recorder.devices import DeviceLog, Reading
-from uplift_nb._recorder.interference import PromptSteps
 from uplift_nb._recorder.sampling import Sampling
 
 
@@ -59,6 +59,7 @@ _START, _END, _EXAMPLES, _BATCHES, _FIRST = map(
 # A step on an asynchronous device can be timed only beside those that were queued before it.
 CONTEXT_ROWS, CONTEXT_STEPS = 64, 4096
 AGEING_STEPS = 256
+GIL_SAMPLES = 200
 # Each stage mark that is kept is at least this many times as old as the next.
 MARK_SPACING, MOST_MARKS = 1.2, 160
 
@@ -98,7 +99,6 @@ class Pipelines(Protocol):
     def python_clock(self) -> float:
         """Seconds spent so far in the pipeline's Python functions."""
 
-    def runs_much_python(self) -> bool: ...
     def poll(self) -> None: ...
     def stages(self, fetches: int) -> list[Stage]: ...
     def buffered_bytes(self) -> tuple[Floats, Floats] | None: ...
@@ -162,8 +162,8 @@ class RunLog:
         self.placement: Placement | None = None
         self.worker: Worker | None = cluster.this_worker()
         self.out_of_memory: OutOfMemory | None = None
-        self.prompt_steps = PromptSteps()
-        self.on_close: list[Callable[[], None]] = [self.prompt_steps.restore]
+        self.gil_waits: deque[float] = deque(maxlen=GIL_SAMPLES)
+        self.on_close: list[Callable[[], None]] = []
 
     def append(self, row: list[float]) -> None:
         row[_FIRST] = self.batches
@@ -209,7 +209,6 @@ class RunLog:
             (self.samples, 3, since),
             (self.closings, 2, since),
             (self.completions, 2, offset),
-            (self.prompt_steps.rows, 1, offset),
         ):
             del numbers[: width * int((table(numbers, width)[:, 0] < bound).sum())]
         del self.compiles[: sum(event.time_s < since for event in self.compiles)]

@@ -182,9 +182,6 @@ class Tracker:
                 *in_graph,
             ]
         )
-        if log.calls >= log.prompt_steps.next_row:
-            wanted = bool(log.pipelines and log.pipelines.runs_much_python())
-            log.prompt_steps.reached(log.calls, wanted=wanted)
         if self.hub.heartbeat:
             self.hub.heartbeat()
 

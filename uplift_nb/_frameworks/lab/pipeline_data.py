@@ -49,7 +49,6 @@ class _Copy:
 
     is_probe: bool = False
     whole: bool = False
-    fills_cache: bool = False
 
 
 @dataclass(frozen=True)
@@ -110,7 +109,6 @@ class PipelineData:
             lambda: build(self._rotation.applied(copy) if is_rotated else copy),
             float(np.mean(sizes)),
             whole=state.whole and not is_short,
-            fills_cache=state.fills_cache,
             used=self._rotation.advance,
         )
 
@@ -197,13 +195,8 @@ class PipelineData:
             filled = self.filled(stage, place.options)
             self._noted |= set() if filled.is_complete else {"estimate"}
             return filled.node
-        state.fills_cache = True
-        # It never gets to its end, and so stays cold.
-        return (
-            self._copied(stage, replace(place, is_repeated=True), state)
-            .then("repeat")
-            .then("cache")
-        )
+        # A cold cache only passes elements on. A real one would warn as each turn left it unfilled.
+        return self._copied(stage, replace(place, is_repeated=True), state).then("repeat")
 
     def _shuffle(self, node: Node, place: _Place, state: _Copy) -> Node:
         source, size = node.inputs[0], node.args["buffer_size"]

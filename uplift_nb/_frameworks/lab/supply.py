@@ -22,13 +22,12 @@ class Supply:
     make: Callable[[], Any]  # a dataset, a `PyDataset` or `Arrays`, for one pass
     examples: float  # in a batch
     whole: bool = False  # a pass has to be timed from its beginning to its end
-    fills_cache: bool = False
     used: Callable[[int], None] = lambda batches: None
     inspect: Callable[[Any], None] | None = None  # is shown the iterator before it is closed
 
     @contextmanager
     def opened(self) -> Iterator[Any]:
-        with _iterators_closed(quietly=self.fills_cache) as iterators, _workers_stopped():
+        with _iterators_closed() as iterators, _workers_stopped():
             yield self.make()
             if self.inspect and iterators:
                 self.inspect(iterators[0])
@@ -47,12 +46,12 @@ class Data(Protocol):
         """What the reader should know about how it was read."""
 
 
-def _iterators_closed(*, quietly: bool) -> AbstractContextManager[list[Any]]:
+def _iterators_closed() -> AbstractContextManager[list[Any]]:
     if not tensorflow():
         return nullcontext([])
     from uplift_nb._frameworks.tensorflow.tfdata.iterators import closed_afterwards
 
-    return closed_afterwards(quietly=quietly)
+    return closed_afterwards()
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Puts the markers at a strategy's fetches and collectives, while a function is traced."""
+"""With several workers, puts the markers at fetches and collectives while a function is traced."""
 
 import functools
 import operator
@@ -15,7 +15,6 @@ from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.patching import Function, Patches, hide_frame
 
 PROBE = "timing under tf.distribute"
-_MIRRORED = ("MirroredStrategy", "CollectiveAllReduceStrategy")
 
 
 def this_worker() -> Worker | None:
@@ -47,10 +46,9 @@ def fetches(faults: Faults, original: Function) -> Function:
 
 def _await_fetch(faults: Faults, iterator: Any) -> Patches | None:
     """The marker belongs on the local fetch, before any collective that comes with it."""
-    if not markers.can_mark():
+    if not (markers.can_mark() and this_worker()):
         return None
-    kinds = {kind.__name__ for kind in type(iterator._strategy).__mro__}
-    if kinds.isdisjoint(_MIRRORED) or len(iterator._iterators) != 1:
+    if len(iterator._iterators) != 1:
         return None
     graph, [local] = ops.get_default_graph(), iterator._iterators
     guard = faults.guard

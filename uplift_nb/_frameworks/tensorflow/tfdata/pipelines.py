@@ -18,7 +18,7 @@ from uplift_nb._frameworks.tensorflow.tfdata.describe import describe, works_ahe
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed
 from uplift_nb._frameworks.tensorflow.tfdata.stage_timing import IteratorState, StageTimer
 from uplift_nb._recorder.devices import Thinned
-from uplift_nb._recorder.loader import MUCH_PYTHON, UNTIMED_WORKERS
+from uplift_nb._recorder.loader import UNTIMED_WORKERS
 
 _AUTOTUNE_OFF = "TensorFlow gives no stage timings for this dataset, as with autotuning off"
 # A loop that builds another pipeline for every step must not make us hold them all.
@@ -44,7 +44,6 @@ class RunPipelines:
         self._followed: dict[int, _Followed] = {}
         self._gaps = (0, array("d"))  # the number of the first one, and all from there on
         self._buffered: Thinned[tuple[float, float]] = Thinned()
-        self._asked = (0.0, perf_counter())
         self._polling = threading.Lock()
 
     def attach(self, feed: Feed, fetches: int, in_graph: bool) -> None:
@@ -128,14 +127,6 @@ class RunPipelines:
 
     def python_clock(self) -> float:
         return sum(c.wall_s for timer in self._timers.values() for c in timer.clocks.values())
-
-    def runs_much_python(self) -> bool:
-        """Since the last time that this was asked."""
-        if self._stand_in and self._stand_in.parallel:
-            return True  # its workers are not timed
-        cpu_s = sum(c.cpu_s for timer in self._timers.values() for c in timer.clocks.values())
-        (cpu_before, before), self._asked = self._asked, (cpu_s, perf_counter())
-        return cpu_s - cpu_before >= MUCH_PYTHON * (self._asked[1] - before)
 
     def stages(self, fetches: int) -> list[Stage]:
         stages: list[Stage] = []
