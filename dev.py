@@ -25,7 +25,10 @@ TASKS = {
         "tensorflow,lab,notebooks",
         [["jupyter-lab", "notebooks/tour.ipynb", f"--notebook-dir={ROOT}"]],
     ),
-    "test": ("tensorflow,lab,test", [["pytest", "--nbval-lax", "--nbval-current-env"]]),
+    "test": (
+        "tensorflow,lab,test",
+        [["pytest", "--nbval-lax", "--nbval-current-env", "-n", "2", "--dist", "loadfile"]],
+    ),
     "lint": (
         "lint",
         [["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"]],

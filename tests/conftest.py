@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 import threading
 
 import pytest
@@ -8,8 +9,13 @@ from hypothesis import settings
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # the jobs' timings are planned for a CPU
 
+# A background shell ignores SIGINT, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 settings.register_profile("quick", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("quick")
+
+SLOW_TIMEOUT_S = 1200
 
 collectors = set()  # the threads that are collecting garbage
 gc.callbacks.append(
@@ -20,11 +26,15 @@ gc.callbacks.append(
 
 
 @pytest.fixture(autouse=True)
-def overlooks_other_work_on_the_cores(monkeypatch):
-    """On a busy machine that is a true finding, in any test. Its own test undoes this."""
+def overlooks_other_work_on_the_cores(request, monkeypatch):
+    """On a busy machine that is a true finding, and would displace the one that a test plants.
+
+    Recordings, and tests that expect no alarm or this one, are judged by all the shipped rules.
+    """
     from uplift_nb._diagnosis import contention
 
-    monkeypatch.setattr(contention, "FOREIGN_CORES", float("inf"))
+    if not any(map(request.node.get_closest_marker, ("replayed", "all_rules"))):
+        monkeypatch.setattr(contention, "FOREIGN_CORES", float("inf"))
 
 
 @pytest.fixture(autouse=True)
@@ -38,3 +48,9 @@ def leaves_nothing_running():
         if thread.name.startswith("uplift-") and thread.ident in collectors:
             thread.join(300)
     assert not [t.name for t in threading.enumerate() if t.name.startswith("uplift-")]
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("slow"):
+            item.add_marker(pytest.mark.timeout(SLOW_TIMEOUT_S))

@@ -3,12 +3,16 @@
 import logging
 import tempfile
 import time
+from pathlib import Path
 
 import keras
 import numpy as np
+import replay
 import tensorflow as tf
+from naming import is_named
 
 import uplift_nb
+from uplift_nb._core.privacy import anonymise
 
 AUTOTUNE = tf.data.AUTOTUNE
 FEATURES = 8
@@ -127,6 +131,10 @@ def fit(model, data, *arguments, **options):
 
 
 def recorded(job, *arguments, **options):
+    return replay.obtain(lambda: _record(job, *arguments, **options))
+
+
+def _record(job, *arguments, **options):
     with uplift_nb.record() as recorder:
         job(*arguments, **options)
     recording = recorder.snapshot()
@@ -147,6 +155,12 @@ def figures(job, *arguments, **options):
     return diagnosed(job, *arguments, **options).to_dict()["steps"]
 
 
+def is_in(finding, file):
+    """A saved recording has its paths from the project's folder on."""
+    saved = Path(file).relative_to(replay.FOLDER.parents[1]).as_posix()
+    return finding.file == (anonymise(file) if replay.is_live() else saved)
+
+
 def expect(report, cause, stage=None, function=None, *, says=()):
     """Checks the verdict and returns its top finding. `says` must be in the summary or the fix."""
     assert report.cause == cause, str(report)
@@ -154,7 +168,7 @@ def expect(report, cause, stage=None, function=None, *, says=()):
         return None
     top = report.findings[0]
     assert top.stage == stage, str(report)
-    assert function is None or (top.function or "").endswith(function), str(report)
+    assert function is None or is_named(top, function), str(report)
     for words in says:
         assert words in f"{top.summary} {top.fix}", str(report)
     return top

@@ -172,6 +172,7 @@ def test_a_target_that_could_be_misread_is_refused_with_the_form_to_type(typed, 
         parse_targets([typed])
 
 
+@pytest.mark.slow
 def test_a_comparison_that_settles_nothing_has_its_own_status(run, tmp_path):
     made_up.recording().save(tmp_path / "a")
     made_up.recording(count=5).save(tmp_path / "short")

@@ -12,6 +12,7 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 
 import uplift_nb
+from uplift_nb._diagnosis.kinds import KINDS
 from uplift_nb._frontends.commands import command_parser, magic_parser
 
 ROOT = Path(__file__).parents[1]
@@ -51,6 +52,7 @@ def words_after(name, line):
     return words[words.index(name) + 1 :]
 
 
+@pytest.mark.slow
 def test_examples_run(tmp_path):
     (tmp_path / "train.py").write_text(SCRIPT)
     manager, client = start_new_kernel(cwd=tmp_path, startup_timeout=240)
@@ -96,3 +98,8 @@ def test_every_command_parses_and_every_link_resolves(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
+
+
+def test_every_kind_of_finding_is_documented():
+    pages = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
+    assert [name for name in KINDS if f"`{name}`" not in pages] == []

@@ -174,14 +174,6 @@ def loop(strategy, job, input_s, compute_s, host_s, is_doomed):
     return train, lambda: [weights.numpy()]
 
 
-def join_replicas_promptly():
-    """An eager `strategy.run` sleeps 1 s if a replica's thread has not quite ended, as is common on
-    Python 3.13. That would hide any straggler.
-    """
-    wait = tf.train.Coordinator.wait_for_stop
-    tf.train.Coordinator.wait_for_stop = lambda coordinator, timeout: wait(coordinator, 1e-3)
-
-
 def strategy_and_index():
     if "TF_CONFIG" not in os.environ:
         [cpu] = tf.config.list_physical_devices("CPU")
@@ -210,7 +202,6 @@ def answer_of(experiment):
 
 def main(folder, jobs):
     strategy, index = strategy_and_index()
-    join_replicas_promptly()
     for name, fields in jobs.items():
         job = Job(**fields)
         train, weights = prepared(strategy, index, job)

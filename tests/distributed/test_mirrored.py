@@ -5,6 +5,7 @@ import importlib.util
 import loopback
 import numpy as np
 import pytest
+from naming import is_named
 
 import uplift_nb
 
@@ -61,7 +62,7 @@ def check_starved(result, steps):
     assert np.isnan(run.steps.sync_s).all()
     assert (run.steps.compute_s[~run.steps.warmup] >= 0.019).all()
     assert report.cause == "input"
-    assert report.findings[0].function.endswith("load_batch")
+    assert is_named(report.findings[0], "dataset_of.<locals>.load_batch")
     assert "read-vs-decode" in report.to_dict()["unavailable"]["stages"]
 
 

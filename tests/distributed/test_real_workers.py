@@ -9,6 +9,7 @@ from pathlib import Path
 import loopback
 import numpy as np
 import pytest
+from naming import is_named
 
 import uplift_nb
 from uplift_nb._core.cluster import Cluster
@@ -70,7 +71,7 @@ def check_slow_input(result):
     report = verdict(result)
     assert stragglers(report) == [(1, "input")]
     finding, steps = report.findings[0], report.to_dict()["steps"]
-    assert finding.stage == "map" and finding.function.endswith("load_batch")
+    assert finding.stage == "map" and is_named(finding, "dataset_of.<locals>.load_batch")
     assert finding.file.endswith("strategy_jobs.py")
     assert finding.host in finding.summary
     assert steps["count"] == 23
@@ -118,7 +119,7 @@ def test_slow_compute_is_found_however_it_is_run(further, name):
 def test_work_that_overlaps_a_collective_stays_the_workers_own(further):
     report = verdict(further["host"])
     assert stragglers(report) == [(0, "host")]
-    assert report.findings[0].function.endswith("write_log")
+    assert is_named(report.findings[0], "loop.<locals>.write_log")
     assert all(row["compute_s"] >= 0.045 for row in by_name(report).values())
 
 

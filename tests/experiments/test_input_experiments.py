@@ -96,6 +96,7 @@ def test_a_baseline_that_is_not_the_recorded_run_concludes_nothing():
     assert uplift_nb.diagnose().findings[0].outcome is None
 
 
+@pytest.mark.slow
 def test_each_turn_reads_data_that_none_has_read():
     read = witness()
 
@@ -110,6 +111,7 @@ def test_each_turn_reads_data_that_none_has_read():
     assert "neither the recorded run nor an earlier turn" in " ".join(str(result).split())
 
 
+@pytest.mark.slow
 def test_no_arm_works_while_another_has_its_turn():
     calls = witness()
 

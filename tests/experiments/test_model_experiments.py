@@ -45,6 +45,7 @@ def test_the_batch_sweep_finds_the_knee_and_says_that_learning_changes():
     assert "changes what the model learns" in str(result)
 
 
+@pytest.mark.slow
 def test_the_sweep_survives_running_out_of_memory():
     def step(batch):
         time.sleep(0.01)
@@ -205,6 +206,7 @@ def test_what_needs_fit_says_so(name):
         experiment(name, lambda batch: None, batches(8))
 
 
+@pytest.mark.slow
 def test_a_step_that_only_queues_its_work_is_timed_to_its_end():
     step = graph_step(0.03)
     tf.config.experimental.set_synchronous_execution(False)

@@ -76,7 +76,7 @@ def undisturbed():
 
 
 @pytest.mark.parametrize(
-    "name", ["graph", "tune", *(pytest.param(n, marks=pytest.mark.slow) for n in OTHERS)]
+    "name", ["tune", *(pytest.param(n, marks=pytest.mark.slow) for n in ("graph", *OTHERS))]
 )
 def test_later_training_is_bit_identical(name, undisturbed):
     model, data = job()
@@ -122,6 +122,7 @@ def test_an_interrupt_waits_until_all_is_put_back(monkeypatch):
     assert float(weight) == 1
 
 
+@pytest.mark.slow
 def test_a_model_that_has_never_trained_keeps_its_first_state():
     def trained(disturb):
         keras.utils.set_random_seed(1)
@@ -136,6 +137,7 @@ def test_a_model_that_has_never_trained_keeps_its_first_state():
     tf.random.set_seed(None)
 
 
+@pytest.mark.slow
 def test_a_recorded_step_gets_its_python_state_back():
     weights, losses, seen = np.zeros(8), [], {"steps": 0}
     bias, generator = tf.Variable(0.0), tf.random.Generator.from_seed(1)

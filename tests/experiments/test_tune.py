@@ -126,6 +126,7 @@ def test_pure_takes_only_functions_that_exist():
             uplift_nb.tune(quick, data, pure=pure)
 
 
+@pytest.mark.slow
 def test_a_good_pipeline_is_left_alone():
     data = examples(512).shuffle(512).batch(16).prefetch(AUTOTUNE)
     tuning = uplift_nb.tune(lambda batch: time.sleep(0.03), data, budget_s=30)

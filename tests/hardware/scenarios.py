@@ -1,8 +1,9 @@
 """A job that needs no framework, for scenarios in which only the hardware matters."""
 
-import gc
 import itertools
 import time
+
+import replay
 
 import uplift_nb
 from uplift_nb._api import process
@@ -21,20 +22,19 @@ def train(device="gpu:0", samples=6, *, step=lambda sample: 0.02, until=lambda: 
 
     `step` gets the number of samples so far, may change the hardware, and gives the step's length.
     """
+    return replay.obtain(lambda: _train(device, samples, step, until))
+
+
+def _train(device, samples, step, until):
     deadline = time.monotonic() + PATIENCE_S
-    # All of the time has to lie within steps, a collection's too, or it would be a finding.
-    gc.disable()
-    try:
-        with uplift_nb.record() as recorder:
-            for number in itertools.count(1):
-                with uplift_nb.step(examples=64):
-                    time.sleep(step(samples_of(device)))
-                    assert time.monotonic() < deadline, f"{device} was not sampled"
-                    assert not process.hub.faults.off
-                    if number >= 25 and samples_of(device) >= samples and until():
-                        break
-    finally:
-        gc.enable()
+    with uplift_nb.record() as recorder:
+        for number in itertools.count(1):
+            with uplift_nb.step(examples=64):
+                time.sleep(step(samples_of(device)))
+                assert time.monotonic() < deadline, f"{device} was not sampled"
+                assert not process.hub.faults.off
+                if number >= 25 and samples_of(device) >= samples and until():
+                    break
     assert "internal error" not in str(uplift_nb.diagnose().to_dict()["unavailable"])
     return recorder.snapshot()
 

@@ -26,6 +26,7 @@ def every_other_stretch(change, quick_s=0.015, slow_s=0.03):
     return step
 
 
+@pytest.mark.replayed
 def test_heat_that_comes_and_goes(nvidia):
     nvidia.add(max_clock=2100)
 
@@ -57,11 +58,13 @@ def test_heat_that_comes_and_goes(nvidia):
         ),
     ],
 )
+@pytest.mark.replayed
 def test_constant_throttling(nvidia, values, finding, says):
     nvidia.add(**values)
     expect(verdict(), "throttling", finding, says)
 
 
+@pytest.mark.replayed
 def test_the_makers_own_power_limit_is_only_advice(nvidia):
     nvidia.add(reasons=POWER_CAP, clock=1000, power_mw=398e3)
     assert found(verdict()) == {"power-throttling": "advice"}
@@ -84,11 +87,13 @@ def test_the_makers_own_power_limit_is_only_advice(nvidia):
         pytest.param({"utilization": None}, id="no utilization, as under WSL or MIG"),
     ],
 )
+@pytest.mark.replayed
 def test_false_alarms(nvidia, values):
     nvidia.add(**values)
     expect_nothing(verdict(samples=4))
 
 
+@pytest.mark.replayed
 def test_a_fault_on_a_card_that_is_not_ours_costs_nothing(nvidia):
     nvidia.add()
     nvidia.add(ours=False, reasons=SOFT_HEAT, clock=500, generation=1)
@@ -96,11 +101,13 @@ def test_a_fault_on_a_card_that_is_not_ours_costs_nothing(nvidia):
     assert found(verdict("gpu:2")) == {"power-brake": "advice"}
 
 
+@pytest.mark.all_rules
 def test_a_full_pcie_link(nvidia):
     nvidia.add(utilization=40, rx_kb=23e6)
     expect(verdict(), "interconnect", "pcie-saturated", "generation 4 x16", "uint8")
 
 
+@pytest.mark.replayed
 def test_a_degraded_pcie_link_is_a_problem_once_it_is_full(nvidia):
     nvidia.add(utilization=45, generation=1, width=4, rx_kb=20e3)
     assert found(verdict()) == {"pcie-degraded": "advice"}
@@ -108,12 +115,14 @@ def test_a_degraded_pcie_link_is_a_problem_once_it_is_full(nvidia):
     expect(verdict(), "interconnect", "pcie-degraded", "generation 1 x4", "generation 4 x16")
 
 
+@pytest.mark.replayed
 def test_pcie_replays_that_slow_the_steps(nvidia):
     nvidia.add()
     step = every_other_stretch(lambda is_on: nvidia.count(0, replays=900 * is_on))
     expect(verdict(samples=15, step=step), "interconnect", "pcie-replays", "as long meanwhile")
 
 
+@pytest.mark.replayed
 def test_nvlink_errors(nvidia, monkeypatch):
     monkeypatch.setattr(nvidia_sampler, "SELDOM_S", 0.1)
     nvidia.add(**NVLINK)
@@ -121,6 +130,7 @@ def test_nvlink_errors(nvidia, monkeypatch):
     assert found(verdict()) == {"link-errors": "advice"}
 
 
+@pytest.mark.replayed
 def test_a_card_that_is_busy_waiting_for_the_others(nvidia):
     nvidia.add(**NVLINK, utilization=100, power_mw=110e3)
     nvidia.count(0, link_rx_kib=240e6)
@@ -129,6 +139,7 @@ def test_a_card_that_is_busy_waiting_for_the_others(nvidia):
     expect_nothing(verdict())
 
 
+@pytest.mark.all_rules
 def test_another_process_on_the_card_is_named_and_left_alone(nvidia):
     # Its parent ends at once, so that it is no child of ours.
     start = "import subprocess as s; print(s.Popen(['sleep', '60'], stdout=s.DEVNULL).pid)"
@@ -142,6 +153,7 @@ def test_another_process_on_the_card_is_named_and_left_alone(nvidia):
         os.kill(pid, 9)  # raises if it is gone
 
 
+@pytest.mark.replayed
 def test_a_child_of_ours_is_no_stranger(nvidia):
     with subprocess.Popen(["sleep", "60"]) as child:
         nvidia.add()
@@ -151,6 +163,7 @@ def test_a_child_of_ours_is_no_stranger(nvidia):
     expect_nothing(report)
 
 
+@pytest.mark.replayed
 def test_a_process_that_holds_memory_and_does_nothing(nvidia):
     nvidia.add()
     nvidia.process(0, 1, STRANGER, 11e9, 0)
@@ -159,6 +172,7 @@ def test_a_process_that_holds_memory_and_does_nothing(nvidia):
     assert "11 GB of the 40 GB" in str(report)
 
 
+@pytest.mark.replayed
 def test_in_a_container_one_unknown_process_is_taken_for_this_run(nvidia):
     nvidia.add(ours=False)
     nvidia.process(0, 0, STRANGER, 30e9, 96)
@@ -168,6 +182,7 @@ def test_in_a_container_one_unknown_process_is_taken_for_this_run(nvidia):
     expect(verdict(), "contention", "shared-gpu", f"process {ANOTHER}", "container")
 
 
+@pytest.mark.all_rules
 def test_a_leak_on_the_card(nvidia):
     nvidia.add(used=0)
     held = [10e9]
@@ -182,6 +197,7 @@ def test_a_leak_on_the_card(nvidia):
     assert left == pytest.approx((40e9 - held[0]) / 20e6, rel=0.35)
 
 
+@pytest.mark.replayed
 def test_memory_that_swings_or_grows_once_is_no_leak(nvidia):
     nvidia.add()
 

@@ -91,6 +91,7 @@ def skip_unless_quiet(recording):
 
 
 @pytest.mark.skipif(len(CORES) < 2, reason="needs an idle core")
+@pytest.mark.replayed
 def test_one_pinned_core_behind_a_calm_average():
     recording = recorded(
         fit,
@@ -109,6 +110,7 @@ def in_series():
     return options
 
 
+@pytest.mark.replayed
 def test_every_core_is_busy():
     with on_cores(1):
         report = diagnosed(fit, compiled(), examples(16 * 30).map(heavy).batch(16))
@@ -118,6 +120,7 @@ def test_every_core_is_busy():
 
 
 @pytest.mark.skipif(len(CORES) < 2, reason="needs an idle core")
+@pytest.mark.replayed
 def test_threads_that_take_turns_under_the_gil():
     def in_python(x):
         spin(0.003)
@@ -156,6 +159,7 @@ def half_a_core():
     group.rmdir()
 
 
+@pytest.mark.slow
 def test_a_quota(half_a_core):
     model, dataset = compiled(), examples(16 * 25).map(heavy, AUTOTUNE).batch(16)
     with half_a_core():
@@ -168,8 +172,9 @@ def test_a_quota(half_a_core):
     assert "cpu-quota" in [finding.id for finding in computing.findings]
 
 
-def test_another_process_on_the_cores(monkeypatch):
-    monkeypatch.undo()
+@pytest.mark.all_rules
+@pytest.mark.slow
+def test_another_process_on_the_cores():
     with on_cores(1), hogs(2) as pids:
         crowded = diagnosed(marked_loop, lambda: spin(0.01), 3)
         unharmed = diagnosed(marked_loop, lambda: time.sleep(0.03), 2)
@@ -178,8 +183,8 @@ def test_another_process_on_the_cores(monkeypatch):
     expect(unharmed, "compute")
 
 
-def test_our_own_workers_are_measured_and_are_no_strangers(monkeypatch):
-    monkeypatch.undo()
+@pytest.mark.replayed
+def test_our_own_workers_are_measured_and_are_no_strangers():
 
     class Rows(keras.utils.PyDataset):
         def __len__(self):
@@ -204,6 +209,7 @@ def evict(path):
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
+@pytest.mark.slow
 def test_cold_files_and_the_same_files_warm(tmp_path):
     path, page, pages = tmp_path / "rows", 4096, 32_000
     path.write_bytes(os.urandom(page * pages))
@@ -233,6 +239,7 @@ def test_cold_files_and_the_same_files_warm(tmp_path):
     ]
 
 
+@pytest.mark.slow
 def test_checkpoints_that_line_up_with_the_pauses(tmp_path):
     state = os.urandom(2**20)
 
@@ -247,9 +254,10 @@ def test_checkpoints_that_line_up_with_the_pauses(tmp_path):
     recording = recorded(fit, compiled(step_s=0.02), batches(100), callbacks=[Saves()])
     if not recording.devices[recording.devices.device == "process"].write_bytes_per_s.max() > 0:
         pytest.skip("the temporary folder is in memory")
-    assert expect(uplift_nb.diagnose(recording), "host", function="Saves").layer == "storage"
+    assert expect(uplift_nb.diagnose(recording), "host", function=Saves).layer == "storage"
 
 
+@pytest.mark.slow
 def test_an_allocation_that_fails_in_the_first_step_is_explained():
     weight = tf.Variable(1.0)
 

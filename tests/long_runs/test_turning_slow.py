@@ -77,6 +77,7 @@ def test_larger_batches_are_no_turn():
 
 
 @pytest.mark.parametrize("per_call", [1, 4])
+@pytest.mark.slow
 def test_a_real_fit_is_summarised_across_epochs_and_validation(monkeypatch, per_call):
     monkeypatch.setattr(ageing, "HELD_STEPS", 100)
     monkeypatch.setattr(ageing, "STEPS_AT_ONCE", 50)
@@ -101,9 +102,12 @@ def late(action, after):
     return lambda x, y: (x + tf.reshape(tf.numpy_function(fetch_remote, [], tf.float32), ()), y)
 
 
+@pytest.mark.slow
 def test_the_stage_that_turned_slow_is_named_and_not_the_slowest_overall():
     data = batches(190).map(slowly(0.011), 1).prefetch(1).map(late(lambda: time.sleep(0.07), 170))
-    top = expect(diagnosed(fit, compiled(step_s=0.015), data), "input", "map", "fetch_remote")
+    top = expect(
+        diagnosed(fit, compiled(step_s=0.015), data), "input", "map", "late.<locals>.fetch_remote"
+    )
     assert top.since_step == pytest.approx(170, abs=5)
 
 

@@ -110,11 +110,13 @@ def test_cell_that_does_not_train_shows_nothing(kernel):
     assert not result.displays and not result.of_kind("comm_open")
 
 
+@pytest.mark.slow
 def test_several_fits_give_one_output(kernel):
     assert "of 2" in kernel.run(f"{TRAIN}\n{TRAIN}").verdict
 
 
 @pytest.mark.parametrize("count", [6, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_a_search_loop_gives_one_output_and_leaks_nothing(kernel, count):
     result = kernel.run(
         "import gc, threading, weakref\n"
@@ -187,6 +189,7 @@ def test_interrupt_leaves_the_report_so_far(kernel):
     assert "cut short by KeyboardInterrupt" in result.verdict
 
 
+@pytest.mark.slow
 def test_verdict_outlives_a_callback_that_clears_the_output(kernel):
     result = kernel.run(
         "from IPython.display import clear_output\n"
@@ -196,6 +199,7 @@ def test_verdict_outlives_a_callback_that_clears_the_output(kernel):
     assert "fetch_photo" in result.verdict
 
 
+@pytest.mark.slow
 def test_time_magic(kernel):
     assert "fetch_photo" in kernel.run(f"%%time\n{TRAIN}").verdict
 
@@ -217,6 +221,7 @@ def test_bad_magic_gets_a_plain_answer(kernel, line, answer):
     assert result.error is None
 
 
+@pytest.mark.slow
 def test_loading_again_is_harmless(kernel):
     for again in (LOAD, "%reload_ext uplift_nb", "%uplift on"):
         kernel.run(again)

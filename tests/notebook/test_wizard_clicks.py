@@ -20,8 +20,6 @@ train_ds = tf.data.Dataset.from_tensor_slices((x, y)).batch({batch})
 layers = [keras.layers.Dense({width}, "relu") for _ in range(2)]
 model = keras.Sequential([keras.Input(({width},)), *layers, keras.layers.Dense(1)])
 model.compile("sgd", "mse")
-from uplift_nb._diagnosis import contention
-contention.FOREIGN_CORES = float("inf")  # as in conftest.py, which a kernel does not read
 """
 
 
@@ -68,6 +66,20 @@ class Wizard:
             }""",
             code,
         )
+
+
+def test_a_baseline_is_measured_and_the_rest_is_skipped_by_clicking(lab):
+    nbformat.write(notebook(LOAD, BUILD, TRAIN, WIZARD), lab.folder / "quick.ipynb")
+    with lab.open("quick.ipynb", height=2400) as tab:
+        wizard = Wizard(tab, 3)
+        wizard.click("Next", "How fast should it be?")
+        wizard.click("Back", "Which training is slow?")
+        wizard.click("Next", "How fast should it be?")
+        wizard.click("Skip", "Measure a baseline")
+        wizard.click("Run this test", "Baseline: Waiting for input")
+        wizard.click("Skip", "Reading, or preparing?")
+        wizard.expect("fetch_photo")
+        assert not tab.errors
 
 
 @pytest.mark.slow

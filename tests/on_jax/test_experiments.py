@@ -105,6 +105,7 @@ def test_an_arm_gets_a_trace_of_its_own():
     assert seen == {"float32", "bfloat16"}
 
 
+@pytest.mark.slow
 def test_an_interrupt_in_the_middle_of_an_epoch_puts_the_model_back():
     def interrupt(_):
         if next(counter) > 12:

@@ -20,6 +20,7 @@ from jax_jobs import (
     state_of,
     table,
 )
+from naming import is_named
 
 import uplift_nb
 from uplift_nb._core.privacy import anonymise
@@ -44,6 +45,7 @@ def spin(seconds):
         sum(range(200))
 
 
+@pytest.mark.slow
 def test_loading_that_hides_behind_the_step_is_no_wait():
     if not overlaps():
         pytest.skip("this JAX finishes each step before it returns")
@@ -62,6 +64,7 @@ def test_a_slow_loader_costs_only_what_the_step_does_not_hide():
     assert 0.4 < report.to_dict()["steps"]["input_wait_fraction"] < 0.85
 
 
+@pytest.mark.slow
 def test_with_a_callback_that_reads_the_loss_nothing_is_hidden():
     model, step_s = heavy()
     steps = recorded(model, Loader(25, step_s), callbacks=[Reads()]).steps[1:]
@@ -69,15 +72,18 @@ def test_with_a_callback_that_reads_the_loss_nothing_is_hidden():
     assert steps.compute_s.median() > 0.5 * step_s
 
 
+@pytest.mark.slow
 def test_a_loader_that_computes_in_python():
     report = diagnosed(compiled(), Loader(30, 0.03, spin))
     expect(report, "input", "under the GIL", "use_multiprocessing=True")
 
 
+@pytest.mark.slow
 def test_workers_that_cannot_keep_up():
     expect(diagnosed(compiled(), Loader(40, 0.08, workers=2)), "input", "more workers")
 
 
+@pytest.mark.slow
 def test_a_generator():
     def read_rows():
         while True:
@@ -85,7 +91,7 @@ def test_a_generator():
             yield table(16)
 
     top = expect(diagnosed(compiled(), read_rows(), steps_per_epoch=25), "input")
-    assert top.function.endswith("read_rows")
+    assert is_named(top, read_rows)
 
 
 @pytest.mark.parametrize("steps_per_execution", [1, 4])
@@ -107,26 +113,31 @@ def test_recompiles_name_the_shape():
     assert (top.id, top.experiment) == ("xla-recompiles", None)
 
 
+@pytest.mark.slow
 def test_a_short_last_batch_compiles_once_and_is_warm_up():
     recording = recorded(compiled(rounds=50), *table(20 * 16 + 5), batch_size=16, epochs=2)
     expect(uplift_nb.diagnose(recording), "compute")
     assert recording.steps.warmup[20] and not recording.steps.warmup[41]
 
 
+@pytest.mark.slow
 def test_an_eager_step():
     expect(diagnosed(compiled(run_eagerly=True), Loader(15)), "eager", "jit_compile=False")
 
 
+@pytest.mark.slow
 def test_a_slow_callback():
     top = expect(diagnosed(compiled(), Loader(30), callbacks=[Reads(0.02)]), "host")
     assert top.function == "Reads"
 
 
+@pytest.mark.slow
 def test_tiny_batches():
     report = diagnosed(compiled(dropout=0.1), *table(1500), batch_size=2)
     expect(report, "small_batch", "batch_size=64")
 
 
+@pytest.mark.slow
 def test_train_on_batch_and_marked_steps_show_recompiles():
     model, square = compiled(inputs=(None, FEATURES)), jax.jit(lambda x: (x @ x.T).sum())
 
@@ -142,6 +153,7 @@ def test_train_on_batch_and_marked_steps_show_recompiles():
         assert expect(uplift_nb.diagnose(), "retracing").file == anonymise(__file__)
 
 
+@pytest.mark.slow
 def test_running_out_of_memory_is_explained():
     class Outer(keras.layers.Layer):
         def call(self, x):
@@ -159,6 +171,7 @@ def test_running_out_of_memory_is_explained():
 
 
 @pytest.mark.parametrize("broken", [None, (JaxFit, "loaded"), (compiles, "note"), (JaxFit, "site")])
+@pytest.mark.slow
 def test_the_result_is_the_same_even_if_a_probe_fails(broken, monkeypatch, capsys):
     def train():
         keras.utils.set_random_seed(1)

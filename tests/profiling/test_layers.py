@@ -39,13 +39,13 @@ def as_step(model, data, make=tf.function):
 @pytest.mark.parametrize(
     ("job", "kind", "words", "function"),
     [
-        (planted.wide_kernel, "dominant-layer", "`wide` (Conv2D)", None),
         (planted.per_image, "per-example-loop", "`jitter`", "Jitter.call"),
-        (planted.python_loop, "op-loop", "39 time steps", "Smoother.call"),
-        (planted.recurrent, "unfused-rnn", "`memory`", None),
         *(
             pytest.param(*case, marks=slow)
             for case in [
+                (planted.wide_kernel, "dominant-layer", "`wide` (Conv2D)", None),
+                (planted.recurrent, "unfused-rnn", "`memory`", None),
+                (planted.python_loop, "op-loop", "39 time steps", "Smoother.call"),
                 (lambda: planted.recurrent(jit_compile=True), "unfused-rnn", "'relu'", None),
                 (
                     lambda: planted.recurrent(layers.Bidirectional(layers.GRU(8, unroll=True))),
@@ -118,6 +118,7 @@ def test_each_op_goes_to_its_own_layer_whatever_the_names(mode):
     assert not [why for why in report.to_dict()["unavailable"].values() if "internal" in why]
 
 
+@pytest.mark.slow
 def test_an_input_bound_run_stays_so_and_its_names_stay_text():
     def fetch(x, y):
         return jobs.pause(x, 0.03), y
@@ -146,6 +147,7 @@ def test_the_latest_loop_is_the_default():
     assert (report.cause, advice(report)[0].function) == ("compute", "Takes.call")
 
 
+@pytest.mark.slow
 def test_what_xla_fuses_is_said_to_be_hidden():
     report = uplift_nb.profile(*planted.mlp(jit_compile=True, optimizer="sgd"))
     table = report.layers.set_index("layer")

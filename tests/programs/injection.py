@@ -51,7 +51,7 @@ def _call_at(frame):
     code, callers = frame.f_code, []
     if not code.co_filename.startswith(KIT) or code in TRUSTED or code.co_name.startswith("<"):
         return None
-    if code.co_flags & inspect.CO_GENERATOR or code.co_name == "wrapper":
+    if code.co_flags & inspect.CO_GENERATOR or code.co_name in ("wrapper", "__del__"):
         return None
     while (frame := frame.f_back) and frame.f_code.co_filename.startswith((KIT, CONTEXTLIB)):
         if frame.f_code.co_filename != CONTEXTLIB and not frame.f_code.co_name.startswith("<"):

@@ -22,7 +22,7 @@ WAITS_FOR = {
     "sharded_records": ("map", "decode"),
     "weather_windows": ("timeseries_dataset_from_array", None),
 }
-CHEAP = ("tape_loop", "scan_loader")
+CHEAP = ("scan_loader",)
 NEEDS = {
     "keras2_augmentation": "tf_keras",
     "keras2_recommender": "tf_keras",
@@ -72,13 +72,9 @@ def synthetic_gain(names):
     dataset = None
     if "pairs" in names:  # a generator that has started cannot be borrowed
         dataset = tf.data.Dataset.from_generator(names["pairs"], output_signature=PAIRS)
-    for budget_s in (4, 30):  # the second is for a busy machine, or a close call
-        frame = uplift_nb.experiment("synthetic-input", None, dataset, budget_s=budget_s).to_frame()
-        assert "failed" not in set(frame.verdict), frame.note.tolist()
-        gain = frame.loc["synthetic"]
-        if gain.speedup > 2 * CLEAR_GAIN or gain.speedup < NO_GAIN or gain.high < CLEAR_GAIN:
-            break
-    return gain
+    frame = uplift_nb.experiment("synthetic-input", None, dataset, budget_s=20).to_frame()
+    assert "failed" not in set(frame.verdict), frame.note.tolist()
+    return frame.loc["synthetic"]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")

@@ -50,12 +50,14 @@ def test_fetch_that_outlasts_the_queue_is_a_stall(step):
     assert report.to_dict()["steps"]["input_wait_fraction"] == pytest.approx(0.65, abs=0.12)
 
 
+@pytest.mark.slow
 def test_waiting_for_the_loss_is_compute(step):
     report = diagnosed(loop, lambda x, y: float(step(x, y)), batches(30))
     expect(report, "compute")
     assert report.to_dict()["steps"]["host_fraction"] < 0.15
 
 
+@pytest.mark.slow
 def test_host_work_counts_only_once_the_device_has_run_dry(step):
     def plot(seconds):
         time.sleep(seconds)
@@ -63,7 +65,7 @@ def test_host_work_counts_only_once_the_device_has_run_dry(step):
     hidden = diagnosed(loop, lambda x, y: (step(x, y), plot(STEP_S / 2)), batches(25))
     expect(hidden, "compute")
     exposed = diagnosed(loop, lambda x, y: plot(STEP_S + 0 * float(step(x, y))), batches(25))
-    expect(exposed, "host", None, "plot")
+    expect(exposed, "host", None, plot)
 
 
 def test_loop_that_only_queues_is_timed_by_the_device(step):
@@ -74,6 +76,7 @@ def test_loop_that_only_queues_is_timed_by_the_device(step):
 
 
 @pytest.mark.parametrize("verbose", [0, 1])
+@pytest.mark.slow
 def test_progress_bar_that_waits_for_the_result_is_compute(queued, verbose):
     report = diagnosed(fit, compiled(step_s=STEP_S), batches(30), verbose=verbose)
     expect(report, "compute")

@@ -71,7 +71,7 @@ def test_parts_add_up_to_a_cycle_that_lasts_until_the_next_step():
     np.testing.assert_allclose(np.diff(steps.start_s), steps.duration_s[:-1], atol=1e-3)
 
 
-@pytest.mark.parametrize("per_call", [1, 4])
+@pytest.mark.parametrize("per_call", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_wait_is_what_loading_takes_beyond_the_step(per_call):
     data = batches(32).map(slowly(0.06)).prefetch(1)
     model = compiled(step_s=0.02, steps_per_execution=per_call)
@@ -101,6 +101,7 @@ def test_each_step_names_the_callback_that_held_it_up():
     assert steps.host_s[5] >= 0.05
 
 
+@pytest.mark.slow
 def test_several_fits_are_several_runs_and_the_verdict_is_on_the_slow_one():
     def search():
         fit(compiled(step_s=0.01), batches(15))

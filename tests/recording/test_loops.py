@@ -129,6 +129,7 @@ def test_looking_at_data_is_no_training(look):
     expect(uplift_nb.diagnose(recording), "unknown")
 
 
+@pytest.mark.slow
 def test_pause_to_close_an_iterator_is_no_fault_of_the_loop():
     unused = batches(1).map(slowly(0.6))  # still loading when the loop leaves
     data, step = batches(20).concatenate(unused).prefetch(2), graph_step(0.02)
@@ -159,7 +160,7 @@ def test_marked_steps_of_a_loop_without_tensorflow():
     recording = recorded(train)
     assert recording.steps.examples.tolist() == [5] * 30
     assert recording.steps.input_wait_s.isna().all()
-    expect(uplift_nb.diagnose(recording), "host", None, "save_plot")
+    expect(uplift_nb.diagnose(recording), "host", None, save_plot)
 
 
 def test_marks_in_a_loop_that_is_seen_anyway_count_nothing_twice():

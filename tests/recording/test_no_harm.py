@@ -57,7 +57,9 @@ TRAININGS = {
 }
 
 
-@pytest.mark.parametrize("name", TRAININGS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=[pytest.mark.slow] * ("xla" in n)) for n in TRAININGS]
+)
 def test_weights_are_bit_identical(name):
     def train():
         keras.utils.set_random_seed(7)
@@ -166,7 +168,7 @@ def test_leaving_removes_every_patch():
     assert sys.meta_path == finders
 
 
-def test_the_switch_interval_is_put_back():
+def test_a_pipeline_that_holds_the_gil_changes_no_setting_of_the_interpreter():
     def work(x):
         spin(0.01)
         return x
@@ -178,12 +180,23 @@ def test_the_switch_interval_is_put_back():
         for x, y in data:
             step(x, y)
             seen.add(sys.getswitchinterval())
-            if len(seen) == 2:
-                break
 
-    recorded(train)
-    assert min(seen) < usual
-    assert sys.getswitchinterval() == usual
+    [run] = recorded(train)._runs
+    assert seen == {usual}
+    assert run.gil_wait_s > 1e-3 and run.interference_s == 0
+
+
+def test_what_a_loop_deletes_is_freed_at_once():
+    def train(step):
+        big = np.ones(8)
+        gone = weakref.ref(big)
+        for x, y in batches(4):
+            step(x, y)
+        del big
+        assert gone() is None
+
+    for step in (eager_step(network()), graph_step()):
+        recorded(train, step)
 
 
 @pytest.mark.parametrize("make_step", [None, eager_step, lambda m: tf.function(eager_step(m))])

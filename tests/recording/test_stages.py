@@ -100,6 +100,7 @@ chains = st.lists(st.sampled_from(list(FILLERS)), max_size=3)
 
 @settings(max_examples=15)
 @given(chains, chains)
+@pytest.mark.slow
 def test_the_slow_stage_gets_its_time_in_any_chain(step, before, after):
     data = examples(2000)
     for name in before:

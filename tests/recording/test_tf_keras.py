@@ -62,14 +62,14 @@ def test_a_slow_callback_is_named():
             time.sleep(0.03)
 
     recording = recorded(fit, network(), batches(20), callbacks=[Logger()])
-    expect(uplift_nb.diagnose(recording), "host", function="Logger")
+    expect(uplift_nb.diagnose(recording), "host", function=Logger)
 
 
 @pytest.mark.slow
 def test_a_sequence_is_named_and_more_workers_are_tried():
     model, threads = network(), set(threading.enumerate())
     report = uplift_nb.diagnose(recorded(fit, model, Slow()))
-    expect(report, "input", function="Slow")
+    expect(report, "input", function=Slow)
     frame = uplift_nb.experiment("parallelism", values=[4], budget_s=20).to_frame()
     assert frame.verdict["workers 4"] == "faster"
     # A dummy stands for a thread of TensorFlow's that has run Python.

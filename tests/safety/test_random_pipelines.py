@@ -3,6 +3,7 @@
 The second check is off, so that the analysis alone has to be right.
 """
 
+import re
 import time
 
 import numpy as np
@@ -145,12 +146,18 @@ def check(text, caches):
         tree = candidates_of(dataset, has_second_check=False).made(Recipe(8, True, True)).tree
     else:
         list(dataset)  # as the user's training has
-    expect_same(epochs(pasted(tree, dataset, names)[1]), expected)
+    code, again = pasted(tree, dataset, names)
+    if not is_shared and re.search(r"^ +dataset$", code, re.M):
+        # Code that uses the dataset by its name goes on from its count of passes, as it would.
+        list(twin := eval(text))
+        expected = epochs(twin)
+    expect_same(epochs(again), expected)
 
 
 @settings(max_examples=14)
 @given(pipelines(), st.booleans())
 @example(f"{SOURCE}.map(rooted).map(own).map(rare).batch(4)", True)
+@example(f"{SOURCE}.map(lambda x: x + 1).shuffle(7, seed=1).map(rare).batch(4)", False)
 @example(f"{SOURCE}.map(rooted).shuffle(7, seed=1).repeat(2).batch(4)", True)
 @example(
     f"Dataset.zip((lambda d: (d, d.map(rooted)))({SOURCE}.shuffle(9, seed=1))).batch(4)", False

@@ -5,6 +5,7 @@ import time
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from jobs import (
     FEATURES,
@@ -15,12 +16,11 @@ from jobs import (
     expect,
     fit,
     graph_step,
+    is_in,
     loop,
     network,
     table,
 )
-
-from uplift_nb._core.privacy import anonymise
 
 
 def test_callback_that_predicts_after_every_batch():
@@ -30,31 +30,35 @@ def test_callback_that_predicts_after_every_batch():
 
     callbacks = [keras.callbacks.TerminateOnNaN(), Preview()]
     report = diagnosed(fit, compiled(step_s=0.005), batches(20), callbacks=callbacks)
-    top = expect(report, "host", None, "Preview")
+    top = expect(report, "host", None, Preview)
     assert top.line == Preview.on_train_batch_end.__code__.co_firstlineno
 
 
+@pytest.mark.replayed
 def test_callback_that_is_slow_once_an_epoch():
     class Upload(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):
             time.sleep(0.3)
 
     report = diagnosed(fit, compiled(step_s=0.01), batches(10), epochs=4, callbacks=[Upload()])
-    expect(report, "host", None, "Upload")
+    expect(report, "host", None, Upload)
 
 
+@pytest.mark.replayed
 def test_lambda_callback():
     slow = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda n, logs: time.sleep(0.02))
     report = diagnosed(fit, compiled(step_s=0.005), batches(30), callbacks=[slow])
-    assert expect(report, "host", None, "LambdaCallback").file == anonymise(__file__)
+    assert is_in(expect(report, "host", None, "LambdaCallback"), __file__)
 
 
+@pytest.mark.replayed
 def test_weights_saved_every_other_batch(tmp_path):
     saver = keras.callbacks.ModelCheckpoint(tmp_path / "model.keras", save_freq=2)
     report = diagnosed(fit, compiled(), batches(40), callbacks=[saver])
     expect(report, "host", None, "ModelCheckpoint", says=["save_freq"])
 
 
+@pytest.mark.replayed
 def test_logging_function_in_a_custom_loop():
     step = graph_step(0.005)
 
@@ -62,9 +66,10 @@ def test_logging_function_in_a_custom_loop():
         time.sleep(0.02)
 
     report = diagnosed(loop, lambda x, y: send_metrics(float(step(x, y))), batches(50))
-    expect(report, "host", None, "send_metrics")
+    expect(report, "host", None, send_metrics)
 
 
+@pytest.mark.replayed
 def test_predict_in_every_step_of_a_custom_loop():
     model, (x, _) = compiled(), table(32)
 
@@ -72,9 +77,10 @@ def test_predict_in_every_step_of_a_custom_loop():
         for _ in range(15):
             model.train_on_batch(x, model.predict(x, verbose=0) + 1)
 
-    expect(diagnosed(replay), "host", None, "replay", says=["predict_on_batch"])
+    expect(diagnosed(replay), "host", None, replay, says=["predict_on_batch"])
 
 
+@pytest.mark.replayed
 def test_fit_called_for_every_batch():
     model = compiled()
     report = diagnosed(lambda: [fit(model, *table(32)) for _ in range(4)])
@@ -82,6 +88,7 @@ def test_fit_called_for_every_batch():
     assert "train_on_batch" in report.to_dict()["summary"]
 
 
+@pytest.mark.replayed
 def test_long_validation_is_only_advice():
     model = compiled(step_s=0.01)
     report = diagnosed(fit, model, batches(12), validation_data=batches(100), epochs=2)
@@ -98,12 +105,14 @@ def wide_model(step_s):
     return keras.Sequential([keras.Input((FEATURES << 15,)), take, network(step_s)])
 
 
+@pytest.mark.replayed
 def test_shuffle_buffer_full_of_enlarged_examples():
     data = examples(480).map(enlarge).shuffle(300).batch(8)
     report = diagnosed(fit, compiled(wide_model(0.1)), data)
     expect(report, "memory", "shuffle", says=["before `map(enlarge)`"])
 
 
+@pytest.mark.replayed
 def test_shuffle_of_the_whole_set_that_fills_before_a_custom_loop_is_seen():
     data = examples(300).map(enlarge).shuffle(300).batch(8)
     expect(diagnosed(loop, graph_step(model=wide_model(0.03)), data), "memory", "shuffle")
@@ -115,12 +124,14 @@ def test_prefetch_that_counts_batches_as_examples():
     expect(report, "memory", "prefetch", says=[".prefetch(2)"])
 
 
+@pytest.mark.replayed
 def test_cache_after_repeat():
     data = examples(16).map(enlarge).repeat().cache().batch(8)
     report = diagnosed(fit, compiled(wide_model(0.1)), data, steps_per_epoch=40)
     expect(report, "memory", "cache", says=["move `repeat` behind the cache"])
 
 
+@pytest.mark.replayed
 def test_loop_that_keeps_something_from_every_step():
     step, kept = graph_step(0.06), []
 

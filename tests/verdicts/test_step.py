@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 from jobs import (
     Dataset,
@@ -32,21 +33,36 @@ def reader():
     return keras.Sequential([keras.Input((None, 4)), *layers])
 
 
+@pytest.mark.replayed
 def test_each_length_traces_a_custom_step_again():
     report = diagnosed(loop, graph_step(model=reader()), sentences(range(5, 21)))
-    expect(report, "retracing", None, "learn", says=["`x` changed", "reduce_retracing"])
+    expect(
+        report,
+        "retracing",
+        None,
+        "eager_step.<locals>.learn",
+        says=["`x` changed", "reduce_retracing"],
+    )
 
 
+@pytest.mark.replayed
 def test_each_length_makes_xla_compile_fit_again():
     report = diagnosed(fit, compiled(reader(), jit_compile=True), sentences(range(5, 23)))
     expect(report, "retracing", says=["XLA", "bucket_by_sequence_length"])
 
 
+@pytest.mark.replayed
 def test_each_length_makes_xla_compile_a_relaxed_custom_step_again():
     specs = [tf.TensorSpec((8, None, 4)), tf.TensorSpec((8, 1))]
     step = graph_step(model=reader(), jit_compile=True, input_signature=specs)
     report = diagnosed(loop, step, sentences(range(5, 21)))
-    expect(report, "retracing", None, "learn", says=["`x` changed shape from (8, 19, 4)"])
+    expect(
+        report,
+        "retracing",
+        None,
+        "eager_step.<locals>.learn",
+        says=["`x` changed shape from (8, 19, 4)"],
+    )
 
 
 def test_step_counter_passed_as_a_python_int():
@@ -61,15 +77,17 @@ def test_step_counter_passed_as_a_python_int():
             annealed(x, y, number)
 
     says = ["`number`, a Python int, changed its value", "tf.convert_to_tensor(number)"]
-    expect(diagnosed(train), "retracing", None, "annealed", says=says)
+    expect(diagnosed(train), "retracing", None, annealed, says=says)
 
 
+@pytest.mark.replayed
 def test_tf_function_made_anew_in_the_loop():
     learn = eager_step(network())
     report = diagnosed(loop, lambda x, y: tf.function(learn)(x, y), batches(14))
-    expect(report, "retracing", None, "learn", says=["outside the loop"])
+    expect(report, "retracing", None, "eager_step.<locals>.learn", says=["outside the loop"])
 
 
+@pytest.mark.replayed
 def test_helper_between_steps_that_retraces_outranks_the_host_time_it_causes():
     model = network()
     step = graph_step(model=model)
@@ -83,14 +101,15 @@ def test_helper_between_steps_that_retraces_outranks_the_host_time_it_causes():
             step(x, y)
             accuracy(x, number / 30)
 
-    expect(diagnosed(train), "retracing", None, "accuracy", says=["threshold"])
+    expect(diagnosed(train), "retracing", None, accuracy, says=["threshold"])
 
 
 def test_custom_step_without_tf_function():
     report = diagnosed(loop, eager_step(network()), batches(40))
-    expect(report, "eager", None, "learn", says=["@tf.function", "def learn"])
+    expect(report, "eager", None, "eager_step.<locals>.learn", says=["@tf.function", "def learn"])
 
 
+@pytest.mark.replayed
 def test_tape_written_straight_into_the_loop():
     model, optimizer = network(), keras.optimizers.Adam()
 
@@ -101,9 +120,10 @@ def test_tape_written_straight_into_the_loop():
             gradients = tape.gradient(loss, model.trainable_variables)
             optimizer.apply_gradients(zip(gradients, model.trainable_variables, strict=True))
 
-    expect(diagnosed(train), "eager", None, "train", says=["function of their own"])
+    expect(diagnosed(train), "eager", None, train, says=["function of their own"])
 
 
+@pytest.mark.replayed
 def test_forgotten_run_functions_eagerly():
     tf.config.run_functions_eagerly(True)
     try:
@@ -118,5 +138,6 @@ def test_batches_of_two_in_fit():
     expect(report, "small_batch", says=["Change `batch(2)`", "changes learning"])
 
 
+@pytest.mark.replayed
 def test_single_examples_in_a_custom_loop():
     expect(diagnosed(loop, graph_step(), examples(1500).batch(1)), "small_batch")

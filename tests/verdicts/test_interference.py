@@ -1,0 +1,65 @@
+"""A pipeline that takes the GIL or the cores from running steps, on made-up measurements."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from test_properties import run_of
+
+import uplift_nb
+from uplift_nb._core.measurements import Stage
+from uplift_nb._core.source import Source
+
+pytestmark = pytest.mark.all_rules
+
+
+def python_stage(cpu_s):
+    timings = dict.fromkeys(("per_element_s", "per_batch_s", "python_per_batch_s"), cpu_s)
+    source = Source("tokenize", "train.py", 3)
+    return Stage(
+        "map", "map(f)", "map", source, python=True, python_cpu_per_batch_s=cpu_s, **timings
+    )
+
+
+def judged(rows, stage, **more):
+    run = run_of(rows, stages=(stage,), cores=2, **more)
+    return uplift_nb.diagnose(uplift_nb.Recording([run]))
+
+
+def test_steps_that_queue_for_the_gil_are_input_bound_and_their_wait_stays_as_measured():
+    report = judged([(0.0, 0.022, 0.0)] * 40, python_stage(0.02), gil_wait_s=0.005)
+    assert (report.cause, report.findings[0].function) == ("input", "tokenize")
+    assert report.findings[0].estimated_speedup == pytest.approx(22 / 7, rel=0.01)
+    assert "wait for input 0% of the time, and the pipeline slows" in report.findings[0].summary
+    assert report.to_dict()["steps"]["input_wait_fraction"] == 0
+
+
+@pytest.mark.parametrize(
+    ("step_s", "python_s", "gil_wait_s"),
+    [
+        pytest.param(0.022, 0.02, 2e-4, id="NumPy, which lets the GIL go"),
+        pytest.param(0.022, 0.001, 0.005, id="the step's own Python"),
+        pytest.param(0.3, 0.2, 0.004, id="a long step on a device"),
+        pytest.param(0.022, 0.02, np.nan, id="not sampled"),
+    ],
+)
+def test_python_that_costs_the_step_little_is_no_fault(step_s, python_s, gil_wait_s):
+    report = judged([(0.0, step_s, 0.0)] * 40, python_stage(python_s), gil_wait_s=gil_wait_s)
+    assert (report.cause, report.findings) == ("compute", [])
+
+
+def test_steps_that_are_quick_once_the_pipeline_is_idle_were_slowed_by_it():
+    stage = Stage("map", "map(f)", "map", per_element_s=0.03, per_batch_s=0.03)
+    epoch = [(0.0, 0.04, 0.0)] * 13 + [(0.0, 0.02, 0.0)]
+    run = run_of(epoch * 4, stages=(stage,), cores=2)
+    run = replace(run, steps=replace(run.steps, epoch=np.arange(56) // len(epoch)))
+    report = uplift_nb.diagnose(uplift_nb.Recording([run]))
+    assert (report.cause, report.findings[0].stage) == ("input", "map")
+    assert report.to_dict()["steps"]["input_wait_fraction"] == 0
+
+
+def test_an_estimate_that_a_file_holds_is_not_counted_twice():
+    rows, stage = [(0.015, 0.007, 0.0)] * 40, python_stage(0.02)
+    report = judged(rows, stage, gil_wait_s=0.005, interference_s=39 * 0.015)
+    assert report.findings[0].estimated_speedup == pytest.approx(22 / 7, rel=0.01)
+    assert report.to_dict()["steps"]["input_wait_fraction"] == pytest.approx(15 / 22)
