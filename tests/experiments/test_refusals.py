@@ -142,7 +142,7 @@ def test_a_recorded_step_is_reused_only_on_the_batch_or_its_parts():
     recorded(by_parts)
     assert experiment("synthetic-input", budget_s=3).to_frame().step_s["synthetic"] > 0
     for job, shown in (
-        (with_more, "model=lambda batch: learn(batch[0], batch[1], rate)"),
+        (with_more, "model=lambda batch: learn(batch[0], batch[1], ...)"),
         (changed, "model=lambda batch: learn(..., batch[1])"),
         (inline, "model=lambda batch: train_step(*batch)"),
     ):

@@ -3,8 +3,6 @@
 import itertools
 import time
 
-import replay
-
 import uplift_nb
 from uplift_nb._api import process
 
@@ -22,10 +20,6 @@ def train(device="gpu:0", samples=6, *, step=lambda sample: 0.02, until=lambda: 
 
     `step` gets the number of samples so far, may change the hardware, and gives the step's length.
     """
-    return replay.obtain(lambda: _train(device, samples, step, until))
-
-
-def _train(device, samples, step, until):
     deadline = time.monotonic() + PATIENCE_S
     with uplift_nb.record() as recorder:
         for number in itertools.count(1):

@@ -6,13 +6,19 @@ import sys
 import time
 
 import pytest
+import replay
 from nvidia_driver import BRAKE, GPM, IDLE, NVLINK, POWER_CAP, SLOWDOWN, SOFT_HEAT
-from scenarios import expect, expect_nothing, found, verdict
+from scenarios import expect, expect_nothing, found, train
 
+import uplift_nb
 from uplift_nb._samplers import nvidia as nvidia_sampler
 
 # No process has these numbers, as with a host's processes seen from a container.
 STRANGER, ANOTHER = 2**22 + 1, 2**22 + 2
+
+
+def verdict(*arguments, **options):
+    return uplift_nb.diagnose(replay.obtain(lambda: train(*arguments, **options)))
 
 
 def every_other_stretch(change, quick_s=0.015, slow_s=0.03):

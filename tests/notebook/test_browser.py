@@ -31,6 +31,7 @@ def expect_verdict(cell):
     expect(cell.locator(".bqplot")).to_have_count(0)
 
 
+@pytest.mark.slow
 def test_charts_change_while_a_cell_trains_and_the_verdict_stays(lab):
     nbformat.write(notebook(LOAD, BUILD, TRAIN_ON), lab.folder / "live.ipynb")
     with lab.open("live.ipynb", width=900) as tab:

@@ -229,7 +229,11 @@ def test_loading_again_is_harmless(kernel):
 
 
 @pytest.mark.parametrize(
-    ("off", "on"), [("%uplift off", "%uplift on"), ("%unload_ext uplift_nb", LOAD)]
+    ("off", "on"),
+    [
+        ("%uplift off", "%uplift on"),
+        pytest.param("%unload_ext uplift_nb", LOAD, marks=pytest.mark.slow),
+    ],
 )
 def test_off_leaves_no_patch_or_thread_and_on_sees_older_datasets(kernel, off, on):
     patched = "'uplift' in keras.Model.fit.__closure__[0].cell_contents.__code__.co_filename"
@@ -296,10 +300,10 @@ def test_a_script_that_ipython_runs_gets_its_verdict(tmp_path):
 
 SUBSHELL_WORK = """\
 import threading, time
-from uplift_nb import _front_end
+from uplift_nb._api import front_end
 
 def work():
-    with _front_end.without_other_cells():
+    with front_end.without_other_cells():
         order.append(threading.current_thread().name)
         print("borrowed", flush=True)
         try:
@@ -334,7 +338,7 @@ def test_no_cell_runs_beside_a_borrowed_model_on_any_subshell(kernel):
     assert kernel.value("order") == "['MainThread', 'returned', 'cell']"
 
     # A click's handler on a subshell is, like this, a thread that runs no cell.
-    click = "threading.Thread(target=_front_end.run_on_main_thread, args=[work]).start()"
+    click = "threading.Thread(target=front_end.run_on_main_thread, args=[work]).start()"
     send(f"order, seconds = [], 60; {click}")
     wait_until_borrowed()
     send("order.append('cell')")

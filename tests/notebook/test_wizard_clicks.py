@@ -68,17 +68,22 @@ class Wizard:
         )
 
 
-def test_a_baseline_is_measured_and_the_rest_is_skipped_by_clicking(lab):
-    nbformat.write(notebook(LOAD, BUILD, TRAIN, WIZARD), lab.folder / "quick.ipynb")
+def test_the_live_panel_draws_and_then_the_wizard_is_clicked_through(lab):
+    nbformat.write(notebook(LOAD, BUILD, WIZARD, TRAIN_ON), lab.folder / "quick.ipynb")
     with lab.open("quick.ipynb", height=2400) as tab:
-        wizard = Wizard(tab, 3)
-        wizard.click("Next", "How fast should it be?")
-        wizard.click("Back", "Which training is slow?")
+        wizard = Wizard(tab, 2)
+        panel = tab.cell(3).locator(".uplift-nb-live")
+        expect(panel).to_contain_text("Waiting for input")
+        expect(panel.locator(".bqplot.figure rect.bar").first).to_be_attached()
+        tab.command("notebook:interrupt-kernel")
+        expect(tab.cell(3)).to_contain_text("fetch_photo")
+        expect(panel).to_have_count(0)
         wizard.click("Next", "How fast should it be?")
         wizard.click("Skip", "Measure a baseline")
         wizard.click("Run this test", "Baseline: Waiting for input")
         wizard.click("Skip", "Reading, or preparing?")
-        wizard.expect("fetch_photo")
+        wizard.click("Back", "Is it the data?")
+        expect(wizard.box).not_to_contain_text("Reading, or preparing?")
         assert not tab.errors
 
 

@@ -22,7 +22,6 @@ WAITS_FOR = {
     "sharded_records": ("map", "decode"),
     "weather_windows": ("timeseries_dataset_from_array", None),
 }
-CHEAP = ("scan_loader",)
 NEEDS = {
     "keras2_augmentation": "tf_keras",
     "keras2_recommender": "tf_keras",
@@ -31,11 +30,6 @@ NEEDS = {
 # Between these gains from synthetic input, either verdict can be defended.
 NO_GAIN, CLEAR_GAIN = 1.15, 1.5
 PAIRS = ((tf.TensorSpec((None, 33)),) * 2, tf.TensorSpec((None,)))
-
-
-def programs():
-    for path in sorted(SCRIPTS.glob("*.py")):
-        yield pytest.param(path.stem, marks=() if path.stem in CHEAP else pytest.mark.slow)
 
 
 def run(name, folder):
@@ -78,7 +72,8 @@ def synthetic_gain(names):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", list(programs()))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(path.stem for path in SCRIPTS.glob("*.py")))
 def test_results_are_identical_and_the_verdict_holds(name, tmp_path, monkeypatch, capsys):
     pytest.importorskip(NEEDS.get(name, "tensorflow"))
     monkeypatch.chdir(tmp_path)

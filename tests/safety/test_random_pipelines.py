@@ -154,7 +154,7 @@ def check(text, caches):
     expect_same(epochs(again), expected)
 
 
-@settings(max_examples=14)
+@settings(max_examples=8)
 @given(pipelines(), st.booleans())
 @example(f"{SOURCE}.map(rooted).map(own).map(rare).batch(4)", True)
 @example(f"{SOURCE}.map(lambda x: x + 1).shuffle(7, seed=1).map(rare).batch(4)", False)

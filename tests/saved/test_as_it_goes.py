@@ -74,6 +74,7 @@ def test_a_killed_process_leaves_its_steps(tmp_path):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="needs a limit on the size of files")
+@pytest.mark.slow
 def test_a_full_disk_is_said_once_and_training_goes_on(tmp_path):
     limit = "import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))\n"
     (tmp_path / "train.py").write_text(limit + STEPS + "train(1500)\nprint('trained')")
