@@ -20,10 +20,10 @@ PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob
 # What the examples take for granted. Experiments get a short budget, as only the call is tested.
 GIVEN = """\
 import keras, numpy as np, tensorflow as tf, uplift_nb
-from uplift_nb import _experimenting
+from uplift_nb._api import experimenting
 
-bench = _experimenting.open_bench
-_experimenting.open_bench = lambda name, model, data, _, *rest: bench(name, model, data, 2, *rest)
+bench = experimenting.open_bench
+experimenting.open_bench = lambda name, model, data, _, *rest: bench(name, model, data, 2, *rest)
 rows = np.ones((640, 8), "float32"), np.ones((640, 1), "float32")
 dataset = train_ds = other_ds = tf.data.Dataset.from_tensor_slices(rows).batch(32)
 model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])

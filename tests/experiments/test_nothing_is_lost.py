@@ -91,7 +91,7 @@ def test_later_training_is_bit_identical(name, undisturbed):
     assert what_follows(model, data) == undisturbed
 
 
-@pytest.mark.parametrize("ending", ["interrupt", "error"])
+@pytest.mark.parametrize("ending", ["interrupt", pytest.param("error", marks=pytest.mark.slow)])
 def test_an_experiment_that_is_cut_short_loses_nothing(ending, undisturbed):
     def hook():
         if (
