@@ -1,4 +1,4 @@
-"""Compares the measured input-wait share with the truth: the same job on in-memory input.
+"""Compares what the input is found to cost with the truth: the same job on in-memory input.
 
     python benchmarks/accuracy.py [--rounds N] [JOB...]
 
@@ -9,7 +9,6 @@ import argparse
 import contextlib
 import io
 import os
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +20,8 @@ import numpy as np
 import tensorflow as tf
 
 import uplift_nb
+from uplift_nb._core.summary import summarise
+from uplift_nb._diagnosis.interference import charge_to_input
 
 Trainer = Callable[[Any], object]
 
@@ -139,23 +140,25 @@ JOBS: dict[str, Callable[[int], tuple[Trainer, Any]]] = {
 WIDTHS = {"off the CPU": 0, "on the CPU": 768}
 
 
-def measure(train: Trainer, data: Any) -> tuple[float, float]:
-    """The mean step time and the input-wait share."""
+def measure(train: Trainer, data: Any) -> tuple[float, float, float]:
+    """The mean step time, the share of the wait, and that with what the pipeline slows steps by."""
     with contextlib.redirect_stdout(io.StringIO()), uplift_nb.record() as recorder:
         train(data)
-    figures = uplift_nb.diagnose(recorder.snapshot()).to_dict()["steps"]
-    return figures["total_s"] / figures["count"], figures["input_wait_fraction"]
+    [run] = recorder.snapshot()._runs
+    measured, charged = summarise(run.steps), summarise(charge_to_input(run).steps)
+    step_s = measured.total_s / measured.count
+    return step_s, measured.input_wait_fraction, charged.input_wait_fraction
 
 
-def compare(train: Trainer, data: Any, rounds: int) -> tuple[float, float]:
-    """The measured share and the true one, each the median of the rounds."""
+def compare(train: Trainer, data: Any, rounds: int) -> tuple[float, float, float]:
+    """The wait, the whole cost as it was found, and the true one: medians of the rounds."""
     measure(train, data)
-    shares, truths = [], []
+    rows = []
     for _ in range(rounds):
-        step_s, share = measure(train, data)
-        shares.append(share)
-        truths.append(1 - measure(train, in_memory())[0] / step_s)
-    return statistics.median(shares), max(statistics.median(truths), 0)
+        step_s, *shares = measure(train, data)
+        rows.append([*shares, max(1 - measure(train, in_memory())[0] / step_s, 0)])
+    wait, found, truth = np.median(rows, axis=0)
+    return wait, found, truth
 
 
 def main() -> None:
@@ -163,13 +166,13 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", default=list(JOBS))
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    print(f"{'job':16}{'model':13}{'measured':>9}{'truth':>7}{'points off':>12}")
+    print(f"{'job':16}{'model':13}{'wait':>6}{'found':>9}{'truth':>7}{'points off':>12}")
     for name in options.jobs:
         for place, width in WIDTHS.items():
-            share, truth = compare(*JOBS[name](width), options.rounds)
+            wait, share, truth = compare(*JOBS[name](width), options.rounds)
             off = 100 * (share - truth)
             note = "  miss" if abs(off) > TARGET_POINTS else ""
-            print(f"{name:16}{place:13}{share:9.0%}{truth:7.0%}{off:+12.1f}{note}", flush=True)
+            print(f"{name:16}{place:13}{wait:6.0%}{share:9.0%}{truth:7.0%}{off:+12.1f}{note}")
 
 
 if __name__ == "__main__":

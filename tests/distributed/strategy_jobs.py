@@ -22,6 +22,7 @@ import numpy as np
 import tensorflow as tf
 
 import uplift_nb
+from uplift_nb._frameworks.tensorflow import markers
 
 GLOBAL_BATCH = 24
 FEATURES = 8
@@ -211,6 +212,7 @@ def main(folder, jobs):
             train()
         runs = recorder.snapshot()._runs if recorder else ()
         answers = {name: answer_of(name) for name in job.experiments}
+        answers["has markers"] = markers.is_used
         digest = hashlib.sha256(b"".join(part.tobytes() for part in weights())).hexdigest()
         (folder / f"{name}-{index}.pickle").write_bytes(pickle.dumps((runs, digest, answers)))
 

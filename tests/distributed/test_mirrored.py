@@ -102,3 +102,8 @@ def test_a_loops_pipeline_is_measured_alone_and_its_step_is_not_replayed(further
     answers = further["experiments"].answers
     assert answers["prefetch"].startswith("Refused: The last run's step takes batches that")
     assert "measured alone" in answers["read-vs-decode"]
+
+
+@pytest.mark.parametrize("name", QUICK)
+def test_one_worker_gets_no_ops_added_to_its_graph(quick, name):
+    assert quick[name].answers["has markers"] is False

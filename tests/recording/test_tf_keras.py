@@ -91,7 +91,12 @@ def test_an_eager_loop_is_seen(optimizers):
 
 
 def experiment_cases():
-    for name, values in [("synthetic-input", None), ("graph", None), ("xla", None), ("steps-per-execution", [4])]:
+    for name, values in [
+        ("synthetic-input", None),
+        ("graph", None),
+        ("xla", None),
+        ("steps-per-execution", [4]),
+    ]:
         yield pytest.param(name, values, "dataset", marks=pytest.mark.slow)
     yield pytest.param("batch-size", [32], "arrays", marks=pytest.mark.slow)
 

@@ -147,10 +147,10 @@ def _hook_graph_calls(hub: Hub, patches: Patches, feeds: Feeds, strategies: Stra
             return
         concrete, inputs, graph_start = graph
         facts, tracker = facts_by_id.get(id(concrete)) or facts_of(concrete), watch.tracker
-        feed = feed if facts.fetches else None
+        feed = (feed or strategies.captured_feed(concrete)) if facts.fetches else None
         call = (id(args[0]), facts.level, start, end, feed, graph_start)
         if facts.times_fetches or facts.times_collectives:
-            strategies.called(watch, concrete, facts, *call)
+            strategies.called(watch, facts, *call)
         else:
             tracker.called(*call)
         log, cycle = tracker.log, tracker.cycle

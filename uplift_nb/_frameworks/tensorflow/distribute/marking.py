@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import weakref
 from typing import Any
 
 import tensorflow as tf
@@ -44,11 +45,22 @@ def fetches(faults: Faults, original: Function) -> Function:
     return wrapper
 
 
+def captured_iterator(concrete: Any) -> Any:
+    """The distributed iterator that a function fetches from, though it is no argument of it."""
+    return getattr(concrete.graph, "_uplift_nb_iterator", lambda: None)()
+
+
+def _note_iterator(iterator: Any) -> None:
+    graph = ops.get_default_graph() if tf.inside_function() else None
+    while graph is not None and graph.building_function:
+        graph._uplift_nb_iterator = weakref.ref(iterator)
+        graph = getattr(graph, "outer_graph", None)
+
+
 def _await_fetch(faults: Faults, iterator: Any) -> Patches | None:
     """The marker belongs on the local fetch, before any collective that comes with it."""
-    if not (markers.can_mark() and this_worker()):
-        return None
-    if len(iterator._iterators) != 1:
+    _note_iterator(iterator)
+    if not (markers.can_mark() and this_worker() and len(iterator._iterators) == 1):
         return None
     graph, [local] = ops.get_default_graph(), iterator._iterators
     guard = faults.guard
@@ -96,10 +108,6 @@ def _mark_fetch(iterator: Any, began: Any, replicas: list[Any]) -> list[Any]:
                 lengths.append(length(batch))
     with tf.device(local._worker), tf.name_scope(markers.FETCH):
         counts = tf.reduce_any(given), tf.add_n(lengths)
-    graph = ops.get_default_graph()
-    while getattr(graph, "building_function", False):
-        graph._uplift_nb_iterator = iterator  # for one that is no argument of the call
-        graph = graph.outer_graph
     return markers.end_fetch(began, local._worker, batches, counts)
 
 

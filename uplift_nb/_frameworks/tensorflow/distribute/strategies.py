@@ -97,10 +97,17 @@ class Strategies:
         if markers.is_used:
             self._hub.faults.guard(PROBE, self._reader.take)
 
+    def captured_feed(self, concrete: Any) -> Feed | None:
+        """Call after the function has run, and so has taken a batch."""
+        iterator = marking.captured_iterator(concrete)
+        feed = None if iterator is None else self._feeds.of(iterator)
+        if feed and feed.first_count is None:
+            feed.first_count = max((self._hub.faults.guard(PROBE, feed.taken) or 0) - 1, 0)
+        return feed
+
     def called(
         self,
         watch: Watch,
-        concrete: Any,
         facts: Facts,
         key: int,
         level: int,
@@ -117,10 +124,9 @@ class Strategies:
             if tracker.cycle:
                 tracker.cycle.hides_sync |= facts.times_collectives
             return
-        own = getattr(concrete.graph, "_uplift_nb_iterator", None)
-        if facts.times_fetches and (feed or own is not None):
+        if facts.times_fetches and feed:
             fetched = start + min(totals.fetch_s, end - graph_start)
-            tracker.fetched(feed or self._feeds.of(own), start, fetched, totals.examples or nan)
+            tracker.fetched(feed, start, fetched, totals.examples or nan)
             if tracker.cycle:
                 tracker.cycle.batches = max(round(totals.batches), 1)
             start, feed = fetched, None
