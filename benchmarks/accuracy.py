@@ -50,8 +50,8 @@ def waiting(seconds: float) -> Any:
     return python_map(lambda: time.sleep(seconds))
 
 
-def computing() -> Any:
-    return python_map(lambda: sum(i * i for i in range(600_000)))
+def computing(terms: int = 600_000) -> Any:
+    return python_map(lambda: sum(i * i for i in range(terms)))
 
 
 def tensorflow_ops() -> Any:
@@ -130,6 +130,7 @@ JOBS: dict[str, Callable[[int], tuple[Trainer, Any]]] = {
     "tensorflow-ops": lambda width: (fit(width), tensorflow_ops()),
     "python": lambda width: (fit(width), computing()),
     "python-endless": lambda width: (fit(width), computing().repeat()),
+    "python-light": lambda width: (fit(width), computing(120_000).repeat()),
     "generator": lambda width: (fit(width), generator()),
     "pydataset": lambda width: (fit(width), Loader()),
     "four-per-call": lambda width: (fit(width, steps_per_execution=4), waiting(0.03)),

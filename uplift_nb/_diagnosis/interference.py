@@ -16,8 +16,9 @@ FEWEST_STEPS = 10
 STALLED_SHARE = 0.15
 # From this part of the time on, Python in the pipeline may keep the step from the GIL.
 MUCH_PYTHON = 0.15
-# A step gives the GIL up, and has to get it back, at least this often: to fetch and to run.
-GIL_HANDOVERS = 3
+# A step gives the GIL up, and has to get it back, about this often: to fetch, to run and to read a
+# result. `fit` also unwraps each batch, and hands the results to its callbacks.
+GIL_HANDOVERS = {"loop": 3, "fit": 5}
 # By default, Python takes the GIL from a busy thread after this long.
 SWITCH_INTERVAL_S = 0.005
 # However the estimate comes out, a step has some work of its own.
@@ -65,7 +66,9 @@ def _lost_to_gil(run: Run, steady: Flags) -> float:
         python_s = held * step_s - float(run.steps.host_s[steady].mean())
     if not run.overlaps_input or python_s < MUCH_PYTHON * step_s:
         return 0.0
-    return min(python_s, GIL_HANDOVERS * run.gil_wait_s / run.batches_per_call)
+    # What the pipeline does while a step waits for it is in the measured wait.
+    beside_s = max(python_s - float(run.steps.input_wait_s[steady].mean()), 0.0)
+    return min(beside_s, GIL_HANDOVERS[run.kind] * run.gil_wait_s / run.batches_per_call)
 
 
 def _share_lost_in_compute(run: Run, steady: Flags) -> float:
