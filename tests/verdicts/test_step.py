@@ -133,6 +133,7 @@ def test_forgotten_run_functions_eagerly():
     expect(report, "eager", says=["run_functions_eagerly"])
 
 
+@pytest.mark.replayed
 def test_batches_of_two_in_fit():
     report = diagnosed(fit, compiled(), examples(2000).batch(2))
     expect(report, "small_batch", says=["Change `batch(2)`", "changes learning"])
