@@ -12,7 +12,7 @@ from tuned import expect_same, pasted
 
 import uplift_nb
 from uplift_nb._frameworks.tensorflow.tfdata.building import build
-from uplift_nb._frameworks.tensorflow.tfdata.elements import serial
+from uplift_nb._frameworks.tensorflow.tfdata.elements import are_same, in_memory, serial
 from uplift_nb._frameworks.tensorflow.tfdata.reading import read
 from uplift_nb._frameworks.tensorflow.tfdata.verifying import checked_code
 
@@ -145,3 +145,16 @@ def test_csv_files_can_be_read_by_a_copy(reads, tmp_path):
     assert sorted(int(x) for batch in copy for x in batch["x"]) == sorted(
         int(x) for batch in made() for x in batch["x"]
     )
+
+
+def test_elements_of_any_structure_come_back_from_memory():
+    def element(n):
+        sparse = tf.sparse.from_dense(tf.range(n + 1))
+        return {"words": tf.ragged.range([n, 2]), "counts": sparse}, tf.range(n), None
+
+    data = tf.data.Dataset.range(3).map(element)
+    held = in_memory(list(data), data.element_spec)
+    assert held.element_spec == data.element_spec
+    for _ in range(2):
+        assert len(list(held)) == 3 and are_same(list(held), list(data))
+    assert list(in_memory([], data.element_spec)) == []

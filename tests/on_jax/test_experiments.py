@@ -52,7 +52,15 @@ def test_larger_batches_and_a_compiled_step_are_faster():
     assert not eager.jit_compile
 
 
-def test_training_goes_on_as_if_no_experiment_had_run():
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [
+        ("steps-per-execution", [4]),
+        pytest.param("mixed-precision", None, marks=pytest.mark.slow),
+        pytest.param("variants", {"loader": Loader(40)}, marks=pytest.mark.slow),
+    ],
+)
+def test_training_goes_on_as_if_no_experiment_had_run(name, values):
     def train(between):
         keras.utils.set_random_seed(3)
         model, data = compiled(dropout=0.3), table(640)
@@ -62,13 +70,8 @@ def test_training_goes_on_as_if_no_experiment_had_run():
         return state_of(model)
 
     def experiments():
-        for name, values in [
-            ("mixed-precision", None),
-            ("steps-per-execution", [4]),
-            ("variants", {"loader": Loader(40)}),
-        ]:
-            frame = run(name, values=values, budget_s=4)
-            assert "failed" not in set(frame.verdict), frame.note
+        frame = run(name, values=values, budget_s=4)
+        assert "failed" not in set(frame.verdict), frame.note
 
     assert_same(train(experiments), train(lambda: None))
 

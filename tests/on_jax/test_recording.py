@@ -94,7 +94,7 @@ def test_a_generator():
     assert is_named(top, read_rows)
 
 
-@pytest.mark.parametrize("steps_per_execution", [1, 4])
+@pytest.mark.parametrize("steps_per_execution", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_every_batch_is_a_step_and_validation_is_not(steps_per_execution):
     model = compiled(steps_per_execution=steps_per_execution)
     recording = recorded(model, *table(14 * 32), epochs=2, validation_data=table(64))

@@ -38,7 +38,7 @@ def fix_for(evidence: Evidence, index: int, mechanism: Mechanism, not_threads: s
     by_kind = list(_by_kind(evidence, index, mechanism))
     if not_threads:
         by_kind = [fix for fix in by_kind if not isinstance(fix, _MoreThreads)]
-    fixes = [*_misplaced(evidence, index), *by_kind, *_caching(evidence, index)]
+    fixes = [*dict.fromkeys([*_misplaced(evidence, index), *by_kind, *_caching(evidence, index)])]
     fixes += [not_threads] if not_threads else []
     if not evidence.run.overlaps_input:
         fixes.insert(1, prefetch_fix(evidence.run))
@@ -135,14 +135,16 @@ def _threads(stage: Stage, aim: str, *keywords: str) -> Iterator[str]:
     elif risk is None:
         yield _MoreThreads(f"{aim}: at `{stage.label}`, {words}.")
     elif risk.is_a_question:
-        yield _MoreThreads(_ask(stage, risk, "run it in parallel"))
+        yield _MoreThreads(_ask(stage, risk))
     elif risk.kind == ORDER and stage.kind in ("reader", "interleave"):
         yield _MoreThreads(f"May the elements of `{stage.label}` come in any order? Then {words}.")
 
 
-def _ask(stage: Stage, risk: Risk, aim: str) -> str:
+def _ask(stage: Stage, risk: Risk) -> str:
     question = ask_if_pure([risk.function], reads_files=stage.reads_files)
-    return f'{question} Then `uplift_nb.tune(pure=["{risk.function}"])` can {aim}.'
+    return (
+        f'{question} Then `uplift_nb.tune(pure=["{risk.function}"])` can try threads and a cache.'
+    )
 
 
 def _for_map(evidence: Evidence, index: int, mechanism: Mechanism) -> Iterator[str]:
@@ -207,7 +209,7 @@ def _caching(evidence: Evidence, index: int) -> Iterator[str]:
             f"{stage.risks.assumes}"
         ).rstrip()
     elif risk.is_a_question and risk.kind == UNKNOWN:
-        yield _ask(stage, risk, "keep its results for later epochs")
+        yield _ask(stage, risk)
     elif stage.kind == "helper":
         yield (
             f"A cache after `{stage.label}` would freeze its shuffled batches. `uplift_nb.tune()` "

@@ -242,7 +242,7 @@ def _facts(evidence: Evidence, culprit: Blame | None) -> Iterator[str]:
     if evidence.accelerator_use >= 0:
         use = units.percent(evidence.accelerator_use)
         yield f"The {evidence.accelerator} was busy {use} of the time."
-    elif busy_per_batch_s(run.stages) > CROWDING * run.cores * step_s:
+    elif not lost_s and busy_per_batch_s(run.stages) > CROWDING * run.cores * step_s:
         cores = units.count(int(run.cores), "core")
         yield f"The model shares {cores} with the pipeline, so the true wait may be higher."
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.data.util import structure
 
 from uplift_nb._frameworks.tensorflow.tfdata.iterators import closed_afterwards
 from uplift_nb._frameworks.tensorflow.tfdata.tree import Node
@@ -69,10 +70,20 @@ def sample(dataset: Any, most: int, seconds: float, fewest: int = 2) -> Sample:
 
 
 def in_memory(elements: Sequence[Any], spec: Any) -> Any:
-    """A dataset of these, of any structure, that runs no Python."""
-    dataset = tf.data.Dataset.from_generator(lambda: iter(elements), output_signature=spec).cache()
-    count(dataset)
-    return dataset
+    """A dataset of these, of any structure, that runs no Python.
+
+    Not from a generator: with the first one, TensorFlow changes how the whole process allocates.
+    """
+    if not elements:  # which a list may not be
+        never = _as_it_is(lambda _: tf.experimental.Optional.empty(spec).get_value())
+        return tf.data.Dataset.range(0).map(never)
+    with tf.device("CPU:0"):
+        handle = tf.raw_ops.ListDataset(
+            tensors=[part for each in elements for part in structure.to_tensor_list(spec, each)],
+            output_types=structure.get_flat_tensor_types(spec),
+            output_shapes=structure.get_flat_tensor_shapes(spec),
+        )
+    return tf.data.experimental.from_variant(handle, spec)
 
 
 def hold(dataset: Any, most_bytes: float, seconds: float) -> Held:
