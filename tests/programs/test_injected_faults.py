@@ -147,7 +147,10 @@ def test_no_fault_reaches_the_training(job, tmp_path, capsys, monkeypatch):
     assert not harms, "\n".join(harms)
     # A thread may not get to the same call twice on a busy machine.
     assert len(calls & tried) > 0.8 * len(calls)
-    folders = {Path(call.callee.co_filename).parent.name for call in calls & tried}
+    package = Path(uplift_nb.__file__).parent
+    folders = {
+        Path(call.callee.co_filename).relative_to(package).parts[0] for call in calls & tried
+    }
     assert folders >= {"_recorder", "_samplers", "_frameworks"}
 
 
