@@ -199,6 +199,8 @@ class Run:
     step_count: int  # above len(steps) where only the latest are held: live, or in a long run
     past: Past | None = None  # the steps before those, except live
     pooled: int = 1  # how many short `fit` calls it stands for
+    framework: str = ""  # the one that computes the steps, by its own name; empty if none was seen
+    is_distributed: bool = False  # a strategy splits its batches over replicas
     step_source: Source = field(default_factory=Source)
     batches_per_call: int = 1
     stages: tuple[Stage, ...] = ()

@@ -62,6 +62,8 @@ def assemble(
         source=log.source,
         steps=Steps.join([]),
         step_count=step_count,
+        framework=log.framework or (log.placement.framework if log.placement else ""),
+        is_distributed=log.is_distributed,
         step_source=log.step_source,
         batches_per_call=log.batches_per_call,
         stages=tuple(replace(s, active_until_s=s.active_until_s - origin) for s in stages),

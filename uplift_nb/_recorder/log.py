@@ -126,6 +126,8 @@ class RunLog:
         self.kind = kind
         self.source = source
         self.step_source = source
+        self.framework = ""
+        self.is_distributed = False
         self.calls = 0
         self.batches = 0
         self.batches_per_call = 1

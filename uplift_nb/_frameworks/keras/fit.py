@@ -147,7 +147,11 @@ def plan(model: Any, arguments: dict[str, Any], faults: Faults) -> RunLog:
     log.loader = _loader(arguments, log.source if keras_versions.is_legacy(model) else None, faults)
     if log.loader and log.loader.kind == "arrays":
         log.batch_size = float(arguments.get("batch_size") or 32)
-    if (backend := keras_versions.backend_of(model)) not in ("tensorflow", "jax"):
+    backend = keras_versions.backend_of(model)
+    log.framework = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}.get(
+        backend, backend
+    )
+    if backend not in ("tensorflow", "jax"):
         log.splittable = False
         log.unavailable["input_wait"] = f"steps are not split on Keras's {backend} backend"
     return log

@@ -2,7 +2,6 @@
 
 import functools
 import threading
-import weakref
 from math import nan
 from time import perf_counter
 from typing import Any
@@ -48,8 +47,6 @@ _NO_MARKER = (
     "not be timed"
 )
 
-_distributed: "weakref.WeakSet[RunLog]" = weakref.WeakSet()
-
 
 def obstacle(replayed: RunLog | None) -> str | None:
     """Why this process cannot train for an experiment. `replayed` is the run whose step it is."""
@@ -58,7 +55,7 @@ def obstacle(replayed: RunLog | None) -> str | None:
             "This process is one of several workers. Its steps would wait for the others for ever, "
             "so it cannot train alone."
         )
-    if replayed and replayed.kind == "loop" and replayed in _distributed:
+    if replayed and replayed.kind == "loop" and replayed.is_distributed:
         return (
             "The last run's step takes batches that a strategy has split over its replicas, so it "
             "cannot be called again as it was."
@@ -139,7 +136,7 @@ class Strategies:
     def describe(self, log: RunLog, cycle: Cycle) -> None:
         """Call during a run's first steps."""
         if any(getattr(feed, "is_distributed", False) for feed in cycle.feeds):
-            _distributed.add(log)
+            log.is_distributed = True
             log.unavailable["stages"] = _NO_STAGES
             if log.pipelines:
                 log.pipelines.overlaps = True  # type: ignore[misc]
