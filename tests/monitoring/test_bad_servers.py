@@ -1,11 +1,12 @@
 """Servers that are not there, slow, refusing or confused; and secrets, which stay secret."""
 
 import base64
+import threading
 import traceback
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
-from monitored import answering, free_ports
+from monitored import answering, free_ports, until
 
 from uplift_nb import UpliftError
 from uplift_nb._frontends.commands import magic_parser
@@ -61,7 +62,9 @@ def test_refusals(status, body, words):
         assert words in failure(server.where)
 
 
-def test_a_server_that_wants_credentials(monkeypatch):
+def test_a_server_that_wants_credentials(monkeypatch, tmp_path):
+    (tmp_path / "netrc").write_text("default login me password unasked")
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     monkeypatch.delenv("UPLIFT_NB_PROMETHEUS_TOKEN")
     with answering(lambda handler: handler.send(401)) as server:
         assert "set UPLIFT_NB_PROMETHEUS_TOKEN" in failure(server.where)
@@ -78,6 +81,7 @@ def test_a_server_that_does_not_speak_tls(monkeypatch):
     with answering(lambda handler: None) as server:
         line = failure(f"https://{server.where}")
     assert "TLS" in line or "no answer" in line  # it may still wait for the end of a line
+    until(lambda: "uplift-prometheus" not in [thread.name for thread in threading.enumerate()])
 
 
 @pytest.mark.parametrize("start", [b"", b"HTTP/1.0 200 OK\r\nX: ", b"HTTP/1.0 200 OK\r\n\r\n"])
@@ -90,11 +94,13 @@ def test_silence_and_trickles_end_at_the_deadline(monkeypatch, start):
     monkeypatch.setattr(prometheus, "DEADLINE_S", 0.3)
     with answering(trickle) as server:
         assert failure(server.where).endswith("gave no answer within 0.3 s.")
+    until(lambda: "uplift-prometheus" not in [thread.name for thread in threading.enumerate()])
 
 
-def test_an_endless_reply_is_cut_off():
+@pytest.mark.parametrize("status", [b"200 OK", b"302 Found\r\nLocation: /"])
+def test_an_endless_reply_is_cut_off(status):
     def flood(handler):
-        handler.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n")
+        handler.wfile.write(b"HTTP/1.0 %b\r\n\r\n" % status)
         while True:
             handler.wfile.write(b" " * 2**20)
 

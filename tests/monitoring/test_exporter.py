@@ -11,13 +11,13 @@ from contextlib import ExitStack
 import numpy as np
 import psutil
 import pytest
-from monitored import PATIENCE_S, free_ports, made_up, scrape
+from monitored import PATIENCE_S, free_ports, made_up, scrape, until
 from prometheus_client import REGISTRY
 
 import uplift_nb
 from uplift_nb._core.cluster import Worker
+from uplift_nb._monitoring import exporter
 from uplift_nb._monitoring.exporter import exposed, parse_address
-from uplift_nb._monitoring.listener import MOST_CLIENTS
 from uplift_nb._recorder.faults import Faults
 
 
@@ -116,15 +116,18 @@ def test_addresses():
     assert parse_address("[::1]:80") == ("::1", 80)
 
 
-def test_silent_and_garbled_clients_keep_nobody_out(port, capsys):
-    with ExitStack() as clients:
-        with exposed(port, made_up, Faults()):
-            for _ in range(3 * MOST_CLIENTS):
-                client = clients.enter_context(socket.create_connection(("127.0.0.1", port)))
-            client.sendall(b"\xff\x00 nonsense\r\n\r\n")
-            assert scrape(port)["uplift_nb_steps_total"] == 100
-            assert sum(t.name == "uplift-scrape" for t in threading.enumerate()) <= MOST_CLIENTS
-        assert not [t for t in threading.enumerate() if t.name.startswith("uplift-")]
+def test_silent_and_garbled_clients_keep_nobody_out_and_are_dropped(port, capsys, monkeypatch):
+    monkeypatch.setattr(exporter._QuietHandler, "timeout", 0.5)
+    before = set(threading.enumerate())
+    with ExitStack() as stack, exposed(port, made_up, Faults()):
+        clients = [
+            stack.enter_context(socket.create_connection(("127.0.0.1", port), PATIENCE_S))
+            for _ in range(5)
+        ]
+        clients.pop().sendall(b"\xff\x00 nonsense\r\n\r\n")
+        assert scrape(port)["uplift_nb_steps_total"] == 100
+        assert [client.recv(1) for client in clients] == [b""] * 4
+    until(lambda: set(threading.enumerate()) <= before)
     assert capsys.readouterr().err == ""
 
 

@@ -1,5 +1,6 @@
 """Serves the latest steps' figures to Prometheus. They are worked out only when it asks."""
 
+import os
 import socket
 import sys
 import threading
@@ -8,9 +9,10 @@ from contextlib import contextmanager, suppress
 from math import isfinite
 from time import perf_counter, sleep, time
 from typing import Any
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
 import numpy as np
-from prometheus_client import CollectorRegistry, MetricsHandler
+from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 from uplift_nb._core.address import parse_address
@@ -18,23 +20,24 @@ from uplift_nb._core.cluster import this_worker
 from uplift_nb._core.measurements import Run, Steps
 from uplift_nb._core.summary import known_mean, summarise
 from uplift_nb._monitoring import exposed_names as names
-from uplift_nb._monitoring.listener import Listener
 from uplift_nb._recorder.faults import Faults
 
 # The figures are means over this long, or over this many steps if those take longer.
 WINDOW_S, FEWEST_STEPS = 30.0, 10
-# Scrapes that come thick and fast wait their turn, since each one holds the GIL.
+# A scrape holds the GIL, so the next one waits this many times as long as it took.
 REST_FACTOR, LONGEST_REST_S = 50, 1.0
+CLIENT_TIMEOUT_S = 10.0
+
+_servers: set[WSGIServer] = set()
 
 
 @contextmanager
 def exposed(address: object, latest: Callable[[], Run | None], faults: Faults) -> Iterator[None]:
     host, port = parse_address(address)
-    listener = None
     try:
-        listener = Listener(host, port, _handler(_Collector(latest, faults)))
+        server, thread = _start_server(host, port, _Collector(latest, faults))
     except (OSError, UnicodeError, RuntimeError) as error:
-        reason = getattr(error, "strerror", None) or error
+        server, reason = None, getattr(error, "strerror", None) or error
         with suppress(Exception):
             print(
                 f"uplift_nb: cannot serve Prometheus on port {port} of {host} ({reason}). "
@@ -44,14 +47,46 @@ def exposed(address: object, latest: Callable[[], Run | None], faults: Faults) -
     try:
         yield
     finally:
-        if listener:
-            listener.close()
+        if server in _servers:
+            server.shutdown()
+            server.server_close()
+            thread.join()
+            _servers.remove(server)
 
 
-def _handler(collector: "_Collector") -> Any:
+def _start_server(host: str, port: int, collector: "_Collector") -> tuple[Any, threading.Thread]:
     registry = CollectorRegistry()
     registry.register(collector)
-    return MetricsHandler.factory(registry)
+    # IPv4 first: a target of 127.0.0.1 must reach a server on "localhost".
+    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    *_, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+    server, thread = start_http_server(port, address[0], registry)
+    server.RequestHandlerClass, thread.name = _QuietHandler, "uplift-exporter"
+    _servers.add(server)
+    return server, thread
+
+
+def _close_servers_in_child() -> None:
+    """A loader's forked worker would otherwise hold the port, and answer nobody."""
+    while _servers:
+        _servers.pop().socket.close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_servers_in_child)
+
+
+class _QuietHandler(WSGIRequestHandler):
+    """Hangs up on a silent client, and prints nothing into the user's training."""
+
+    timeout = CLIENT_TIMEOUT_S
+
+    def handle(self) -> None:
+        with suppress(Exception):
+            super().handle()
+
+    def log_message(self, *_: Any, **__: Any) -> None:
+        pass
 
 
 class _Collector:

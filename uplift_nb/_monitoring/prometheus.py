@@ -1,18 +1,20 @@
 """Asks a Prometheus server, and no other address. No secret leaves this module but to it."""
 
 import base64
-import http.client
 import ipaddress
 import json
 import os
 import re
-import socket
 import ssl
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
+from time import monotonic
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlencode, urlsplit
+
+from requests import Request
+from requests.adapters import HTTPAdapter
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._monitoring import promql
@@ -49,13 +51,10 @@ class Prometheus:
                 "The Prometheus address must be like http://[USER:PASSWORD@]HOST:9090[/PREFIX], "
                 "with any of / ? # @ in the password percent-encoded."
             )
-        self._is_secure = url.scheme == "https"
-        self._host, self._port = host, port or (443 if self._is_secure else 80)
         prefix = quote(url.path, "/%:", errors="replace").rstrip("/")
-        self._path = f"{prefix}/api/v1/query"
         self.address = f"{url.scheme}://{url.netloc.rpartition('@')[2]}{prefix}"
         self._authorization, self._secrets = _credentials(url.username, url.password)
-        if self._authorization and not (self._is_secure or _is_loopback(host)):
+        if self._authorization and not (url.scheme == "https" or _is_loopback(host)):
             raise UpliftError(
                 f"{self.address} is plain HTTP to another machine, so no token or password is "
                 f"sent there. Use https://, or a tunnel to localhost, or unset {TOKEN_VARIABLE}."
@@ -66,7 +65,7 @@ class Prometheus:
 
     def ask(self, queries: Mapping[str, str]) -> dict[str, list[Sample]]:
         """The present value of each query. Any failure is an `UpliftError` of one line."""
-        status, body = self._exchange(urlencode({"query": promql.together(queries)}))
+        status, body = self._fetch(urlencode({"query": promql.together(queries)}))
         found: dict[str, list[Sample]] = {key: [] for key in queries}
         complaint = None
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
@@ -101,56 +100,52 @@ class Prometheus:
             return f"did not answer as Prometheus does (HTTP {status}): check the port and the path"
         return f"answered with HTTP {status}"
 
-    def _exchange(self, form: str) -> tuple[int, bytes]:
+    def _fetch(self, form: str) -> tuple[int, bytes]:
         """On a thread, since a socket's timeout bounds neither a name's look-up nor a trickle."""
-        kind = http.client.HTTPSConnection if self._is_secure else http.client.HTTPConnection
-        connection = kind(self._host, self._port, timeout=DEADLINE_S)
-        sockets: list[socket.socket] = []
-        outcome: list[tuple[int, bytes] | str] = []
-        given_up = threading.Event()
+        replies: list[tuple[int, bytes] | str] = []
 
-        def talk() -> None:
+        def request() -> None:
             try:
-                connection.connect()
-                sockets.append(connection.sock)
-                if not given_up.is_set():
-                    outcome.append(self._request(connection, form))
+                replies.append(self._send(form))
             except Exception as error:
-                outcome.append(_trouble(error))
-            finally:
-                connection.close()
+                replies.append(_describe(error))
 
-        thread = threading.Thread(target=talk, name="uplift-prometheus", daemon=True)
+        thread = threading.Thread(target=request, name="uplift-prometheus", daemon=True)
         thread.start()
-        try:
-            thread.join(DEADLINE_S)
-            result = outcome[0] if outcome else _trouble(TimeoutError())
-        finally:
-            given_up.set()
-            for one in sockets:
-                with suppress(OSError):
-                    one.shutdown(socket.SHUT_RDWR)
-            thread.join(1)
-        if isinstance(result, str):
-            raise self._failure(result)
-        return result
+        thread.join(DEADLINE_S)
+        reply = replies[0] if replies else _describe(TimeoutError())
+        if isinstance(reply, str):
+            raise self._failure(reply)
+        return reply
 
-    def _request(
-        self, connection: http.client.HTTPConnection, form: str
-    ) -> tuple[int, bytes] | str:
-        headers = {"Accept": "application/json"}
+    def _send(self, form: str) -> tuple[int, bytes] | str:
+        """The status and the body, or what is wrong with the reply."""
+        url, headers = f"{self.address}/api/v1/query", {"Accept": "application/json"}
         if self._authorization:
             headers["Authorization"] = self._authorization
         if len(form) <= LONGEST_GET:
-            connection.request("GET", f"{self._path}?{form}", headers=headers)
+            request = Request("GET", url, headers, params=form)
         else:
             headers["Content-Type"] = "application/x-www-form-urlencoded"
-            connection.request("POST", self._path, form, headers)
-        with connection.getresponse() as response:
-            body = response.read(MOST_BYTES + 1)
-        if len(body) > MOST_BYTES:
-            return f"sent more than {MOST_BYTES // 2**20} MiB: choose fewer workers with --label"
-        return response.status, body
+            request = Request("POST", url, headers, data=form)
+        trusted = ssl.get_default_verify_paths()  # the system's authorities, or SSL_CERT_FILE
+        verify = trusted.cafile or trusted.capath or True
+        body, deadline = bytearray(), monotonic() + DEADLINE_S
+        # Unlike a Session, a bare adapter knows no redirects, proxy settings or .netrc.
+        with (
+            closing(HTTPAdapter()) as adapter,
+            adapter.send(
+                request.prepare(), stream=True, timeout=DEADLINE_S, verify=verify
+            ) as reply,
+        ):
+            for chunk in reply.iter_content(2**14):
+                body += chunk
+                if len(body) > MOST_BYTES:
+                    most = f"{MOST_BYTES // 2**20} MiB"
+                    return f"sent more than {most}: choose fewer workers with --label"
+                if monotonic() > deadline:
+                    raise TimeoutError
+        return reply.status_code, bytes(body)
 
 
 def _is_loopback(host: str) -> bool:
@@ -172,8 +167,10 @@ def _credentials(user: str | None, password: str | None) -> tuple[str, list[str]
     return (f"Bearer {token}", [token]) if token else ("", [])
 
 
-def _trouble(error: Exception) -> str:
+def _describe(error: BaseException) -> str:
     """An error's own words may quote what the server sent, so only the system's are used."""
+    while type(error).__module__.startswith(("requests.", "urllib3.")) and error.__context__:
+        error = error.__context__
     if isinstance(error, TimeoutError):
         return f"gave no answer within {DEADLINE_S:g} s"
     if isinstance(error, ssl.SSLCertVerificationError):
