@@ -18,7 +18,7 @@ from system import program
 
 from uplift_nb._core.hardware import About, Device, Placement
 from uplift_nb._diagnosis.verdict import judge
-from uplift_nb._recorder import out_of_memory
+from uplift_nb._frameworks.registry import FRAMEWORKS
 from uplift_nb._views.report import Report
 
 HERE = Path(__file__).parent
@@ -140,6 +140,10 @@ class XlaRuntimeError(RuntimeError):
     """Only its name matters."""
 
 
+def read_error(error, on_cpu=False):
+    return next(filter(None, (f.read_out_of_memory(error, on_cpu) for f in FRAMEWORKS)), None)
+
+
 def exhausted(message):
     return tf.errors.ResourceExhaustedError(None, None, message)
 
@@ -184,17 +188,16 @@ ON_CARD = "on /job:localhost/replica:0/task:0/device:GPU:0 by allocator GPU_0_bf
 )
 def test_an_out_of_memory_error_is_explained(nvidia, error, peak, finding, says):
     nvidia.add()
-    assert out_of_memory.is_one(error)
-    report = judged(peak=peak, out_of_memory=out_of_memory.read(error, 25, on_cpu=False))
+    report = judged(peak=peak, out_of_memory=replace(read_error(error), steps=25))
     expect(report, "memory", finding, "GPU 0 ran out of memory", says)
 
 
 def test_other_exhausted_resources_are_not_memory():
-    assert not out_of_memory.is_one(exhausted("checkpoint; No space left on device"))
+    assert not read_error(exhausted("checkpoint; No space left on device"))
 
 
 def test_jax_on_a_card_is_not_taken_for_the_host_beside_tensorflow_on_the_cpu():
     on_card = XlaRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes.")
-    assert not out_of_memory.read(on_card, 0, on_cpu=True).on_host
+    assert not read_error(on_card, on_cpu=True).on_host
     on_host = XlaRuntimeError("RESOURCE_EXHAUSTED: Out of memory allocating 8 bytes.")
-    assert out_of_memory.read(on_host, 0, on_cpu=False).on_host
+    assert read_error(on_host).on_host

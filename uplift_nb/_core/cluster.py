@@ -1,8 +1,6 @@
 """The tasks of a cluster: which one this process is, and which ones left no measurements."""
 
-import json
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 
@@ -34,13 +32,9 @@ class Cluster:
     notes: tuple[str, ...] = ()
 
 
+# The adapters add their ways to read the environment that a cluster's launcher sets.
+worker_readers: list[Callable[[], Worker | None]] = []
+
+
 def this_worker() -> Worker | None:
-    """From `TF_CONFIG`. None if that is unset or malformed, or the task does not train in step."""
-    try:
-        config = json.loads(os.environ["TF_CONFIG"])
-        task, index = config["task"]["type"], int(config["task"]["index"])
-        chiefs, workers = (len(config["cluster"].get(kind, ())) for kind in ("chief", "worker"))
-    except (KeyError, TypeError, ValueError, AttributeError):
-        return None
-    is_listed = task in ("chief", "worker") and 0 <= index < len(config["cluster"].get(task, ()))
-    return Worker(index, chiefs + workers, task, bool(chiefs)) if is_listed else None
+    return next(filter(None, (read() for read in worker_readers)), None)

@@ -16,7 +16,7 @@ class ImportWatcher:
         self._awaited = list(names)
         self._imported = imported
         self._is_finding = False
-        self._loading = 0  # Keras imports TensorFlow, and TensorFlow may import Keras
+        self._loading = 0  # they may import each other
 
     def start(self) -> None:
         sys.meta_path.insert(0, self)

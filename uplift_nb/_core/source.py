@@ -16,11 +16,12 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # These two play the part of a user's code.
 _DEMOS = tuple(os.path.join(_PACKAGE, "_frontends", name) for name in ("demo.py", "example.py"))
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
-_FRAMEWORKS = ("tensorflow", "keras", "tf_keras", "jax")
 _LIBRARY = re.compile(r"[\\/](site|dist)-packages[\\/]|^<frozen |__autograph_generated_file")
 
 Stack = tuple[tuple[CodeType, int], ...]
 
+# The adapters add theirs.
+framework_modules: list[str] = []
 # Set by the IPython extension: gives the cell number behind a code object's file name.
 cell_number: Callable[[str], int | None] | None = None
 
@@ -53,7 +54,7 @@ def is_user_file(filename: str) -> bool:
     if filename in _DEMOS:
         return True
     # A framework can be anywhere, as after `pip install --target`.
-    files = (vars(sys.modules.get(name) or object).get("__file__") for name in _FRAMEWORKS)
+    files = (vars(sys.modules.get(name) or object).get("__file__") for name in framework_modules)
     homes = (_PACKAGE, _STANDARD_LIBRARY, *(f.removesuffix("__init__.py") for f in files if f))
     return not (filename.startswith(homes) or _LIBRARY.search(filename))
 

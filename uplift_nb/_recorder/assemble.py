@@ -170,7 +170,10 @@ def _with_graph_fetches(run: Run, log: RunLog, rows: Rows) -> tuple[Rows, bool]:
     if log.pipelines is None:
         return rows, False
     stop = int(rows.first_fetch[-1] + rows.batches[-1])
-    wait = wait_from_gaps(rows, log.pipelines.gaps(int(rows.first_fetch[0]), stop))
+    gaps = log.pipelines.gaps(int(rows.first_fetch[0]), stop)
+    if gaps is None:
+        return rows, False
+    wait = wait_from_gaps(rows, gaps)
     lower_bound = False
     if np.isnan(wait).all():
         if run.overlaps_input or not any(stage.python for stage in run.stages):

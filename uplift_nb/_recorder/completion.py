@@ -2,28 +2,16 @@
 
 import queue
 import threading
-from collections.abc import Callable
 from time import perf_counter
-from typing import Protocol
 
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.probes import AsyncDevice, Wait
 
 # Waking a thread for each of a thousand steps a second would be felt.
 PROBE_INTERVAL_S = 0.01
 # At the end of a run, queued steps get this long to finish; the rest are extrapolated.
 DRAIN_TIMEOUT_S = 10.0
-
-Wait = Callable[[], float | None]
-
-
-class AsyncDevice(Protocol):
-    # True if a mark takes its place in the device's queue. If not, waiting on any mark waits for
-    # all that has been launched by then.
-    marks_in_order: bool
-
-    def mark(self) -> Wait:
-        """Called after a launch. The result blocks until the work is done, and gives that time."""
 
 
 class Completions:

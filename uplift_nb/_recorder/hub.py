@@ -9,12 +9,12 @@ from time import perf_counter
 from typing import Any, Protocol, TypeVar
 
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.measurements import Stage
+from uplift_nb._core.hardware import OutOfMemory
 from uplift_nb._recorder.ageing import MOST_NUMBERS, age
-from uplift_nb._recorder.completion import AsyncDevice
 from uplift_nb._recorder.faults import Faults
-from uplift_nb._recorder.log import Pipelines, RunLog, Site
+from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.loop import LoopTracker
+from uplift_nb._recorder.probes import AsyncDevice, InputProbe, Probes, Site
 from uplift_nb._recorder.sampling import Opener, Sampling
 from uplift_nb._recorder.stacks import activity
 from uplift_nb._recorder.ticker import Ticker, slowing
@@ -48,16 +48,6 @@ class Listener(Protocol):
     def add_run(self, log: RunLog) -> None: ...
 
 
-class Probes(Protocol):
-    """What the recorder asks a framework as a run begins. None leaves it to the next framework."""
-
-    def input_probe(self, stand_in: Stage | None) -> Pipelines | None:
-        """`stand_in` is the stage to show for input that is not the framework's own pipeline."""
-
-    def device_fence(self) -> AsyncDevice | None: ...
-    def usual_site(self) -> Site | None: ...
-
-
 class Hub:
     def __init__(self, openers: Mapping[str, Opener]) -> None:
         self.faults = Faults()
@@ -65,7 +55,7 @@ class Hub:
         self.watches: dict[int, Watch] = {}
         self.heartbeat: Callable[[], None] | None = None  # called on the training thread each step
         self.subject: Any = None  # what the latest run trained, for experiments
-        self.probes: list[Probes] = []  # each framework adds its own, once it is imported
+        self.frameworks: dict[str, Probes] = {}  # those that are hooked, by module
         self._openers = openers
         self._tickers: dict[RunLog, list[Ticker]] = {}
 
@@ -92,7 +82,7 @@ class Hub:
         for log in list(self._tickers):
             self.close_run(log)
         self.watches.clear()
-        self.probes.clear()
+        self.frameworks.clear()
         self.faults.off.clear()
 
     @contextmanager
@@ -118,8 +108,13 @@ class Hub:
     def usual_site(self) -> Site | None:
         return self._ask(lambda each: each.usual_site())
 
+    def read_out_of_memory(self, error: BaseException | None, on_cpu: bool) -> OutOfMemory | None:
+        if isinstance(error, MemoryError):
+            return OutOfMemory(0, on_host=True)
+        return self._ask(lambda each: each.read_out_of_memory(error, on_cpu)) if error else None
+
     def _ask(self, question: Callable[[Probes], T | None]) -> T | None:
-        return next(filter(None, map(question, self.probes)), None)
+        return next(filter(None, map(question, list(self.frameworks.values()))), None)
 
     def open_run(self, log: RunLog, tracker: Tracker) -> None:
         self.subject = None
@@ -155,7 +150,7 @@ class Hub:
             log.pipelines.close()
         log.unavailable.update(self.faults.off)
 
-    def _stage_tick(self, log: RunLog, pipelines: Pipelines) -> Callable[[], float]:
+    def _stage_tick(self, log: RunLog, pipelines: InputProbe) -> Callable[[], float]:
         pace, mark_pace = slowing(0.04, POLL_INTERVAL_S), slowing(0.1, MARK_INTERVAL_S)
         mark_due = wake_due = 0.0
 

@@ -1,17 +1,15 @@
-"""The input side of a run whose batches Python fetches from a loader that is not tf.data."""
+"""The input side of a run whose batches Python fetches from a loader."""
 
 from dataclasses import replace
 from math import nan
-from typing import Any
 
-import numpy as np
-
-from uplift_nb._core.measurements import Floats, Stage
+from uplift_nb._core.measurements import Stage
+from uplift_nb._recorder.probes import InputProbe
 
 UNTIMED_WORKERS = "a PyDataset is not timed inside its workers"
 
 
-class LoaderTimings:
+class LoaderTimings(InputProbe):
     def __init__(self, stage: Stage) -> None:
         self.unavailable = {"stages": UNTIMED_WORKERS} if stage.parallel else {}
         self.overlaps = stage.parallel
@@ -39,15 +37,3 @@ class LoaderTimings:
             return [stage]
         cpu_s = self._cpu_s / self._batches
         return [replace(stage, python_per_batch_s=each_s, python_cpu_per_batch_s=cpu_s)]
-
-    def python_clock(self) -> float:
-        return self._wall_s
-
-    def gaps(self, first: int, stop: int) -> Floats:
-        return np.full(stop - first, nan)
-
-    def attach(self, feed: Any, fetches: int, in_graph: bool) -> None: ...
-    def forget_gaps(self, before: int) -> None: ...
-    def poll(self) -> None: ...
-    def buffered_bytes(self) -> None: ...
-    def close(self) -> None: ...

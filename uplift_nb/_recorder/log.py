@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from math import nan
 from threading import get_ident
 from time import perf_counter, time
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -25,7 +25,8 @@ from uplift_nb._core.measurements import (
 )
 from uplift_nb._core.outcome import Trial
 from uplift_nb._core.source import Source, Stack
-from uplift_nb._recorder.devices import DeviceLog, Reading
+from uplift_nb._recorder.devices import DeviceLog
+from uplift_nb._recorder.probes import InputProbe
 from uplift_nb._recorder.sampling import Sampling
 
 
@@ -66,13 +67,6 @@ MARK_SPACING, MOST_MARKS = 1.2, 160
 ChargeKind = Literal["callback", "restart", "code", "predict", "loader", "model"]
 
 
-class Site(NamedTuple):
-    """Where the model is, and how to read the framework's allocators there."""
-
-    placement: Placement
-    allocators: Callable[[], list[Reading]] | None = None
-
-
 class Feed(Protocol):
     """One iterator over a dataset."""
 
@@ -82,29 +76,6 @@ class Feed(Protocol):
 
     def taken(self) -> int | None:
         """How many batches it has given since we first saw it."""
-
-
-class Pipelines(Protocol):
-    """The input side of a run."""
-
-    unavailable: dict[str, str]
-
-    @property
-    def overlaps(self) -> bool:
-        """Whether anything prepares batches ahead of the step."""
-
-    def attach(self, feed: Any, fetches: int, in_graph: bool) -> None:
-        """Starts to follow an iterator whose first batch is the run's `fetches`-th."""
-
-    def python_clock(self) -> float:
-        """Seconds spent so far in the pipeline's Python functions."""
-
-    def poll(self) -> None: ...
-    def stages(self, fetches: int) -> list[Stage]: ...
-    def buffered_bytes(self) -> tuple[Floats, Floats] | None: ...
-    def gaps(self, first: int, stop: int) -> Floats: ...
-    def forget_gaps(self, before: int) -> None: ...
-    def close(self) -> None: ...
 
 
 def table(values: "array[float]", width: int, last: int | None = None) -> Floats:
@@ -158,7 +129,7 @@ class RunLog:
         self.eager: Eager | None = None
         self.loader: Stage | None = None  # what `fit` was given, if not a tf.data dataset
         self.batch_size = nan  # where `fit` was told it
-        self.pipelines: Pipelines | None = None
+        self.pipelines: InputProbe | None = None
         self.devices = DeviceLog()
         self.sampling: Sampling | None = None
         self.placement: Placement | None = None

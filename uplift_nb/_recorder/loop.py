@@ -7,7 +7,6 @@ again, or at the user's `step()` marks.
 """
 
 from uplift_nb._core.source import Source, Stack, innermost, user_stack
-from uplift_nb._recorder import out_of_memory
 from uplift_nb._recorder.log import Feed, RunLog
 from uplift_nb._recorder.tracker import FORWARD, GRADIENT, UPDATE, Cycle, RunHost, Tracker
 
@@ -133,7 +132,7 @@ class LoopTracker(Tracker):
         try:
             if self.cycle:
                 self._end_cycle(max(self.cycle.work_end, self.cycle.fetch_end))
-            if began and self.log is None and out_of_memory.is_one(error):
+            if began and self.log is None and self.hub.read_out_of_memory(error, False):
                 self._open(RunLog("loop", innermost(began[0].site)))  # its first step failed
         finally:
             self.cycle = self._mark = self._created = self._eager_since = None

@@ -8,13 +8,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from uplift_nb._core.measurements import Setting
-
-_LIBRARIES = ("tensorflow", "keras", "tf_keras", "jax", "numpy")
+from uplift_nb._core.source import framework_modules
 
 
 def setting(unix_s: float) -> Setting:
     versions = {"python": platform.python_version()}
-    for name in _LIBRARIES:
+    for name in (*framework_modules, "numpy"):
         if version := vars(sys.modules.get(name) or object).get("__version__"):
             versions[name] = str(version)
     return Setting(unix_s, socket.gethostname(), _processor(), versions)

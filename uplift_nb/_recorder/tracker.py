@@ -1,14 +1,16 @@
 """What `fit` and custom loops share: collecting one step's timestamps, and logging them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from math import nan
 from time import perf_counter
 from typing import Protocol
 
-from uplift_nb._recorder import out_of_memory
-from uplift_nb._recorder.completion import AsyncDevice, Completions
+from uplift_nb._core.hardware import OutOfMemory
+from uplift_nb._recorder.completion import Completions
 from uplift_nb._recorder.faults import Faults
-from uplift_nb._recorder.log import Feed, RunLog, Site
+from uplift_nb._recorder.log import Feed, RunLog
+from uplift_nb._recorder.probes import AsyncDevice, Site
 from uplift_nb._recorder.sampling import Sampler
 
 # How far a piece of work goes toward training.
@@ -65,6 +67,9 @@ class RunHost(Protocol):
     def close_run(self, log: RunLog) -> None: ...
     def async_device(self) -> AsyncDevice | None: ...
     def usual_site(self) -> Site | None: ...
+    def read_out_of_memory(
+        self, error: BaseException | None, on_cpu: bool
+    ) -> OutOfMemory | None: ...
 
 
 class Tracker:
@@ -186,13 +191,13 @@ class Tracker:
             self.hub.heartbeat()
 
     def _close(self, error: BaseException | None = None) -> None:
-        if self.is_unlocated and out_of_memory.is_one(error):
+        if self.is_unlocated and self.hub.read_out_of_memory(error, False):
             self.locate(self.site)
         log, self.log, self.feeds, self.is_unlocated = self.log, None, (), False
         if log:
             log.ended_by = None if error is None else type(error).__name__
             self.hub.close_run(log)
-            if error and out_of_memory.is_one(error):
+            if error and self.hub.read_out_of_memory(error, False):
                 self.hub.faults.guard(
                     "reading the error", self._ran_out_of_memory, log, error, log.batches
                 )
@@ -202,6 +207,7 @@ class Tracker:
 
     def _ran_out_of_memory(self, log: RunLog, error: BaseException, steps: int) -> None:
         on_cpu = log.placement is not None and log.placement.kind == "cpu"
-        log.out_of_memory = out_of_memory.read(error, steps, on_cpu=on_cpu)
+        found = self.hub.read_out_of_memory(error, on_cpu)
+        log.out_of_memory = found and replace(found, steps=steps)
         if self._site and self._site.allocators:
             log.devices.add(perf_counter(), 0.0, self._site.allocators())  # for their peaks

@@ -8,7 +8,7 @@ import jax
 
 from uplift_nb._core.hardware import About, Placement
 from uplift_nb._recorder.devices import Reading
-from uplift_nb._recorder.log import Site
+from uplift_nb._recorder.probes import Site
 
 _STATISTICS = {
     "memory_bytes": "bytes_in_use",

@@ -15,7 +15,8 @@ from uplift_nb._frameworks.user_functions import user_source
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.fit import FitTracker
 from uplift_nb._recorder.hub import Hub
-from uplift_nb._recorder.log import RunLog, Site
+from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.probes import Site
 
 # A callback that is quicker than this does nothing worth a record.
 SHORTEST_CHARGE_S = 5e-5

@@ -9,11 +9,10 @@ import jax
 from uplift_nb._core.measurements import Eager
 from uplift_nb._frameworks.jax import placement
 from uplift_nb._frameworks.keras.fit import KerasFit, is_float32
-from uplift_nb._recorder import out_of_memory
-from uplift_nb._recorder.completion import AsyncDevice, Wait
 from uplift_nb._recorder.hub import Hub
 from uplift_nb._recorder.loader import LoaderTimings
-from uplift_nb._recorder.log import Feed, RunLog, Site
+from uplift_nb._recorder.log import Feed, RunLog
+from uplift_nb._recorder.probes import AsyncDevice, Site, Wait
 
 
 class Results:
@@ -105,7 +104,11 @@ class JaxFit(KerasFit):
         """Keras lets the error of an asynchronous step pass, and goes on with its broken result."""
         log = self.log
         super().finish(error)
-        if log and self._results.failure and out_of_memory.is_one(self._results.failure[0]):
+        if (
+            log
+            and self._results.failure
+            and self.hub.read_out_of_memory(self._results.failure[0], False)
+        ):
             failure, calls = self._results.failure
             self._ran_out_of_memory(log, failure, calls * log.batches_per_call)
 

@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context, executor
 
-from uplift_nb._recorder.completion import AsyncDevice, Wait
+from uplift_nb._recorder.probes import AsyncDevice, Wait
 
 
 def own_executor() -> Any:

@@ -21,19 +21,15 @@ from tensorflow.python.eager.polymorphic_function.concrete_function import Concr
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function as TfFunction
 from tensorflow.python.ops import resource_variable_ops, script_ops
 
-from uplift_nb._core.measurements import Stage
 from uplift_nb._frameworks import subject
-from uplift_nb._frameworks.tensorflow import async_device, eager_ops, placement, python_calls
+from uplift_nb._frameworks.tensorflow import eager_ops, placement, python_calls
 from uplift_nb._frameworks.tensorflow.compiles import CompileWatcher
 from uplift_nb._frameworks.tensorflow.distribute.strategies import Strategies
 from uplift_nb._frameworks.tensorflow.graph_facts import facts_by_id, facts_of
 from uplift_nb._frameworks.tensorflow.graph_work import estimate_work
 from uplift_nb._frameworks.tensorflow.tfdata import closing, describe
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feeds
-from uplift_nb._frameworks.tensorflow.tfdata.pipelines import RunPipelines
-from uplift_nb._recorder.completion import AsyncDevice
 from uplift_nb._recorder.hub import Hub, Watch
-from uplift_nb._recorder.log import Site
 from uplift_nb._recorder.patching import Function, Patches, hide_frame, observer
 from uplift_nb._recorder.tracker import FORWARD, GRADIENT, UPDATE
 
@@ -48,18 +44,6 @@ def install(hub: Hub, patches: Patches) -> None:
     hub.faults.guard("timing under tf.distribute", strategies.install, patches)
     _hook_eager_training(hub, patches)
     hub.faults.guard("stage timing", _hook_stages, hub, patches)
-    hub.probes.append(_Probes())
-
-
-class _Probes:
-    def input_probe(self, stand_in: Stage | None) -> RunPipelines:
-        return RunPipelines(stand_in)
-
-    def device_fence(self) -> AsyncDevice | None:
-        return async_device.find()
-
-    def usual_site(self) -> Site | None:
-        return placement.site_of(())
 
 
 def _is_eager(watch: Watch, args: Args) -> bool:

@@ -14,7 +14,7 @@ from tensorflow.python.eager import context
 from uplift_nb._core.hardware import About, Placement
 from uplift_nb._frameworks.tensorflow.graph_facts import nodes_in
 from uplift_nb._recorder.devices import Reading
-from uplift_nb._recorder.log import Site
+from uplift_nb._recorder.probes import Site
 
 _PRODUCTS = ("MatMul", "BatchMatMul", "Conv", "Einsum")
 

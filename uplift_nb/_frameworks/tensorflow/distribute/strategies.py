@@ -139,7 +139,7 @@ class Strategies:
             log.is_distributed = True
             log.unavailable["stages"] = _NO_STAGES
             if log.pipelines:
-                log.pipelines.overlaps = True  # type: ignore[misc]
+                log.pipelines.overlaps = True
         if (cycle.sync_s >= 0 or cycle.hides_sync) and (worker := this_worker()):
             log.worker = worker
             if cycle.hides_sync:

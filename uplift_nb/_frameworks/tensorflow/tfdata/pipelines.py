@@ -19,6 +19,7 @@ from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed
 from uplift_nb._frameworks.tensorflow.tfdata.stage_timing import IteratorState, StageTimer
 from uplift_nb._recorder.devices import Thinned
 from uplift_nb._recorder.loader import UNTIMED_WORKERS
+from uplift_nb._recorder.probes import InputProbe
 
 _AUTOTUNE_OFF = "TensorFlow gives no stage timings for this dataset, as with autotuning off"
 # A loop that builds another pipeline for every step must not make us hold them all.
@@ -34,10 +35,9 @@ class _Followed:
     offset: int | None
 
 
-class RunPipelines:
+class RunPipelines(InputProbe):
     def __init__(self, stand_in: Stage | None) -> None:
-        self.unavailable: dict[str, str] = {}
-        self.overlaps = False
+        super().__init__()
         # Set for input that Keras wraps in a pipeline of its own, which then shows as this stage.
         self._stand_in = stand_in
         self._timers: dict[tuple[Any, ...], StageTimer] = {}

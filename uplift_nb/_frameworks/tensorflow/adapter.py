@@ -1,0 +1,78 @@
+"""TensorFlow's adapter."""
+
+import json
+import os
+import re
+from dataclasses import replace
+from types import CodeType
+
+from uplift_nb._core.cluster import Worker
+from uplift_nb._core.hardware import OutOfMemory, Placement
+from uplift_nb._core.measurements import Stage
+from uplift_nb._frameworks import allocation_errors
+from uplift_nb._frameworks.base import Framework
+from uplift_nb._recorder.hub import Hub
+from uplift_nb._recorder.patching import Patches
+from uplift_nb._recorder.probes import AsyncDevice, InputProbe, Role, Site
+
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(("_next_internal", "get_next_as_optional", "get_next"), "input"),
+    **dict.fromkeys(("_call_flat", "quick_execute"), "step"),
+    **dict.fromkeys(("generator_py_func", "generator_next_fn", "_call", "__call__"), "worker"),
+}
+
+
+class TensorFlow(Framework):
+    name = "TensorFlow"
+    modules = ("tensorflow",)
+
+    def install(self, module: str, hub: Hub, patches: Patches) -> None:
+        from uplift_nb._frameworks.tensorflow import hooks
+
+        hooks.install(hub, patches)
+
+    def input_probe(self, stand_in: Stage | None) -> InputProbe:
+        from uplift_nb._frameworks.tensorflow.tfdata.pipelines import RunPipelines
+
+        return RunPipelines(stand_in)
+
+    def device_fence(self) -> AsyncDevice | None:
+        from uplift_nb._frameworks.tensorflow import async_device
+
+        return async_device.find()
+
+    def usual_site(self) -> Site | None:
+        from uplift_nb._frameworks.tensorflow import placement
+
+        return placement.site_of(())
+
+    def read_out_of_memory(self, error: BaseException, on_cpu: bool) -> OutOfMemory | None:
+        if type(error).__name__ not in ("ResourceExhaustedError", "InternalError"):
+            return None
+        found = allocation_errors.read(str(error))
+        device = re.search(r"device:GPU:(\d+) (?:by allocator|in order to)", str(error))
+        number = int(device[1]) if device else None
+        return found and replace(found, on_host=found.on_host or on_cpu, allocator=number)
+
+    def role_of(self, code: CodeType) -> Role | None:
+        return _ROLES.get(code.co_name)
+
+    def survey(self) -> Placement:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        import tensorflow as tf
+
+        from uplift_nb._frameworks.tensorflow.placement import obstacle
+
+        seen = len(tf.config.list_physical_devices("GPU"))
+        return Placement("TensorFlow", "gpu" if seen else "cpu", seen=seen, obstacle=obstacle())
+
+    def read_worker(self) -> Worker | None:
+        """None if `TF_CONFIG` is unset or malformed, or the task does not train in step."""
+        try:
+            config = json.loads(os.environ["TF_CONFIG"])
+            task, index = config["task"]["type"], int(config["task"]["index"])
+            counts = {kind: len(config["cluster"].get(kind, ())) for kind in ("chief", "worker")}
+            is_listed = 0 <= index < counts[task]
+        except (KeyError, TypeError, ValueError, AttributeError):
+            return None
+        return Worker(index, sum(counts.values()), task, counts["chief"] > 0) if is_listed else None

@@ -1,0 +1,95 @@
+"""What the recorder asks of a framework's adapter."""
+
+from collections.abc import Callable, Iterable
+from types import CodeType, FrameType
+from typing import Any, Literal, NamedTuple, Protocol
+
+from uplift_nb._core.hardware import OutOfMemory, Placement
+from uplift_nb._core.measurements import Floats, Stage
+from uplift_nb._recorder.devices import Reading
+
+# Blocks until the device has finished, and gives that time. None if the work failed.
+Wait = Callable[[], float | None]
+# What a thread is doing while it is inside a framework's function. "model" is a direct call of
+# a model, and "worker" calls the user's input code on another thread.
+Role = Literal["input", "step", "model", "worker"]
+
+
+class Site(NamedTuple):
+    """Where the model is, and how to read the framework's allocators there."""
+
+    placement: Placement
+    allocators: Callable[[], list[Reading]] | None = None
+
+
+class AsyncDevice(Protocol):
+    """A device that runs a step after the call that launched it has returned."""
+
+    # True if a mark takes its place in the device's queue. If not, waiting on any mark waits for
+    # all that has been launched by then.
+    marks_in_order: bool
+
+    def mark(self) -> Wait:
+        """Called on the training thread, after a launch. Another thread calls the result."""
+
+
+class InputProbe:
+    """Times the input stages of one run."""
+
+    def __init__(self) -> None:
+        self.unavailable: dict[str, str] = {}
+        self.overlaps = False  # whether anything prepares batches ahead of the step
+
+    def stages(self, fetches: int) -> list[Stage]:
+        raise NotImplementedError
+
+    def attach(self, feed: Any, fetches: int, in_graph: bool) -> None:
+        """Starts to follow an iterator whose first batch is the run's `fetches`-th."""
+
+    def poll(self) -> None:
+        """Called a few times a second, off the training thread."""
+
+    def sample_lines(self, stacks: Iterable[FrameType]) -> None:
+        """Gets the stacks of all threads after each poll."""
+
+    def buffered_bytes(self) -> tuple[Floats, Floats] | None:
+        return None
+
+    def close(self) -> None: ...
+
+    # The rest is for steps that fetch inside their graph, where Python sees no fetch.
+
+    def python_clock(self) -> float:
+        """Seconds spent so far in the pipeline's Python functions."""
+        return 0.0
+
+    def gaps(self, first: int, stop: int) -> Floats | None:
+        """The time from the end of each of these fetches to the start of the next."""
+        return None
+
+    def forget_gaps(self, before: int) -> None: ...
+
+
+class Probes:
+    """Every answer may be None, which leaves the question to the next framework."""
+
+    modules: tuple[str, ...] = ()  # it is hooked when one of these is imported
+
+    def input_probe(self, stand_in: Stage | None) -> InputProbe | None:
+        """`stand_in` is the stage to show for input that is not the framework's own pipeline."""
+        return None
+
+    def device_fence(self) -> AsyncDevice | None:
+        return None
+
+    def usual_site(self) -> Site | None:
+        """Where the framework puts a model, for a run that failed before its own was seen."""
+        return None
+
+    def read_out_of_memory(self, error: BaseException, on_cpu: bool) -> OutOfMemory | None:
+        """None for any other error."""
+        return None
+
+    def role_of(self, code: CodeType) -> Role | None:
+        """Asked about the functions of its own modules."""
+        return None
