@@ -175,3 +175,16 @@ print(uplift_nb.diagnose().cause)
     assert done.stderr == ""
     assert done.stdout.startswith("No training has been recorded yet.")
     assert done.stdout.endswith("\ncompute\n")
+
+
+def test_loading_the_extension_imports_no_library_that_it_may_not_need():
+    program = """
+import sys
+from IPython.core.interactiveshell import InteractiveShell
+InteractiveShell.instance().run_line_magic("load_ext", "uplift_nb")
+print(*sys.modules)
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    loaded = set(done.stdout.split())
+    assert "uplift_nb._views.html" in loaded
+    assert not loaded & {"jinja2", "requests", "prometheus_client", "bqplot", "pandas", "keras"}

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from html import escape
 from itertools import groupby
 
 import numpy as np
@@ -33,6 +32,11 @@ class Row:
     share: float
     ops: float
 
+    def bar_parts(self) -> dict[str, float]:
+        """Seconds by phase. What no phase accounts for was fused with other ops."""
+        parts = {phase: seconds for phase, seconds in self.seconds.items() if seconds > 0}
+        return parts | {"fused": max(self.total_s - sum(parts.values()), 0.0)}
+
 
 @dataclass(frozen=True)
 class Strip:
@@ -53,32 +57,20 @@ class Inside:
     advice: tuple[Card, ...] = ()
 
     def html(self) -> str:
-        parts = [html.card(card, ORANGE, size_px=14) for card in self.advice]
-        if self.layers:
-            keys = [html.key(_COLOURS[phase], phase) for phase in self.layers[0].seconds]
-            parts += [_heading("Time by layer, in one step", keys), self._bars()]
-        parts += [
-            _heading("Timeline", [escape(f"{self.caption}: {self._split()}")]),
-            html.image(_drawing(self.strip), "Timeline of the last steps", "width:100%"),
-        ]
-        parts += [_heading(title, []) + html.table(table) for title, table in self.tables.items()]
-        notes = "".join(f"<div>{html.prose(note)}</div>" for note in self.notes)
-        return f'{"".join(parts)}<div style="{html.SMALL}">{notes}</div>'
+        return html.render("inside", "section", self, _drawing(self.strip), _COLOURS)
 
     def text(self) -> str:
-        blocks = [
-            *map(text.card, self.advice),
-            text.wrapped(f"{self.caption}: {self._split()}", ""),
-        ]
-        blocks += [text.table(self._table())] if self.layers else []
+        blocks = [*map(text.card, self.advice), text.wrapped(self.timeline_caption(), "")]
+        blocks += [text.table(self.layer_table())] if self.layers else []
         blocks += [f"{title}\n{text.table(table)}" for title, table in self.tables.items()]
         blocks.append("\n".join(text.wrapped(note, "") for note in self.notes))
         return "\n\n".join(filter(None, blocks))
 
-    def _split(self) -> str:
-        return ", ".join(f"{name} {units.percent(share)}" for name, share in self.split.items())
+    def timeline_caption(self) -> str:
+        shares = (f"{name} {units.percent(share)}" for name, share in self.split.items())
+        return f"{self.caption}: {', '.join(shares)}"
 
-    def _table(self) -> Table:
+    def layer_table(self) -> Table:
         phases = [phase.capitalize() for phase in self.layers[0].seconds]
         rows = tuple(
             (
@@ -92,37 +84,6 @@ class Inside:
             for row in self.layers
         )
         return Table(("Layer", "Type", "Share", "Time", *phases, "Ops"), rows)
-
-    def _bars(self) -> str:
-        """The table, with a bar before each share."""
-        table, longest = self._table(), max(row.total_s for row in self.layers) or 1
-        style = (
-            "text-align:left;padding:1px 12px 1px 0;border-bottom:1px solid rgba(128,128,128,.3)"
-        )
-
-        def line(words: tuple[str, ...], bar: str, tag: str) -> str:
-            figures = (escape(word).replace(" ", "&nbsp;") for word in words[2:])
-            cells = [*map(escape, words[:2]), bar, *figures]
-            inner = "".join(f'<{tag} style="{style}">{cell}</{tag}>' for cell in cells)
-            return f'<tr style="background-color:transparent">{inner}</tr>'
-
-        lines = [line(table.header, "", "th")]
-        for row, words in zip(self.layers, table.rows, strict=True):
-            parts = {phase: seconds for phase, seconds in row.seconds.items() if seconds > 0}
-            parts["fused"] = max(row.total_s - sum(parts.values()), 0.0)
-            blocks = "".join(
-                f'<div style="float:left;height:12px;width:{int(seconds / longest * 1000) / 10}%;'
-                f'background-color:{_COLOURS[phase]}"></div>'
-                for phase, seconds in parts.items()
-            )
-            lines.append(line(words, f'<div style="width:180px;height:12px">{blocks}</div>', "td"))
-        plain = "border-collapse:collapse;margin:4px 0;font-size:12px;table-layout:auto"
-        return f'<table style="{plain}">{"".join(lines)}</table>'
-
-
-def _heading(title: str, remarks: list[str]) -> str:
-    rest = f'<span style="{html.SMALL}">{" &nbsp; ".join(remarks)}</span>'
-    return f'<div style="margin-top:10px"><b>{escape(title)}</b> &nbsp; {rest}</div>'
 
 
 def _drawing(strip: Strip) -> str:

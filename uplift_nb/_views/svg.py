@@ -1,5 +1,6 @@
 """Static charts. An image cannot inherit the page's theme, so each brings its own background."""
 
+import base64
 import math
 import textwrap
 from html import escape
@@ -85,6 +86,10 @@ def ticks(low: float, high: float, most: int = 5) -> list[float]:
     power = 10 ** math.floor(math.log10((high - low) / most))
     step = next(m * power for m in (1, 2, 5, 10, 20) if (high - low) / (m * power) <= most)
     return [i * step for i in range(math.ceil(low / step), math.floor(high / step + 1e-9) + 1)]
+
+
+def data_url(drawing: str) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}"
 
 
 def safe(text: str) -> str:

@@ -7,7 +7,6 @@ still fit a screen.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
 
 import numpy as np
 
@@ -23,10 +22,6 @@ _LONGEST_NAME = 32
 _SHADES = 5
 _WIDTH, _LEFT, _TOP, _HEIGHT, _GPU_ROW = 820, 60, 22, 70, 5
 _FAINT = "rgba(128,128,128,0.4)"
-_CELL = (
-    "text-align:left;vertical-align:middle;padding:2px 10px 2px 0;"
-    "border-bottom:1px solid rgba(128,128,128,.3)"
-)
 _ON_ITS_OWN = (
     "<style>text{fill:#333}.back{fill:#fff}"
     "@media(prefers-color-scheme:dark){text{fill:#ddd}.back{fill:#111}}</style>"
@@ -46,16 +41,19 @@ class Workers:
         rows = slowest_first(self.rows)
         shown, rest = rows[:MOST_ROWS], rows[MOST_ROWS:]
         longest_s = max((row.step_s for row in rows if row.step_s > 0), default=math.nan)
-        keys = {label: colour for row in rows for label, colour, _ in _parts(row)}
-        legend = " &nbsp;".join(html.key(colour, label) for label, colour in keys.items())
-        parts = [
-            f"<div><b>{_title(rows)}</b> &nbsp; {legend}</div>",
-            _table([*shown, *_typical(rest)], longest_s) if rows else "",
-            self._overview(rows, longest_s) if rest and longest_s > 0 else "",
-            *(f"<div>{escape(line)}</div>" for line in _remarks(rest)),
-            *(f"<div>{html.prose(note)}</div>" for note in self.notes),
-        ]
-        return f'<div style="{html.SMALL};margin:8px 0">{"".join(parts)}</div>'
+        shown += _typical(rest)
+        has_drawing = rest and longest_s > 0
+        return html.render(
+            "workers",
+            "section",
+            self,
+            title=_title(rows),
+            legend={label: colour for row in rows for label, colour, _ in _parts(row)},
+            lines=[_table_line(row, longest_s) for row in shown],
+            extras=_extras(shown),
+            drawing=_drawing(rows, longest_s, inline=self.is_live) if has_drawing else "",
+            remarks=_remarks(rest),
+        )
 
     def text(self) -> str:
         rows = slowest_first(self.rows)
@@ -84,10 +82,6 @@ class Workers:
             lines.append(text.table(Table(tuple(filled), (*zip(*filled.values(), strict=True),))))
         lines += [text.wrapped(line, "") for line in (*_remarks(rest), *self.notes)]
         return text.printable("\n".join(lines))
-
-    def _overview(self, rows: Sequence[WorkerRow], longest_s: float) -> str:
-        drawing = _drawing(rows, longest_s, inline=self.is_live)
-        return drawing if self.is_live else html.image(drawing, "Every worker", "width:100%")
 
 
 def _title(rows: Sequence[WorkerRow]) -> str:
@@ -153,61 +147,22 @@ def _gpu_range(uses: Sequence[float]) -> str:
     return low if low == high else f"{low[:-1]}-{high}"
 
 
-def _table(rows: Sequence[WorkerRow], longest_s: float) -> str:
-    def unbroken(cell: str) -> str:
-        return f'<span style="white-space:nowrap">{escape(cell)}</span>'
-
-    def name(row: WorkerRow) -> str:
-        label = unbroken(_short(row.name))
-        remark = f'<div style="color:{VERMILLION};min-width:110px">{escape(_remark(row))}</div>'
-        return f"<b>{label}</b>{remark}" if _remark(row) else label
-
-    columns = {
-        "Worker": [name(row) for row in rows],
-        "On": [row.host and unbroken(_short(row.host)) for row in rows],
-        "One step": [_bar(row, longest_s) for row in rows],
-        "Own work": [unbroken(units.seconds(row.local_s)) for row in rows],
-        "Step": [unbroken(units.seconds(row.step_s)) for row in rows],
-        "GPU use": [_gpus(row.gpus) for row in rows],
-        **{heading: [*map(unbroken, cells)] for heading, cells in _extras(rows).items()},
+def _table_line(row: WorkerRow, longest_s: float) -> dict[str, object]:
+    """What the HTML table shows of a worker."""
+    return {
+        "name": _short(row.name),
+        "remark": _remark(row),
+        "host": _short(row.host),
+        "segments": [
+            (min(seconds / longest_s, 1), colour, f"{label} {units.seconds(seconds)}")
+            for label, colour, seconds in _parts(row)
+            if longest_s > 0
+        ],
+        "local_s": row.local_s,
+        "step_s": row.step_s,
+        "gpus": row.gpus[:_MOST_GPUS],
+        "gpu_range": _gpu_range(row.gpus),
     }
-    columns = {heading: cells for heading, cells in columns.items() if any(cells)}
-    wide = {"One step": ";width:40%;min-width:120px"}
-    lines = [
-        "".join(f'<th style="{_CELL}{wide.get(h, "")}">{unbroken(h)}</th>' for h in columns),
-        *(
-            "".join(f'<td style="{_CELL}">{cell}</td>' for cell in cells)
-            for cells in zip(*columns.values(), strict=True)
-        ),
-    ]
-    body = "".join(f'<tr style="background-color:transparent">{line}</tr>' for line in lines)
-    style = "border-collapse:collapse;margin:4px 0;font-size:12px;table-layout:auto;width:100%"
-    return f'<div style="overflow-x:auto"><table style="{style}">{body}</table></div>'
-
-
-def _bar(row: WorkerRow, longest_s: float) -> str:
-    if not (_parts(row) and longest_s > 0):
-        return ""
-    blocks = "".join(
-        f'<div title="{label} {units.seconds(seconds)}" style="float:left;height:14px;'
-        f'width:{int(min(seconds / longest_s, 1) * 1000) / 10}%;background-color:{colour}"></div>'
-        for label, colour, seconds in _parts(row)
-    )
-    return f'<div style="height:14px;overflow:hidden">{blocks}</div>'
-
-
-def _gpus(uses: Sequence[float]) -> str:
-    def gauge(number: int, use: float) -> str:
-        height = round(14 * min(use, 1)) if use >= 0 else 0
-        back = html.SHADE if use >= 0 else "outline:1px dotted #888;outline-offset:-1px"
-        return (
-            f'<span title="GPU {number}: {units.percent(use)}" style="display:inline-block;'
-            f"box-sizing:border-box;vertical-align:middle;width:6px;height:14px;margin-right:1px;"
-            f'{back};border-bottom:{height}px solid {GREEN}"></span>'
-        )
-
-    gauges = "".join(gauge(number, use) for number, use in enumerate(uses[:_MOST_GPUS]))
-    return gauges and f'<span style="white-space:nowrap">{gauges} {_gpu_range(uses)}</span>'
 
 
 def _drawing(rows: Sequence[WorkerRow], longest_s: float, *, inline: bool) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from html import escape
 from math import nan
 
 import numpy as np
@@ -41,13 +40,10 @@ class Frame:
         return self.headline.title, self.trouble, len(self.workers.rows)
 
     def html(self, badge: str, is_live: bool) -> str:
-        colour = GREY if self.trouble else self.colour
-        parts = [
-            f'<div style="color:{VERMILLION}">{escape(self.trouble)}</div>' if self.trouble else "",
-            html.card(self.headline, colour, badge="" if self.trouble else badge),
-            replace(self.workers, is_live=is_live).html() if self.workers.rows else "",
-        ]
-        return html.root("".join(parts))
+        workers = replace(self.workers, is_live=is_live)
+        return html.render(
+            "workers", "frame", self.headline, self.colour, badge, self.trouble, workers
+        )
 
     def text(self, badge: str) -> str:
         parts = [
