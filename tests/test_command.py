@@ -38,7 +38,8 @@ def run(tmp_path):
 def test_demo_finds_its_slow_stage(run):
     done = run("demo")
     assert done.returncode == 0
-    assert "The slow stage is `map(prepare)`, in `remove_specks`" in done.stdout
+    assert "The slow stage is `map(prepare)`, in `read_picture`" in done.stdout
+    assert "A pause simulates slow storage" in done.stdout
     assert "uplift_nb:" not in done.stderr
 
 

@@ -1,4 +1,7 @@
-"""The wizard's built-in example. A pause stands in for storage that is far away."""
+"""The slow job that `uplift-nb demo` runs as a script, and that the wizard offers.
+
+The training is real. A pause simulates storage that is far away.
+"""
 
 import importlib.util
 import os
@@ -16,7 +19,7 @@ def read_picture(number: Any) -> Any:
     return np.full((SIDE, SIDE, 1), number % 4 / 4, np.float32)
 
 
-def load(number: Any) -> tuple[Any, Any]:
+def prepare(number: Any) -> tuple[Any, Any]:
     import tensorflow as tf
 
     picture = tf.numpy_function(read_picture, [number], tf.float32)
@@ -30,16 +33,16 @@ def build() -> dict[str, Any]:
         os.environ.setdefault("KERAS_BACKEND", "jax")
     import keras
 
-    def fixed() -> Any:
+    def seeded() -> Any:
         """An initializer without a seed would draw one from the user's random numbers."""
         return keras.initializers.GlorotUniform(seed=0)
 
     model = keras.Sequential(
         [
             keras.Input((SIDE, SIDE, 1)),
-            keras.layers.Conv2D(16, 3, activation="relu", kernel_initializer=fixed()),
+            keras.layers.Conv2D(16, 3, activation="relu", kernel_initializer=seeded()),
             keras.layers.GlobalAveragePooling2D(),
-            keras.layers.Dense(4, activation="softmax", kernel_initializer=fixed()),
+            keras.layers.Dense(4, activation="softmax", kernel_initializer=seeded()),
         ]
     )
     model.compile("adam", "sparse_categorical_crossentropy")
@@ -47,8 +50,8 @@ def build() -> dict[str, Any]:
         import tensorflow as tf
 
         numbers = tf.data.Dataset.range(COUNT)
-        train_ds = numbers.map(load).batch(BATCH)
-        return {"model": model, "numbers": numbers, "load": load, "train_ds": train_ds}
+        train_ds = numbers.map(prepare).batch(BATCH)
+        return {"model": model, "numbers": numbers, "prepare": prepare, "train_ds": train_ds}
 
     class Pictures(keras.utils.PyDataset):  # type: ignore[misc]
         def __len__(self) -> int:
@@ -59,3 +62,9 @@ def build() -> dict[str, Any]:
             return np.array([read_picture(number) for number in numbers]), numbers % 4
 
     return {"model": model, "train_ds": Pictures()}
+
+
+if __name__ == "__main__":
+    print("Training a small network on generated pictures. A pause simulates slow storage.")
+    job = build()
+    job["model"].fit(job["train_ds"], epochs=2, shuffle=False)
