@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import simulated_faults
 from hypothesis import given
 from hypothesis import strategies as st
 from monitored import free_ports, made_up
@@ -20,7 +21,6 @@ from uplift_nb import Recording, UpliftError
 from uplift_nb._core.measurements import Setting
 from uplift_nb._core.past import as_past
 from uplift_nb._core.windows import cut
-from uplift_nb._frontends import simulated
 from uplift_nb._monitoring import cloud, cloud_client, cloud_series
 from uplift_nb._monitoring.cloud_metrics import Metric
 from uplift_nb._views.timeline import timeline
@@ -305,9 +305,9 @@ def test_no_byte_is_lost_or_counted_twice_however_series_are_offset(parts):
     assert total == pytest.approx(sum(sum(counts) for _, counts in parts))
 
 
-@pytest.mark.parametrize("fault", simulated._SCENES)
+@pytest.mark.parametrize("fault", simulated_faults.FAULTS)
 def test_verdicts_stay_as_they_were(service, fault):
-    (run,) = simulated.recording(fault)._runs
+    (run,) = simulated_faults.simulate(fault)._runs
     run = replace(run, setting=Setting(START, "a"))
     before, after = (uplift_nb.diagnose(r) for r in (Recording([run]), overlay(service, run)))
     assert after.findings == before.findings and "Cloud · CPU" in str(after)

@@ -12,6 +12,7 @@ import made_up
 import numpy as np
 import pandas as pd
 import pytest
+import simulated_faults
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
@@ -22,7 +23,6 @@ from uplift_nb._core.slimming import slimmed
 from uplift_nb._core.source import Source
 from uplift_nb._files import codec, records
 from uplift_nb._files.records import Header
-from uplift_nb._frontends import simulated
 
 HERE = Path(__file__).parent
 FIXTURE = HERE / "version-1.uplift"
@@ -108,11 +108,16 @@ def test_a_real_recording_saved_again_is_the_same(tmp_path):
     assert shown(uplift_nb.load(tmp_path / "again")) == shown(recording)
 
 
-@pytest.mark.parametrize("name", simulated._SCENES)
+@pytest.mark.parametrize("name", simulated_faults.FAULTS)
 def test_a_fault_of_the_hardware_is_found_in_the_file_too(tmp_path, name):
-    recording = simulated.recording(name)
+    recording = simulated_faults.simulate(name)
     recording.save(tmp_path / "a")
     assert shown(uplift_nb.load(tmp_path / "a")) == shown(recording)
+    shipped = uplift_nb.diagnose(uplift_nb.load(simulated_faults.FOLDER / f"{name}.uplift"))
+    assert [f.id for f in shipped.findings] == [
+        f.id for f in uplift_nb.diagnose(recording).findings
+    ]
+    assert str(shipped).startswith("Simulated")
 
 
 def test_a_recording_without_training(tmp_path):

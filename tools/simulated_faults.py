@@ -1,10 +1,14 @@
-"""Made-up recordings of six faults of the hardware, for the notebook that shows them.
+"""Writes the simulated recordings of six hardware faults that `gpu-is-slow.ipynb` opens.
 
-The figures are invented, and every page says so. The rules that judge them are the real ones.
+    python tools/simulated_faults.py
+
+The figures are invented, and every page says so. The files go into the package, because on Colab a
+notebook has nothing beside it but the wheel.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,6 +19,7 @@ from uplift_nb._core.measurements import Run, Stage, Steps
 from uplift_nb._core.risks import StageRisks
 from uplift_nb._core.source import Source
 
+FOLDER = Path(__file__).resolve().parents[1] / "uplift_nb" / "simulated"
 SECONDS, SAMPLE_S, CORES = 60.0, 0.5, 16
 _TIMES = np.arange(SAMPLE_S, SECONDS, SAMPLE_S)
 
@@ -55,8 +60,8 @@ def _stage(method: str, kind: str, function: str | None, seconds: float, **facts
     return replace(stage, per_batch_s=seconds, per_element_s=seconds / 128, element_bytes=6e5)
 
 
-_SCENES = {
-    "starved CPU": _Scene(
+FAULTS = {
+    "starved-cpu": _Scene(
         wait_s=0.17,
         stage=_stage("map", "map", "augment", 0.25),
         changes={
@@ -66,7 +71,7 @@ _SCENES = {
             **{f"core:{n}": {"utilization": 0.02 if n else 0.98} for n in range(CORES)},
         },
     ),
-    "slow storage": _Scene(
+    "slow-storage": _Scene(
         wait_s=_now_and_then(0.0, 0.3),
         stage=_stage("TFRecordDataset", "reader", None, 0.13, reads_files=True),
         changes={
@@ -80,7 +85,7 @@ _SCENES = {
             "io": {"pressure": _now_and_then(0, 0.75)},
         },
     ),
-    "narrow link": _Scene(
+    "narrow-link": _Scene(
         compute_s=0.2,
         changes={
             "gpu:0": {
@@ -89,7 +94,7 @@ _SCENES = {
             }
         },
     ),
-    "hot card": _Scene(
+    "hot-gpu": _Scene(
         compute_s=_now_and_then(0.08, 0.135),
         changes={
             "gpu:0": {
@@ -99,7 +104,7 @@ _SCENES = {
             }
         },
     ),
-    "shared card": _Scene(
+    "shared-gpu": _Scene(
         compute_s=_now_and_then(0.08, 0.2),
         changes={
             "pid:4100@gpu:0": {"utilization": _now_and_then(0.95, 0.4), "memory_bytes": 14e9},
@@ -107,7 +112,7 @@ _SCENES = {
             "pid:2817@gpu:0": {"utilization": 0, "memory_bytes": 11e9},
         },
     ),
-    "leak": _Scene(
+    "memory-leak": _Scene(
         changes={
             "gpu:0": {"memory_bytes": lambda time: 10e9 + 3e8 * time},
             "allocator:0": {
@@ -120,8 +125,8 @@ _SCENES = {
 _OURS = 4100
 
 
-def recording(fault: str) -> Recording:
-    scene, random = _SCENES[fault], np.random.default_rng(0)
+def simulate(fault: str) -> Recording:
+    scene, random = FAULTS[fault], np.random.default_rng(0)
     devices = tuple(
         _device(name, {**_HEALTHY.get(name, {}), **scene.changes.get(name, {})}, random)
         for name in {**_HEALTHY, **scene.changes}
@@ -162,3 +167,9 @@ def _steps(scene: _Scene, random: np.random.Generator) -> Steps:
     none, numbers = np.zeros(len(rows)), np.zeros(len(rows), dtype=np.int64)
     times = start, duration, waits, computes, none
     return Steps(*times, none + 128, none, start == 0, numbers, numbers - 1, none + np.nan)
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for name in FAULTS:
+        simulate(name).save(FOLDER / f"{name}.uplift", overwrite=True)
