@@ -25,7 +25,7 @@ from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._frontends.live import pause_after
 from uplift_nb._frontends.widgets.panel import Panel
 from uplift_nb._recorder.devices import MOST_SAMPLES, DeviceLog, Reading, Thinned
-from uplift_nb._recorder.split import completion_times, handover
+from uplift_nb._recorder.split import completion_times
 from uplift_nb._views.charts import MOST_POINTS, binned
 from uplift_nb._views.report import Report
 from uplift_nb._views.svg import ticks
@@ -79,15 +79,6 @@ def test_a_few_probes_give_the_times_of_a_steady_queue(pauses, service_s, data):
     rows = sorted(data.draw(st.sets(st.integers(0, len(done) - 1), min_size=1)))
     probes = np.array([(row, done[row]) for row in rows])
     np.testing.assert_allclose(completion_times(launch, launch, probes), done, rtol=1e-9)
-
-
-@pytest.mark.parametrize(
-    ("fetch_s", "stage_s", "expected_s"),
-    [(1e-3, 5e-5, 1e-3), (1e-3, 9e-4, 3e-4), (1e-3, nan, 3e-4), (0.05, 5e-5, 3e-4)],
-)
-def test_a_slow_handover_is_no_wait_where_the_stages_are_quick(fetch_s, stage_s, expected_s):
-    stages = [Stage("batch", "batch(1)", "batch", per_batch_s=stage_s)]
-    assert handover(np.full(20, fetch_s), stages) == pytest.approx(expected_s)
 
 
 def test_a_fused_figure_counts_once_and_pythons_waiting_is_no_work():

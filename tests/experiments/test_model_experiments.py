@@ -143,7 +143,9 @@ def test_callbacks_are_replayed_and_do_not_fire():
 def test_a_refuted_finding_is_no_longer_the_verdict():
     model = compiled(step_s=0.005)
     recorded(fit, model, batches(14), callbacks=[Saver()])
-    same = Outcome(name="without Saver", speedup=1.0, low=0.97, high=1.03, verdict="same")
+    same = Outcome(
+        name="", without_callback="Saver", speedup=1, low=0.97, high=1.03, verdict="same"
+    )
     hub.subject.log.trials.append(Trial("callbacks", (same,), is_complete=False))
     assert uplift_nb.diagnose().cause == "host"
     hub.subject.log.trials.append(Trial("callbacks", (same,), is_complete=True))

@@ -34,7 +34,6 @@ def test_summarising_changes_no_figure(seed, count, batches, spread):
             patch.setattr(ageing, "HELD_STEPS", held)
             patch.setattr(ageing, "STEPS_AT_ONCE", 700)
             parts = [made_up.steady(count + 1, 0.01, spread, seed + n) for n in range(3)]
-            parts[0] += 0.001  # or each part of the run would have its own idea of a handover
             return made_up.Clockwork().train(*parts, callback="Log", batches=batches).run()
 
     short, whole = run(300), run(10**9)

@@ -47,7 +47,8 @@ def shape(kind, seen):
     return seen
 
 
-def test_no_field_of_version_1_is_renamed_or_dropped_and_each_is_documented():
+@pytest.mark.parametrize(("version", "migrated"), [(1, {"by_jax"}), (2, set())])
+def test_no_saved_field_is_renamed_or_dropped_and_each_is_documented(version, migrated):
     now = shape(tuple[Header, Run], {})
     page = (HERE.parents[1] / "docs" / "files.md").read_text()
     documented = {
@@ -57,15 +58,16 @@ def test_no_field_of_version_1_is_renamed_or_dropped_and_each_is_documented():
     assert {name: set(fields) - set(documented.get(name, ())) for name, fields in now.items()} == {
         name: set() for name in now
     }
-    for line in made_up.lines_of(FIXTURE.read_bytes())[1:-1]:
+    known = migrated.union(*now.values())
+    for line in made_up.lines_of((HERE / f"version-{version}.uplift").read_bytes())[1:-1]:
         record = json.loads(line)
         if record["record"] == "run":
-            assert written_keys(record["value"]) <= {key for keys in now.values() for key in keys}
+            assert written_keys(record["value"]) <= known
 
 
 def written_keys(value):
     if isinstance(value, dict):
-        free = ("unavailable", "versions", "extras")
+        free = ("unavailable", "reason_codes", "versions", "extras")
         return set(value).union(*(written_keys(v) for k, v in value.items() if k not in free))
     return set().union(*map(written_keys, value)) if isinstance(value, list) else set()
 
@@ -82,6 +84,17 @@ def test_version_1_opens_whole():
     assert recording.steps.groupby("run")["count"].sum().tolist() == expected["counts"]
     assert recording.stages["label"].tolist() == expected["stages"]
     assert len(recording.devices) == expected["samples"]
+
+
+def test_version_2_opens_whole():
+    recording = uplift_nb.load(HERE / "version-2.uplift")
+    (run, _), report = recording._runs, uplift_nb.diagnose(recording)
+    assert (run.framework, run.reason_codes["gpu"]) == ("TensorFlow", "no-driver")
+    assert not report.to_dict()["is_cut_short"]
+    assert recording.steps.groupby("run")["count"].sum().tolist() == [260, 30]
+    assert len(run.steps) < 260
+    assert run.fetch_times.shortest_s <= run.steps.input_wait_s.min()
+    assert (report.findings[0].id, report.findings[0].stage) == ("slow-stage", "map")
 
 
 @in_one_folder
@@ -190,7 +203,7 @@ def header(**changes):
         (lambda: b"\x80\x04K\x01.", "not a recording"),
         (lambda: gzip.compress(b'{"format": "other"}\n'), "not a recording"),
         (lambda: gzip.compress(b"[" * 100_000 + b"\n"), "not a recording"),
-        (lambda: gzip.compress(header(format_version=2)), "newer uplift_nb, in format 2"),
+        (lambda: gzip.compress(header(format_version=3)), "newer uplift_nb, in format 3"),
         (lambda: gzip.compress(header(format_version="1")), "no format version"),
         (lambda: gzip.compress(header()) + gzip.compress(bytes(2**20)) * 300, "limit of 256 MiB"),
         (lambda: gzip.compress(header() + b"\n" * 10**6), "200,000 records"),
@@ -238,8 +251,9 @@ def spoiled(value, chance):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("rounds", [60, pytest.param(2500, marks=pytest.mark.slow)])
-def test_well_formed_files_with_odd_values(tmp_path, rounds):
-    lines, opened = made_up.lines_of(FIXTURE.read_bytes()), 0
+@pytest.mark.parametrize("version", [1, 2])
+def test_well_formed_files_with_odd_values(tmp_path, rounds, version):
+    lines, opened = made_up.lines_of((HERE / f"version-{version}.uplift").read_bytes()), 0
     weights = [8 if b'"record":"run"' in line else 1 for line in lines]
     for seed in range(rounds):
         chance, changed = random.Random(seed), list(lines)

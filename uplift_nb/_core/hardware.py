@@ -48,8 +48,6 @@ ACCELERATORS = ("gpu", "tpu")
 # The kind of every series from Cloud Monitoring, as in "cloud:tpu:0". They are too coarse for any
 # rule to judge by.
 CLOUD = "cloud"
-# The end of the reason that there is no GPU, where a setting is why.
-HIDDEN = "hides every GPU"
 
 
 @dataclass(frozen=True)
@@ -94,12 +92,12 @@ class Device:
 class Placement:
     """Where the framework put the model."""
 
-    framework: Literal["TensorFlow", "JAX"]
+    framework: str
     kind: str  # "cpu", "gpu" or "tpu"
     used: tuple[int, ...] = ()  # the ordinals of the accelerators that hold its weights
     seen: int = 0  # how many the framework could use
     # Why it is on the CPU: a build with no GPU support, libraries that did not load,
-    # `set_visible_devices` or `JAX_PLATFORMS`, or a scope that put it there.
+    # a setting that hides the accelerators from the framework, or a scope that put it there.
     obstacle: Literal["build", "libraries", "setting", "scope", None] = None
     reserves_all: bool = False  # it takes a card's memory ahead of need
     is_float32: bool = False

@@ -23,8 +23,8 @@ Flags = NDArray[np.bool_]
 class Steps:
     """One entry per batch. Input wait, compute and host time add up to the duration.
 
-    `closing_s` is a pause after the step while TensorFlow closed an iterator. It strikes at random
-    and can last as long as an epoch, so it is kept out of the duration, and of every share.
+    `closing_s` is a pause after the step while the framework closed an iterator. It strikes at
+    random and can last as long as an epoch, so it is kept out of the duration, and of every share.
     `sync_s` is the part of compute that is spent blocked in collectives: the exchange itself, and
     the wait for the other workers. It is NaN where there is no collective, or none was timed.
     """
@@ -67,6 +67,7 @@ class Stretches:
     first: Ints
     count: Ints
     longest_s: Floats
+    waiting_count: Ints  # how many of the steps waited for input at all
     host_functions: tuple[str, ...]  # what `host_cost` points into
 
     def total(self, means: Floats) -> float:
@@ -95,7 +96,7 @@ class StageMark:
 
 @dataclass(frozen=True)
 class Stage:
-    """One tf.data call as the user wrote it, or a loader that is not tf.data (`method` is None)."""
+    """One method call of a pipeline as the user wrote it, or a whole loader (`method` is None)."""
 
     method: str | None
     label: str
@@ -105,6 +106,7 @@ class Stage:
     consumer: int | None = None  # the index of the stage that it feeds
     size: float = nan  # its batch or buffer size; NaN for AUTOTUNE
     parallel: bool = False  # the user asked for parallel calls or workers
+    fit_starts_workers: bool = False  # so they are asked for there, and not of the loader
     python: bool = False
     random: bool = False  # its function is seen to draw random numbers
     reads_files: bool = False
@@ -152,7 +154,7 @@ class Compile:
     trace_s: float = 0.0
     trains: bool = True  # false for a helper function that runs between steps
     suspected: bool = False  # only the call's length points to it
-    by_jax: bool = False
+    framework: str = ""  # the one that compiled, which for a helper need not be the run's
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,15 @@ class Work:
         """At rates that a modest machine reaches, so it errs toward too long."""
         on_cpu = self.matmul_flops / 20e9 + self.conv_flops / 5e9 + self.elements / 1e9
         return on_cpu / 50 if on_gpu else on_cpu
+
+
+@dataclass(frozen=True)
+class FetchTimes:
+    """How long Python took to fetch the batches of one call, whether or not the device waited."""
+
+    shortest_s: float
+    median_s: float
+    upper_quartile_s: float
 
 
 @dataclass(frozen=True)
@@ -205,8 +216,9 @@ class Run:
     batches_per_call: int = 1
     stages: tuple[Stage, ...] = ()
     stage_marks: tuple[StageMark, ...] = ()
+    fetch_times: FetchTimes | None = None  # None where no fetch was timed in Python
     overlaps_input: bool = True  # something prepares batches while the model runs
-    buffered_bytes: tuple[Floats, Floats] | None = None  # times, and bytes in all tf.data buffers
+    buffered_bytes: tuple[Floats, Floats] | None = None  # times, and bytes in all stages' buffers
     host_costs: tuple[HostCost, ...] = ()
     compiles: tuple[Compile, ...] = ()
     work: Work | None = None
@@ -223,7 +235,8 @@ class Run:
     interference_s: float = 0.0
     wait_is_lower_bound: bool = False
     ended_by: str | None = None  # the exception that stopped it
-    unavailable: Mapping[str, str] = field(default_factory=dict)
+    unavailable: Mapping[str, str] = field(default_factory=dict)  # what is missing, and why
+    reason_codes: Mapping[str, str] = field(default_factory=dict)  # a `ReasonCode` for some of it
     trials: tuple[Trial, ...] = ()
     is_simulated: bool = False
     setting: Setting = field(default_factory=Setting)

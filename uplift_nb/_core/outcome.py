@@ -21,6 +21,8 @@ class Outcome:
     """One arm. `speedup`, from `low` to `high`, is in examples per second over the baseline."""
 
     name: str
+    is_reference: bool = False  # it is only for comparison, and tries no finding's fix
+    without_callback: str = ""  # the name of the one callback that it leaves out
     step_s: float = nan
     p95_s: float = nan
     variation: float = nan

@@ -28,7 +28,10 @@ def whole(run: Run) -> Stretches:
     """All of a run, with a row for each step that is still held."""
     names = tuple(cost.source.function or cost.source.place for cost in run.host_costs)
     numbers = np.arange(run.first_step, run.step_count, dtype=np.int64)
-    latest = Stretches(run.steps, numbers, np.ones_like(numbers), run.steps.duration_s, names)
+    steps, ones = run.steps, np.ones_like(numbers)
+    latest = Stretches(
+        steps, numbers, ones, steps.duration_s, ones * (steps.input_wait_s > 0), names
+    )
     return _joined([run.past.stretches, latest]) if run.past else latest
 
 
@@ -81,6 +84,7 @@ def _joined(parts: Sequence[Stretches]) -> Stretches:
         np.concatenate([part.first for part in parts]),
         np.concatenate([part.count for part in parts]),
         np.concatenate([part.longest_s for part in parts]),
+        np.concatenate([part.waiting_count for part in parts]),
         tuple(names),
     )
 
@@ -117,5 +121,6 @@ def _compressed(rows: Stretches, most: int) -> Stretches:
         rows.first[leaders[order]],
         totals[order],
         longest_s[order],
+        np.bincount(which, rows.waiting_count).astype(np.int64)[order],
         rows.host_functions,
     )

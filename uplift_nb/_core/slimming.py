@@ -11,7 +11,7 @@ from uplift_nb._core.measurements import Run
 from uplift_nb._core.past import as_past
 from uplift_nb._core.windows import cut, cut_off, joined
 
-STEP_BYTES, STRETCH_BYTES, OBJECT_BYTES, ARRAY_BYTES = 81, 105, 500, 200
+STEP_BYTES, STRETCH_BYTES, OBJECT_BYTES, ARRAY_BYTES = 81, 113, 500, 200
 # Enough for a verdict and its charts.
 FEWEST_STEPS, FEWEST_STRETCHES, FEWEST_SAMPLES = 200, 32, 8
 # Of these a stretch of samples keeps the highest, and of all others the mean.

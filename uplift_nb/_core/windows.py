@@ -112,6 +112,7 @@ def joined(runs: Sequence[Run]) -> Run:
         validation_s=sum(run.validation_s for run in runs),
         interference_s=sum(run.interference_s for run in runs[held:]),
         unavailable={key: why for run in runs for key, why in run.unavailable.items()},
+        reason_codes={key: code for run in runs for key, code in run.reason_codes.items()},
     )
 
 

@@ -172,9 +172,9 @@ def _rows(main: _Round, fates: list[Fate], workers: list[list[Run]]) -> Iterator
     sync = np.nan_to_num(together.sync) + 0 * together.duration
     columns = [
         together.duration,
-        together.parts["input"],
-        together.parts["compute"] if together.is_timed else together.steady("compute_s"),
-        together.parts["host"],
+        together.steady("input_wait_s"),
+        together.steady("compute_s") - (sync if together.is_timed else 0),
+        together.steady("host_s"),
         sync if together.is_timed else sync * np.nan,
     ]
     figures = np.column_stack([means(table) for table in columns]).tolist()

@@ -241,7 +241,7 @@ def _for_loader(stage: Stage, mechanism: Mechanism) -> str:
         )
     if stage.parallel:
         fix = f"give {name} more workers, and processes if `__getitem__` computes in Python."
-    elif stage.written_at.file:  # Keras 2, whose `fit` starts the workers
+    elif stage.fit_starts_workers:
         fix = f"load several batches of {name} at once: pass {setting} to `fit`."
     else:
         fix = (

@@ -142,10 +142,10 @@ def _waiting(evidence: Evidence, share: float) -> Finding:
     elif "stages" in run.unavailable:
         reason = f"{opening} No stage can be named: {run.unavailable['stages']}."
         fix = "Turn autotuning on for one run, to get a timing for each stage."
-        if "tf.distribute" in run.unavailable["stages"]:
+        if run.is_distributed:
             fix = 'Time the stages apart from training: `uplift_nb.experiment("read-vs-decode")`.'
         finding = replace(finding, summary=reason, fix=fix)
-    if run.worker or (run.kind == "loop" and "tf.distribute" in run.unavailable.get("stages", "")):
+    if run.worker or (run.kind == "loop" and run.is_distributed):
         finding = replace(finding, experiment="read-vs-decode")  # no other can run there
 
     is_tf_data = any(stage.method for stage in run.stages)

@@ -10,6 +10,7 @@ import numpy as np
 from uplift_nb._core.measurements import Flags, Floats, Run
 from uplift_nb._core.summary import known_mean, ratio
 from uplift_nb._core.workers import UNTIMED_SYNC
+from uplift_nb._diagnosis.handover import discount_handover
 from uplift_nb._diagnosis.pooling import pooled
 
 FEWEST_POOLED_STEPS = 10
@@ -96,10 +97,11 @@ class Lockstep:
     @cached_property
     def parts(self) -> dict[str, Floats]:
         """Of each worker's own work. Compute is left out where it holds a wait for the others."""
-        parts = {"input": self.steady("input_wait_s"), "host": self.steady("host_s")}
+        judged = replace(self, runs=tuple(map(discount_handover, self.runs)))
+        parts = {"input": judged.steady("input_wait_s"), "host": judged.steady("host_s")}
         if self.is_timed:
             # A step that was timed without a collective had none.
-            parts["compute"] = self.steady("compute_s") - np.nan_to_num(self.sync)
+            parts["compute"] = judged.steady("compute_s") - np.nan_to_num(self.sync)
         return parts
 
     @cached_property

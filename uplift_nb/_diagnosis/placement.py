@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from uplift_nb._core import units, usage
 from uplift_nb._core.findings import Finding
-from uplift_nb._core.hardware import HIDDEN, Device, Placement
+from uplift_nb._core.hardware import Device, Placement
 from uplift_nb._diagnosis.evidence import Evidence
 from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.neighbours import titles
@@ -31,18 +31,18 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     run, placement = evidence.run, evidence.run.placement
     if placement is None or placement.kind != "cpu" or usage.in_use(run):
         return
-    if run.unavailable.get("gpu", "").endswith(HIDDEN):
+    if run.reason_codes.get("gpu") == "gpu-hidden":
         yield make_finding(
             "gpu-hidden",
             severity="advice",
-            summary=f"The model trains on the CPU, because {run.unavailable['gpu']}.",
+            summary=f"The model trains on the CPU, because {run.unavailable.get('gpu')}.",
             fix="If that is not meant, unset it and restart the kernel. A job must ask for one.",
         )
         return
     present = [device for device in usage.accelerators(run) if can_train(device)]
     # A TPU's runtime answers only once a framework has started it.
     has_tpu = "tpu" in run.unavailable or bool(run.devices_of("tpu"))
-    is_mismatched = "version mismatch" in run.unavailable.get("gpu", "")
+    is_mismatched = run.reason_codes.get("gpu") == "driver-mismatch"
     if not (present or has_tpu or placement.seen or is_mismatched):
         return
     maker = "tpu" if has_tpu else (present[0].about.vendor if present else None) or "nvidia"

@@ -53,9 +53,11 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             f"{',' if source.place and source.name else ''} {verb} "
             f"{units.count(len(events), 'more time')} in {units.count(len(run.steps), 'step')}: "
             f"{example.change}.",
-            fix=_fix_on_jax(evidence, example) if example.by_jax else _fix(evidence, example),
+            fix=_fix_on_jax(evidence, example)
+            if example.framework == "JAX"
+            else _fix(evidence, example),
             evidence=tuple(facts),
-            experiment="xla" if example.kind == "xla" and not example.by_jax else None,
+            experiment="xla" if example.kind == "xla" and example.framework != "JAX" else None,
             estimated_speedup=speedup_without(share),
             **at(source),
         )

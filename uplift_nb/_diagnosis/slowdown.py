@@ -116,7 +116,7 @@ def find(run: Run) -> Slowdown | None:
 
 def _steady(rows: Stretches) -> Stretches:
     kept = ~rows.means.warmup
-    columns = rows.first[kept], rows.count[kept], rows.longest_s[kept]
+    columns = rows.first[kept], rows.count[kept], rows.longest_s[kept], rows.waiting_count[kept]
     return Stretches(rows.means.where(kept), *columns, rows.host_functions)
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.outcome import Outcome, Trial
+from uplift_nb._core.source import Source
 
 # A cause that costs less than this was not worth a finding.
 SMALLEST_GAIN = 1.1
@@ -40,10 +41,6 @@ def _answer(finding: Finding, trial: Trial) -> tuple[bool, Outcome] | None:
 
 
 def _bears_on(finding: Finding, arm: Outcome) -> bool:
-    if finding.experiment == "synthetic-input":
-        return arm.name == "synthetic"
-    if finding.experiment == "callbacks":
-        return arm.name == f"without {(finding.function or '').rpartition('<locals>.')[2]}"
-    if finding.experiment == "prefetch":
-        return arm.name != "prefetch off"
-    return arm.name != "eager"
+    if arm.without_callback:
+        return arm.without_callback == Source(finding.function).name
+    return not arm.is_reference

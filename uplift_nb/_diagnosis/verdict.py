@@ -29,6 +29,7 @@ from uplift_nb._diagnosis import (
     throttling,
 )
 from uplift_nb._diagnosis.evidence import Evidence
+from uplift_nb._diagnosis.handover import discount_handover
 from uplift_nb._diagnosis.interference import charge_to_input
 from uplift_nb._diagnosis.kinds import KINDS
 from uplift_nb._diagnosis.pooling import pooled
@@ -65,35 +66,40 @@ _NO_TRAINING = (
 def judge(runs: Sequence[Run]) -> Diagnosis:
     if not runs:
         return Diagnosis("unknown", _NO_TRAINING)
-    runs = pooled(runs, lambda run: int((~run.steps.warmup).sum()) < FEWEST_STEPS)
+    measured = pooled(runs, _has_few_steps)
+    runs = pooled([discount_handover(run) for run in runs], _has_few_steps)
     seconds = [rows.total(rows.means.duration_s) for rows in map(whole, runs)]
-    order = sorted(range(len(runs)), key=lambda number: -seconds[number])[:MOST_RUNS]
-    longest = [(_latest(runs[number]), runs[number]) for number in order]
-    shortest_s = SHORTEST_RUN_SHARE * summarise_runs([longest[0][1]]).total_s
+    longest, *others = sorted(range(len(runs)), key=lambda index: -seconds[index])[:MOST_RUNS]
+    shortest_s = SHORTEST_RUN_SHARE * summarise_runs([runs[longest]]).total_s
+    others = [index for index in others if summarise_runs([runs[index]]).total_s >= shortest_s]
+    latest = {index: _latest(runs[index]) for index in (longest, *others)}
     found = [
-        (finding, basis, run)
-        for evidence, run in longest
-        if run is longest[0][1] or summarise_runs([run]).total_s >= shortest_s
-        for finding, basis in _over_time(run, evidence)
+        (finding, basis, index)
+        for index, evidence in latest.items()
+        for finding, basis in _over_time(runs[index], evidence)
     ]
     found.sort(key=lambda item: _rank(*item[:2]))
     # An error that a later run got past is no longer the problem.
     last = Evidence(runs[-1])
-    found[:0] = [(finding, last, runs[-1]) for finding in device_memory.after_error(last)]
+    found[:0] = [(finding, last, len(runs) - 1) for finding in device_memory.after_error(last)]
     distinct: dict[object, Finding] = {}
-    for finding, _, run in found:
+    for finding, _, index in found:
         if len(runs) > 1:
-            number = next(n for n, other in enumerate(runs, 1) if other is run)
-            where = f"Found in run {number} of {len(runs)} ({run.source.place})."
+            where = f"Found in run {index + 1} of {len(runs)} ({runs[index].source.place})."
             finding = replace(finding, evidence=(*finding.evidence, where))
         distinct.setdefault((finding.id, finding.stage, finding.function, finding.line), finding)
     findings = list(distinct.values())
     if findings and findings[0].severity == "problem":
-        return Diagnosis(findings[0].cause, findings[0].summary, findings, runs, found[0][2])
-    evidence, run = longest[0]
+        shown = measured[found[0][2]]
+        return Diagnosis(findings[0].cause, findings[0].summary, findings, measured, shown)
+    evidence = latest[longest]
     doubt = _too_short(evidence) or _unseen(evidence) or _refuted(findings)
-    summary = doubt or _healthy(evidence, findings)
-    return Diagnosis("unknown" if doubt else "compute", summary, findings, runs, run)
+    cause, summary = ("unknown", doubt) if doubt else ("compute", _healthy(evidence, findings))
+    return Diagnosis(cause, summary, findings, measured, measured[longest])
+
+
+def _has_few_steps(run: Run) -> bool:
+    return int((~run.steps.warmup).sum()) < FEWEST_STEPS
 
 
 def _latest(run: Run) -> Evidence:

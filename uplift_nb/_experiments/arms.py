@@ -74,6 +74,8 @@ class Arm:
     run: Callable[[Pace], Turn]
     note: str = ""
     extras: dict[str, float] = field(default_factory=dict)
+    is_reference: bool = False  # these two are explained at `Outcome`
+    without_callback: str = ""
     # For each turn so far: its mean step, and the time that it took beside its steps.
     costs: list[tuple[float, float]] = field(default_factory=list)
     peak_bytes: float = nan

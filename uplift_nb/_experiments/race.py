@@ -4,6 +4,7 @@ import random
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from math import isnan, log
 from time import perf_counter
 
@@ -94,17 +95,23 @@ class Race:
 
     def outcome(self, arm: Arm, found: paired.Estimate | None) -> Outcome:
         """`found` is None for the baseline."""
+        outcome = partial(
+            Outcome,
+            name=arm.name,
+            is_reference=arm.is_reference,
+            without_callback=arm.without_callback,
+            extras=dict(arm.extras),
+        )
         if arm.failure is not None:
-            return Outcome(name=arm.name, verdict="failed", note=arm.failure, extras=arm.extras)
+            return outcome(verdict="failed", note=arm.failure)
         verdict = found.verdict if found else "baseline"
         if not self._turns[arm]:
-            return Outcome(name=arm.name, verdict=verdict, note=_NO_TIME, extras=arm.extras)
+            return outcome(verdict=verdict, note=_NO_TIME)
         turns, usages = zip(*self._turns[arm].values(), strict=True)
         steps_s = np.concatenate([np.divide(turn.steps_s, turn.batches) for turn in turns])
         gpu, cpu, peaks = np.array(usages).T
         found = found or paired.Estimate(1.0, 1.0, 1.0)
-        return Outcome(
-            name=arm.name,
+        return outcome(
             step_s=float(steps_s.mean()),
             p95_s=float(np.quantile(steps_s, 0.95)),
             variation=ratio(steps_s.std(), steps_s.mean()),
@@ -120,7 +127,6 @@ class Race:
             cpu_utilization=known_mean(cpu),
             peak_memory_bytes=float(np.median(peaks)),
             note=arm.note,
-            extras=dict(arm.extras),
         )
 
     def _steps(self, arm: Arm) -> int:

@@ -1,6 +1,6 @@
 """What has to hold of a record, beyond its types, before the rules and the views may see it."""
 
-from dataclasses import fields, replace
+from dataclasses import astuple, fields, replace
 from typing import Any
 
 import numpy as np
@@ -66,6 +66,8 @@ def facts(run: Run) -> Run:
     _within(run.batches_per_call, 1, 1e7)
     _within([run.validation_s, run.interference_s], -1, LONGEST_S, may_lack=False)
     _within([run.cores, run.setting.unix_s], 0, LONGEST_S)
+    if run.fetch_times:
+        _within(astuple(run.fetch_times), 0, LONGEST_S, may_lack=False)
     count = len(run.stages)
     for index, stage in enumerate(run.stages):
         require(stage.consumer is None or index < stage.consumer < count, "stages are out of order")
@@ -93,10 +95,11 @@ def facts(run: Run) -> Run:
 
 def _past(past: Past) -> None:
     rows = past.stretches
-    _alike(steps(rows.means), rows.first, rows.count, rows.longest_s)
+    _alike(steps(rows.means), rows.first, rows.count, rows.longest_s, rows.waiting_count)
     _alike(past.class_s, past.class_count)
     _within(rows.means.host_cost, -1, len(rows.host_functions) - 1)
     _within(np.concatenate([rows.count, past.class_count]), 1, 1e12)
     _within(np.concatenate([rows.first, rows.longest_s, past.class_s]), 0, 1e12, may_lack=False)
+    _within(rows.waiting_count, 0, 1e12)
     _within([past.squares, past.idle_gaps, past.longest_idle_gap_s], -1, LARGEST)
     require(past.class_count.sum() == rows.count[~rows.means.warmup].sum(), "counts disagree")

@@ -15,7 +15,7 @@ import numpy as np
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Compile, Run, StageMark, Steps
-from uplift_nb._files import MAGIC, checks, records
+from uplift_nb._files import MAGIC, checks, records, version_1
 from uplift_nb._files.codec import decode, encode
 from uplift_nb._files.records import Contents, Header
 
@@ -32,22 +32,20 @@ def read(path: Path) -> Contents:
         with path.open("rb") as stream:
             members = _members(path, stream)
             first = next(members, b"")
-            header = _header(path, first)
+            version, header = _header(path, first)
             # All is unpacked before any is parsed, so that too large a file is refused quickly.
-            lines = [line for data in chain([first], members) for line in data.split(b"\n")[:-1]][
-                1:
-            ]
+            lines = [line for data in chain([first], members) for line in data.split(b"\n")[:-1]]
     except OSError as error:
         raise UpliftError(f"Cannot read {path}: {error.strerror or error}.") from None
 
     parts: dict[int, _Parts] = {}
     is_whole = False
     with suppress(*_DAMAGE):  # what follows a damaged record cannot be trusted
-        for line in lines:
+        for line in lines[1:]:
             record = json.loads(line)
             if is_whole := record == records.END:
                 break
-            _add(parts, record)
+            _add(parts, record, version)
     runs = [parts[number].run() for number in sorted(parts)]
     if runs and not is_whole:
         runs[-1] = replace(runs[-1], is_cut_short=True)
@@ -78,7 +76,8 @@ def _members(path: Path, stream: BufferedReader) -> Iterator[bytes]:
     yield b"".join(pieces)
 
 
-def _header(path: Path, data: bytes) -> Header:
+def _header(path: Path, data: bytes) -> tuple[int, Header]:
+    """The format's version, and the header."""
     opening = records.line({"format": records.FORMAT})[:-2]
     line, newline, _ = data[:LONGEST_HEADER].partition(b"\n")
     if not newline and opening.startswith(line[: len(opening)]):
@@ -88,23 +87,24 @@ def _header(path: Path, data: bytes) -> Header:
         record = json.loads(line)
     if not isinstance(record, dict) or record.get("format") != records.FORMAT:
         raise UpliftError(f"{path} is not a recording of uplift_nb.")
-    version = record.get("format_version")
+    version: Any = record.get("format_version")
     if type(version) is int and version > records.VERSION:
         raise UpliftError(
             f"{path} was written by a newer uplift_nb, in format {version}. This one reads up to "
             f"format {records.VERSION}: upgrade it."
         )
     try:
-        checks.require(version == records.VERSION, "it has no format version")
-        return checks.header(decode(Header, record))
+        checks.require(type(version) is int and version >= 1, "it has no format version")
+        return version, checks.header(decode(Header, record))
     except _DAMAGE as error:
         raise UpliftError(f"{path} holds nothing readable: {error}.") from None
 
 
-def _add(parts: "dict[int, _Parts]", record: Any) -> None:
+def _add(parts: "dict[int, _Parts]", record: Any, version: int) -> None:
     kind, number, value = record["record"], decode(int, record["run"]), record["value"]
     if kind == "run":
-        facts = checks.facts(decode(Run, {**value, "steps": _NO_STEPS, "devices": []}))
+        value = {**value, "steps": _NO_STEPS, "devices": []}
+        facts = checks.facts(version_1.decode_run(value) if version == 1 else decode(Run, value))
         parts.setdefault(number, _Parts(facts)).add_facts(facts)
     elif kind == "steps":
         parts[number].add_steps(decode(int, record["first"]), checks.steps(decode(Steps, value)))

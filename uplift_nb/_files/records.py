@@ -15,7 +15,7 @@ from uplift_nb._core.targets import Aim
 from uplift_nb._files import writing
 from uplift_nb._files.codec import encode
 
-FORMAT, VERSION = "uplift-nb", 1
+FORMAT, VERSION = "uplift-nb", 2
 MOST_BYTES, MOST_RECORDS = 256 * 2**20, 200_000
 GZIP = 16 + zlib.MAX_WBITS
 # Records of steps grow from the first length to the second, so that little is lost to a cut.

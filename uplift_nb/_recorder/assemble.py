@@ -17,13 +17,14 @@ from uplift_nb._core.measurements import (
     Work,
 )
 from uplift_nb._core.privacy import anonymise
+from uplift_nb._core.reasons import codes_of
 from uplift_nb._core.summary import known_mean
 from uplift_nb._core.windows import cut
 from uplift_nb._recorder.graph_wait import wait_from_gaps
 from uplift_nb._recorder.host_costs import attribute, inside
 from uplift_nb._recorder.log import Rows, RunLog, stage_mark, table
 from uplift_nb._recorder.setting import setting
-from uplift_nb._recorder.split import handover, split
+from uplift_nb._recorder.split import split, summarise_fetches
 
 # A call that is only suspected of compiling must compute this many times longer than the median.
 SUSPECT_FACTOR = 5
@@ -82,7 +83,8 @@ def assemble(
         validation_s=float(np.diff(validations).sum()),
         ended_by=log.ended_by,
         trials=tuple(log.trials),
-        unavailable={what: anonymise(why) for what, why in unavailable.items()},
+        unavailable={what: anonymise(str(why)) for what, why in unavailable.items()},
+        reason_codes=codes_of(unavailable),
     )
     if step_count:
         run = _with_steps(run, log, first_row, rows, origin, last)
@@ -108,7 +110,7 @@ def _with_steps(
     closings = closings[~inside(closings[:, 0], validations)]
     closing_s = _seconds_by_row(closings, rows)
     apart_s = _seconds_by_row(validations, rows) + closing_s
-    parts = split(rows, probes, apart_s, 0.0 if in_graph else handover(rows.fetch_s, run.stages))
+    parts = split(rows, probes, apart_s)
 
     compiles = _confirmed(log, rows, parts.compute_s)
     warmup = _warmup(compiles, rows, first_row)
@@ -149,6 +151,7 @@ def _with_steps(
         run,
         steps=steps,
         stages=run.stages + tuple(_loader_stage(cost, steady) for cost in loaders),
+        fetch_times=None if in_graph else summarise_fetches(rows.fetch_s),
         host_costs=host.costs,
         compiles=tuple(replace(event, time_s=event.time_s - origin) for event in compiles),
         work=_work(log, float(steps.examples[0])),

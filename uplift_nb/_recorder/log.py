@@ -24,6 +24,7 @@ from uplift_nb._core.measurements import (
     Work,
 )
 from uplift_nb._core.outcome import Trial
+from uplift_nb._core.reasons import Reasons
 from uplift_nb._core.source import Source, Stack
 from uplift_nb._recorder.devices import DeviceLog
 from uplift_nb._recorder.probes import InputProbe
@@ -104,7 +105,7 @@ class RunLog:
         self.batches_per_call = 1
         self.open = True
         self.ended_by: str | None = None
-        self.unavailable: dict[str, str] = {}
+        self.unavailable: Reasons = {}
         self.splittable = True  # false where we cannot see inside the framework's step
 
         self.thread = get_ident()

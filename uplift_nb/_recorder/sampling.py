@@ -8,6 +8,7 @@ from math import inf
 from time import perf_counter, thread_time
 from typing import TypeVar
 
+from uplift_nb._core.reasons import Reason, Reasons
 from uplift_nb._recorder.devices import DeviceLog, Reading
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.ticker import STOP_TIMEOUT_S, Ticker, slowing
@@ -30,7 +31,7 @@ class Sampler:
 
 
 # Gives the samplers that work here. It and they note in its argument why a value is missing.
-Opener = Callable[[dict[str, str]], list[Sampler]]
+Opener = Callable[[Reasons], list[Sampler]]
 
 # When each call in progress began. A hung one outlives its run, and no later run adds to it.
 _calls: dict[str, float] = {}
@@ -42,7 +43,7 @@ class Sampling:
     def __init__(
         self,
         log: DeviceLog,
-        unavailable: dict[str, str],
+        unavailable: Reasons,
         faults: Faults,
         interval_s: float = INTERVAL_S,
     ) -> None:
@@ -91,11 +92,11 @@ class Sampling:
         if not self._start(sampler.name, tick, close):
             close()
 
-    def silent(self, longer_than_s: float = HUNG_S) -> dict[str, str]:
+    def silent(self, longer_than_s: float = HUNG_S) -> Reasons:
         """A reason for each sampler whose call has not come back."""
         waits = {name: perf_counter() - began for name, began in list(_calls.items())}
         return {
-            name: f"it has not answered for {seconds:,.0f} s"
+            name: Reason(f"it has not answered for {seconds:,.0f} s", "driver-hangs")
             for name, seconds in waits.items()
             if name in self._tickers and seconds >= longer_than_s
         }

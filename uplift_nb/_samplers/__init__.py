@@ -3,12 +3,11 @@
 Each opener imports its modules when it is called, on a sampling thread, to keep `%load_ext` quick.
 """
 
+from uplift_nb._core.reasons import Reason, Reasons
 from uplift_nb._recorder.sampling import Opener, Sampler
 
-NO_DRIVER = "no NVIDIA or AMD driver found"
 
-
-def open_host(unavailable: dict[str, str]) -> list[Sampler]:
+def open_host(unavailable: Reasons) -> list[Sampler]:
     from uplift_nb._samplers.host import HostSampler
     from uplift_nb._samplers.processes import ProcessSampler
     from uplift_nb._samplers.traffic import TrafficSampler
@@ -20,22 +19,22 @@ def open_host(unavailable: dict[str, str]) -> list[Sampler]:
     ]
 
 
-def open_gpus(unavailable: dict[str, str]) -> list[Sampler]:
+def open_gpus(unavailable: Reasons) -> list[Sampler]:
     """Beside an NVIDIA card, an AMD one is most often the processor's own graphics."""
     from uplift_nb._samplers import amd, nvidia
     from uplift_nb._samplers.card import BUDGET, NoGpu
 
     try:
         cards = nvidia.cards(unavailable) or amd.cards(unavailable)
-    except NoGpu as reason:
-        unavailable["gpu"] = str(reason)
+    except NoGpu as missing:
+        unavailable["gpu"] = missing.reason
         return []
     if not cards:
-        unavailable["gpu"] = NO_DRIVER
+        unavailable["gpu"] = Reason("no NVIDIA or AMD driver found", "no-driver")
     return [Sampler(card.name, card.read, BUDGET / len(cards), card.close) for card in cards]
 
 
-def open_tpus(unavailable: dict[str, str]) -> list[Sampler]:
+def open_tpus(unavailable: Reasons) -> list[Sampler]:
     from uplift_nb._samplers import tpu
 
     return tpu.samplers(unavailable)

@@ -5,10 +5,12 @@ from math import nan
 from typing import Any
 
 from uplift_nb._core.hardware import About
+from uplift_nb._core.reasons import ReasonCode, Reasons
 from uplift_nb._samplers.card import PCIE_GENERATIONS, SELDOM_S, Card, Missing, Values, every, once
 from uplift_nb._samplers.counters import Rates
 
 _LASTING = (2, 3, 5, 10)  # not supported, not implemented, no such symbol, no permission
+_CODES: dict[int, ReasonCode] = {2: "not-supported", 10: "no-permission"}
 # For what a card cannot tell, the binding gives "N/A", or lets the largest number of a type pass.
 _UNKNOWN = (2**16 - 1, 2**32 - 1, 2**64 - 1)
 _HEAT = ("active_socket_thrm", "active_vr_thrm", "active_hbm_thrm")
@@ -20,12 +22,13 @@ def _call(binding: Any, name: str, *arguments: Any) -> Any:
         return getattr(binding, f"amdsmi_{name}")(*arguments)
     except binding.AmdSmiLibraryException as error:
         reason = f"amdsmi says: {str(error.get_error_info()).rpartition(' - ')[2]}"
-        raise Missing(reason, for_good=error.get_error_code() in _LASTING) from None
+        code = error.get_error_code()
+        raise Missing(reason, _CODES.get(code), for_good=code in _LASTING) from None
     except (binding.AmdSmiException, AttributeError):
         raise Missing("this version of amdsmi cannot read it") from None
 
 
-def cards(binding: Any, unavailable: dict[str, str]) -> dict[Card, str]:
+def cards(binding: Any, unavailable: Reasons) -> dict[Card, str]:
     """In HIP's order, each with its id."""
     _call(binding, "init")
     found = []
@@ -51,7 +54,7 @@ def _number(info: Any, *keys: str) -> float:
 
 class AmdCard(Card):
     def __init__(
-        self, name: str, about: About, unavailable: dict[str, str], binding: Any, handle: Any
+        self, name: str, about: About, unavailable: Reasons, binding: Any, handle: Any
     ) -> None:
         super().__init__(name, about, unavailable)
         self._binding, self._handle = binding, handle

@@ -6,6 +6,7 @@ from math import nan
 from pathlib import Path
 
 from uplift_nb._core.hardware import About
+from uplift_nb._core.reasons import Reason, Reasons
 from uplift_nb._samplers import counters
 from uplift_nb._samplers.card import PCIE_GENERATIONS, Card, Missing, Reader, Values, once
 from uplift_nb._samplers.counters import Rates, read, why_unread
@@ -13,7 +14,7 @@ from uplift_nb._samplers.counters import Rates, read, why_unread
 AMD = "0x1002"
 
 
-def cards(unavailable: dict[str, str], why_no_amdsmi: str) -> dict[Card, str]:
+def cards(unavailable: Reasons, why_no_amdsmi: Reason) -> dict[Card, str]:
     """In the order of the bus, each with its id."""
     entries = (counters.ROOT / "sys/class/drm").glob("card*")
     folders = sorted((e / "device").resolve() for e in entries if re.fullmatch(r"card\d+", e.name))
@@ -42,7 +43,8 @@ def _text(*paths: Path) -> str:
     except FileNotFoundError:
         raise Missing("the driver has no file for it") from None
     except OSError as error:
-        raise Missing(why_unread(error), for_good=False) from None
+        reason = why_unread(error)
+        raise Missing(reason.text, reason.code, for_good=False) from None
 
 
 def _number(*paths: Path) -> float:
@@ -53,7 +55,7 @@ def _number(*paths: Path) -> float:
 
 
 class SysfsCard(Card):
-    def __init__(self, name: str, about: About, unavailable: dict[str, str], folder: Path) -> None:
+    def __init__(self, name: str, about: About, unavailable: Reasons, folder: Path) -> None:
         super().__init__(name, about, unavailable)
         self._folder = folder
         sensors = next(folder.glob("hwmon/hwmon*"), folder / "hwmon")

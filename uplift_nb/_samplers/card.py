@@ -6,7 +6,8 @@ from math import inf
 from time import perf_counter
 from typing import TypeVar
 
-from uplift_nb._core.hardware import HIDDEN, About
+from uplift_nb._core.hardware import About
+from uplift_nb._core.reasons import Reason, ReasonCode, Reasons
 from uplift_nb._recorder.devices import Reading
 from uplift_nb._samplers import processes
 
@@ -22,23 +23,23 @@ SELDOM_S = 1.0
 PCIE_GENERATIONS = {2.5: 1, 5.0: 2, 8.0: 3, 16.0: 4, 32.0: 5, 64.0: 6}
 
 
-class NoGpu(Exception):
-    """There is a driver, and the message says why there is still nothing to sample."""
-
-
 class Missing(Exception):
-    """The message says why. A value that is missing for good is not asked for again."""
+    """A value cannot be read. If it is missing for good, it is not asked for again."""
 
-    def __init__(self, reason: str, *, for_good: bool = True, is_lost: bool = False) -> None:
-        super().__init__(reason)
+    def __init__(self, text: str, code: ReasonCode | None = None, *, for_good: bool = True) -> None:
+        super().__init__(text)
+        self.reason = Reason(text, code)
         self.for_good = for_good
-        self.is_lost = is_lost  # the whole card is
+
+
+class NoGpu(Missing):
+    """There is a driver, and still nothing to sample."""
 
 
 class Card:
     """`readers` are keyed by what each reads, in words."""
 
-    def __init__(self, name: str, about: About, unavailable: dict[str, str]) -> None:
+    def __init__(self, name: str, about: About, unavailable: Reasons) -> None:
         self.name = name
         self.about = about
         self.readers: dict[str, Reader] = {}
@@ -53,18 +54,18 @@ class Card:
             try:
                 values.update(reader())
             except Missing as missing:
-                if missing.is_lost:
-                    self._unavailable[self.name] = str(missing)
+                if missing.reason.code == "gpu-lost":
+                    self._unavailable[self.name] = missing.reason
                     self.readers.clear()
                     break
-                self.note_missing(what, str(missing))
+                self.note_missing(what, missing.reason)
                 if missing.for_good:
                     del self.readers[what]
         return [Reading(self.name, "gpu", values, self.about), *self._clients]
 
     def close(self) -> None: ...
 
-    def note_missing(self, what: str, reason: str) -> None:
+    def note_missing(self, what: str, reason: Reason | str) -> None:
         self._unavailable[f"{self.name} {what}"] = reason
 
     def report_clients(self, clients: Mapping[int, Values], names: Mapping[int, str]) -> None:
@@ -111,5 +112,5 @@ def visible(variable: str, cards: Sequence[T], find: Callable[[str], Sequence[T]
             break
         chosen.append(matches[0])
     if not chosen:
-        raise NoGpu(f"{variable}={setting!r} {HIDDEN}")
+        raise NoGpu(f"{variable}={setting!r} hides every GPU", "gpu-hidden")
     return chosen

@@ -6,6 +6,8 @@ from math import nan
 from pathlib import Path
 from time import perf_counter
 
+from uplift_nb._core.reasons import Reason
+
 # Where `proc` and `sys` are found.
 ROOT = Path("/")
 
@@ -28,12 +30,13 @@ def table(path: Path) -> dict[str, int]:
     return {name: int(value) for name, value in map(str.split, read(path).splitlines())}
 
 
-def why_unread(error: Exception) -> str:
+def why_unread(error: Exception) -> Reason:
     if isinstance(error, FileNotFoundError):
-        return f"there is no {error.filename}"
+        return Reason(f"there is no {error.filename}", "no-kernel-counter")
     if isinstance(error, OSError) and error.strerror:
-        return f"reading {error.filename or 'it'} failed: {error.strerror}"
-    return f"it could not be read ({type(error).__name__})"
+        text = f"reading {error.filename or 'it'} failed: {error.strerror}"
+        return Reason(text, "no-permission" if isinstance(error, PermissionError) else None)
+    return Reason(f"it could not be read ({type(error).__name__})")
 
 
 class Rates:

@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from uplift_nb._core.reasons import Reason, Reasons
 from uplift_nb._samplers.card import Missing, visible
 from uplift_nb._samplers.nvml import call
 
@@ -34,13 +35,13 @@ class Slot(NamedTuple):
     instance: Any = None
 
 
-def slots(unavailable: dict[str, str]) -> list[Slot]:
+def slots(unavailable: Reasons) -> list[Slot]:
     found = []
     for index in range(call("DeviceGetCount")):
         try:
             card = call("DeviceGetHandleByIndex", index)
         except Missing as missing:
-            unavailable[f"gpu:{index}"] = str(missing)
+            unavailable[f"gpu:{index}"] = missing.reason
             continue
         found.append(Slot(index, _text("UUID", card), _text("Name", card), card))
     if not found:
@@ -50,7 +51,8 @@ def slots(unavailable: dict[str, str]) -> list[Slot]:
         order = _cuda_order()
         found.sort(key=lambda slot: order.index(slot.uuid) if slot.uuid in order else len(order))
         if not order:
-            unavailable["gpu order"] = "CUDA did not say how it numbers these unlike cards"
+            text = "CUDA did not say how it numbers these unlike cards"
+            unavailable["gpu order"] = Reason(text, "gpu-order-unknown")
 
     def find(entry: str) -> list[Slot]:
         if not entry.startswith("MIG-"):

@@ -6,6 +6,7 @@ from typing import Any
 
 import psutil
 
+from uplift_nb._core.reasons import Reasons
 from uplift_nb._core.summary import ratio
 from uplift_nb._recorder.devices import Reading
 from uplift_nb._samplers import cgroups
@@ -54,7 +55,7 @@ class Cores:
 
 
 class HostSampler:
-    def __init__(self, unavailable: dict[str, str]) -> None:
+    def __init__(self, unavailable: Reasons) -> None:
         self._unavailable = unavailable
         self._process = psutil.Process()
         self._cores = Cores()

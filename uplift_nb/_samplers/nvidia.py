@@ -11,6 +11,7 @@ import numpy as np
 import pynvml
 
 from uplift_nb._core.hardware import About
+from uplift_nb._core.reasons import Reasons
 from uplift_nb._samplers.card import SELDOM_S, Card, Missing, NoGpu, Values, every, once
 from uplift_nb._samplers.counters import Rates
 from uplift_nb._samplers.cuda_order import Slot, slots
@@ -40,7 +41,7 @@ GPM_INTERVAL_S = 0.11  # it refuses samples that are closer than 100 ms
 _NO_TENSOR_CORES = re.compile(r"GTX|\bMX\d|\bT(400|5\d0|600|1\d00|2000)\b")
 
 
-def cards(unavailable: dict[str, str]) -> list[Card]:
+def cards(unavailable: Reasons) -> list[Card]:
     """None without a driver. NVML counts its users, so starting it disturbs no other."""
     try:
         call("Init")
@@ -48,7 +49,7 @@ def cards(unavailable: dict[str, str]) -> list[Card]:
     except Refusal as refusal:
         if refusal.code in _NO_DRIVER:
             return []
-        raise NoGpu(str(refusal)) from None
+        raise NoGpu(refusal.reason.text, refusal.reason.code) from None
     if not found:
         raise NoGpu("the NVIDIA driver lists no GPU that can be opened")
     made: list[Card] = []
@@ -62,7 +63,7 @@ def cards(unavailable: dict[str, str]) -> list[Card]:
 class NvidiaCard(Card):
     """Under MIG, memory and processes are the instance's, and the rest is the whole card's."""
 
-    def __init__(self, name: str, ordinal: int, slot: Slot, unavailable: dict[str, str]) -> None:
+    def __init__(self, name: str, ordinal: int, slot: Slot, unavailable: Reasons) -> None:
         super().__init__(name, About(slot.model, ordinal, "nvidia", _has_tensor(slot)), unavailable)
         self._card, self._part = slot.card, slot.instance or slot.card
         self._gpm = _Gpm(slot)

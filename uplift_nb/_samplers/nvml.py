@@ -5,17 +5,26 @@ from typing import Any
 
 import pynvml
 
+from uplift_nb._core.reasons import ReasonCode
 from uplift_nb._samplers.card import Missing
 
 NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND, NO_FUNCTION, GPU_IS_LOST = 3, 4, 6, 13, 15
 _LASTING = (NOT_SUPPORTED, NO_PERMISSION, NO_FUNCTION)
+_DRIVER_MISMATCH = 18
+_CODES: dict[int, ReasonCode] = {
+    NOT_SUPPORTED: "not-supported",
+    NO_PERMISSION: "no-permission",
+    NO_FUNCTION: "old-driver",
+    GPU_IS_LOST: "gpu-lost",
+    _DRIVER_MISMATCH: "driver-mismatch",
+}
 _VALUE_TYPES = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal", "usVal")
 
 
 class Refusal(Missing):
     def __init__(self, code: int) -> None:
         reason = f"NVML says: {pynvml.NVMLError(code)}".rstrip(".")
-        super().__init__(reason, for_good=code in _LASTING, is_lost=code == GPU_IS_LOST)
+        super().__init__(reason, _CODES.get(code), for_good=code in _LASTING)
         self.code = code
 
 
@@ -36,7 +45,7 @@ def first(handle: Any, *ways: tuple[Any, ...]) -> Any:
         try:
             return call(name, handle, *arguments)
         except Refusal as refusal:
-            if refusal.is_lost:
+            if refusal.code == GPU_IS_LOST:
                 raise
         except TypeError:
             pass  # an older binding, with fewer arguments

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from uplift_nb._core.hardware import About
+from uplift_nb._core.reasons import Reasons
 from uplift_nb._recorder.devices import Reading
 from uplift_nb._samplers import counters
 from uplift_nb._samplers.counters import Rates, read, why_unread
@@ -32,7 +33,7 @@ class _Entry(NamedTuple):
 
 
 class ProcessSampler:
-    def __init__(self, unavailable: dict[str, str]) -> None:
+    def __init__(self, unavailable: Reasons) -> None:
         self._unavailable = unavailable
         self._cores = Cores()
         self._own, self._others = Rates(), Rates()

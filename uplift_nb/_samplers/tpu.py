@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from uplift_nb._core.hardware import About
+from uplift_nb._core.reasons import Reason, Reasons
 from uplift_nb._recorder.devices import Reading
 from uplift_nb._recorder.sampling import Sampler
 from uplift_nb._samplers import counters, processes
@@ -41,12 +42,12 @@ _METRICS = {
 }
 
 
-def samplers(unavailable: dict[str, str]) -> list[Sampler]:
+def samplers(unavailable: Reasons) -> list[Sampler]:
     chip = _chip()
     if chip is None:
         return []
     if importlib.util.find_spec("tpu_info") is None:
-        unavailable["tpu"] = "tpu-info is not installed"
+        unavailable["tpu"] = Reason("tpu-info is not installed", "no-tpu-info")
         return []
     runtime = _Runtime(*chip, unavailable)
     return [Sampler("tpu sampling", runtime.read, BUDGET, runtime.close, overdraws=True)]
@@ -60,8 +61,12 @@ def _chip() -> tuple[str, int] | None:
     return None
 
 
+def _silent(how: str) -> Reason:
+    return Reason(f"the TPU runtime {how}", "tpu-silent")
+
+
 class _Runtime:
-    def __init__(self, model: str, devices_per_chip: int, unavailable: dict[str, str]) -> None:
+    def __init__(self, model: str, devices_per_chip: int, unavailable: Reasons) -> None:
         self._model = f"TPU {model}"
         self._devices_per_chip = devices_per_chip
         self._unavailable = unavailable
@@ -79,7 +84,7 @@ class _Runtime:
             start_new_session=True,  # out of an interrupt's way
         )
         processes.helpers.add(self._client.pid)
-        unavailable["tpu"] = "the TPU runtime has not been heard from yet"
+        unavailable["tpu"] = _silent("has not been heard from yet")
 
     def read(self) -> list[Reading]:
         if not self._is_asked:
@@ -93,7 +98,9 @@ class _Runtime:
         self._is_asked = False
         line = self._client.stdout.read(65536)
         if not line:
-            self._unavailable["tpu"] = "tpu-info or its gRPC fails to load"
+            self._unavailable["tpu"] = Reason(
+                "tpu-info or its gRPC fails to load", "broken-tpu-info"
+            )
             return []
         return self._readings(dict(zip(_METRICS, json.loads(line), strict=True)))
 
@@ -110,7 +117,7 @@ class _Runtime:
             self._chips = devices // self._devices_per_chip or len(columns.get("utilization", ()))
             columns = {metric: self._by_chip(metric, found) for metric, found in answers.items()}
         else:
-            self._unavailable["tpu"] = f"the TPU runtime did not answer ({answers['utilization']})"
+            self._unavailable["tpu"] = _silent(f"did not answer ({answers['utilization']})")
         return [
             Reading(
                 f"tpu:{chip}",
@@ -125,7 +132,7 @@ class _Runtime:
         """Some chips hold two devices. The duty cycle is given for the chip or for each of them."""
         key = f"tpu {_METRICS[metric][0]}"
         if isinstance(values, str) or not values or not self._chips or len(values) % self._chips:
-            self._unavailable[key] = "the TPU runtime has not reported it for every chip"
+            self._unavailable[key] = _silent("has not reported it for every chip")
             return [nan] * self._chips
         self._unavailable.pop(key, None)
         each = len(values) // self._chips

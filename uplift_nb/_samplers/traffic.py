@@ -7,6 +7,7 @@ from math import nan
 
 import psutil
 
+from uplift_nb._core.reasons import Reason, Reasons
 from uplift_nb._core.summary import ratio
 from uplift_nb._recorder.devices import Reading
 from uplift_nb._samplers import counters
@@ -19,7 +20,7 @@ _NOT_NETWORKS = ("lo", "Loopback", "veth", "docker", "br-", "virbr", "cali", "cn
 
 
 class TrafficSampler:
-    def __init__(self, unavailable: dict[str, str]) -> None:
+    def __init__(self, unavailable: Reasons) -> None:
         self._unavailable = unavailable
         self._parts = {"disk": self._disks, "I/O pressure": self._pressure, "network": self._nets}
         self._rates: dict[str, Rates] = defaultdict(Rates)
@@ -34,7 +35,7 @@ class TrafficSampler:
             except (OSError, ValueError, IndexError) as error:
                 found, reason = [], why_unread(error)
             else:
-                reason = "the system shows none in use"
+                reason = Reason("the system shows none in use")
             if not found:
                 self._unavailable[what] = reason
                 del self._parts[what]

@@ -42,7 +42,7 @@ def note(log: RunLog, cycle: Cycle, program: Any) -> None:
     now = perf_counter()
     seconds = now - max(cycle.start, cycle.fetch_end, cycle.work_start)
     source = log.step_source if log.kind == "fit" else innermost(user_stack())
-    event = Compile(now, "xla", source, cause, change, None, seconds, seconds, by_jax=True)
+    event = Compile(now, "xla", source, cause, change, None, seconds, seconds, framework="JAX")
     if history.row != log.calls:
         history.row = log.calls
         log.compiles.append(event)

@@ -117,6 +117,7 @@ def _loader(arguments: dict[str, Any], fit_call: Source | None, faults: Faults) 
             kind,
             source,
             written_at=fit_call or Source(),
+            fit_starts_workers=fit_call is not None,
             python=True,
             parallel=workers.count > 1 or bool(workers.count and workers.are_processes),
             parallelism=max(workers.count, 1),

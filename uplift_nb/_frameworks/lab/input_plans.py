@@ -38,6 +38,7 @@ def synthetic_input(bench: Bench, values: Any) -> Plan:
 
         no_model = StepTrainer(as_dataset=batches_of)
     alone = bench.arm("pipeline", trainer=no_model, note="the input alone, with no model.")
+    alone.is_reference = True
 
     def conclude(outcomes: Sequence[Outcome]) -> str | None:
         model, pipeline = named(outcomes, "synthetic"), named(outcomes, "pipeline")

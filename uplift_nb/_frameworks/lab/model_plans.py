@@ -89,6 +89,7 @@ def graph(bench: Bench, values: Any) -> Plan:
             arms.append(bench.arm(name, trainer=bench.retraced(eagerly=True)))
         else:
             arms.append(_compiled(bench, name, xla=False))
+        arms[-1].is_reference = name == "eager"
     return Plan([bench.baseline(), *arms])
 
 
@@ -220,8 +221,9 @@ def callbacks(bench: Bench, values: Any) -> Plan:
     removed = {f"without {name}": costs[name] for name in names}
     removed |= {"without any": total_s} if len(names) > 1 else {}
     arms = [bench.arm(name, trainer=pausing(total_s - s)) for name, s in removed.items()]
-    for arm in arms:
+    for arm, callback in zip(arms, [*names, ""], strict=False):
         arm.extras["cost_s"] = removed[arm.name]
+        arm.without_callback, arm.is_reference = callback, not callback
 
     def conclude(outcomes: Sequence[Outcome]) -> str | None:
         best = fastest([outcome for outcome in outcomes if outcome.name != "without any"])

@@ -47,6 +47,7 @@ def prefetch(bench: Bench, values: Any) -> Plan:
             note += " Your own parallel stages still work a little ahead."
         arms.append(bench.arm("prefetch off", functools.partial(data.supply, tree), note=note))
         arms[-1].extras["buffer_bytes"] = 0.0
+        arms[-1].is_reference = True
 
     def conclude(outcomes: Sequence[Outcome]) -> str | None:
         off = next((o for o in outcomes if o.name == "prefetch off"), None)

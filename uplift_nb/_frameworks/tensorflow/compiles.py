@@ -50,7 +50,8 @@ class CompileWatcher:
             suspected: bool = False,
         ) -> None:
             timing = end - start, trace_s, trains, suspected
-            log.compiles.append(Compile(start, kind, source(), cause, change, argument, *timing))
+            facts = (start, kind, source(), cause, change, argument, *timing)
+            log.compiles.append(Compile(*facts, framework="TensorFlow"))
 
         def source() -> Source:
             return user_source(getattr(function, "python_function", None)) or log.step_source

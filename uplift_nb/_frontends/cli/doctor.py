@@ -8,13 +8,14 @@ from math import inf
 import numpy as np
 
 from uplift_nb._core import units
-from uplift_nb._core.hardware import ACCELERATORS, HIDDEN, Device
+from uplift_nb._core.hardware import ACCELERATORS, Device
+from uplift_nb._core.reasons import Reason, ReasonCode, Reasons
 from uplift_nb._diagnosis.placement import can_train, explained
 from uplift_nb._frameworks import survey
 from uplift_nb._recorder.devices import DeviceLog
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.sampling import Sampling
-from uplift_nb._samplers import NO_DRIVER, OPENERS
+from uplift_nb._samplers import OPENERS
 from uplift_nb._views import text
 from uplift_nb._views.overview import missing
 
@@ -31,27 +32,25 @@ _PACKAGES = (
     "tpu-info",
     "psutil",
 )
-# By a part of the reason.
-_REMEDIES = {
-    NO_DRIVER: "If this machine has a GPU, install its driver. A container needs `--gpus all`, or "
-    "for AMD `--device /dev/kfd --device /dev/dri`. On Colab, change the runtime type.",
-    HIDDEN: "Unset that variable, or list a card in it.",
-    "version mismatch": "The driver was updated while in use. Reboot.",
-    "Permissions": "Ask an administrator for access to the device files, or to the counters.",
-    "Permission denied": "Ask an administrator for access.",
-    "is lost": "The card has fallen off the bus. An administrator has to reset it, or reboot.",
-    "has not answered": "The driver hangs. If `nvidia-smi` or `amd-smi` does too, reboot.",
-    "Function Not Found": "Update the driver, or run `pip install -U nvidia-ml-py`.",
-    "Not Supported": "Nothing: this card, its MIG mode or its virtual machine does not offer it.",
-    "not supported": "Nothing: this card does not offer it.",
-    "CUDA did not say": "Set `CUDA_DEVICE_ORDER=PCI_BUS_ID` before training.",
-    "amdsmi is not": "Install ROCm, and then the matching `pip install amdsmi`.",
-    "ROCm's": "Install the amdsmi that comes with your ROCm, and set `ROCM_PATH`.",
-    "tpu-info is not": "Run `pip install tpu-info`.",
-    "tpu-info or its": "Run `pip install -U tpu-info`.",
-    "the TPU runtime": "It answers only while a program uses the TPU. Try again during training.",
-    "proc/pressure": "Use Linux 4.20 or later, started with `psi=1`.",
-    "there is no /proc": "Nothing: only Linux has this counter.",
+_REMEDIES: dict[ReasonCode | None, str] = {
+    "no-driver": "If this machine has a GPU, install its driver. A container needs `--gpus all`, "
+    "or for AMD `--device /dev/kfd --device /dev/dri`. On Colab, change the runtime type.",
+    "old-driver": "Update the driver, or run `pip install -U nvidia-ml-py`.",
+    "driver-mismatch": "The driver was updated while in use. Reboot.",
+    "driver-hangs": "The driver hangs. If `nvidia-smi` or `amd-smi` does too, reboot.",
+    "gpu-hidden": "Unset that variable, or list a card in it.",
+    "gpu-lost": "The card has fallen off the bus. An administrator has to reset it, or reboot.",
+    "gpu-order-unknown": "Set `CUDA_DEVICE_ORDER=PCI_BUS_ID` before training.",
+    "no-permission": "Ask an administrator for access to the device files, or to the counters.",
+    "not-supported": "Nothing: this card, its MIG mode or its virtual machine does not offer it.",
+    "no-amdsmi": "Install ROCm, and then the matching `pip install amdsmi`.",
+    "broken-amdsmi": "Install the amdsmi that comes with your ROCm, and set `ROCM_PATH`.",
+    "no-tpu-info": "Run `pip install tpu-info`.",
+    "broken-tpu-info": "Run `pip install -U tpu-info`.",
+    "tpu-silent": "It answers only while a program uses the TPU. Try again during training.",
+    "no-kernel-counter": "Only Linux has this counter. Pressure needs version 4.20 or later, "
+    "started with `psi=1`.",
+    None: "None is known. The findings do without it.",
 }
 
 
@@ -67,9 +66,9 @@ def doctor() -> int:
     return 0
 
 
-def _listen() -> tuple[tuple[Device, ...], dict[str, str]]:
+def _listen() -> tuple[tuple[Device, ...], Reasons]:
     log, faults = DeviceLog(), Faults()
-    unavailable: dict[str, str] = {}
+    unavailable: Reasons = {}
     sampling = Sampling(log, unavailable, faults)
     for name, opener in OPENERS.items():
         sampling.open(name, opener)
@@ -108,13 +107,15 @@ def _readable(devices: tuple[Device, ...]) -> Iterator[str]:
             yield f"The memory limit is {units.size(device.latest('memory_limit_bytes'))}."
 
 
-def _unreadable(unavailable: dict[str, str]) -> Iterator[str]:
-    for sentence in missing(unavailable):
-        remedy = next((fix for part, fix in _REMEDIES.items() if part in sentence), None)
-        yield f"{sentence}\nFix: {remedy or 'None is known. The findings do without it.'}"
+def _unreadable(unavailable: Reasons) -> Iterator[str]:
+    by_code: dict[ReasonCode | None, dict[str, str]] = {}
+    for what, why in unavailable.items():
+        by_code.setdefault(why.code if isinstance(why, Reason) else None, {})[what] = str(why)
+    for code, reasons in by_code.items():
+        yield from (f"{sentence}\nFix: {_REMEDIES[code]}" for sentence in missing(reasons))
 
 
-def _frameworks(devices: tuple[Device, ...], unavailable: dict[str, str]) -> Iterator[str]:
+def _frameworks(devices: tuple[Device, ...], unavailable: Reasons) -> Iterator[str]:
     present = [device for device in devices if device.kind in ACCELERATORS and can_train(device)]
     is_tpu = "tpu" in unavailable or any(device.kind == "tpu" for device in present)
     maker = "tpu" if is_tpu else present[0].about.vendor if present else None
