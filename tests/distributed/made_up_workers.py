@@ -42,6 +42,7 @@ def workers(
                 Source(),
                 Steps(start, duration, *times, *columns, sync),
                 steps,
+                framework="TensorFlow",
                 devices=tuple(_card(n, use * random.uniform(0.9, 1), *span) for n in range(gpus)),
                 placement=Placement("TensorFlow", "gpu", (*range(gpus),), gpus) if gpus else None,
                 is_simulated=True,

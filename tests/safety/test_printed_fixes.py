@@ -18,7 +18,8 @@ from PIL import Image
 from tuned import expect_same
 
 import uplift_nb
-from uplift_nb._diagnosis import input_fixes, retracing, small_batch
+from uplift_nb._diagnosis import small_batch
+from uplift_nb._diagnosis.advice.stages import SlowStage, move_shuffle
 from uplift_nb._diagnosis.evidence import Evidence
 from uplift_nb._frontends.wizard.guide import Job, Setting
 from uplift_nb._frontends.wizard.script import code_for
@@ -66,7 +67,7 @@ def watched(dataset):
 def fix_at(text, label, mechanism):
     evidence = watched(eval(text) if isinstance(text, str) else text)
     index = next(i for i, s in enumerate(evidence.run.stages) if s.label.startswith(label))
-    return input_fixes.fix_for(evidence, index, mechanism, "")
+    return evidence.advice.slow_stage(SlowStage(evidence.run, index, mechanism))
 
 
 def snippets(fix):
@@ -157,7 +158,7 @@ def test_no_cache_is_advised_behind_a_helper_that_shuffles(tmp_path):
 def test_a_shuffle_is_not_moved_before_a_batch_or_a_seeded_draw():
     for stage, is_moved in ((".map(scale)", True), (".map(flip)", False), (".batch(2)", False)):
         evidence = watched(eval(f"{SOURCE}{stage}.shuffle(9).batch(3)"))
-        fix = input_fixes.shuffle_first_fix(evidence, 2, evidence.run.stages[1])
+        fix = move_shuffle(evidence.run, 2, evidence.run.stages[1])
         assert bool(fix) == is_moved
 
 
@@ -165,7 +166,7 @@ def test_buckets_keep_every_example_and_the_users_padding():
     sentences = "Dataset.range(1, 70).map(lambda n: (tf.range(n), n))"
     padding = "padding_values=(np.int64(-1), np.int64(0))"
     evidence = watched(eval(f"{sentences}.padded_batch(8, {padding}, drop_remainder=True)"))
-    [snippet] = snippets(retracing._padding_fix(evidence))
+    [snippet] = snippets(evidence.advice.pad(evidence.run))
     found = list(eval(f"({sentences}{snippet})"))
     assert {int(x.shape[1]) for x, _ in found} == {8, 16, 32, 64, 128}
     rows = [

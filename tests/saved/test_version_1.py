@@ -48,7 +48,7 @@ def opened(tmp_path):
                 "placement": None,
                 "unavailable": {"input_wait": "steps are not split on Keras's torch backend"},
             },
-            "PyTorch",
+            "Keras",
         ),
     ],
 )

@@ -12,6 +12,8 @@ from uplift_nb._core.source import Source
 Phase = Literal["forward", "backward", "optimizer", "fused"]  # the last: XLA hides which
 PHASES: tuple[Phase, ...] = ("forward", "backward", "optimizer")
 ALL_PHASES: tuple[Phase, ...] = (*PHASES, "fused")
+# What an op does: it computes, steers a loop, holds a loop's results, or calls Python.
+Role = Literal["work", "control", "loop state", "python"]
 
 # Whose an op is, where it is no layer's.
 LOSS, METRICS, OPTIMIZER = "(loss)", "(metrics)", "(optimizer)"
@@ -47,6 +49,7 @@ class Op:
     median_s: float  # of one run
     loop: int | str | None = None  # the owner of the graph's loop that it is in
     is_xla: bool = False
+    role: Role = "work"
 
     @property
     def seconds(self) -> float:
@@ -73,6 +76,7 @@ class Capture:
     batches_per_call: int = 1
     source: Source = field(default_factory=Source)  # the step, if that is the user's
     notes: tuple[str, ...] = ()
+    framework: str = ""
 
     @property
     def steps(self) -> int:

@@ -1,6 +1,6 @@
 """What is measured of one run. Seconds, bytes and fractions; NaN means "could not be read"."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from math import nan
 from typing import Any, Literal
@@ -104,7 +104,8 @@ class Stage:
     source: Source = field(default_factory=Source)  # the function that does its work
     written_at: Source = field(default_factory=Source)  # the line that added it
     consumer: int | None = None  # the index of the stage that it feeds
-    size: float = nan  # its batch or buffer size; NaN for AUTOTUNE
+    framework: str = ""  # the one that runs it; empty for a loader of the user's
+    size: float = nan  # its batch or buffer size; NaN where the framework tunes that
     parallel: bool = False  # the user asked for parallel calls or workers
     fit_starts_workers: bool = False  # so they are asked for there, and not of the loader
     python: bool = False
@@ -210,7 +211,7 @@ class Run:
     step_count: int  # above len(steps) where only the latest are held: live, or in a long run
     past: Past | None = None  # the steps before those, except live
     pooled: int = 1  # how many short `fit` calls it stands for
-    framework: str = ""  # the one that computes the steps, by its own name; empty if none was seen
+    framework: str = ""  # the one whose steps were watched, by its own name; empty if none was
     is_distributed: bool = False  # a strategy splits its batches over replicas
     step_source: Source = field(default_factory=Source)
     batches_per_call: int = 1
@@ -250,3 +251,17 @@ class Run:
 
     def devices_of(self, kind: str) -> list[Device]:
         return [device for device in self.devices if device.kind == kind]
+
+    def downstream(self, index: int) -> Iterator[Stage]:
+        """The stages that this one feeds, nearest first."""
+        while (consumer := self.stages[index].consumer) is not None:
+            yield self.stages[consumer]
+            index = consumer
+
+    def upstream(self, index: int, *, stop_at: str | None = None) -> Iterator[Stage]:
+        """The stages that feed this one, nearest first, up to and with one of kind `stop_at`."""
+        for source, stage in enumerate(self.stages):
+            if stage.consumer == index:
+                yield stage
+                if stage.kind != stop_at:
+                    yield from self.upstream(source, stop_at=stop_at)

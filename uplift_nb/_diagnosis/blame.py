@@ -5,9 +5,8 @@ from typing import Literal, NamedTuple
 
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.summary import leads
+from uplift_nb._diagnosis.advice.stages import Mechanism
 from uplift_nb._diagnosis.evidence import Evidence
-
-Mechanism = Literal["gil", "python calls", "waiting", "storage", "calls", "cpu", "unknown"]
 
 # With Python running for this part of the time, Python stages mostly queue for the GIL.
 SATURATED_GIL = 0.5
@@ -72,7 +71,7 @@ def _is_active(evidence: Evidence, index: int) -> bool:
     stage, first_s = evidence.run.stages[index], evidence.steps.start_s[0]
     if stage.active_until_s < first_s:
         return False
-    cached = any(later.kind == "cache" for later in evidence.downstream(index))
+    cached = any(later.kind == "cache" for later in evidence.run.downstream(index))
     # The last poll of a cache's first pass may come a moment after it.
     return not (cached and stage.active_until_s < first_s + 0.1 * evidence.summary.total_s)
 

@@ -16,17 +16,6 @@ SCALING = 0.8
 # Tensor cores that are at work for this part of the time are in use, as with TensorFloat-32.
 TENSOR_CORES_AT_WORK = 0.3
 
-_SPREAD = {
-    "TensorFlow": "Build and compile the model in `tf.distribute.MirroredStrategy().scope()`, and "
-    "enlarge the batch to match.",
-    "JAX": "Set this before the model is built, and enlarge the batch to match:\n"
-    "    keras.distribution.set_distribution(keras.distribution.DataParallel())",
-}
-_GROW = {
-    "TensorFlow": 'os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"',
-    "JAX": 'os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"',
-}
-
 
 def findings(evidence: Evidence) -> Iterator[Finding]:
     yield from _quota(evidence)
@@ -71,9 +60,7 @@ def _idle(evidence: Evidence, placement: Placement) -> Iterator[Finding]:
         severity="problem" if is_wasted else "advice",
         summary=f"The model keeps {titles(ours)} {units.percent(evidence.accelerator_use)} busy, "
         f"and leaves {titles(idle)} idle.",
-        fix=_SPREAD[placement.framework].replace(
-            "Mirrored", "TPU" if placement.kind == "tpu" else "Mirrored"
-        ),
+        fix=evidence.advice.use_all_accelerators(placement.kind),
         evidence=(f"{placement.framework} sees {placement.seen} of them.",),
         estimated_speedup=speedup_without(evidence.computing * (1 - 1 / gain)),
     )
@@ -92,8 +79,7 @@ def _reserved(evidence: Evidence, placement: Placement) -> Iterator[Finding]:
                     summary=f"{placement.framework} has reserved {units.size(limit)} of "
                     f"{gpu.title} and needs {units.size(peak)}, on a card that it shares with "
                     f"{units.listed(other.name for other in others)}.",
-                    fix=f"Have it take memory as it needs it. Before it is imported:\n"
-                    f"    import os\n    {_GROW[placement.framework]}",
+                    fix=evidence.advice.grow_memory,
                 )
 
 
@@ -109,8 +95,7 @@ def _precision(evidence: Evidence, placement: Placement) -> Iterator[Finding]:
             severity="advice",
             summary=f"The model keeps {titles(cards)} busy in float32. Tensor cores are fastest on "
             "16 bits.",
-            fix='Set this before the model is built, and give its last layer `dtype="float32"`:\n'
-            '    keras.mixed_precision.set_global_policy("mixed_float16")',
+            fix=evidence.advice.mixed_precision,
             evidence=(f"They were at work {units.percent(active)} of the time.",)
             if active >= 0
             else (),

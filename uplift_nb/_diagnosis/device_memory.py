@@ -23,7 +23,7 @@ NEAR_LIMIT, USUALLY_FULL = 0.95, 0.8
 SPARE = 0.1
 
 _IS_IT_MEANT = "Check that this size is meant: a broadcast can make one."
-_SMALLER = "Train on smaller batches, and make up for it with `gradient_accumulation_steps`"
+_SMALLER = "Train on smaller batches, and make up for it with"
 
 
 def findings(evidence: Evidence) -> Iterator[Finding]:
@@ -39,7 +39,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
                 severity="advice",
                 summary=f"{title} is nearly full: {units.size(peak, 3)} of {units.size(limit, 3)} "
                 "at the peak. One larger batch may not fit.",
-                fix=f"{_SMALLER}, or use mixed precision.",
+                fix=f"{_SMALLER} {evidence.advice.accumulation}, or use mixed precision.",
                 evidence=(f"It usually holds {units.size(usual, 3)}, and that is not rising.",),
             )
 
@@ -145,7 +145,8 @@ def after_error(evidence: Evidence) -> Iterator[Finding]:
     is_crowded = bool(card and foreign >= 0.1 * card.latest("memory_limit_bytes"))
     leaks = evidence.summary.count and allocator and _leak(evidence, title, allocator, limit)
     name, why = "out-of-memory", ""
-    fix = f"{_SMALLER}. Mixed precision roughly halves what activations take."
+    fix = f"{_SMALLER} {evidence.advice.accumulation}. "
+    fix += "Mixed precision roughly halves what activations take."
     if leaks:
         why, fix = " Memory had been growing with every step.", leaks.fix
     elif is_crowded:
@@ -157,9 +158,7 @@ def after_error(evidence: Evidence) -> Iterator[Finding]:
     elif error.steps and peak + request < (1 - SPARE) * limit:
         name = "fragmentation"
         why = f" At least {units.size(limit - peak)} were free, so they are likely in small pieces."
-        fix = "Pad batches to a few fixed shapes, and restart the kernel."
-        if run.placement and run.placement.framework == "TensorFlow":
-            fix += " On NVIDIA cards, `TF_GPU_ALLOCATOR=cuda_malloc_async` also helps."
+        fix = evidence.advice.defragment
     elif error.steps:
         why = " Earlier steps fitted, so a larger batch or validation needed more."
     yield make_finding(

@@ -25,29 +25,12 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     source = run.step_source
     if run.kind == "fit" and source.line == run.source.line:
         source = replace(source, function=None)
-    if evidence.is_jax:
-        fix = "Remove `run_eagerly=True` and `jit_compile=False` from `compile`, and compile again."
-    elif run.kind == "fit":
-        fix = (
-            "Remove `run_eagerly=True` from `compile`, and any call of "
-            "`tf.config.run_functions_eagerly(True)`. Then compile again."
-        )
-    elif source.function and source.function != run.source.function:
-        fix = (
-            f"Compile the step: put `@tf.function` above `def {source.name}`. "
-            "If it has that already, remove `tf.config.run_functions_eagerly(True)`."
-        )
-    else:
-        fix = (
-            "Move the tape, the gradients and the update into a function of their own, under "
-            "`@tf.function`."
-        )
     yield make_finding(
         "eager-step",
         severity="problem" if share >= PROBLEM_SHARE else "advice",
         summary=f"The step ({source}) runs eagerly. About {units.percent(share)} of the time goes "
         "to Python starting one op after another.",
-        fix=fix,
+        fix=evidence.advice.compile_step(run, source),
         evidence=(f"A step starts about {units.number(run.eager.ops)} ops.",)
         if run.eager.ops > 0
         else (),

@@ -1,6 +1,5 @@
 """What every rule starts from."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,6 +10,8 @@ from uplift_nb._core import usage
 from uplift_nb._core.measurements import Flags, Floats, HostCost, Run, Stage, Steps
 from uplift_nb._core.source import Source
 from uplift_nb._core.summary import Summary, ratio, summarise
+from uplift_nb._diagnosis.advice import advice_for
+from uplift_nb._diagnosis.advice.neutral import Advice
 
 # Beyond this, a cause's share of the time says little about what would be left without it.
 LARGEST_SHARE = 0.995
@@ -75,9 +76,15 @@ class Evidence:
     def accelerator(self) -> str:
         return "TPU" if self.run.devices_of("tpu") else "GPU"
 
+    @cached_property
+    def framework(self) -> str:
+        """A loop that the user marked may show its framework only by its pipeline."""
+        parts = (self.run, self.run.placement, *self.run.stages)
+        return next((part.framework for part in parts if part and part.framework), "")
+
     @property
-    def is_jax(self) -> bool:
-        return bool(self.run.placement and self.run.placement.framework == "JAX")
+    def advice(self) -> Advice:
+        return advice_for(self.framework)
 
     @property
     def computing(self) -> float:
@@ -103,20 +110,6 @@ class Evidence:
         """Whether most of the input wait falls on the first step of each epoch."""
         wait, starts = self.steps.input_wait_s, self.epoch_starts
         return bool(starts.mean() < 0.5 and wait[starts].sum() > 0.6 * wait.sum())
-
-    def downstream(self, index: int) -> Iterator[Stage]:
-        """The stages that this one feeds, nearest first."""
-        while (consumer := self.run.stages[index].consumer) is not None:
-            yield self.run.stages[consumer]
-            index = consumer
-
-    def upstream(self, index: int, *, stop_at: str | None = None) -> Iterator[Stage]:
-        """The stages that feed this one, nearest first, up to and with one of kind `stop_at`."""
-        for source, stage in enumerate(self.run.stages):
-            if stage.consumer == index:
-                yield stage
-                if stage.kind != stop_at:
-                    yield from self.upstream(source, stop_at=stop_at)
 
 
 def is_one_off(seconds: Floats) -> bool:

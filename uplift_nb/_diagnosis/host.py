@@ -21,14 +21,6 @@ FRAMEWORK_S = 2e-3
 # Fewer pauses to close an iterator than this may be bad luck that the next run does not have.
 FEWEST_CLOSINGS = 8
 
-_KERAS_CALLBACKS = {
-    "ModelCheckpoint": 'Save less often. A number in `save_freq` counts batches; use `"epoch"`, or '
-    "a larger number, and `save_weights_only=True`.",
-    "BackupAndRestore": "Back up less often, with a larger `save_freq`.",
-    "TensorBoard": 'Log less often: `update_freq="epoch"` and `histogram_freq=0`.',
-    "ProgbarLogger": "Print one line for each epoch, with `verbose=2`.",
-}
-
 
 def findings(evidence: Evidence) -> Iterator[Finding]:
     found = sorted(_between_steps(evidence), key=lambda finding: -(finding.estimated_speedup or 1))
@@ -59,7 +51,7 @@ def _between_steps(evidence: Evidence) -> Iterator[Finding]:
             summary=f"{units.percent(rest)} of the time passes "
             + ("in ending one epoch and starting the next." if short_epochs else "between steps.")
             + " No callback or function of yours was seen to take it.",
-            fix=f"Make epochs longer: {_how_to_repeat(evidence)}, and raise `steps_per_epoch`."
+            fix=evidence.advice.longer_epochs(run)
             if short_epochs
             else "Look for other threads that hold the GIL, and for work between the steps.",
             estimated_speedup=speedup_without(rest),
@@ -77,8 +69,7 @@ def _validation(evidence: Evidence) -> Iterator[Finding]:
             "long-validation",
             severity="advice",
             summary=f"Validation takes {units.seconds(run.validation_s)}, more than training.",
-            fix="Validate less often or on less data (`validation_freq`, `validation_steps`), or "
-            "in larger batches.",
+            fix=evidence.advice.validate_less,
             estimated_speedup=speedup_without(share),
             **at(run.source),
         )
@@ -89,24 +80,16 @@ def _closing(evidence: Evidence) -> Iterator[Finding]:
     share = ratio(pauses.sum(), pauses.sum() + evidence.summary.total_s)
     if share >= ADVICE_SHARE:
         is_problem = share >= PROBLEM_SHARE and len(pauses) >= FEWEST_CLOSINGS
-        endless = _how_to_repeat(evidence)
         yield make_finding(
             "iterator-closing",
             severity="problem" if is_problem else "advice",
-            summary=f"Training stood still for {units.seconds(pauses.sum())} while TensorFlow "
-            "closed the pipeline after an epoch. It sometimes waits there for its own autotuner.",
-            fix=f"Keep one iterator for all epochs: {endless}, and "
-            + ("pass `steps_per_epoch`." if evidence.run.kind == "fit" else "count the steps."),
+            summary=f"Training stood still for {units.seconds(pauses.sum())} while "
+            f"{evidence.advice.closing_pause}",
+            fix=evidence.advice.keep_iterator(evidence.run),
             evidence=(f"Pauses: {len(pauses)}. The longest: {units.seconds(pauses.max())}.",),
             estimated_speedup=speedup_without(share),
             **at(evidence.run.source),
         )
-
-
-def _how_to_repeat(evidence: Evidence) -> str:
-    if any(stage.kind in ("arrays", "pydataset", "loader") for stage in evidence.run.stages[-1:]):
-        return "make the data a `tf.data.Dataset` that ends in `.repeat()`"
-    return "add `.repeat()`"
 
 
 def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
@@ -114,24 +97,18 @@ def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
     is_problem = share >= CULPRIT_SHARE and summary.host_fraction >= PROBLEM_SHARE
     if cost.kind == "callback":
         subject = f"the callback {source}"
-        fix = _KERAS_CALLBACKS.get(source.function or "") or (
+        fix = evidence.advice.callbacks.get(source.function or "") or (
             f"Have `{source.name}` do its work less often, or hand that work to another thread."
         )
         each = f"It ran in {cost.steps:,} of {summary.count:,} steps"
         each += f", for {units.seconds(cost.seconds / cost.steps)} on average."
     elif cost.kind == "predict":
         subject = f"`predict`, at {source}"
-        fix = (
-            "`predict` builds a pipeline for every call. For a single batch, call the model's "
-            "`predict_on_batch`, or else predict less often."
-        )
+        fix = evidence.advice.predict_less
         each = f"It ran in {cost.steps:,} of {summary.count:,} steps."
     else:
         subject = str(source)
-        fix = (
-            "Do this work every few hundred steps, or hand it to another thread. If it is "
-            "TensorFlow ops, such as metrics, move it into the `tf.function` of the step."
-        )
+        fix = evidence.advice.host_code
         each = f"It takes {units.seconds(cost.seconds / summary.count)} a step, by stack samples."
     return make_finding(
         "slow-callback" if cost.kind == "callback" else "slow-host-code",

@@ -12,9 +12,9 @@ from uplift_nb._core.summary import (
     ratio,
     stage_shares,
 )
-from uplift_nb._diagnosis.blame import Blame, Mechanism, blame, mechanism
+from uplift_nb._diagnosis.advice.stages import Mechanism, SlowStage, move_shuffle
+from uplift_nb._diagnosis.blame import Blame, blame, mechanism
 from uplift_nb._diagnosis.evidence import Evidence, at, at_stage, is_one_off, named, speedup_without
-from uplift_nb._diagnosis.input_fixes import fix_for, prefetch_fix, shuffle_first_fix
 from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.layers import Limit, limit_on_input
 
@@ -73,8 +73,7 @@ def _restarts(evidence: Evidence) -> Finding | None:
                 severity="problem",
                 summary=f"Steps wait for input {units.percent(share)} of the time, because the "
                 f"pipeline is started anew for each of them, at {cost.source}.",
-                fix="Make the iterator once, before the loop, with `iter(...)` of the dataset's "
-                "`repeat()`. Then call `next` on it in each step.",
+                fix=evidence.advice.reuse_iterator,
                 evidence=(f"{cost.steps:,} of {summary.count:,} steps made a new iterator.",),
                 estimated_speedup=speedup_without(share),
                 **at(cost.source),
@@ -109,7 +108,8 @@ def _cache_fill(evidence: Evidence, later: Evidence) -> Finding:
         severity="advice",
         summary=f"The first pass waited {units.seconds(waited_s)} for input while `cache()` "
         f"filled. Later steps wait {units.percent(later.summary.input_wait_fraction)} of the time.",
-        fix='Nothing, unless you restart often: `.cache("some/file")` keeps it between runs.',
+        fix=f"Nothing, unless you restart often: {evidence.advice.file_cache} keeps it between "
+        "runs.",
         **at_stage(evidence.run, index),
     )
 
@@ -141,21 +141,21 @@ def _waiting(evidence: Evidence, share: float) -> Finding:
         finding = _slow_stage(evidence, finding, culprit, opening, why, limit)
     elif "stages" in run.unavailable:
         reason = f"{opening} No stage can be named: {run.unavailable['stages']}."
-        fix = "Turn autotuning on for one run, to get a timing for each stage."
+        fix = evidence.advice.time_stages
         if run.is_distributed:
             fix = 'Time the stages apart from training: `uplift_nb.experiment("read-vs-decode")`.'
         finding = replace(finding, summary=reason, fix=fix)
     if run.worker or (run.kind == "loop" and run.is_distributed):
         finding = replace(finding, experiment="read-vs-decode")  # no other can run there
 
-    is_tf_data = any(stage.method for stage in run.stages)
-    if is_tf_data and not run.overlaps_input and share <= PREFETCH_CURES:
+    has_stages = any(stage.method for stage in run.stages)
+    if has_stages and not run.overlaps_input and share <= PREFETCH_CURES:
         slow = f" The time goes to {named(run.stages[culprit.stage])}." if culprit else ""
         return replace(
             finding,
             id="no-prefetch",
             summary=f"{opening} Nothing prefetches, so loading and training take turns.{slow}",
-            fix=prefetch_fix(run),
+            fix=evidence.advice.prefetch(run),
             experiment="prefetch",
             estimated_speedup=speedup_without(min(share, 1 - share)),
         )
@@ -189,12 +189,13 @@ def _slow_stage(
     stage = run.stages[culprit.stage]
     if culprit.runner_up_s < 0.6 * min(culprit.cost_s, step_s):
         share = min(share, 1 - culprit.runner_up_s / step_s)  # the next stage sets the pace then
+    slow = SlowStage(run, culprit.stage, why, evidence.cpu_is_saturated, limit.fix if limit else "")
     noun = "stage" if stage.method else "part"
     return replace(
         finding,
         id="slow-stage",
         summary=f"{opening} The slow {noun} is {named(stage)}{_MECHANISMS[why]}.",
-        fix=fix_for(evidence, culprit.stage, why, limit.fix if limit else ""),
+        fix=evidence.advice.slow_stage(slow),
         estimated_speedup=speedup_without(share),
         **at_stage(run, culprit.stage),
     )
@@ -207,7 +208,7 @@ def _refill(
     run = evidence.run
     if not culprit or not evidence.waits_at_epoch_starts:
         return None
-    shuffle = next((s for s in evidence.downstream(culprit.stage) if s.kind == "shuffle"), None)
+    shuffle = next((s for s in evidence.run.downstream(culprit.stage) if s.kind == "shuffle"), None)
     busy_s = evidence.mean_step_s * (1 - evidence.summary.input_wait_fraction)
     stage = run.stages[culprit.stage]
     keeps_up = stage.per_batch_s / max(1.0, stage.parallelism) <= busy_s
@@ -218,7 +219,7 @@ def _refill(
         finding,
         id="shuffle-refill",
         summary=f"{opening} Each epoch begins by filling {named(shuffle)} from `{stage.label}`.",
-        fix=shuffle_first_fix(evidence, index, stage)
+        fix=move_shuffle(run, index, stage)
         or "If a weaker shuffle will do, give it a smaller buffer.",
         **at_stage(run, index),
     )
@@ -254,7 +255,9 @@ def _stage_fact(evidence: Evidence, index: int) -> str:
         return (
             f"The Python code of {label} takes {units.seconds(stage.python_per_batch_s)} a batch."
         )
-    fused = "" if stage.fused_with is None else ", which TensorFlow fused,"
+    fused = (
+        "" if stage.fused_with is None else f", which {stage.framework or 'the framework'} fused,"
+    )
     threads = f" summed over {stage.parallelism:.0f} threads" if stage.parallelism > 1 else ""
     return (
         f"{label}{fused} takes {units.seconds(stage.per_batch_s)} a batch{threads}, "

@@ -103,7 +103,7 @@ def _between_cards(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
             summary=f"The NVLink of {gpu.title} is {units.percent(fill)} full, and the card mostly "
             "waits for the others.",
             fix="Exchange gradients less often or in fewer bytes: a larger batch for each card, "
-            "`gradient_accumulation_steps` in the optimizer, or mixed precision.",
+            f"{evidence.advice.accumulation} in the optimizer, or mixed precision.",
             evidence=(sign,),
             estimated_speedup=speedup_without(min(fill, 1 - working)),
         )

@@ -7,7 +7,7 @@ import numpy as np
 from uplift_nb._core import units, usage
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Stage
-from uplift_nb._diagnosis.blame import Mechanism
+from uplift_nb._diagnosis.advice.stages import UNDER_GIL, Mechanism
 from uplift_nb._diagnosis.evidence import SATURATED_CPU, Evidence
 from uplift_nb._diagnosis.signals import lines_up
 
@@ -149,7 +149,7 @@ def _processors(evidence: Evidence, stage: Stage, why: Mechanism) -> Limit | Non
     own = evidence.of_family("utilization") * cores
     fact = f"This run kept {units.cores(own)} busy, and the CPU was {units.percent(busy)} busy."
     is_serial = not (stage.parallel or stage.parallelism > 1)
-    if why in ("gil", "python calls") and cores > 1 and 0.6 <= own <= 1.5:
+    if why in UNDER_GIL and cores > 1 and 0.6 <= own <= 1.5:
         if is_serial:
             return Limit("gil", "More threads help only where its libraries release the GIL.", fact)
         return Limit("gil", f"Its threads take turns on one core, {_DOES_NOT}", fact)

@@ -7,10 +7,8 @@ from uplift_nb._core import units
 from uplift_nb._core.cluster import Cluster
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.measurements import Run
+from uplift_nb._diagnosis.evidence import Evidence
 from uplift_nb._diagnosis.kinds import make_finding
-
-# What a collective raises in the workers that are left.
-_AFTERMATH = ("UnavailableError", "AbortedError", "CancelledError", "DeadlineExceededError")
 
 
 class Fate(NamedTuple):
@@ -31,7 +29,8 @@ def fates(workers: Sequence[Sequence[Run]], cluster: Cluster) -> list[Fate]:
     for runs, count in zip(workers, counts, strict=True):
         last, steps = runs[-1], units.count(count, "step")
         if last.ended_by:
-            blame = 0 if last.ended_by in (*_AFTERMATH, "KeyboardInterrupt") else 3
+            secondary = (*Evidence(last).advice.peer_errors, "KeyboardInterrupt")
+            blame = 0 if last.ended_by in secondary else 3
             found.append(Fate(name_of(last), f"{last.ended_by} after {steps}", blame, last))
         elif any(run.is_cut_short for run in runs):
             found.append(Fate(name_of(last), f"dead or unfinished after {steps}", 1, last))

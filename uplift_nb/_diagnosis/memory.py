@@ -8,8 +8,8 @@ from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Stage
+from uplift_nb._diagnosis.advice.stages import move_shuffle
 from uplift_nb._diagnosis.evidence import Evidence, at, at_stage, named, speedup_without
-from uplift_nb._diagnosis.input_fixes import shuffle_first_fix
 from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.signals import rising_floor
 
@@ -52,7 +52,7 @@ def _holds(stage: Stage) -> str:
 
 
 def _shuffle(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]:
-    earlier = list(evidence.upstream(index, stop_at="cache"))
+    earlier = list(evidence.run.upstream(index, stop_at="cache"))
     makers = [s for s in earlier if s.kind in ("map", "batch", "interleave")]
     if not makers and any(s.kind == "cache" for s in earlier):
         return  # the buffer shares its elements with the cache
@@ -69,7 +69,7 @@ def _shuffle(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]:
     limit = min(
         (d.latest("memory_limit_bytes") for d in evidence.run.devices_of("heap")), default=np.inf
     )
-    move = shuffle_first_fix(evidence, index, movable[-1]) if movable else None
+    move = move_shuffle(evidence.run, index, movable[-1]) if movable else None
     fix = "If another order will do, shuffle file names or indices first, and shrink this buffer."
     fix = f"Shuffle first, while elements are still small. {move}" if move else fix
     wait_s, starts = evidence.steps.input_wait_s, evidence.epoch_starts
@@ -92,7 +92,7 @@ def _shuffle(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]:
 
 
 def _prefetch(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]:
-    earlier = [s.kind for s in evidence.upstream(index, stop_at="cache")]
+    earlier = [s.kind for s in evidence.run.upstream(index, stop_at="cache")]
     shares_cache = "cache" in earlier and not {"map", "batch"} & set(earlier)
     if stage.size > DEEP_PREFETCH and not shares_cache:
         yield make_finding(
@@ -100,13 +100,13 @@ def _prefetch(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]
             severity="problem",
             summary=f"{_holds(stage)}. Its size counts elements, which here are "
             f"{units.size(stage.element_bytes)} each.",
-            fix=f"A couple ahead is enough. In place of `{stage.label}`:\n    .prefetch(2)",
+            fix=f"A couple ahead is enough. In place of `{stage.label}`:\n    .{stage.method}(2)",
             **at_stage(evidence.run, index),
         )
 
 
 def _cache(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]:
-    earlier = list(evidence.upstream(index))
+    earlier = list(evidence.run.upstream(index))
     if any(source.kind == "repeat" for source in earlier):
         risks = earlier[0].risks
         moved = " and ".join(f"`{method}`" for method in risks.behind_cache)
@@ -146,7 +146,9 @@ def _leak(evidence: Evidence, heap: Device) -> Iterator[Finding]:
         f"{units.seconds(left_s)}.",
         fix="Look for a list or dict that keeps something from every step, such as batches, "
         "predictions or tensors, in the loop, a callback or the loader.",
-        evidence=("What tf.data's own buffers and caches hold is not counted.",),
+        evidence=(
+            f"What {evidence.advice.pipeline}'s own buffers and caches hold is not counted.",
+        ),
         **at(run.source),
     )
 
@@ -162,6 +164,6 @@ def _near_limit(evidence: Evidence, heap: Device) -> Finding:
         summary=f"{who} {units.size(used)} of the "
         f"{units.size(heap.latest('memory_limit_bytes'))} that it may have.",
         fix="Delete arrays that are no longer needed, keep images as uint8, make buffers smaller, "
-        'or cache to a file with `.cache("some/file")`.',
+        f"or cache to a file with {evidence.advice.file_cache}.",
         evidence=tuple(f"{_holds(stage)}." for stage in held),
     )

@@ -14,6 +14,7 @@ from uplift_nb._core.capture import OUTSIDE, Capture, Layer, Op
 from uplift_nb._core.findings import Diagnosis, Finding
 from uplift_nb._core.measurements import Floats
 from uplift_nb._core.source import Source
+from uplift_nb._diagnosis.advice import advice_for
 from uplift_nb._diagnosis.evidence import at, speedup_without
 from uplift_nb._diagnosis.kinds import make_finding
 
@@ -27,9 +28,6 @@ SMALL_OP_S, LARGE_OP_S = 200e-6, 1e-3
 FEWEST_UNEXPLAINED_TURNS = 48
 # From this size on, a batch is not to blame for a fixed cost that a loop explains.
 USUAL_BATCH = 16
-
-_STEERING = ("Merge", "Switch", "LoopCond", "NextIteration", "Identity", "Const")
-_XLA = "`jit_compile=True` merges small ops; the `xla` experiment measures that."
 
 
 @dataclass(frozen=True)
@@ -97,8 +95,9 @@ def _dominant(capture: Capture, computing: float, explained: set[int | str]) -> 
     for op in ops:
         kinds[op.kind] = kinds.get(op.kind, 0.0) + op.seconds
     top = max(kinds, key=kinds.__getitem__)
-    if top.endswith(("PyFunc", "PyFuncStateless")):
-        fix = "It calls Python. Write that part with TensorFlow's ops, or move it to the pipeline."
+    if any(op.role == "python" for op in ops if op.kind == top):
+        native = advice_for(capture.framework).native_ops
+        fix = f"It calls Python. Write that part with {native}, or move it to the pipeline."
     elif capture.layers[first].has_weights:
         fix = "Make it smaller, or give it a smaller input: pool before it, or use fewer channels."
     else:
@@ -150,12 +149,12 @@ def _loops(capture: Capture) -> Iterator[_Loop]:
         elif repeated:
             parent = repeated[-1].parent
             owner, turns = OUTSIDE if parent is None else parent, repeated[-1].calls
-        elif copies[stem] < FEWEST_TURNS and not op.kind.startswith("TensorList"):  # a loop's ends
+        elif copies[stem] < FEWEST_TURNS and op.role != "loop state":
             continue
         if op.phase == "optimizer" or not (isinstance(owner, int) or owner == OUTSIDE):
             continue
         ops.setdefault(owner, []).append(op)
-        if op.kind in _STEERING:
+        if op.role == "control":
             continue
         if turns:
             certain.setdefault(owner, Counter())[turns] += 1
@@ -168,7 +167,7 @@ def _loops(capture: Capture) -> Iterator[_Loop]:
 
 
 def _about_loop(capture: Capture, loop: _Loop, computing: float, batch: float) -> Finding | None:
-    working = [op for op in loop.ops if op.kind not in _STEERING]
+    working = [op for op in loop.ops if op.role != "control"]
     share, runs = _share(capture, loop.ops), sum(op.runs for op in working)
     layer = capture.layers[loop.owner] if isinstance(loop.owner, int) else Layer("", "")
     axis = "time" if layer.unfused_by is not None else _axis(layer.shape, batch, loop.turns)
@@ -187,16 +186,17 @@ def _about_loop(capture: Capture, loop: _Loop, computing: float, batch: float) -
         f"That takes {_part(capture, loop.ops)} of the ops' time",
     )
     is_compiled = any(op.is_xla for op in loop.ops)
-    experiment = None if is_compiled or axis == "batch" else "xla"
+    advice = advice_for(capture.framework)
+    experiment = "xla" if advice.try_xla and not is_compiled and axis != "batch" else None
     if layer.unfused_by is not None:
-        kind, fix = "unfused-rnn", _rnn_fix(layer, capture.accelerator)
+        kind, fix = "unfused-rnn", advice.fuse_rnn(layer, capture.accelerator)
         summary = f"{who} is on no fused kernel, and runs time step by time step. {cost}."
     elif axis == "batch":
         kind, what = "per-example-loop", "image" if len(layer.shape) == 4 else "example"
         summary = f"{who} works on one {what} at a time. {cost}."
         fix = (
-            "Write it for the whole batch, as Keras's `Random...` layers are. Augmentation can "
-            "also move into a `map` of the pipeline, where it runs beside the model."
+            f"{advice.whole_batch}. Augmentation can also move into a `map` of the pipeline, where "
+            "it runs beside the model."
         )
     else:
         kind, over = (
@@ -206,12 +206,12 @@ def _about_loop(capture: Capture, loop: _Loop, computing: float, batch: float) -
         summary = f"{who} loops {over} with small ops. {cost}."
         fix = (
             "Take out of the loop what does not depend on the turn before, and apply it to all "
-            "turns at once. For a recurrence, `LSTM` and `GRU` have a fused kernel on a GPU."
-        )
+            f"turns at once. {advice.loop_remedy}"
+        ).rstrip()
     return make_finding(
         kind,
         summary=summary,
-        fix=f"{fix} {_XLA}" if experiment else fix,
+        fix=f"{fix} {advice.try_xla}" if experiment else fix,
         evidence=(
             f"The loop runs {units.number(runs)} ops a step, of {units.seconds(usual_s)} each.",
         ),
@@ -231,18 +231,6 @@ def _axis(shape: tuple[int | None, ...], batch: float, turns: int) -> str | None
             if size >= FEWEST_TURNS and abs(turns - times * size) <= times:
                 return axis
     return None
-
-
-def _rnn_fix(layer: Layer, accelerator: str | None) -> str:
-    if layer.unfused_by:
-        settings = units.listed((f"`{setting}`" for setting in layer.unfused_by), 7)
-        where = "" if accelerator == "GPU" else " It also needs a GPU."
-        return f"cuDNN's fused kernel is ruled out by {settings}. Use the default there.{where}"
-    if layer.kind not in ("LSTM", "GRU", "Bidirectional"):
-        return "Only the layers `LSTM` and `GRU` have a fused kernel, on a GPU. Use one of them."
-    if accelerator != "GPU":
-        return "The fused kernel needs a GPU, and an `LSTM` or `GRU` with its default settings."
-    return "The fused kernel needs an `LSTM` or `GRU`, and any padding at the end of a sequence."
 
 
 def _part(capture: Capture, ops: Sequence[Op]) -> str:

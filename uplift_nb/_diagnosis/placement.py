@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from uplift_nb._core import units, usage
 from uplift_nb._core.findings import Finding
-from uplift_nb._core.hardware import Device, Placement
+from uplift_nb._core.hardware import Device
+from uplift_nb._diagnosis.advice import advice_for
 from uplift_nb._diagnosis.evidence import Evidence
 from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.neighbours import titles
@@ -14,17 +15,6 @@ WORTH_MOVING_S = 0.01
 # An AMD processor's own graphics have less memory, and no framework trains on them.
 SMALLEST_AMD_BYTES = 4e9
 TAKEN = 0.7
-
-_INSTALL = {
-    ("TensorFlow", "nvidia"): 'pip install "tensorflow[and-cuda]"',
-    ("TensorFlow", "amd"): "pip install tensorflow-rocm",
-    ("TensorFlow", "tpu"): "pip install tensorflow-tpu",
-    ("JAX", "nvidia"): 'pip install "jax[cuda12]"',
-    ("JAX", "amd"): 'pip install "jax[rocm]"',
-    ("JAX", "tpu"): 'pip install "jax[tpu]"',
-}
-_SETTINGS = {"TensorFlow": "`tf.config.set_visible_devices`", "JAX": "`JAX_PLATFORMS`"}
-_SCOPES = {"TensorFlow": '`tf.device("CPU")`', "JAX": "`jax.default_device`"}
 
 
 def findings(evidence: Evidence) -> Iterator[Finding]:
@@ -47,7 +37,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         return
     maker = "tpu" if has_tpu else (present[0].about.vendor if present else None) or "nvidia"
     what = titles(present) if present else "a TPU" if has_tpu else "an accelerator"
-    why, fix = explained(placement, maker)
+    why, fix = advice_for(placement.framework).explain_cpu(placement, maker)
     if is_mismatched:
         why, fix = "its driver was updated while in use, and no longer starts", "Reboot."
     compute_s = evidence.mean_step_s * evidence.computing
@@ -67,29 +57,3 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
 
 def can_train(device: Device) -> bool:
     return device.about.vendor != "amd" or device.latest("memory_limit_bytes") >= SMALLEST_AMD_BYTES
-
-
-def explained(placement: Placement, maker: str) -> tuple[str, str]:
-    """Why the framework is on the CPU, and the fix. `maker` is "nvidia", "amd" or "tpu"."""
-    name = placement.framework
-    install = f"Install this, and restart the kernel:\n    {_INSTALL[name, maker]}"
-    if placement.obstacle == "setting":
-        return (
-            f"{_SETTINGS[name]} hides it",
-            "If that is not meant, remove it and restart the kernel.",
-        )
-    if (name, maker) == ("TensorFlow", "tpu"):
-        return "the model was not built in a `TPUStrategy`", (
-            "Build and compile it inside `tf.distribute.TPUStrategy(resolver).scope()`, with "
-            "`tensorflow-tpu`. Or use Keras's JAX backend."
-        )
-    if placement.obstacle == "scope":
-        return f"{name} sees it, but the model was built on the CPU", (
-            f"Build the model outside any {_SCOPES[name]} block."
-        )
-    if placement.obstacle == "build" or (name, maker) == ("TensorFlow", "amd"):
-        return f"this build of {name} cannot use it", install
-    return (
-        f"{name} did not start it, most often for want of a library that suits the driver",
-        install,
-    )

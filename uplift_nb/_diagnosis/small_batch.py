@@ -8,8 +8,8 @@ import numpy as np
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.measurements import Work
+from uplift_nb._diagnosis.advice.stages import spell_call
 from uplift_nb._diagnosis.evidence import Evidence, at
-from uplift_nb._diagnosis.input_fixes import spell_call
 from uplift_nb._diagnosis.kinds import make_finding
 
 # Batch size changes what is learnt, so only a small one is a fault, and only for a large gain.
@@ -68,12 +68,9 @@ def _fix(evidence: Evidence, target: int) -> str:
         change = f"Change `{stage.label}` to:\n    {call}"
     elif stage:
         change = f"Change `{stage.label}` to a size of {target}."
-    elif run.stages and run.stages[0].kind == "arrays":
-        change = f"Train on larger batches: pass `batch_size={target}` to `fit`."
     else:
-        change = f"Train on batches of about {target} examples."
-    keep = "`compile(..., steps_per_execution=32)`" if run.kind == "fit" else "`jit_compile=True`"
+        change = evidence.advice.larger_batches(run, target)
     return (
         f"{change}\nBatch size changes learning, so check the learning rate. To keep the size, "
-        f"try {keep}."
+        f"try {evidence.advice.cheaper_calls(run)}."
     )

@@ -28,6 +28,7 @@ from uplift_nb._diagnosis import (
     small_batch,
     throttling,
 )
+from uplift_nb._diagnosis.advice import NO_TRAINING
 from uplift_nb._diagnosis.evidence import Evidence
 from uplift_nb._diagnosis.handover import discount_handover
 from uplift_nb._diagnosis.interference import charge_to_input
@@ -57,15 +58,11 @@ _RULES = (
     throttling.findings,
     contention.findings,
 )
-_NO_TRAINING = (
-    "No training was seen: no Keras `fit`, and no loop that updates TensorFlow variables. "
-    "Mark the steps of any other loop with `uplift_nb.step()`."
-)
 
 
 def judge(runs: Sequence[Run]) -> Diagnosis:
     if not runs:
-        return Diagnosis("unknown", _NO_TRAINING)
+        return Diagnosis("unknown", NO_TRAINING)
     measured = pooled(runs, _has_few_steps)
     runs = pooled([discount_handover(run) for run in runs], _has_few_steps)
     seconds = [rows.total(rows.means.duration_s) for rows in map(whole, runs)]
@@ -167,7 +164,8 @@ def _too_short(evidence: Evidence) -> str | None:
     if evidence.run.pooled > 1 and not calls:
         return (
             f"Each of {evidence.run.pooled:,} `fit` calls ended with its first step, which is "
-            "warm-up. `fit` sets itself up anew each time; for one batch, use `train_on_batch`."
+            "warm-up. `fit` sets itself up anew each time; for one batch, "
+            f"{evidence.advice.train_one_batch}."
         )
     needed = max(FEWEST_STEPS, 2 * evidence.run.batches_per_call)
     return (

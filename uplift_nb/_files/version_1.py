@@ -8,7 +8,7 @@ not take it out again.
 from dataclasses import replace
 from typing import Any
 
-from uplift_nb._core.measurements import Run
+from uplift_nb._core.measurements import Run, Stage
 from uplift_nb._core.outcome import Outcome, Trial
 from uplift_nb._core.reasons import ReasonCode
 from uplift_nb._files.codec import decode
@@ -31,11 +31,7 @@ def decode_run(value: dict[str, Any]) -> Run:
         replace(event, framework="JAX" if saved.get("by_jax") else "TensorFlow")
         for event, saved in zip(run.compiles, value.get("compiles", ()), strict=True)
     )
-    stages = tuple(
-        replace(stage, fit_starts_workers=stage.method is None and bool(stage.written_at.file))
-        for stage in run.stages
-    )
-    run = replace(run, compiles=compiles, stages=stages)
+    run = replace(run, compiles=compiles, stages=tuple(map(_migrate_stage, run.stages)))
     codes = [code for words, code in _GPU_CODES.items() if words in run.unavailable.get("gpu", "")]
     return replace(
         run,
@@ -49,11 +45,17 @@ def decode_run(value: dict[str, Any]) -> Run:
 def _derive_framework(run: Run) -> str:
     if run.placement:
         return run.placement.framework
-    if "Keras's torch backend" in run.unavailable.get("input_wait", ""):
-        return "PyTorch"
+    if "not split on Keras's" in run.unavailable.get("input_wait", ""):
+        return "Keras"
     if run.compiles:
         return run.compiles[0].framework
     return "TensorFlow" if run.kind == "fit" or run.eager or run.work else ""
+
+
+def _migrate_stage(stage: Stage) -> Stage:
+    if stage.kind in ("arrays", "pydataset", "loader"):
+        return replace(stage, fit_starts_workers=bool(stage.written_at.file))
+    return replace(stage, framework="TensorFlow")
 
 
 def _migrate_trial(trial: Trial) -> Trial:

@@ -150,9 +150,7 @@ def plan(model: Any, arguments: dict[str, Any], faults: Faults) -> RunLog:
     if log.loader and log.loader.kind == "arrays":
         log.batch_size = float(arguments.get("batch_size") or 32)
     backend = keras_versions.backend_of(model)
-    log.framework = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}.get(
-        backend, backend
-    )
+    log.framework = {"tensorflow": "TensorFlow", "jax": "JAX"}.get(backend, "Keras")
     if backend not in ("tensorflow", "jax"):
         log.splittable = False
         log.unavailable["input_wait"] = f"steps are not split on Keras's {backend} backend"

@@ -10,7 +10,8 @@ import numpy as np
 from uplift_nb._core import units
 from uplift_nb._core.hardware import ACCELERATORS, Device
 from uplift_nb._core.reasons import Reason, ReasonCode, Reasons
-from uplift_nb._diagnosis.placement import can_train, explained
+from uplift_nb._diagnosis.advice import advice_for
+from uplift_nb._diagnosis.placement import can_train
 from uplift_nb._frameworks import survey
 from uplift_nb._recorder.devices import DeviceLog
 from uplift_nb._recorder.faults import Faults
@@ -126,7 +127,7 @@ def _frameworks(devices: tuple[Device, ...], unavailable: Reasons) -> Iterator[s
         elif placement.seen:
             yield f"{name} sees {units.count(placement.seen, placement.kind.upper())}."
         elif maker:
-            why, fix = explained(placement, maker)
+            why, fix = advice_for(placement.framework).explain_cpu(placement, maker)
             yield f"{name} would train on the CPU: {why}.\nFix: {fix}"
         else:
             yield f"{name} trains on the CPU."

@@ -8,7 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from uplift_nb._core.capture import COLLECTIVES, COPIES, CPU_OPS, WAIT, Capture, Copy, Layer, Op
+from uplift_nb._core.capture import (
+    COLLECTIVES,
+    COPIES,
+    CPU_OPS,
+    WAIT,
+    Capture,
+    Copy,
+    Layer,
+    Op,
+    Role,
+)
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Floats
 from uplift_nb._frameworks.tensorflow.profiler import names, planes
@@ -57,6 +67,7 @@ def read(space: Any, layers: Sequence[Layer], batches_per_call: int = 1) -> Capt
         copies=tuple(_copies(transfers, len(host.steps) * batches_per_call)),
         accelerator=accelerator,
         batches_per_call=batches_per_call,
+        framework="TensorFlow",
     )
 
 
@@ -140,7 +151,16 @@ def _op(
         median_s=float(np.median(seconds)),
         loop=origin.loop,
         is_xla=bool(hlo),
+        role=_role_of(kind),
     )
+
+
+def _role_of(kind: str) -> Role:
+    if kind in ("Merge", "Switch", "LoopCond", "NextIteration", "Identity", "Const"):
+        return "control"
+    if kind.startswith("TensorList"):
+        return "loop state"
+    return "python" if kind.endswith(("PyFunc", "PyFuncStateless")) else "work"
 
 
 def _copies(transfers: list[planes.Transfer], steps: int) -> Iterator[Copy]:

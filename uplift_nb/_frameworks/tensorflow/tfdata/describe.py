@@ -268,6 +268,7 @@ def _stage(
         source=function.source,
         written_at=origin.written_at if origin else Source(),
         consumer=consumer,
+        framework="TensorFlow",
         size=nan if size is None or size < 0 else size,
         parallel=calls not in (None, 1) or type(dataset).__name__ == "ParallelInterleaveDataset",
         python=bool(function.tokens),

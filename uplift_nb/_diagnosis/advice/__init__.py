@@ -1,0 +1,21 @@
+"""What the rules advise, in each framework's own terms.
+
+No framework is imported here, since a saved file is judged where its framework may be missing.
+"""
+
+from uplift_nb._diagnosis.advice.jax import JaxAdvice
+from uplift_nb._diagnosis.advice.keras import KerasAdvice
+from uplift_nb._diagnosis.advice.neutral import Advice
+from uplift_nb._diagnosis.advice.tensorflow import TensorFlowAdvice
+
+# By the name that a run is saved with.
+_ADVICE = {"Keras": KerasAdvice(), "TensorFlow": TensorFlowAdvice(), "JAX": JaxAdvice()}
+
+NO_TRAINING = (
+    "No training was seen: no Keras `fit`, and no loop that updates TensorFlow variables. "
+    "Mark the steps of any other loop with `uplift_nb.step()`."
+)
+
+
+def advice_for(framework: str) -> Advice:
+    return _ADVICE.get(framework, Advice())

@@ -1,0 +1,127 @@
+"""Advice for Keras on any backend, and for the tf.data pipelines that it reads."""
+
+from typing import ClassVar
+
+from uplift_nb._core import units
+from uplift_nb._core.capture import Layer
+from uplift_nb._core.measurements import Run
+from uplift_nb._core.risks import RANDOM, ask_about_workers
+from uplift_nb._diagnosis.advice import tfdata
+from uplift_nb._diagnosis.advice.neutral import Advice
+from uplift_nb._diagnosis.advice.stages import UNDER_GIL, SlowStage
+
+
+class KerasAdvice(Advice):
+    pipeline = "tf.data"
+    file_cache = '`.cache("some/file")`'
+    accumulation = "`gradient_accumulation_steps`"
+    train_one_batch = "use `train_on_batch`"
+    whole_batch = "Write it for the whole batch, as Keras's `Random...` layers are"
+    closing_pause = (
+        "TensorFlow closed the pipeline after an epoch. It sometimes waits there for its own "
+        "autotuner."
+    )
+
+    reuse_iterator = (
+        "Make the iterator once, before the loop, with `iter(...)` of the dataset's `repeat()`. "
+        "Then call `next` on it in each step."
+    )
+    time_stages = "Turn autotuning on for one run, to get a timing for each stage."
+    host_code = (
+        f"{Advice.host_code} If it is TensorFlow ops, such as metrics, move it into the "
+        "`tf.function` of the step."
+    )
+    predict_less = (
+        "`predict` builds a pipeline for every call. For a single batch, call the model's "
+        "`predict_on_batch`, or else predict less often."
+    )
+    validate_less = (
+        "Validate less often or on less data (`validation_freq`, `validation_steps`), or in larger "
+        "batches."
+    )
+    mixed_precision = (
+        'Set this before the model is built, and give its last layer `dtype="float32"`:\n'
+        '    keras.mixed_precision.set_global_policy("mixed_float16")'
+    )
+    loop_remedy = "For a recurrence, `LSTM` and `GRU` have a fused kernel on a GPU."
+    callbacks: ClassVar = {
+        "ModelCheckpoint": "Save less often. A number in `save_freq` counts batches; use "
+        '`"epoch"`, or a larger number, and `save_weights_only=True`.',
+        "BackupAndRestore": "Back up less often, with a larger `save_freq`.",
+        "TensorBoard": 'Log less often: `update_freq="epoch"` and `histogram_freq=0`.',
+        "ProgbarLogger": "Print one line for each epoch, with `verbose=2`.",
+    }
+
+    def slow_stage(self, slow: SlowStage) -> str:
+        if slow.stage.kind in ("pydataset", "loader"):
+            return slow.instead_of_threads or _add_workers(slow)
+        if slow.stage.kind == "arrays":
+            return (
+                "Pass C-contiguous float32 arrays, so that Keras has less to copy for each batch."
+            )
+        return tfdata.fix_stage(slow)
+
+    def prefetch(self, run: Run) -> str:
+        return tfdata.add_prefetch(run)
+
+    def longer_epochs(self, run: Run) -> str:
+        return f"Make epochs longer: {tfdata.add_repeat(run)}, and raise `steps_per_epoch`."
+
+    def keep_iterator(self, run: Run) -> str:
+        counting = "pass `steps_per_epoch`" if run.kind == "fit" else "count the steps"
+        return f"Keep one iterator for all epochs: {tfdata.add_repeat(run)}, and {counting}."
+
+    def pad(self, run: Run) -> str:
+        return tfdata.add_buckets(run) or (
+            f"{super().pad(run)} In tf.data, `bucket_by_sequence_length` does that."
+        )
+
+    def larger_batches(self, run: Run, size: int) -> str:
+        if run.stages and run.stages[0].kind == "arrays":
+            return f"Train on larger batches: pass `batch_size={size}` to `fit`."
+        return super().larger_batches(run, size)
+
+    def cheaper_calls(self, run: Run) -> str:
+        return (
+            "`compile(..., steps_per_execution=32)`" if run.kind == "fit" else "`jit_compile=True`"
+        )
+
+    def fuse_rnn(self, layer: Layer, accelerator: str | None) -> str:
+        if layer.unfused_by:
+            settings = units.listed((f"`{setting}`" for setting in layer.unfused_by), 7)
+            where = "" if accelerator == "GPU" else " It also needs a GPU."
+            return f"cuDNN's fused kernel is ruled out by {settings}. Use the default there.{where}"
+        if layer.kind not in ("LSTM", "GRU", "Bidirectional"):
+            return (
+                "Only the layers `LSTM` and `GRU` have a fused kernel, on a GPU. Use one of them."
+            )
+        if accelerator != "GPU":
+            return "The fused kernel needs a GPU, and an `LSTM` or `GRU` with its default settings."
+        return (
+            "The fused kernel needs an `LSTM` or `GRU`, and any padding at the end of a sequence."
+        )
+
+
+def _add_workers(slow: SlowStage) -> str:
+    stage, name, risk = slow.stage, slow.name, slow.stage.risks.threads
+    processes = ", use_multiprocessing=True" if slow.mechanism in UNDER_GIL else ""
+    setting = f"`workers=8{processes}`"
+    if stage.kind == "loader":
+        return (
+            f"{name} makes one batch at a time. Turn it into a `keras.utils.PyDataset` whose "
+            f"batches do not depend on each other, with {setting}, or into a tf.data pipeline."
+        )
+    if stage.parallel:
+        fix = f"give {name} more workers, and processes if `__getitem__` computes in Python."
+    elif stage.fit_starts_workers:
+        fix = f"load several batches of {name} at once: pass {setting} to `fit`."
+    else:
+        fix = (
+            f"load several batches at once: pass {setting} to {name}, whose `__init__` must pass "
+            "`**kwargs` on to `super().__init__`."
+        )
+    if risk is None:
+        return fix[0].upper() + fix[1:]
+    if risk.kind == RANDOM:
+        fix += " Processes repeat each other's numbers, unless each batch seeds its own generator."
+    return f"{ask_about_workers(stage.label, risk)} Then {fix}"

@@ -1,0 +1,103 @@
+"""Wording that holds for any framework. A framework's class overrides what it can say better."""
+
+from collections.abc import Mapping
+from typing import ClassVar
+
+from uplift_nb._core.capture import Layer
+from uplift_nb._core.hardware import Placement
+from uplift_nb._core.measurements import Compile, Run
+from uplift_nb._core.source import Source
+from uplift_nb._diagnosis.advice.stages import UNDER_GIL, SlowStage
+
+
+class Advice:
+    # Phrases that the rules put into their own sentences.
+    pipeline = "the pipeline"
+    file_cache = "`numpy.memmap`"
+    accumulation = "gradient accumulation"
+    native_ops = "the framework's ops"
+    train_one_batch = "write a loop of your own"
+    whole_batch = "Write it for the whole batch"
+    hiding_setting = "a setting"
+    cpu_scope = "CPU device"
+    closing_pause = "the pipeline was closed after an epoch."
+
+    # Whole fixes.
+    reuse_iterator = "Make the iterator once, before the loop, and call `next` on it in each step."
+    time_stages = "Time the parts of the loader, apart from training."
+    host_code = "Do this work every few hundred steps, or hand it to another thread."
+    predict_less = "Predict less often, or call the model itself on a single batch."
+    validate_less = "Validate less often or on less data, or in larger batches."
+    grow_memory = "Have it take memory as it needs it."
+    mixed_precision = "Train in mixed precision, and keep the model's last layer in float32."
+    defragment = "Pad batches to a few fixed shapes, and restart the kernel."
+    loop_remedy = ""  # a further sentence on a loop of small ops
+    try_xla = ""  # empty where the `xla` experiment cannot run
+
+    callbacks: ClassVar[Mapping[str, str]] = {}  # a fix, by the callback's class
+    packages: ClassVar[Mapping[str, str]] = {}  # what to install, by the hardware's maker
+    peer_errors: tuple[str, ...] = ()  # what a collective raises once another worker is gone
+
+    def slow_stage(self, slow: SlowStage) -> str:
+        workers = "processes" if slow.mechanism in UNDER_GIL else "threads"
+        return slow.instead_of_threads or (
+            f"Give {slow.name} less to do. If its batches do not depend on each other, load "
+            f"several at once, in worker {workers}."
+        )
+
+    def prefetch(self, run: Run) -> str:
+        return "If no step changes what the pipeline reads, load the next batch while one trains."
+
+    def longer_epochs(self, run: Run) -> str:
+        return "Make epochs longer: pass over the data several times in each."
+
+    def keep_iterator(self, run: Run) -> str:
+        return "Keep one iterator for all epochs."
+
+    def compile_step(self, run: Run, step: Source) -> str:
+        return "Compile the step, so that its ops do not start one by one from Python."
+
+    def stop_recompiling(self, run: Run, event: Compile) -> str:
+        if event.cause == "recreated":
+            return "Compile the function once, outside the loop, and reuse the result."
+        if event.cause == "value":
+            return "Pass what changes from step to step as a tensor, not as a Python value."
+        return self.pad(run)
+
+    def pad(self, run: Run) -> str:
+        """More padding changes the data, so this is a question."""
+        return (
+            "Does the model mask its padding? Then pad each batch to one of a few lengths, such as "
+            "powers of two."
+        )
+
+    def larger_batches(self, run: Run, size: int) -> str:
+        return f"Train on batches of about {size} examples."
+
+    def cheaper_calls(self, run: Run) -> str:
+        return "compiling the step"
+
+    def use_all_accelerators(self, kind: str) -> str:
+        return "Train data-parallel on all of them, and enlarge the batch to match."
+
+    def fuse_rnn(self, layer: Layer, accelerator: str | None) -> str:
+        return "Use one of the framework's recurrent layers that have a fused kernel, on a GPU."
+
+    def explain_cpu(self, placement: Placement, maker: str) -> tuple[str, str]:
+        """Why the model is on the CPU, and the fix. `maker` is "nvidia", "amd" or "tpu"."""
+        name = placement.framework
+        if placement.obstacle == "setting":
+            fix = "If that is not meant, remove it and restart the kernel."
+            return f"{self.hiding_setting} hides it", fix
+        if placement.obstacle == "scope":
+            fix = f"Build the model outside any {self.cpu_scope} block."
+            return f"{name} sees it, but the model was built on the CPU", fix
+        fix = f"Install a build of {name} for this hardware, and restart the kernel."
+        if maker in self.packages:
+            fix = f"Install this, and restart the kernel:\n    pip install {self.packages[maker]}"
+        if placement.obstacle == "build":
+            return f"this build of {name} cannot use it", fix
+        return (
+            f"{name} did not start it, most often for want of a library that suits the driver",
+            fix,
+        )
