@@ -22,8 +22,8 @@ GIVEN = """\
 import keras, numpy as np, tensorflow as tf, uplift_nb
 from uplift_nb._api import experimenting
 
-bench = experimenting.open_bench
-experimenting.open_bench = lambda name, model, data, _, *rest: bench(name, model, data, 2, *rest)
+open_harness = experimenting.open_harness
+experimenting.open_harness = lambda *args, **more: open_harness(*args[:3], 2, *args[4:], **more)
 rows = np.ones((640, 8), "float32"), np.ones((640, 1), "float32")
 dataset = train_ds = other_ds = tf.data.Dataset.from_tensor_slices(rows).batch(32)
 model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])

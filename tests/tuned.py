@@ -1,10 +1,9 @@
 """The changes that `tune` may make to a pipeline, without the race that chooses among them."""
 
-from uplift_nb._experiments.arms import Budget
-from uplift_nb._experiments.race import Track
-from uplift_nb._frameworks.lab.pipeline_data import PipelineData
-from uplift_nb._frameworks.lab.probe import Probe
-from uplift_nb._frameworks.lab.tuning.candidates import Candidates, Recipe
+from uplift_nb._experiments.arms import Budget, Context
+from uplift_nb._frameworks.tensorflow.experiments.pipeline_data import PipelineData
+from uplift_nb._frameworks.tensorflow.experiments.tuning.candidates import Candidates, Recipe
+from uplift_nb._frameworks.tensorflow.experiments.tuning.probe import Probe
 from uplift_nb._frameworks.tensorflow.tfdata.elements import are_same
 from uplift_nb._frameworks.tensorflow.tfdata.judge import Judge
 from uplift_nb._frameworks.tensorflow.tfdata.reading import read
@@ -15,7 +14,7 @@ EVERYTHING = Recipe(calls=8, shuffles_early=True, batches_early=True, caches=Tru
 
 
 def candidates_of(dataset, pure=(), *, is_timed=False, has_second_check=True, budget_s=60):
-    data = PipelineData(read(dataset), Track(Budget(budget_s), MachineMeter()), None, None)
+    data = PipelineData(read(dataset), Context(Budget(budget_s), MachineMeter()), None, None)
     probe = Probe(data, Budget(budget_s))
     if not is_timed:
         probe.is_costly = probe.waits = lambda node: True  # so that every stage is changed

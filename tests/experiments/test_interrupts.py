@@ -92,7 +92,7 @@ def test_it_is_not_raised_while_tensorflow_reads_a_shape(monkeypatch):
 def test_a_handler_that_does_not_raise_keeps_its_way():
     received = []
     before = signal.signal(signal.SIGINT, lambda number, _: received.append(number))
-    with interrupts.held():
+    with interrupts.deferred():
         interrupt()
         interrupts.check()
     signal.signal(signal.SIGINT, before)
@@ -101,10 +101,10 @@ def test_a_handler_that_does_not_raise_keeps_its_way():
 
 def test_it_stays_with_the_main_thread_and_with_its_block():
     def elsewhere():
-        with interrupts.held():
+        with interrupts.deferred():
             interrupts.check()
 
-    with pytest.raises(KeyboardInterrupt), interrupts.held(), ThreadPoolExecutor() as pool:
+    with pytest.raises(KeyboardInterrupt), interrupts.deferred(), ThreadPoolExecutor() as pool:
         interrupt()
         error = pool.submit(elsewhere).exception()
     assert error is None

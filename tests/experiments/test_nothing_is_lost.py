@@ -14,7 +14,7 @@ from jobs import Dataset, batches, compiled, examples, fit, loop, recorded, sign
 
 from uplift_nb import UpliftError, experiment, tune
 from uplift_nb._api import experimenting
-from uplift_nb._frameworks.tensorflow.variables import Variables
+from uplift_nb._frameworks.tensorflow.experiments.variables import Variables
 
 
 class Odd(keras.Model):

@@ -15,7 +15,7 @@ import uplift_nb
 from uplift_nb import UpliftError
 from uplift_nb._api import process, profiling
 from uplift_nb._core.privacy import anonymise
-from uplift_nb._frameworks.lab import profile_session
+from uplift_nb._frameworks.tensorflow.experiments import profile_session
 
 slow = pytest.mark.slow
 

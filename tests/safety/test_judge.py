@@ -9,8 +9,8 @@ import tensorflow as tf
 from jobs import Dataset, pause, without_autotuning
 from tuned import EVERYTHING, candidates_of, changes
 
-from uplift_nb._frameworks.lab import caches
-from uplift_nb._frameworks.lab.tuning.candidates import Recipe
+from uplift_nb._frameworks.tensorflow.experiments import caches
+from uplift_nb._frameworks.tensorflow.experiments.tuning.candidates import Recipe
 from uplift_nb._frameworks.tensorflow.tfdata.building import build
 from uplift_nb._frameworks.tensorflow.tfdata.elements import hold
 from uplift_nb._frameworks.tensorflow.tfdata.judge import Judge

@@ -29,15 +29,15 @@ from sklearn.preprocessing import StandardScaler
 
 from uplift_nb import UpliftError
 from uplift_nb._api import experimenting
-from uplift_nb._experiments.arms import Pace
+from uplift_nb._experiments.arms import StopRule
 from uplift_nb._experiments.borrowing import python_state
 
 BATCHES = Dataset.from_tensors(np.ones((2, 2), "float32")).repeat(4)
 
 
 def borrow(step, dataset=BATCHES):
-    with experimenting.open_bench("test", step, dataset, 60, lambda *_: None) as bench:
-        bench.trainer.run(bench.data.supply(), Pace(0, 1))
+    with experimenting.open_harness("test", step, dataset, 60, lambda *_: None) as harness:
+        harness.trainer.run(harness.data.batches(), StopRule(0, 1))
 
 
 def reading(function):

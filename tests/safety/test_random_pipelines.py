@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from jobs import Dataset
 from tuned import candidates_of, expect_same, pasted
 
-from uplift_nb._frameworks.lab.tuning.candidates import Recipe
+from uplift_nb._frameworks.tensorflow.experiments.tuning.candidates import Recipe
 from uplift_nb._frameworks.tensorflow.tfdata.building import build
 
 # Each row has a 9 as its maximum, so that rows alone do not give `normalised` away. One is huge.

@@ -1,6 +1,5 @@
 """Runs an experiment or a tuning from its request to its result."""
 
-import difflib
 import importlib.util
 import operator
 import threading
@@ -10,25 +9,25 @@ from dataclasses import replace
 from math import inf
 from numbers import Real
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from uplift_nb._api import front_end, process
 from uplift_nb._api.progress import Progress, Show
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Run
-from uplift_nb._core.outcome import EXPERIMENTS, Outcome, Trial
+from uplift_nb._core.outcome import Outcome, Trial
 from uplift_nb._experiments import conclusion, interrupts, recorded
-from uplift_nb._experiments.arms import Budget, Pace
+from uplift_nb._experiments.arms import Budget, Context, StopRule
+from uplift_nb._experiments.errors import training_failed
+from uplift_nb._experiments.harness import Harness, borrow
+from uplift_nb._experiments.job import Job
 from uplift_nb._experiments.purity.outside import name_of
-from uplift_nb._experiments.race import Track, compare, training_failed
-from uplift_nb._frameworks.lab.backends import is_keras
+from uplift_nb._experiments.rounds import compare
+from uplift_nb._frameworks import borrowing, catalogue
+from uplift_nb._frameworks.tensorflow.adapter import lacks_pipeline
 from uplift_nb._recorder.assemble import assemble
 from uplift_nb._views.comparison import Comparison, Tuning
 from uplift_nb._views.view import Card
-
-if TYPE_CHECKING:
-    from uplift_nb._frameworks.lab.bench import Bench
-    from uplift_nb._frameworks.lab.choosing import Choice
 
 # The part of the budget that is kept for closing the last turn and putting everything back.
 RESERVE, LONGEST_RESERVE_S = 0.08, 2.5
@@ -43,28 +42,21 @@ _one_at_a_time = threading.Lock()
 def experiment(
     name: str, model: Any, dataset: Any, values: Any, budget_s: float, show: Show | None = None
 ) -> Comparison:
-    if name not in EXPERIMENTS:
-        close = difflib.get_close_matches(str(name), EXPERIMENTS, 1)
-        hint = f" Did you mean {close[0]!r}?" if close else ""
-        raise UpliftError(
-            f"There is no experiment {name!r}.{hint} They are: {', '.join(EXPERIMENTS)}."
-        )
-    with open_bench(name, model, dataset, budget_s, show) as bench:
-        from uplift_nb._frameworks.lab.catalogue import plan as plan_of
-
-        plan = plan_of(name, bench, values)
-        outcomes = compare(plan, bench.track)
+    needs_model = any(each.needs_model for each in catalogue.find(name))
+    with open_harness(name, model, dataset, budget_s, show, needs_model=needs_model) as harness:
+        plan = catalogue.make_plan(name, harness, values)
+        outcomes = compare(plan, harness.context)
     title = f"Experiment: {name}"
-    notes = [*plan.notes, *bench.notes()]
-    notes += recorded.left_out(bench.run) if bench.run and name != "callbacks" else []
-    if doubt := _doubt(bench, outcomes):
+    notes = [*plan.notes, *harness.notes()]
+    notes += recorded.left_out(harness.run) if harness.run and name != "callbacks" else []
+    if doubt := _doubt(harness, outcomes):
         return _withhold_verdicts(title, doubt, outcomes, notes)
-    if bench.run and process.hub.subject:
+    if harness.run and process.hub.subject:
         # Trials are saved with the run, and a failed arm's note may quote the user's data.
         arms = tuple(replace(outcome, note="") for outcome in outcomes[1:])
         process.hub.subject.log.trials.append(Trial(name, arms, values is None))
     summary = plan.conclude(outcomes) or conclusion.general(outcomes)
-    tone = conclusion.tone_of([o for o in outcomes if o.name not in plan.asides])
+    tone = conclusion.tone_of([o for o in outcomes if o.name not in plan.not_gains])
     return Comparison(tone, Card(title, summary), outcomes, notes)
 
 
@@ -77,15 +69,20 @@ def tune(
     show: Show | None = None,
 ) -> Tuning:
     pure = _vouched_for(pure, namespace)
-    with open_bench("tune", model, dataset, budget_s, show, pure) as bench:
-        bench.require_pipeline("`tune`")
-        from uplift_nb._frameworks.lab.tuning import tuner
+    with open_harness("tune", model, dataset, budget_s, show, pure) as harness:
+        if lack := lacks_pipeline(harness.job):
+            raise UpliftError(f"`tune` {lack}")
+        from uplift_nb._frameworks.tensorflow.experiments.tuning import tuner
         from uplift_nb._frameworks.tensorflow.tfdata import code
 
-        tuned = tuner.tune(bench, pure, namespace)
-    original = bench.choice.data
-    notes = [*tuned.notes, *bench.notes(), *(recorded.left_out(bench.run) if bench.run else [])]
-    if doubt := _doubt(bench, tuned.outcomes):
+        tuned = tuner.tune(harness, pure, namespace)
+    original = harness.job.data.value
+    notes = [
+        *tuned.notes,
+        *harness.notes(),
+        *(recorded.left_out(harness.run) if harness.run else []),
+    ]
+    if doubt := _doubt(harness, tuned.outcomes):
         comparison = _withhold_verdicts("Cannot tell", doubt, tuned.outcomes, notes)
         return Tuning(dataset=original, code=code.UNCHANGED, comparison=comparison)
     headline = Card(tuned.title, tuned.summary)
@@ -113,62 +110,47 @@ def _vouched_for(pure: Any, namespace: Mapping[str, Any]) -> list[Any]:
     return found
 
 
-def chosen(
-    model: Any, dataset: Any, *, needs_model: bool = True, pure: Sequence[Any] = ()
-) -> "Choice":
+def choose_job(model: Any, dataset: Any) -> Job:
     """Raises what an experiment would raise before it began."""
-    from uplift_nb._frameworks.lab.choosing import choose
-
-    return choose(model, dataset, process.hub.subject, needs_model=needs_model, pure=pure)
+    return borrowing.choose_job(model, dataset, process.hub.subject)
 
 
 def baseline(model: Any, dataset: Any, budget_s: float, show: Show | None) -> tuple[Run, ...]:
     """Records some training of the borrowed model."""
-    with process.hooks(), open_bench("baseline", model, dataset, budget_s, show) as bench:
-        return recorded_on(bench, BASELINE_SHARE * budget_s)
+    with process.hooks(), open_harness("baseline", model, dataset, budget_s, show) as harness:
+        return record_training(harness, BASELINE_SHARE * budget_s)
 
 
-def recorded_on(bench: "Bench", seconds: float) -> tuple[Run, ...]:
+def record_training(harness: Harness, seconds: float) -> tuple[Run, ...]:
     """The hooks have to be in place."""
-    budget = bench.track.budget
-    supply = bench.data.supply()
-    if tree := bench.choice.tree:  # as one run, however short a pass is
-        supply = bench.pipeline.supply(tree.then("repeat"), is_rotated=False)
+    budget = harness.context.budget
+    batches = harness.data.for_recording()
 
     def must_stop() -> bool:
-        bench.track.announce("training")
+        harness.context.announce("training")
         return not budget.left_s
 
     # Compiling may take any time, and is no reason to end without a step.
     try:
-        bench.trainer.run(supply, Pace(0, 1))
+        harness.trainer.run(batches, StopRule(0, 1))
         budget = Budget(max(budget.left_s, seconds))
         with process.recorded_apart() as runs:
-            if not is_keras(bench.choice.model, "Model"):
+            if harness.job.model.kind == "step":
                 # A loop does not say that it has ended, and its iterator is about to be closed.
-                supply = replace(supply, inspect=lambda _: runs.stop(None))
-            bench.trainer.run(supply, Pace(seconds, BASELINE_STEPS, must_stop))
+                batches = replace(batches, inspect=lambda _: runs.stop(None))
+            harness.trainer.run(batches, StopRule(seconds, BASELINE_STEPS, must_stop))
     except Exception as error:
         raise training_failed(error) from error
     return runs.snapshot()
 
 
-def rebatched(model: Any, dataset: Any, size: int, namespace: Mapping[str, Any]) -> tuple[Any, str]:
+def rebatch(model: Any, dataset: Any, size: int, namespace: Mapping[str, Any]) -> tuple[Any, str]:
     """The pipeline with batches of another size, and its code."""
-    from uplift_nb._frameworks.tensorflow.tfdata.building import build
-    from uplift_nb._frameworks.tensorflow.tfdata.judge import Judge
-    from uplift_nb._frameworks.tensorflow.tfdata.orders import pin
-    from uplift_nb._frameworks.tensorflow.tfdata.rewrites import batching, final_batches
-    from uplift_nb._frameworks.tensorflow.tfdata.verifying import checked_code
+    from uplift_nb._frameworks.tensorflow.experiments.tuning import tuner
 
     # Running the code traces the user's functions again, which may touch their state.
-    with open_bench("batch-size", model, dataset, CHECK_S, lambda *_: None) as bench:
-        tree = pin(bench.pipeline.tree, Judge(bench.pipeline.tree).is_repeatable)
-        words = f"# Make batches of {size} where the pipeline is built.\n"
-        if not final_batches(tree):
-            return None, words
-        tree = batching(tree, size)
-        return build(tree), checked_code(tree, bench.choice.data, namespace) or words
+    with open_harness("batch-size", model, dataset, CHECK_S, lambda *_: None) as harness:
+        return tuner.rebatch(harness, size, namespace)
 
 
 def _withhold_verdicts(
@@ -184,21 +166,27 @@ def _withhold_verdicts(
     return Comparison("unknown", Card(title, why), outcomes, notes)
 
 
-def _doubt(bench: "Bench", outcomes: Sequence[Outcome]) -> str | None:
+def _doubt(harness: Harness, outcomes: Sequence[Outcome]) -> str | None:
     # The first fill of a large shuffle buffer is warm-up in a recording, and not in a miniature.
-    with_warmup = getattr(bench.data, "has_miniature", False)
-    return recorded.mismatch(bench.run, outcomes[0], with_warmup=with_warmup) if bench.run else None
+    with_warmup = harness.data.times_whole_epochs
+    return (
+        recorded.mismatch(harness.run, outcomes[0], with_warmup=with_warmup)
+        if harness.run
+        else None
+    )
 
 
 @contextmanager
-def open_bench(
+def open_harness(
     title: str,
     model: Any,
     dataset: Any,
     budget_s: float,
     show: Show | None,
     pure: Sequence[Any] = (),
-) -> Iterator["Bench"]:
+    *,
+    needs_model: bool = True,
+) -> Iterator[Harness]:
     if isinstance(budget_s, bool) or not isinstance(budget_s, Real) or not 0 < budget_s < inf:
         raise UpliftError(f"budget_s must be a number of seconds above 0, not {budget_s!r}.")
     budget = Budget(budget_s - min(RESERVE * budget_s, LONGEST_RESERVE_S))
@@ -207,14 +195,13 @@ def open_bench(
             "Experiments need TensorFlow, or Keras on JAX. For the first: pip install tensorflow"
         )
     importlib.import_module("scipy.stats")  # now, and not when the budget has run out
-    from uplift_nb._frameworks.lab.bench import borrowed
     from uplift_nb._samplers.meter import MachineMeter
 
     if not _one_at_a_time.acquire(blocking=False):
         raise UpliftError("Another experiment is running, and has borrowed the model. Let it end.")
     try:
         with (
-            interrupts.held(),
+            interrupts.deferred(),
             front_end.without_other_cells(),
             process.hub.suspended(),
             closing(Progress(title, budget, show)) as progress,
@@ -226,11 +213,11 @@ def open_bench(
                 progress.show(activity)
 
             subject = process.hub.subject
-            choice = chosen(model, dataset, needs_model=title != "read-vs-decode", pure=pure)
-            run = assemble(subject.log, 0.0) if subject and choice.same_data else None
-            track = Track(budget, meter, announce, recorded.steps_for_a_turn(run))
+            job = borrowing.choose_job(model, dataset, subject, needs_model=needs_model, pure=pure)
+            run = assemble(subject.log, 0.0) if subject and job.same_data else None
+            context = Context(budget, meter, announce, recorded.steps_to_time(run))
             announce("saving the model's state")
-            with borrowed(choice, subject, run, track) as bench:
-                yield bench
+            with borrow(job, run, context) as harness:
+                yield harness
     finally:
         _one_at_a_time.release()

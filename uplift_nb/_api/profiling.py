@@ -13,7 +13,7 @@ from uplift_nb._core.summary import summarise_runs
 from uplift_nb._diagnosis import model_layers
 from uplift_nb._diagnosis.pooling import pooled
 from uplift_nb._diagnosis.verdict import judge
-from uplift_nb._frameworks.lab.backends import is_jax
+from uplift_nb._frameworks.keras_versions import is_on_jax
 from uplift_nb._views.profile import Profile
 
 BUDGET_S, BASELINE_S = 30.0, 1.5
@@ -32,23 +32,25 @@ def profile(
     Unless it is given, it is that of the latest run, or of a short one that is recorded first.
     """
     _require_tensorflow()
-    from uplift_nb._frameworks.lab import profile_session
+    from uplift_nb._frameworks.tensorflow.experiments import profile_session
     from uplift_nb._frameworks.tensorflow.profiler import keeping
 
     profile_session.require_free()
     with (
         process.hooks(),
-        experimenting.open_bench("profile", model, dataset, budget_s, show) as bench,
+        experimenting.open_harness("profile", model, dataset, budget_s, show) as harness,
     ):
         folder = None if logdir is None else keeping.prepare(logdir)
         # A model that is passed may have been compiled anew since it was recorded.
-        if verdict is None and bench.run and model is None and dataset is None:
-            latest = judge([bench.run])
+        if verdict is None and harness.run and model is None and dataset is None:
+            latest = judge([harness.run])
             verdict = None if latest.cause == "unknown" else latest
         if verdict is None:
-            verdict = judge(pooled(experimenting.recorded_on(bench, BASELINE_S), lambda _: True))
-        capture, space = profile_session.capture(bench)
-        batch = float(np.median(bench.data.first.sizes))
+            verdict = judge(
+                pooled(experimenting.record_training(harness, BASELINE_S), lambda _: True)
+            )
+        capture, space = profile_session.capture(harness)
+        batch = float(np.median(harness.data.first.sizes))
     computing = summarise_runs(verdict.runs).compute_fraction
     advice = model_layers.findings(capture, computing, batch)
     verdict = model_layers.reconsidered(verdict, advice, batch)
@@ -56,7 +58,7 @@ def profile(
 
 
 def _require_tensorflow() -> None:
-    if is_jax():
+    if is_on_jax():
         raise UpliftError(
             "Looking inside a step needs TensorFlow's profiler, and Keras is running on JAX. "
             "Use `jax.profiler.trace(logdir)` around `fit`, and open that in XProf."

@@ -7,11 +7,6 @@ from typing import Literal
 
 from uplift_nb._core import units
 
-EXPERIMENTS = (
-    *("synthetic-input", "prefetch", "batch-size", "parallelism", "cache", "read-vs-decode"),
-    *("graph", "callbacks", "xla", "steps-per-execution", "mixed-precision", "variants"),
-)
-
 Tone = Literal["problem", "healthy", "unknown", "gain"]
 Verdict = Literal["baseline", "faster", "slower", "same", "inconclusive", "failed"]
 

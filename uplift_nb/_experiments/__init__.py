@@ -1,1 +1,1 @@
-"""Runs arms against each other. It knows nothing of TensorFlow: an arm is a callable."""
+"""Times arms against each other on a borrowed model. Adapters supply all that is a framework's."""

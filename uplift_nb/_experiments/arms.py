@@ -9,12 +9,16 @@ from typing import NamedTuple, Protocol
 from uplift_nb._core.outcome import Outcome
 
 BASELINE = "baseline"
+TIMED_STEPS = 4  # the fewest in a turn, unless they are slow
+
+Clock = Callable[[], float]  # in seconds
 
 
 class Budget:
-    def __init__(self, seconds: float) -> None:
+    def __init__(self, seconds: float, clock: Clock = perf_counter) -> None:
         self.seconds = seconds
-        self._end = perf_counter() + seconds
+        self.clock = clock
+        self._end = clock() + seconds
 
     def keep_back(self, seconds: float) -> None:
         """For work that may begin at the last moment, and cannot be cut short."""
@@ -22,19 +26,20 @@ class Budget:
 
     @property
     def left_s(self) -> float:
-        return max(self._end - perf_counter(), 0.0)
+        return max(self._end - self.clock(), 0.0)
 
 
 @dataclass(frozen=True)
-class Pace:
+class StopRule:
     """A turn lasts at least this long and this many steps, unless `must_stop` says otherwise."""
 
     seconds: float
     steps: int
     must_stop: Callable[[], bool] = lambda: False
+    clock: Clock = perf_counter
 
 
-class Turn(NamedTuple):
+class Timing(NamedTuple):
     """One stretch of an arm's steps, without warm-up."""
 
     steps_s: Sequence[float]
@@ -59,6 +64,16 @@ class Meter(Protocol):
     def used_bytes(self) -> float: ...
 
 
+@dataclass(frozen=True)
+class Context:
+    """Where arms run. `announce` is told what is going on; `steps` is how many a turn needs."""
+
+    budget: Budget
+    meter: Meter
+    announce: Callable[[str], None] = lambda activity: None
+    steps: int = TIMED_STEPS
+
+
 class NotRun(Exception):
     """An arm declines. With no reason, it is left out of the result."""
 
@@ -71,7 +86,7 @@ class Arm:
     """
 
     name: str
-    run: Callable[[Pace], Turn]
+    run: Callable[[StopRule], Timing]
     note: str = ""
     extras: dict[str, float] = field(default_factory=dict)
     is_reference: bool = False  # these two are explained at `Outcome`
@@ -105,5 +120,5 @@ class Plan:
     notes: Sequence[str] = ()
     fewest_rounds: int = 0  # for arms that are also compared with each other
     needed: Sequence[Arm] | None = None  # if given, all other arms get only a few rounds
-    asides: Sequence[str] = ()  # arms whose gain is none that the user could have
-    weighs: bool = False  # memory is watched closely, which takes a little time
+    not_gains: Sequence[str] = ()  # arms whose gain is none that the user could have
+    measures_memory: bool = False  # memory is watched closely, which takes a little time

@@ -1,7 +1,7 @@
 """Holds an interrupt back until the next step or turn, where raising it does no harm.
 
-Python raises one wherever the main thread happens to be. A finalizer drops it there. TensorFlow's
-C code, while it calls back for a dataset's shapes, drops it too, or crashes the process. And
+Python raises one wherever the main thread happens to be. A finalizer drops it there. A framework's
+C code, while it calls back for a dataset's shapes, may drop it too, or crash the process. And
 IPython cannot show the traceback of one that lands on an instruction without a line number.
 """
 
@@ -45,7 +45,7 @@ _holds: list[_Hold] = []  # one at most, as a process has one handler
 
 
 @contextmanager
-def held() -> Iterator[None]:
+def deferred() -> Iterator[None]:
     """An interrupt is raised by `check`, or at the block's end, in place of any error.
 
     A second one is raised at once. Blocks may nest.
@@ -65,7 +65,7 @@ def held() -> Iterator[None]:
 
 
 @contextmanager
-def shut_out() -> Iterator[None]:
+def blocked() -> Iterator[None]:
     """Even a second interrupt waits for the block: half a model would be worse than none."""
     if not _is_main_thread():
         yield

@@ -6,7 +6,7 @@ from uplift_nb._core import units
 from uplift_nb._core.measurements import Run, Steps
 from uplift_nb._core.outcome import Outcome
 from uplift_nb._core.summary import summarise
-from uplift_nb._experiments.race import TURN_STEPS
+from uplift_nb._experiments.arms import TIMED_STEPS
 
 # The same job on the same machine differs this much from one minute to the next.
 TOLERANCE, TOLERANCE_S = 1.5, 2e-3
@@ -17,17 +17,17 @@ def _steady(run: Run) -> Steps:
     return run.steps.where(~run.steps.warmup)
 
 
-def steps_for_a_turn(run: Run | None) -> int:
+def steps_to_time(run: Run | None) -> int:
     """Where rare slow steps take much of the time, a turn has to be long enough to meet some."""
     steps = _steady(run) if run else None
     if steps is None or len(steps) < FEWEST_STEPS:
-        return TURN_STEPS
+        return TIMED_STEPS
     seconds = steps.duration_s - np.nan_to_num(steps.host_s)
     seconds = seconds[np.append(True, np.diff(steps.epoch) == 0)]
     slow = seconds > 2 * np.median(seconds)
     if slow.sum() < 2 or seconds.mean() < 1.25 * np.median(seconds):
-        return TURN_STEPS
-    return max(TURN_STEPS, round(3 * len(seconds) / slow.sum()))
+        return TIMED_STEPS
+    return max(TIMED_STEPS, round(3 * len(seconds) / slow.sum()))
 
 
 def mismatch(run: Run, baseline: Outcome, *, with_warmup: bool = False) -> str | None:

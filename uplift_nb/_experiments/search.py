@@ -1,12 +1,11 @@
 """Finds the best of several candidates quickly. Its winner still has to be proved."""
 
 from collections.abc import Sequence
-from time import perf_counter
 
 import numpy as np
 
-from uplift_nb._experiments.arms import Arm
-from uplift_nb._experiments.race import Race, Track
+from uplift_nb._experiments.arms import Arm, Budget, Context
+from uplift_nb._experiments.rounds import Rounds
 
 # After each round, those that trail the leader by more than this are dropped.
 MARGINS = (0.4, 0.2, 0.12, 0.08, 0.06)
@@ -14,17 +13,17 @@ MARGINS = (0.4, 0.2, 0.12, 0.08, 0.06)
 WORTH_A_CHANGE = 0.03
 
 
-def best_of(arms: Sequence[Arm], track: Track, seconds: float) -> Arm:
+def best_of(arms: Sequence[Arm], context: Context, seconds: float) -> Arm:
     """The arms come in order of preference. The first is known to work."""
-    end = perf_counter() + seconds
-    race = Race(arms, track)
-    active = race.prepare() or [arms[0]]
+    share = Budget(seconds, context.budget.clock)
+    rounds = Rounds(arms, context)
+    active = rounds.prepare() or [arms[0]]
     scores = dict.fromkeys(active, 0.0)
     for margin in MARGINS:
-        if len(active) < 2 or (race.rounds and not race.fits(active, end - perf_counter())):
+        if len(active) < 2 or (rounds.count and not rounds.fits(active, share.left_s)):
             break
-        race.round(active)
-        rates = {arm: list(race.log_rates(arm).values()) for arm in active if arm.failure is None}
+        rounds.round(active)
+        rates = {arm: list(rounds.log_rates(arm).values()) for arm in active if arm.failure is None}
         scores = {arm: float(np.mean(values)) for arm, values in rates.items() if values}
         active = [arm for arm in scores if scores[arm] >= max(scores.values()) - margin]
     leading = max(scores.values(), default=0.0)

@@ -1,10 +1,9 @@
 """Times the steps of one turn, and says when there are enough."""
 
 from collections.abc import Callable
-from time import perf_counter
 
 from uplift_nb._experiments import interrupts
-from uplift_nb._experiments.arms import Pace, Turn
+from uplift_nb._experiments.arms import StopRule, Timing
 
 # Batches that come in bursts show as a slow first one. A turn should span two bursts, up to this.
 LONGEST_BURSTS_S = 1.5
@@ -19,14 +18,15 @@ class Stopwatch:
     """
 
     def __init__(
-        self, pace: Pace, *, whole: bool = False, finish: Callable[[], object] | None = None
+        self, rule: StopRule, *, whole: bool = False, finish: Callable[[], object] | None = None
     ) -> None:
         self.steps_seen = 0
-        self._pace = pace
-        self._whole = whole and pace.seconds > 0
+        self._rule = rule
+        self._clock = rule.clock
+        self._whole = whole and rule.seconds > 0
         self._finish = finish
-        self._began = self._last = perf_counter()
-        self._wanted_s = pace.seconds
+        self._began = self._last = self._clock()
+        self._wanted_s = rule.seconds
         self._steps_s: list[float] = []
         self._total_s = 0.0
         self._unsettled: list[float] = []  # steps that the device may not have finished
@@ -35,15 +35,15 @@ class Stopwatch:
 
     @property
     def has_enough(self) -> bool:
-        if self._pace.must_stop():
+        if self._rule.must_stop():
             return True
         # Short passes spend most of their time starting.
         is_long = self._total_s >= self._wanted_s or self._last - self._began > 3 * self._wanted_s
-        return is_long and len(self._steps_s) >= self._pace.steps
+        return is_long and len(self._steps_s) >= self._rule.steps
 
     def pass_begins(self) -> None:
         self._in_pass = 0
-        self._last = perf_counter()
+        self._last = self._clock()
 
     def step_ended(self) -> bool:
         """Returns whether the pass should stop."""
@@ -53,17 +53,17 @@ class Stopwatch:
         if self._in_pass == 1 and not self._whole:
             if self._finish:
                 self._finish()
-            first_s, self._last = perf_counter() - self._last, perf_counter()
-            if self._pace.seconds:
+            first_s, self._last = self._clock() - self._last, self._clock()
+            if self._rule.seconds:
                 self._wanted_s = max(self._wanted_s, min(2 * first_s, LONGEST_BURSTS_S))
-            return self._pace.must_stop()
-        now = perf_counter()
+            return self._rule.must_stop()
+        now = self._clock()
         self._unsettled.append(now - self._last)
         self._last = now
         if len(self._unsettled) < self._group:
-            return self._pace.must_stop()
+            return self._rule.must_stop()
         self._settle()
-        return self._pace.must_stop() if self._whole else self.has_enough
+        return self._rule.must_stop() if self._whole else self.has_enough
 
     def ran_out(self) -> None:
         """The pass reached its end. Its last batch may be short, or compile, so it is dropped."""
@@ -71,17 +71,17 @@ class Stopwatch:
         if not self._whole and self._in_pass > 2:
             self._total_s -= self._steps_s.pop()
 
-    def turn(self, examples: float, batches: int = 1) -> Turn:
+    def timing(self, examples: float, batches: int = 1) -> Timing:
         """Each timed step trained on `batches` batches of `examples`."""
         self._settle()
         steps_s = [seconds / batches for seconds in self._steps_s for _ in range(batches)]
-        return Turn(steps_s, examples * len(steps_s))
+        return Timing(steps_s, examples * len(steps_s))
 
     def _settle(self) -> None:
         steps_s, self._unsettled = self._unsettled, []
         if self._finish and steps_s:
             self._finish()
-            launching_s, now = sum(steps_s), perf_counter()
+            launching_s, now = sum(steps_s), self._clock()
             group_s = launching_s + now - self._last
             steps_s = [seconds * group_s / launching_s for seconds in steps_s]
             # A few quick steps, as from a buffer, say little about the next ones.

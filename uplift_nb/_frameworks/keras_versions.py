@@ -45,6 +45,16 @@ def backend_of(model: Any) -> str:
     return str(keras_of(model).backend.backend())
 
 
+def is_on_jax() -> bool:
+    keras: Any = sys.modules.get("keras")
+    return bool(keras and hasattr(keras, "ops") and keras.backend.backend() == "jax")
+
+
+def is_model(value: Any) -> bool:
+    modules = filter(None, map(sys.modules.get, ("keras", "tf_keras")))
+    return any(isinstance(value, keras.Model) for keras in modules)
+
+
 def is_compiled(model: Any) -> bool:
     return bool(getattr(model, "_is_compiled" if is_legacy(model) else "compiled", False))
 

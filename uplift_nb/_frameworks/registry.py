@@ -1,12 +1,15 @@
 """The frameworks that the kit knows."""
 
 from uplift_nb._core import cluster, source
+from uplift_nb._experiments import facts
 from uplift_nb._frameworks.base import Framework
 from uplift_nb._frameworks.jax.adapter import Jax
 from uplift_nb._frameworks.keras.adapter import Keras
 from uplift_nb._frameworks.tensorflow.adapter import TensorFlow
 
+# A framework comes after those that it is built on.
 FRAMEWORKS: tuple[Framework, ...] = (TensorFlow(), Jax(), Keras())
 
 source.framework_modules += [module for each in FRAMEWORKS for module in each.modules]
 cluster.worker_readers += [each.read_worker for each in FRAMEWORKS]
+facts.FRAMEWORKS += [each.code_facts for each in reversed(FRAMEWORKS) if each.code_facts]

@@ -8,8 +8,8 @@ from typing import Any, NoReturn
 
 from uplift_nb._core import units
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.outcome import EXPERIMENTS
 from uplift_nb._core.targets import KINDS, Targets
+from uplift_nb._frameworks import catalogue
 
 # A number, perhaps with commas between its thousands, and its unit.
 _QUANTITY = re.compile(r"([1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?|[\d.]+(?:e[-+]?\d+)?)\s*(\S*)")
@@ -54,7 +54,7 @@ def magic_parser() -> argparse.ArgumentParser:
     }
     parser, parsers = _parser("%uplift", commands)
     experiment = parsers["experiment"]
-    experiment.add_argument("name", metavar="NAME", help=", ".join(EXPERIMENTS))
+    experiment.add_argument("name", metavar="NAME", help=", ".join(catalogue.NAMES))
     experiment.add_argument("--values", nargs="+", type=_value, help="the settings to try")
     for name in ("experiment", "tune"):
         parsers[name].add_argument(

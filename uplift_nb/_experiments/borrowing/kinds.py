@@ -10,6 +10,7 @@ from contextlib import suppress
 from types import MethodDescriptorType, SimpleNamespace, WrapperDescriptorType
 from typing import Any
 
+from uplift_nb._experiments import facts
 from uplift_nb._experiments.purity.libraries import words
 
 CONTAINERS = (OrderedDict, dict, list, set, deque, bytearray, array.array)
@@ -40,7 +41,6 @@ _COMPUTING = words("numpy pandas scipy sklearn cv2 functools typing")
 _ELSEWHERE = words("torch wandb mlflow neptune comet_ml clearml tensorboardX aim dvclive")
 # So do these when they train. A jitted step may also take over the memory of an array.
 _OTHER_MODELS = words("sklearn xgboost lightgbm flax jax jaxlib")
-_TABLES = ("MutableHashTable", "DenseHashTable")
 
 
 def packages_of(value: Any) -> set[str]:
@@ -50,22 +50,21 @@ def packages_of(value: Any) -> set[str]:
 
 
 def comes_from(value: Any, *packages: str) -> bool:
-    return not packages_of(value).isdisjoint(packages + ("tf_keras",) * ("keras" in packages))
+    return not packages_of(value).isdisjoint(packages)
+
+
+def framework_of(value: Any) -> facts.CodeFacts | None:
+    packages = packages_of(value)
+    return next((each for each in facts.FRAMEWORKS if packages.intersection(each.packages)), None)
 
 
 def is_inert(value: Any) -> bool:
-    """Whether there is nothing in it to save, or TensorFlow's and JAX's state covers it."""
-    kinds = type(value).__mro__
-    if comes_from(value, "keras", "tensorflow"):
-        if any(kind.__name__.endswith(("Variable", "Tensor", "Function")) for kind in kinds):
-            return True
-        # Layers keep their lists of weights in TensorFlow's own wrappers.
-        keeping = ("data_structures", "object_identity", "autotrackable", "checkpoint")
-        is_keeper = any(word in kind.__module__ for kind in kinds for word in keeping)
-        is_data = "tensorflow.python.data." in kinds[0].__module__
-        return is_data or not (is_keeper or comes_from(value, "keras"))
-    package = kinds[0].__module__.partition(".")[0].lstrip("_")  # a user's subclass is not inert
-    return (package in _INERT and kinds[0] is not threading.local) or isinstance(value, io.IOBase)
+    """Whether there is nothing in it to save, or its framework's adapter saves it."""
+    if framework := framework_of(value):
+        return framework.is_inert(value)
+    kind = type(value)
+    package = kind.__module__.partition(".")[0].lstrip("_")  # a user's subclass is not inert
+    return (package in _INERT and kind is not threading.local) or isinstance(value, io.IOBase)
 
 
 def obstacle_in(value: Any, *, is_step: bool) -> str | None:
@@ -83,9 +82,10 @@ def obstacle_in(value: Any, *, is_step: bool) -> str | None:
     if comes_from(value, *_ELSEWHERE):
         return HIDDEN
     is_object = not issubclass(kind, type | type(sys))
-    if is_step and is_object and (kind.__name__ in _TABLES or comes_from(value, *_OTHER_MODELS)):
+    is_unsaved = any(kind.__name__ in each.unsaved_classes for each in facts.FRAMEWORKS)
+    if is_step and is_object and (is_unsaved or comes_from(value, *_OTHER_MODELS)):
         return HIDDEN
-    if not is_object or is_inert(value) or comes_from(value, "keras", "tensorflow"):
+    if not is_object or is_inert(value) or framework_of(value):
         return None
     natives = [base for base in kind.__mro__ if base not in _TRANSPARENT and _is_native(base)]
     is_hidden = any(base.__module__.partition(".")[0] not in _COMPUTING for base in natives)
@@ -93,7 +93,7 @@ def obstacle_in(value: Any, *, is_step: bool) -> str | None:
 
 
 def _is_stream(kind: type) -> bool:
-    # Keras's older loaders can be iterated, and also be indexed.
+    # Some loaders can be iterated, and also be indexed.
     is_iterator = hasattr(kind, "__next__") and not hasattr(kind, "__getitem__")
     return is_iterator or any(hasattr(kind, name) for name in ("recv", "get_nowait", "dequeue"))
 

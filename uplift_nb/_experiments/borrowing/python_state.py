@@ -13,7 +13,7 @@ import numpy as np
 
 from uplift_nb._core.source import is_users_class
 from uplift_nb._experiments.borrowing import kinds
-from uplift_nb._experiments.borrowing.reach import Reach, slots_of
+from uplift_nb._experiments.borrowing.reachable import Reachable, slots_of
 
 # The smallest arrays are copied, up to this in all. The others are made read-only meanwhile.
 MOST_ARRAY_BYTES = 512e6
@@ -25,7 +25,7 @@ Restore = Callable[[], object]
 class PythonState:
     """Names, attributes, the items of containers, and positions in files."""
 
-    def __init__(self, found: Reach) -> None:
+    def __init__(self, found: Reachable) -> None:
         self._steps: list[Restore] = [
             partial(_rebind, scope, key, scope.get(key, _UNSET))
             for (_, key), scope in found.names.items()
@@ -44,7 +44,7 @@ class PythonState:
 class Arrays:
     """NumPy's arrays, and the tables of pandas that are made of them."""
 
-    def __init__(self, found: Reach) -> None:
+    def __init__(self, found: Reachable) -> None:
         arrays = [(n, v) for n, v in found if issubclass(type(v), np.ndarray) and v.flags.writeable]
         arrays.sort(key=lambda pair: pair[1].nbytes)
         self._copies: list[tuple[Any, Any]] = []
@@ -78,7 +78,7 @@ class Arrays:
             np.copyto(array, saved)
 
 
-def lend_counters(found: Reach) -> None:
+def lend_counters(found: Reachable) -> None:
     """Call once the names are saved. Only its `repr` tells where a counter stands."""
     copies = {
         counter: count(*ast.literal_eval(f"[{repr(counter)[6:-1]}]"))

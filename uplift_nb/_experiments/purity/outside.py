@@ -8,6 +8,7 @@ from typing import Any
 
 from uplift_nb._core.risks import CHANGING, RANDOM, STATE, UNKNOWN, Risk
 from uplift_nb._core.source import is_users_class, is_users_code, is_users_module
+from uplift_nb._experiments import facts
 from uplift_nb._experiments.purity import libraries
 from uplift_nb._experiments.purity.constants import Read, Where
 from uplift_nb._experiments.purity.values import Frame, Value, of_object
@@ -22,18 +23,11 @@ _VERBS = {
 
 
 def unwrap(function: Any) -> Any:
-    """Without what TensorFlow puts around a function of the user's."""
-    while True:
-        code = getattr(function, "__code__", None)
-        if type(function).__module__.startswith("tensorflow"):
-            inner = getattr(function, "_python_function", getattr(function, "_func", None))
-        elif code and "autograph" in code.co_filename and not is_users_code(code):
-            inner = getattr(function, "__wrapped__", None)
-        else:
-            inner = None
-        if inner is None:
-            return function
-        function = inner
+    """Without what a framework puts around a function of the user's."""
+    for framework in facts.FRAMEWORKS:
+        if (inner := framework.unwrap(function)) is not None:
+            return unwrap(inner)
+    return function
 
 
 def name_of(function: Any) -> str:

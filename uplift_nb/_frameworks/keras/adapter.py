@@ -2,20 +2,74 @@
 
 import os
 import sys
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from types import CodeType
+from typing import Any
 
-from uplift_nb._frameworks.base import Framework
+from uplift_nb._experiments.borrowing.kinds import comes_from
+from uplift_nb._experiments.borrowing.reachable import Reachable
+from uplift_nb._experiments.borrowing.snapshot import FrameworkState
+from uplift_nb._experiments.facts import CodeFacts
+from uplift_nb._experiments.job import Job, JobData, JobModel
+from uplift_nb._experiments.trainer import Backend
+from uplift_nb._frameworks.base import Experiment, Framework
+from uplift_nb._frameworks.keras.experiments import borrowing, workers
+from uplift_nb._frameworks.keras_versions import is_on_jax
+from uplift_nb._frameworks.subject import Subject
+from uplift_nb._frameworks.tensorflow.code_facts import is_variable_or_graph
 from uplift_nb._recorder.hub import Hub
 from uplift_nb._recorder.patching import Patches
 from uplift_nb._recorder.probes import Role
 
 _ROLES: dict[str, Role] = {"train_function": "step", "get_index": "worker", "__getitem__": "worker"}
 _LAYER_FILE = os.path.join("layers", "layer.py")
+_PLANS = "uplift_nb._frameworks.keras.experiments.plans"
+
+
+def _needing_model(instead: str) -> Callable[[Job], str | None]:
+    lack = f"needs a compiled Keras model: {instead}"
+    return lambda job: None if job.model.kind == "fit" else lack
+
+
+def _lacks_loader(job: Job) -> str | None:
+    return None if job.data.kind == "loader" else "needs a PyDataset."
+
+
+def _global_objects() -> list[Any]:
+    """Keras makes its global seed generator on first use, and numbers the names of its layers."""
+    module = sys.modules.get("keras.src.backend.common.global_state")
+    return [vars(module.GLOBAL_STATE_TRACKER)] if module else []
 
 
 class Keras(Framework):
     name = "Keras"
     modules = ("keras", "tf_keras")
+    experiments = (
+        Experiment("parallelism", f"{_PLANS}:workers", _lacks_loader),
+        Experiment("graph", f"{_PLANS}:graph", _needing_model("pass one.")),
+        Experiment("xla", f"{_PLANS}:xla", _needing_model("pass one.")),
+        Experiment("callbacks", f"{_PLANS}:callbacks"),
+        Experiment(
+            "steps-per-execution",
+            f"{_PLANS}:steps_per_execution",
+            _needing_model(
+                "in a loop of your own, put several steps into one `tf.function`, and time that."
+            ),
+        ),
+        Experiment(
+            "mixed-precision",
+            f"{_PLANS}:mixed_precision",
+            _needing_model("a step of your own may cast by itself, and needs its loss scaled."),
+        ),
+    )
+    code_facts = CodeFacts(
+        packages=modules,
+        is_inert=is_variable_or_graph,
+        wrapper_attributes=("_function",),
+        loader_functions=("__getitem__",),
+        global_objects=_global_objects,
+    )
 
     def install(self, module: str, hub: Hub, patches: Patches) -> None:
         from uplift_nb._frameworks.keras import hooks
@@ -27,3 +81,25 @@ class Keras(Framework):
         if code.co_name == "__call__" and code.co_filename.endswith(_LAYER_FILE):
             return "model"
         return _ROLES.get(code.co_name)
+
+    def borrow_model(self, model: Any, recorded: Subject | None) -> JobModel | None:
+        return borrowing.borrow_model(model, recorded)
+
+    def backend_for(self, step: Reachable) -> Backend | None:
+        is_own = is_on_jax() and any(comes_from(value, "keras") for _, value in step)
+        return borrowing.load_backend("jax") if is_own else None
+
+    def borrow_data(
+        self, data: Any, recorded: Subject | None, *, for_fit: bool, is_pure: Callable[[Any], bool]
+    ) -> JobData | None:
+        return borrowing.borrow_data(data, recorded) if for_fit else None
+
+    def save_state(self, everything: list[Any]) -> FrameworkState | None:
+        if not is_on_jax():
+            return None  # its variables are TensorFlow's
+        from uplift_nb._frameworks.keras.experiments.jax_state import JaxState
+
+        return JaxState(everything)
+
+    def closing_input(self) -> AbstractContextManager[Sequence[Any]]:
+        return workers.stopped_afterwards()

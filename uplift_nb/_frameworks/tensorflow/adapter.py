@@ -3,14 +3,23 @@
 import json
 import os
 import re
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from types import CodeType
+from typing import Any
 
 from uplift_nb._core.cluster import Worker
 from uplift_nb._core.hardware import OutOfMemory, Placement
 from uplift_nb._core.measurements import Stage
+from uplift_nb._experiments.borrowing.reachable import Reachable
+from uplift_nb._experiments.borrowing.snapshot import FrameworkState
+from uplift_nb._experiments.job import Job, JobData
+from uplift_nb._experiments.trainer import Backend
 from uplift_nb._frameworks import allocation_errors
-from uplift_nb._frameworks.base import Framework
+from uplift_nb._frameworks.base import Experiment, Framework
+from uplift_nb._frameworks.subject import Subject
+from uplift_nb._frameworks.tensorflow.code_facts import CODE_FACTS, is_dataset
 from uplift_nb._recorder.hub import Hub
 from uplift_nb._recorder.patching import Patches
 from uplift_nb._recorder.probes import AsyncDevice, InputProbe, Role, Site
@@ -20,11 +29,40 @@ _ROLES: dict[str, Role] = {
     **dict.fromkeys(("_call_flat", "quick_execute"), "step"),
     **dict.fromkeys(("generator_py_func", "generator_next_fn", "_call", "__call__"), "worker"),
 }
+_PLANS = "uplift_nb._frameworks.tensorflow.experiments"
+
+
+def lacks_pipeline(job: Job) -> str | None:
+    hint = {
+        "arrays": "Arrays in memory have none; `tf.data.Dataset.from_tensor_slices` makes one.",
+        "loader": "For a PyDataset, the `parallelism` experiment tries more workers.",
+    }.get(job.data.kind)
+    return hint and f"needs a tf.data pipeline as its dataset. {hint}"
+
+
+def _lacks_step(job: Job) -> str | None:
+    if job.model.kind == "step" and job.model.backend.name == TensorFlow.name:
+        return None
+    return f"needs a compiled Keras model on {job.model.backend.name}, and not a step of your own."
 
 
 class TensorFlow(Framework):
     name = "TensorFlow"
     modules = ("tensorflow",)
+    experiments = (
+        Experiment("prefetch", f"{_PLANS}.pipeline_plans:prefetch", lacks_pipeline),
+        Experiment("parallelism", f"{_PLANS}.pipeline_plans:parallelism", lacks_pipeline),
+        Experiment("cache", f"{_PLANS}.cache_plan:cache", lacks_pipeline),
+        Experiment(
+            "read-vs-decode",
+            f"{_PLANS}.stages_plan:read_vs_decode",
+            lacks_pipeline,
+            needs_model=False,
+        ),
+        Experiment("graph", f"{_PLANS}.step_plans:graph", _lacks_step),
+        Experiment("xla", f"{_PLANS}.step_plans:xla", _lacks_step),
+    )
+    code_facts = CODE_FACTS
 
     def install(self, module: str, hub: Hub, patches: Patches) -> None:
         from uplift_nb._frameworks.tensorflow import hooks
@@ -76,3 +114,32 @@ class TensorFlow(Framework):
         except (KeyError, TypeError, ValueError, AttributeError):
             return None
         return Worker(index, sum(counts.values()), task, counts["chief"] > 0) if is_listed else None
+
+    def backend_for(self, step: Reachable) -> Backend:
+        from uplift_nb._frameworks.tensorflow.experiments.backend import TensorFlowBackend
+
+        return TensorFlowBackend()
+
+    def borrow_data(
+        self, data: Any, recorded: Subject | None, *, for_fit: bool, is_pure: Callable[[Any], bool]
+    ) -> JobData | None:
+        if not is_dataset(data):
+            return None
+        from uplift_nb._frameworks.tensorflow.experiments.pipeline_data import borrow_pipeline
+
+        return borrow_pipeline(data, recorded, is_pure)
+
+    def obstacle_to_training(self, replayed: Subject | None) -> str | None:
+        from uplift_nb._frameworks.tensorflow.distribute import strategies
+
+        return strategies.obstacle(replayed.log if replayed else None)
+
+    def save_state(self, everything: list[Any]) -> FrameworkState:
+        from uplift_nb._frameworks.tensorflow.experiments.state import TensorFlowState
+
+        return TensorFlowState(everything)
+
+    def closing_input(self) -> AbstractContextManager[Sequence[Any]]:
+        from uplift_nb._frameworks.tensorflow.tfdata.iterators import closed_afterwards
+
+        return closed_afterwards()

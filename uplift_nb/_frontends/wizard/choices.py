@@ -11,8 +11,8 @@ import numpy as np
 
 from uplift_nb._api import process
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._frameworks.keras_versions import is_compiled, is_loader
-from uplift_nb._frameworks.lab.backends import is_dataset, is_keras
+from uplift_nb._frameworks.keras_versions import is_compiled, is_loader, is_model
+from uplift_nb._frameworks.tensorflow.code_facts import is_dataset
 
 LAST_MODEL, LAST_DATA = "The last run's model", "The last run's data"
 EXAMPLE = "A slow example (built in)"
@@ -45,7 +45,7 @@ class Choices:
             for name, value in reversed(list(self._namespace.items()))
             if name[:1] != "_"
         }
-        models = [n for n, v in names.items() if is_keras(v, "Model") and is_compiled(v)]
+        models = [n for n, v in names.items() if is_model(v) and is_compiled(v)]
         data = [n for n, v in names.items() if is_dataset(v) or is_loader(v)]
         data += [f"{x}, {y}" for x in names if (y := _labels_of(x, names))]
         data.sort(key=lambda name: bool(re.search("val|test", name)))

@@ -5,11 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from uplift_nb._core.findings import Finding
-from uplift_nb._core.outcome import EXPERIMENTS, Outcome, Trial
+from uplift_nb._core.outcome import Outcome, Trial
 from uplift_nb._core.targets import Aim, Targets
 from uplift_nb._core.usage import in_use
 from uplift_nb._diagnosis.trials import SMALLEST_GAIN
 from uplift_nb._diagnosis.verdict import judge
+from uplift_nb._frameworks import catalogue
 from uplift_nb._views.comparison import Comparison, Tuning
 from uplift_nb._views.report import Report
 
@@ -141,7 +142,7 @@ class Path:
         trials = tuple(
             Trial(answer.step, answer.result._outcomes[1:], True)
             for answer in self.answers
-            if answer.step in EXPERIMENTS
+            if answer.step in catalogue.NAMES
             and isinstance(answer.result, Comparison)
             and answer.result._tone != "unknown"
         )

@@ -15,10 +15,8 @@ from uplift_nb._core.targets import Aim, Targets
 from uplift_nb._diagnosis.pooling import pooled
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._experiments import interrupts
-from uplift_nb._experiments.race import reason
+from uplift_nb._experiments.errors import describe_error
 from uplift_nb._frameworks.keras_versions import is_legacy
-from uplift_nb._frameworks.lab.backends import is_jax, is_keras
-from uplift_nb._frameworks.subject import Arrays
 from uplift_nb._frontends.wizard import guide, script
 from uplift_nb._frontends.wizard.choices import Choices, Picked
 from uplift_nb._frontends.wizard.guide import Job, Path, Setting
@@ -59,24 +57,23 @@ class Session:
     def attempt(self, move: Callable[[], object]) -> bool:
         self.trouble, self.notice = None, ""
         try:
-            with interrupts.held():
+            with interrupts.deferred():
                 move()
         except KeyboardInterrupt:
             self.trouble = _INTERRUPTED
         except Exception as error:
-            self.trouble = Card("That did not work", reason(error))
+            self.trouble = Card("That did not work", describe_error(error))
         return self.trouble is None
 
     def pick(self, model: str, data: str | None) -> None:
         self.names, self._pure = (model, data), []
         self.choices.look()  # "the last run" is the one at this moment
         picked = self._picked()
-        choice = experimenting.chosen(picked.model, picked.data)
+        choice = experimenting.choose_job(picked.model, picked.data)
         is_recorded = choice.same_model and choice.same_data and self._recorded().cause != "unknown"
-        job = Job("pipeline", is_keras(choice.model, "Model"), is_jax(), is_recorded)
-        job = replace(job, is_legacy=is_legacy(choice.model))
-        if choice.tree is None:
-            job = replace(job, data="arrays" if isinstance(choice.data, Arrays) else "loader")
+        is_keras, is_jax = choice.model.kind == "fit", choice.model.backend.name == "JAX"
+        job = Job(choice.data.kind, is_keras, is_jax, is_recorded)
+        job = replace(job, is_legacy=is_legacy(choice.model.value))
         self.path = self.path.picked(job)
 
     def aim(self, typed: Mapping[str, str]) -> None:
@@ -180,24 +177,24 @@ class Session:
         comparison = experimenting.experiment(
             setting.experiment, *job, [setting.value], budget_s, show
         )
-        facts, choice = self.path.job or Job("arrays"), experimenting.chosen(*job)
+        facts, choice = self.path.job or Job("arrays"), experimenting.choose_job(*job)
         names = {id(value): name for name, value in picked.namespace.items() if name[0] != "_"}
         dataset = None
         code = script.code_for(
-            setting, facts, names.get(id(choice.model)), names.get(id(choice.data))
+            setting, facts, names.get(id(choice.model.value)), names.get(id(choice.data.value))
         )
         if setting.experiment == "parallelism" and comparison._tone == "gain" and not self._pure:
             return _asking_about_workers(
-                choice.data, Tuning(dataset=None, code=code, comparison=comparison)
+                choice.data.value, Tuning(dataset=None, code=code, comparison=comparison)
             )
         if setting.experiment == "batch-size" and facts.data == "pipeline":
-            dataset, code = experimenting.rebatched(*job, setting.value, picked.namespace)
+            dataset, code = experimenting.rebatch(*job, setting.value, picked.namespace)
         return Tuning(dataset=dataset, code=code, comparison=comparison)
 
 
 def _asking_about_workers(loader: Any, tuning: Tuning) -> Tuning:
     """Its code is held back while it is not known whether the loader can run in threads."""
-    from uplift_nb._frameworks.lab.input_plans import workers_question
+    from uplift_nb._frameworks.keras.experiments.plans import workers_question
 
     if (asked := workers_question(loader)) is None:
         return tuning

@@ -5,7 +5,7 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from uplift_nb._api import front_end
-from uplift_nb._experiments.race import reason
+from uplift_nb._experiments.errors import describe_error
 from uplift_nb._frontends.wizard import guide
 from uplift_nb._frontends.wizard.choices import EXAMPLE
 from uplift_nb._frontends.wizard.screens import screen
@@ -65,7 +65,7 @@ class _Clicks:
             front_end.run_on_main_thread(lambda: session.attempt(lambda: self._move(button)))
             self._paint()
         except Exception as fault:  # raised from a click, it would be shown nowhere
-            trouble = Card("The screen could not be drawn", reason(fault), proof="Go back.")
+            trouble = Card("The screen could not be drawn", describe_error(fault), proof="Go back.")
             self.box.show_below(html.finding(trouble))
         finally:
             self._deaf_until = monotonic() + DEAF_S

@@ -3,13 +3,13 @@
 import tensorflow as tf
 
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._experiments.borrowing.reach import Reach
+from uplift_nb._experiments.borrowing.reachable import Reachable
 from uplift_nb._frameworks.tensorflow.tfdata.building import INSTEAD, needs_building
 from uplift_nb._frameworks.tensorflow.tfdata.reading import class_name, read
 from uplift_nb._frameworks.tensorflow.tfdata.tree import Node
 
 
-def require_rebuildable(tree: Node, found: Reach) -> None:
+def require_rebuildable(tree: Node, found: Reachable) -> None:
     """`found` is what its functions can reach."""
     inner = [(name, value) for name, value in found if isinstance(value, tf.data.Dataset)]
     for name, dataset in inner:

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.source import Source, frames_from, is_user_file, source_of
+from uplift_nb._experiments.facts import is_experiment_module
 from uplift_nb._frameworks.tensorflow.tfdata.stage_functions import StageFunction, read_function
 
 # Class name, without "_", "Dataset" and version: (method, kind, pattern for tf.data's node names).
@@ -43,8 +44,6 @@ _CLASSES = {
     "Csv": ("CsvDataset", "reader", ""),
     "Load": ("load", "reader", ""),
 }
-# The packages in which the kit builds datasets of its own.
-_BUILDERS = ("uplift_nb._frameworks.tensorflow.tfdata.", "uplift_nb._frameworks.lab.")
 _WITHOUT_NODE = {"Options", "Restructured"}
 _NO_OP_COUNTS = {"take": -1, "skip": 0, "repeat": 1}
 _FUNCTIONS = ("_map_func", "_predicate", "_key_func", "_scan_func")
@@ -103,7 +102,7 @@ def note_origin(dataset: Any) -> None:
                 _origins[dataset] = _Origin(entry, written_at, call, code.co_filename, ids)
             return
         module = frame.f_globals.get("__name__", "")
-        if module != __name__ and module.startswith(_BUILDERS):
+        if is_experiment_module(module) or (module != __name__ and module.startswith(__package__)):
             return  # a copy that the kit makes, or a tuned pipeline, has no line of the user's
         if code.co_name not in ("wrapper", "error_handler", "new_func", "guard", "note_origin"):
             entry = code.co_name.removesuffix("_v2")

@@ -15,7 +15,7 @@ from tensorflow.python.eager import context
 from uplift_nb._core import units
 from uplift_nb._core.risks import CHANGING, MIXING, ORDER, OVERWRITING, RANDOM, STATE, UNKNOWN, Risk
 from uplift_nb._experiments.borrowing.kinds import comes_from
-from uplift_nb._experiments.borrowing.reach import instructions, reach
+from uplift_nb._experiments.borrowing.reachable import find_reachable, instructions
 from uplift_nb._experiments.purity.analysis import Purity, analyse
 from uplift_nb._experiments.purity.outside import is_among, name_of
 from uplift_nb._frameworks.tensorflow.tfdata.describe import describe, works_ahead
@@ -277,7 +277,7 @@ def names_of(node: Node) -> list[str]:
 
 
 def _asks_for_shapes(function: Any) -> bool:
-    steps = (step for code in reach([function]).codes for step in instructions(code))
+    steps = (step for code in find_reachable([function]).codes for step in instructions(code))
     return any(step.opname != "LOAD_CONST" and step.argval in _SHAPE_WORDS for step in steps)
 
 
@@ -286,10 +286,10 @@ def _has_unseeded_layers(node: Node) -> bool:
     written = [v for wrapper in node.functions for v in wrapper.function.graph.variables]
     if context.global_seed() is not None or not all("seed" in v.name for v in written):
         return False
-    reached = reach(function._func for function in node.functions)
+    reached = find_reachable(function._func for function in node.functions)
     seeds = [
         v.seed
         for _, v in reached
-        if comes_from(v, "keras") and "seed" in getattr(v, "__dict__", ())
+        if comes_from(v, "keras", "tf_keras") and "seed" in getattr(v, "__dict__", ())
     ]
     return bool(seeds) and all(seed is None for seed in seeds)

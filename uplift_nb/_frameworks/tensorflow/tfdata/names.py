@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.util import nest
 
-from uplift_nb._experiments.borrowing.reach import instructions
+from uplift_nb._experiments.borrowing.reachable import instructions
 from uplift_nb._experiments.purity import syntax
 from uplift_nb._frameworks.tensorflow.tfdata.describe import origin_of
 

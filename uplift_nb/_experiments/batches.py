@@ -1,0 +1,57 @@
+"""The user's data, opened for an experiment, and the batches of one arm."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+WARM = (
+    "Warm: the arms read data that may have been read before, so slow storage can look faster "
+    "than it is."
+)
+UNSEEN = "Each turn read data that neither the recorded run nor an earlier turn had read."
+
+
+@dataclass(frozen=True)
+class Batches:
+    make: Callable[[], Any]  # gives the data for one pass, in a form that the trainer takes
+    examples: float  # in a batch
+    whole: bool = False  # a pass has to be timed from its beginning to its end
+    used: Callable[[int], None] = lambda batches: None
+    inspect: Callable[[Any], None] | None = None  # is shown the iterator before it is closed
+
+
+class FirstBatches(NamedTuple):
+    sizes: Sequence[int]
+    mean_bytes: float
+    repeated: Callable[[], Batches]  # from memory, for ever
+
+
+class Data(ABC):
+    first: FirstBatches
+    length: int | None  # batches in a pass
+    batch_size: int | None = None  # only if `resized` can change it
+    times_whole_epochs = False  # some turns then include the start of an epoch
+
+    @abstractmethod
+    def batches(self) -> Batches:
+        """As the data stands."""
+
+    @abstractmethod
+    def lengthened(self, fewest_batches: int) -> Batches:
+        """Repeated until one pass has this many."""
+
+    def resized(self, batch_size: int) -> Batches:
+        raise NotImplementedError
+
+    def for_recording(self) -> Batches:
+        """With no stage added that a recording would show as the user's."""
+        return self.batches()
+
+    def iterate(self, made: Iterable[Any]) -> Iterable[Any]:
+        """The batches in what `Batches.make` gave, as a step would get them."""
+        return made
+
+    def notes(self) -> list[str]:
+        """What the reader should know about how it was read."""
+        return []

@@ -1,0 +1,37 @@
+"""What the borrowing and the purity analysis are told about each framework's objects and code."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class CodeFacts:
+    """Of a framework whose adapter saves its variables. None of this may import the framework."""
+
+    packages: tuple[str, ...]
+    # Whether one of its objects has nothing to save, beyond what the adapter saves.
+    is_inert: Callable[[Any], bool]
+    # The attributes in which its wrappers keep the user's code, and the function in a wrapper.
+    wrapper_attributes: tuple[str, ...] = ()
+    unwrap: Callable[[Any], Any | None] = lambda function: None
+    # Classes whose state is not saved, so that a step must not use them.
+    unsaved_classes: tuple[str, ...] = ()
+    # Modules that call the user's input code from threads of their own.
+    callers: tuple[str, ...] = ()
+    # Its own functions that count as the user's code, since they can be told to write files.
+    loader_functions: tuple[str, ...] = ()
+    # Python objects of its own that training changes, and that no user's code names.
+    global_objects: Callable[[], Sequence[Any]] = tuple
+
+
+# The registry of frameworks fills this. A framework comes before the one that it is built on.
+FRAMEWORKS: list[CodeFacts] = []
+
+_EXPERIMENT_MODULE = re.compile(r"uplift_nb\.(_experiments|_frameworks\.\w+\.experiments)\.")
+
+
+def is_experiment_module(name: str) -> bool:
+    """Whether it is one of ours that runs borrowed code."""
+    return bool(_EXPERIMENT_MODULE.match(name))

@@ -1,0 +1,1 @@
+"""The experiments that work with any framework."""

@@ -1,0 +1,180 @@
+"""Decides what an experiment trains, and on what. It refuses before anything has run."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+from uplift_nb._core.errors import UpliftError
+from uplift_nb._experiments.borrowing import kinds
+from uplift_nb._experiments.borrowing.reachable import Reachable, find_reachable
+from uplift_nb._experiments.borrowing.side_effects import ONLY_TRAINS
+from uplift_nb._experiments.job import Job, JobData, JobModel
+from uplift_nb._experiments.purity.outside import is_among, name_of
+from uplift_nb._experiments.trainer import Backend, RecordedStep, StepTrainer, functions_of
+from uplift_nb._frameworks.base import Framework
+from uplift_nb._frameworks.registry import FRAMEWORKS
+from uplift_nb._frameworks.subject import OneShot, Subject
+
+T = TypeVar("T")
+
+_PASS_MODEL = "Pass `model`: a compiled Keras model, or a function that is called as `step(batch)`."
+_RESTARTABLE = (
+    "Pass `tf.data.Dataset.from_generator` of a function that opens its source anew each time "
+    "it is called, or a `keras.utils.PyDataset`."
+)
+_INSTEAD_OF_STEP = {
+    kinds.ONE_SHOT: "Pass a step that takes all its data from `batch`; `tf.data.Dataset.zip` joins "
+    "datasets.",
+    kinds.HIDDEN: "Pass a step that keeps its state in TensorFlow or Keras variables, or in plain "
+    "Python values.",
+}
+_INSTEAD_OF_DATA = (
+    "Pass a dataset whose functions open it for themselves, to read. For `tune`, `pure=` can vouch "
+    "that a function keeps nothing in it."
+)
+
+
+def choose_job(
+    model: Any,
+    dataset: Any,
+    subject: Subject | None,
+    *,
+    needs_model: bool = True,
+    pure: Sequence[Any] = (),
+) -> Job:
+    """None for `model` or `dataset` stands for that of the recorded run."""
+    replayed = subject if model is None else None
+    obstacle = _ask(lambda each: each.obstacle_to_training(replayed))
+    if obstacle and needs_model:
+        raise UpliftError(
+            f'{obstacle} `experiment("read-vs-decode")` measures the pipeline alone. For the other '
+            "experiments, train without the strategy in a process of its own."
+        )
+    if not obstacle and subject is None and (model is None or dataset is None):
+        raise UpliftError(
+            "There is no recorded run to take the model and the dataset from. Train first, or "
+            "pass both: `model` is a compiled Keras model or a function `step(batch)`."
+        )
+    recorded = subject if subject and (dataset is None or dataset is subject.data) else None
+    same_model = False
+    if obstacle:
+        model = RecordedStep()
+    elif subject:
+        same_model = model is None or _is_recorded(model, subject)
+        model = _recorded_model(subject) if model is None else model
+    borrowed = _borrow_model(model, recorded)
+    borrow_data = functools.partial(_borrow_data, for_fit=bool(obstacle) or borrowed.kind == "fit")
+    return Job(
+        model=borrowed,
+        data=borrow_data(recorded.data if recorded else dataset, recorded, pure),
+        same_model=same_model,
+        same_data=recorded is not None,
+        obstacle=obstacle,
+        borrow_data=borrow_data,
+        state_savers=[each.save_state for each in _imported()],
+        input_closers=[each.closing_input for each in _imported()],
+    )
+
+
+def _imported() -> list[Framework]:
+    return [each for each in FRAMEWORKS if any(map(sys.modules.get, each.modules))]
+
+
+def _ask(question: Callable[[Framework], T | None]) -> T | None:
+    """The first answer. A framework is asked before the one that it is built on."""
+    answers: Iterable[T | None] = map(question, reversed(_imported()))
+    return next(filter(None, answers), None)
+
+
+def _is_recorded(model: Any, subject: Subject) -> bool:
+    if subject.model:
+        return subject.model() is model
+    return len(subject.calls) == 1 and subject.calls[0].function() == model
+
+
+def _recorded_model(subject: Subject) -> Any:
+    if subject.model:
+        if (model := subject.model()) is None:
+            raise UpliftError(f"The model of the last run no longer exists. {_PASS_MODEL}")
+        return model
+    if subject.to_pass or not subject.updates:
+        step = subject.to_pass or "lambda batch: train_step(*batch)"
+        raise UpliftError(
+            "The last run's step was not one function of the batch or its parts, so it cannot be "
+            f"called again as it was. Pass it as the model, like this: model={step}"
+        )
+    functions = [call.function() for call in subject.calls]
+    if None in functions:
+        raise UpliftError(f"The step of the last run no longer exists. {_PASS_MODEL}")
+    return RecordedStep(functions, [(call.paths, call.keywords) for call in subject.calls])
+
+
+def _borrow_model(model: Any, recorded: Subject | None) -> JobModel:
+    found = _ask(lambda each: each.borrow_model(model, recorded)) or _borrow_step(model)
+    for name, what in found.reachable.obstacles:
+        instead = _INSTEAD_OF_STEP.get(what, ONLY_TRAINS)
+        raise UpliftError(f"The step uses `{name}`, {what}. That could not be put back. {instead}")
+    return found
+
+
+def _borrow_step(step: Any) -> JobModel:
+    reachable = find_reachable(functions_of(step), is_step=True)
+    if not isinstance(step, RecordedStep):
+        _require_step(step, reachable)
+    backend = _ask(lambda each: each.backend_for(reachable)) or Backend()
+    return JobModel("step", step, reachable, backend, lambda run: StepTrainer(step=step))
+
+
+def _require_step(step: Any, reachable: Reachable) -> None:
+    if not callable(step) or inspect.isclass(step):
+        raise UpliftError(f"A {type(step).__name__} cannot be trained. {_PASS_MODEL}")
+    try:
+        inspect.signature(step).bind(None)
+    except TypeError:
+        name = getattr(step, "__name__", "step")
+        raise UpliftError(
+            f"The step is called as `step(batch)`, and `{name}` takes other arguments. Pass "
+            f"model=lambda batch: {name}(*batch)"
+        ) from None
+    except ValueError:
+        pass  # it does not say what it takes
+    if not reachable.codes and not kinds.framework_of(step):
+        raise UpliftError(
+            "The step is not a Python function of yours, so its state cannot be found. Pass one "
+            "that keeps its state in TensorFlow or Keras variables."
+        )
+
+
+def _borrow_data(
+    data: Any, recorded: Subject | None = None, pure: Sequence[Any] = (), *, for_fit: bool
+) -> JobData:
+    if data is None:
+        raise UpliftError(
+            "The last run did not take its batches from one tf.data dataset. Pass `dataset`; "
+            "`tf.data.Dataset.zip` joins several."
+        )
+
+    def is_pure(function: Any) -> bool:
+        return is_among(function, list(pure)) or name_of(function) in pure
+
+    if found := _ask(
+        lambda each: each.borrow_data(data, recorded, for_fit=for_fit, is_pure=is_pure)
+    ):
+        for name, what in found.reachable.obstacles:
+            instead = _RESTARTABLE if what == kinds.ONE_SHOT else _INSTEAD_OF_DATA
+            raise UpliftError(
+                f"The dataset uses `{name}`, {what}. That could not be put back. {instead}"
+            )
+        return found
+    if isinstance(data, OneShot) or hasattr(data, "__next__"):
+        raise UpliftError(
+            "The data is a generator or an iterator, and what an experiment read from it would be "
+            f"missing from your training. {_RESTARTABLE}"
+        )
+    others = ", a `PyDataset` or a tuple `(x, y)`" if for_fit else ""
+    raise UpliftError(
+        f"A {type(data).__name__} cannot be used as the dataset. Pass a batched "
+        f"`tf.data.Dataset`{others}; for a distributed one, that from which it was made."
+    )

@@ -1,0 +1,1 @@
+"""Trains a borrowed Keras model under its own `fit`, on either backend."""

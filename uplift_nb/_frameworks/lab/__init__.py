@@ -1,1 +1,0 @@
-"""The experiments, as plans whose arms train the user's model."""
