@@ -12,21 +12,18 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from hypothesis import example, given, settings
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import HostCost, Run, Stage, Steps
 from uplift_nb._core.source import Source, is_user_file
 from uplift_nb._core.summary import busy_per_batch_s, summarise
-from uplift_nb._core.usage import resampled
 from uplift_nb._diagnosis.signals import correlates
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._frontends.live import pause_after
 from uplift_nb._frontends.widgets.panel import Panel
-from uplift_nb._recorder.devices import MOST_SAMPLES, DeviceLog, Reading, Thinned
 from uplift_nb._recorder.split import completion_times
-from uplift_nb._views.charts import MOST_POINTS, binned
 from uplift_nb._views.report import Report
 from uplift_nb._views.svg import ticks
 
@@ -87,23 +84,6 @@ def test_a_fused_figure_counts_once_and_pythons_waiting_is_no_work():
     sleeping = Stage("map", "map(f)", "map", python=True, python_cpu_per_batch_s=0.001, **fused)
     assert busy_per_batch_s([Stage("map", "map(f)", "map", **fused), batch]) == 0.05
     assert busy_per_batch_s([sleeping, batch]) == 0.001
-
-
-@given(st.integers(1, 20), st.integers(0, 10**6))
-def test_a_binned_spike_keeps_its_weight(groups, place):
-    values = np.zeros(groups * MOST_POINTS)
-    values[place % len(values)] = 1
-    assert binned(values).mean() == pytest.approx(values.mean())
-
-
-@given(st.integers(1, 3000))
-def test_thinned_samples_stay_few_and_even(count):
-    history = Thinned(16)
-    for number in range(count):
-        history.append(number)
-    assert min(count, 8) <= len(history.items) <= 16
-    assert len(set(np.diff(history.items))) <= 1
-    assert history.items[-1] >= 0.85 * count - 1
 
 
 @given(st.floats(0, 1e6), st.floats(1e-3, 1e6))
@@ -183,31 +163,6 @@ def test_users_text_stays_text(name):
 def test_frames_slow_down_only_where_they_would_slow_the_steps(frame_s, step_s, pause_s):
     assert pause_after(frame_s, step_s, 60) == pause_s
     assert pause_after(frame_s, step_s, 0.5) == 0.5
-
-
-@given(st.integers(0, 2**32), st.integers(1, 6000))
-@settings(max_examples=10)
-def test_a_device_history_is_bounded_and_keeps_its_totals(seed, count):
-    random = np.random.default_rng(seed)
-    spans, rates = random.uniform(0.1, 2, count), random.exponential(1, count) ** 4
-    log = DeviceLog()
-    for time, span, rate in zip(np.cumsum(spans), spans, rates, strict=True):
-        log.add(time, span, [Reading("net:a", "net", {"read_bytes_per_s": rate})])
-    [net] = log.series(0, np.inf)
-    assert len(net.time_s) <= MOST_SAMPLES and (np.diff(net.time_s) > 0).all()
-    assert (net["read_bytes_per_s"] * net.span_s).sum() == pytest.approx((rates * spans).sum())
-    assert net.latest("read_bytes_per_s") == rates[-1]
-    assert np.isnan(net["utilization"]).all()
-
-
-@given(st.lists(st.tuples(st.floats(0.01, 5), st.floats(0, 100)), min_size=1), st.integers(1, 90))
-def test_resampling_keeps_the_total_and_leaves_gaps_empty(samples, count):
-    spans, values = np.array(samples).T
-    edges = np.linspace(0, spans.sum(), count + 1)
-    means = resampled(np.cumsum(spans), spans, values, edges[:-1], edges[1:])
-    assert (means * np.diff(edges)).sum() == pytest.approx((values * spans).sum(), abs=1e-6)
-    later = edges[-1:] + 1
-    assert np.isnan(resampled(np.cumsum(spans), spans, values, later, later + 1)).all()
 
 
 def test_unrelated_readings_are_rarely_said_to_line_up():

@@ -44,7 +44,7 @@ class Steps:
     def __len__(self) -> int:
         return len(self.start_s)
 
-    def where(self, mask: Flags | slice) -> "Steps":
+    def where(self, mask: Flags | Ints | slice) -> "Steps":
         return Steps(*(getattr(self, column.name)[mask] for column in fields(self)))
 
     @staticmethod

@@ -1,12 +1,14 @@
 """Summarises old steps in a fixed space. Totals stay exact, and so do the longest steps."""
 
 from collections.abc import Sequence
-from dataclasses import fields, replace
+from dataclasses import replace
 from math import nan
+from typing import Any
 
 import numpy as np
 
 from uplift_nb._core.measurements import Floats, Ints, Past, Run, Steps, Stretches
+from uplift_nb._core.resampling import merge_neighbours
 
 MOST_STRETCHES = 1024
 # A step is kept by itself if it took this many times as long as the usual one.
@@ -102,25 +104,21 @@ def _compressed(rows: Stretches, most: int) -> Stretches:
     group[spikes] = -1 - np.arange(len(spikes))
 
     _, leaders, which = np.unique(group, return_index=True, return_inverse=True)
-    order = np.argsort(leaders)
-    totals = np.bincount(which, count).astype(np.int64)
-
-    def column(name: str) -> Floats:
-        values: Floats = getattr(means, name)
-        if name == "start_s" or values.dtype != np.float64:
-            return values[leaders[order]]
-        known = np.bincount(which, count * ~np.isnan(values))
-        sums = np.bincount(which, count * np.nan_to_num(values))
-        return np.asarray(sums / np.where(known, known, nan))[order]
-
-    merged = Steps(*(column(item.name) for item in fields(Steps)))  # type: ignore[arg-type]
-    longest_s = np.zeros(len(leaders))
-    np.maximum.at(longest_s, which, rows.longest_s)
+    # Groups stand in the order of their first rows, and the rows of each are brought together.
+    order = np.argsort(leaders[which], kind="stable")
+    firsts = np.flatnonzero(order == leaders[which][order])
+    leaders, totals = order[firsts], np.add.reduceat(count[order], firsts)
+    merged: dict[str, Any] = {
+        name: merge_neighbours(values[order], count[order], firsts)
+        for name, values in vars(means).items()
+        if values.dtype == np.float64 and name != "start_s"
+    }
+    merged["host_cost"] = np.where(totals == 1, means.host_cost[leaders], -1)
     return Stretches(
-        replace(merged, host_cost=np.where(totals[order] == 1, merged.host_cost, -1)),
-        rows.first[leaders[order]],
-        totals[order],
-        longest_s[order],
-        np.bincount(which, rows.waiting_count).astype(np.int64)[order],
+        replace(means.where(leaders), **merged),
+        rows.first[leaders],
+        totals,
+        np.maximum.reduceat(rows.longest_s[order], firsts),
+        np.add.reduceat(rows.waiting_count[order], firsts),
         rows.host_functions,
     )

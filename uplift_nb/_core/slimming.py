@@ -2,37 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import nan
 
 import numpy as np
 
-from uplift_nb._core.hardware import Device, Floats
+from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.past import as_past
+from uplift_nb._core.resampling import thin_samples
 from uplift_nb._core.windows import cut, cut_off, joined
 
 STEP_BYTES, STRETCH_BYTES, OBJECT_BYTES, ARRAY_BYTES = 81, 113, 500, 200
 # Enough for a verdict and its charts.
 FEWEST_STEPS, FEWEST_STRETCHES, FEWEST_SAMPLES = 200, 32, 8
-# Of these a stretch of samples keeps the highest, and of all others the mean.
-_PEAKS = ("memory_bytes", "peak_bytes", "temperature_c")
-
-
-def averaged(rows: Floats, metrics: Sequence[str], stretches: int) -> Floats:
-    """Means over equal times, so that a rate keeps its total and a burst its weight.
-
-    A row is a time, a span and the metrics.
-    """
-    time, span, values = rows[:, 0], rows[:, 1:2], rows[:, 2:]
-    edges = np.linspace(time[0], time[-1], stretches, endpoint=False)
-    firsts = np.unique(np.minimum(np.searchsorted(time, edges), len(time) - 1))
-    weight = np.maximum(span, 1e-9) * ~np.isnan(values)
-    known = np.add.reduceat(weight, firsts)
-    means = np.add.reduceat(np.nan_to_num(values) * weight, firsts) / np.where(known, known, nan)
-    is_peak = np.array([metric in _PEAKS for metric in metrics], dtype=bool)
-    means = np.where(is_peak, np.fmax.reduceat(values, firsts), means)
-    ends = time[np.append(firsts[1:], len(time)) - 1]
-    return np.column_stack([ends, np.add.reduceat(span, firsts), means])
 
 
 def weight(run: Run) -> int:
@@ -58,9 +39,10 @@ def slimmed(run: Run, room: int = 0) -> Run:
     columns = sum(2 + len(device.metrics) for device in run.devices) or 1
     samples = max(FEWEST_SAMPLES, room // 3 // (8 * columns))
     buffered = run.buffered_bytes
-    if buffered:
-        each = -(-len(buffered[0]) // samples) or 1
-        buffered = (buffered[0][::each].copy(), buffered[1][::each].copy())
+    if buffered and len(buffered[0]) > samples:
+        rows = np.column_stack([buffered[0], np.zeros_like(buffered[0]), buffered[1]])
+        time_s, _, peaks = thin_samples(rows, ["memory_bytes"], samples).T
+        buffered = (time_s, peaks)
     return replace(
         run,
         devices=tuple(_thinned(device, samples) for device in run.devices),
@@ -74,7 +56,7 @@ def _thinned(device: Device, samples: int) -> Device:
     if len(device.time_s) <= samples:
         return device
     rows = np.column_stack([device.time_s, device.span_s, *device.metrics.values()])
-    time_s, span_s, *columns = averaged(rows, list(device.metrics), samples).T
+    time_s, span_s, *columns = thin_samples(rows, list(device.metrics), samples).T
     metrics = dict(zip(device.metrics, columns, strict=True))
     return replace(device, time_s=time_s, span_s=span_s, metrics=metrics)
 

@@ -1,4 +1,4 @@
-"""Puts device samples on the steps' time axis, and says which devices are the run's."""
+"""Which devices a run uses, how busy they are after warm-up, and whether they are throttled."""
 
 from math import nan
 from typing import NamedTuple
@@ -85,24 +85,6 @@ def mean_of(run: Run, kind: str, metric: str) -> float:
     """Summed over the devices of a kind."""
     means = [mean(run, device, metric) for device in run.devices_of(kind)]
     return float(np.nansum(means)) if known_mean(np.array(means, dtype=float)) >= 0 else nan
-
-
-def resampled(
-    end_s: Floats, span_s: Floats, values: Floats, starts: Floats, ends: Floats
-) -> Floats:
-    """Means over other stretches of time. `values` may have a row for each of several series."""
-    if not len(end_s):
-        return np.full((*values.shape[:-1], len(starts)), nan)
-    amounts = np.stack([np.nan_to_num(values), ~np.isnan(values)])
-    totals = np.cumsum(amounts * span_s, axis=-1)
-
-    def until(times: Floats) -> Floats:
-        sample = np.minimum(np.searchsorted(end_s, times), len(end_s) - 1)
-        ahead_s = np.clip(end_s[sample] - times, 0, span_s[sample])
-        return np.asarray(totals[..., sample] - amounts[..., sample] * ahead_s)
-
-    total, known_s = until(ends) - until(starts)
-    return np.asarray(total / np.where(known_s > 1e-6 * (ends - starts), known_s, nan))
 
 
 def is_loaded(gpu: Device) -> Flags:

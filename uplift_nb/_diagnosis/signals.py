@@ -8,6 +8,7 @@ import numpy as np
 from uplift_nb._core import usage
 from uplift_nb._core.hardware import Device, Floats
 from uplift_nb._core.measurements import Flags
+from uplift_nb._core.resampling import resample
 from uplift_nb._diagnosis.evidence import Evidence
 
 FEWEST_SAMPLES = 8
@@ -30,7 +31,7 @@ def at_samples(evidence: Evidence, device: Device, per_step: Floats) -> Floats:
     """What the steps were like during each sample. NaN for one that is not among them."""
     steps = evidence.steps
     spans = device.time_s - device.span_s, device.time_s
-    values = usage.resampled(steps.start_s + steps.duration_s, steps.duration_s, per_step, *spans)
+    values = resample(steps.start_s + steps.duration_s, steps.duration_s, per_step, *spans)
     return np.where(usage.weights(evidence.run, device) > 0.8 * device.span_s, values, nan)
 
 

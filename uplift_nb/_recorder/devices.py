@@ -2,20 +2,18 @@
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from math import inf, nan
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
 from uplift_nb._core.hardware import METRICS, About, Device, Floats
-from uplift_nb._core.slimming import averaged
-
-T = TypeVar("T")
+from uplift_nb._core.resampling import thin_samples
 
 MOST_SAMPLES = 1024
-# When a history is full, all but its latest samples are averaged into equal stretches of time.
-LATEST_SAMPLES, STRETCHES = 256, 384
+# When a history is full, all but its latest samples are merged into equal intervals.
+LATEST_SAMPLES, MERGED_SAMPLES = 256, 384
 # A live view of quick steps shows this many, which go further back than its steps.
 FEWEST_SAMPLES = 120
 MOST_CLIENTS = 64
@@ -28,31 +26,11 @@ class Reading(NamedTuple):
     about: About = About()
 
 
-class Thinned(Generic[T]):
-    """Covers a run of any length with a fixed number of evenly spread samples."""
+class History:
+    """Covers a run of any length in a fixed space. A row is a time, a span, and the metrics."""
 
-    def __init__(self, limit: int = MOST_SAMPLES) -> None:
-        self.items: list[T] = []
-        self._limit = limit
-        self._stride = 1
-        self._seen = 0
-
-    def append(self, item: T) -> None:
-        if self._seen % self._stride == 0:
-            self.items.append(item)
-            if len(self.items) > self._limit:
-                self.items = self.items[::2]
-                self._stride *= 2
-        self._seen += 1
-
-
-class _History:
-    """A row is a time, a span, and the metrics of the device's kind."""
-
-    def __init__(self, reading: Reading) -> None:
-        self.kind = reading.kind
-        self.about = reading.about
-        self.metrics = METRICS[reading.kind]
+    def __init__(self, metrics: Sequence[str]) -> None:
+        self.metrics = metrics
         self._values = array("d")
 
     def append(self, time: float, span_s: float, values: Mapping[str, float]) -> None:
@@ -60,7 +38,7 @@ class _History:
         if len(self._values) > MOST_SAMPLES * (2 + len(self.metrics)):
             rows = self.rows()
             parts = [
-                averaged(rows[:-LATEST_SAMPLES], self.metrics, STRETCHES),
+                thin_samples(rows[:-LATEST_SAMPLES], self.metrics, MERGED_SAMPLES),
                 rows[-LATEST_SAMPLES:],
             ]
             self._values = array("d", np.concatenate(parts).tobytes())
@@ -73,11 +51,17 @@ class _History:
         return np.frombuffer(values[first:], dtype=np.float64).reshape(-1, width)
 
 
+class _DeviceHistory(History):
+    def __init__(self, reading: Reading) -> None:
+        super().__init__(METRICS[reading.kind])
+        self.kind, self.about = reading.kind, reading.about
+
+
 class DeviceLog:
     """Each device has one writer. Any thread may read."""
 
     def __init__(self) -> None:
-        self._histories: dict[str, _History] = {}
+        self._histories: dict[str, _DeviceHistory] = {}
 
     def add(self, time: float, span_s: float, readings: Iterable[Reading]) -> None:
         for reading in readings:
@@ -85,7 +69,7 @@ class DeviceLog:
             if history is None:
                 if reading.kind == "client" and self._count("client") >= MOST_CLIENTS:
                     self._forget_a_client()
-                history = _History(reading)
+                history = _DeviceHistory(reading)
             history.append(time, span_s, reading.values)
             self._histories[reading.name] = history
 

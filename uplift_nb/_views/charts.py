@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import replace
-from math import nan
+from math import ceil, nan
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from uplift_nb._core.compiles import seconds_compiling
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Floats, Ints, Run
 from uplift_nb._core.past import whole
+from uplift_nb._core.resampling import resample
 from uplift_nb._core.summary import fused_label, leads
 from uplift_nb._core.targets import Targets
 from uplift_nb._core.usage import accelerators, in_use, mean
@@ -84,14 +85,12 @@ def whole_parts(run: Run) -> tuple[list[Series], Ints]:
     return parts, rows.count[steady]
 
 
-def binned(values: Floats) -> Floats:
-    """Means of equal groups of neighbours, so that a spike keeps its weight."""
-    if len(values) <= MOST_POINTS:
-        return values
-    edges = np.arange(0, len(values), -(-len(values) // MOST_POINTS))
-    known = np.add.reduceat(~np.isnan(values), edges, dtype=float)
-    sums = np.add.reduceat(np.nan_to_num(values), edges)
-    return np.asarray(sums / np.where(known, known, nan))
+def _thin(values: Floats, count: Ints | None = None) -> Floats:
+    """Means of at most `MOST_POINTS` equal groups. A value may stand for `count` steps."""
+    spans = np.ones(len(values)) if count is None else count.astype(float)
+    total = spans.sum()
+    starts = np.arange(0, total, ceil(total / MOST_POINTS), dtype=float)
+    return resample(np.cumsum(spans), spans, values, starts, np.append(starts[1:], total))
 
 
 def _top(values: list[Floats]) -> float:
@@ -103,18 +102,9 @@ def _step_time(run: Run) -> Plot:
     if not len(count):
         return Plot("Step time", "", "", _NOTHING, (), 1, True, "No step has ended after warm-up.")
     steady = int(count.sum())
-    each = -(-steady // MOST_POINTS)
-    edges, ends = np.append(np.arange(0, steady, each), steady), np.append(0, np.cumsum(count))
-
-    def means(values: Floats) -> Floats:
-        amounts = (np.nan_to_num(values) * count, ~np.isnan(values) * count)
-        total, known = (
-            np.diff(np.interp(edges, ends, np.append(0, np.cumsum(a)))) for a in amounts
-        )
-        return np.asarray(total / np.where(known > 0.5, known, nan))
-
-    series = tuple(replace(part, values=means(part.values) * 1e3) for part in parts)
-    x = run.step_count - steady + (each + 1) / 2 + edges[:-1].astype(float)
+    each = ceil(steady / MOST_POINTS)
+    series = tuple(replace(part, values=_thin(part.values, count) * 1e3) for part in parts)
+    x = run.step_count - steady + (each + 1) / 2 + np.arange(0, steady, each, dtype=float)
     top = _top([np.nansum([part.values for part in series], axis=0)])
     return Plot("Step time", "step", "ms per step", x, series, top, stacked=True)
 
@@ -131,12 +121,12 @@ def _over_time(
         return Plot(title, "", "", _NOTHING, (), 1, note=note)
     times = max((device.time_s for _, _, device, _ in lines), key=len)
     series = tuple(
-        Series(label, colour, binned(np.interp(times, device.time_s, values, nan, nan)))
+        Series(label, colour, _thin(np.interp(times, device.time_s, values, nan, nan)))
         for label, colour, device, values in lines
     )
     top = top or 1.1 * _top([line.values for line in series])
     time_unit, scale = units.time_axis(times[-1] - times[0])
-    return Plot(title, f"time ({time_unit})", unit, binned(times - times[0]) / scale, series, top)
+    return Plot(title, f"time ({time_unit})", unit, _thin(times - times[0]) / scale, series, top)
 
 
 def _gpus(run: Run) -> list[tuple[str, str, Device]]:

@@ -8,6 +8,7 @@ import numpy as np
 from uplift_nb._core import units, usage
 from uplift_nb._core.hardware import ACCELERATORS, CLOUD, Device, Floats
 from uplift_nb._core.measurements import Flags, Run
+from uplift_nb._core.resampling import resample
 from uplift_nb._views import view
 from uplift_nb._views.charts import step_parts
 from uplift_nb._views.view import Lane, Series, Timeline
@@ -53,7 +54,7 @@ class _Rows:
         self._mean = partial(usage.mean, run)
 
     def _over_time(self, device: Device, values: Floats | Flags) -> Floats:
-        return usage.resampled(device.time_s, device.span_s, values.astype(float), *self._edges)
+        return resample(device.time_s, device.span_s, values.astype(float), *self._edges)
 
     def _area(self, device: Device, values: Floats, colour: str) -> tuple[Series, ...]:
         return (Series("", colour, self._over_time(device, values)),)
@@ -63,7 +64,7 @@ class _Rows:
         parts = step_parts(self._run)
         ends = steps.start_s + steps.duration_s
         seconds = np.array([part.values for part in parts])
-        heights = usage.resampled(ends, steps.duration_s, seconds, *self._edges)
+        heights = resample(ends, steps.duration_s, seconds, *self._edges)
         top = float(np.nansum(heights, axis=0).max())
         series = (Series("", p.colour, h / top) for p, h in zip(parts, heights, strict=True))
         return Lane("Step time", f"top of the row: {units.seconds(top)}", tuple(series))
@@ -133,7 +134,7 @@ class _Rows:
             return
         samples = np.array([core["utilization"][:count] for core in cores])
         first = cores[0]
-        uses = usage.resampled(first.time_s[:count], first.span_s[:count], samples, *self._edges)
+        uses = resample(first.time_s[:count], first.span_s[:count], samples, *self._edges)
         known = (~np.isnan(uses)).sum(axis=1)
         if not known.all():
             return

@@ -17,7 +17,7 @@ from uplift_nb._frameworks.tensorflow.tfdata.answers import with_answers
 from uplift_nb._frameworks.tensorflow.tfdata.describe import describe, works_ahead
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed
 from uplift_nb._frameworks.tensorflow.tfdata.stage_timing import IteratorState, StageTimer
-from uplift_nb._recorder.devices import Thinned
+from uplift_nb._recorder.devices import History
 from uplift_nb._recorder.loader import UNTIMED_WORKERS
 from uplift_nb._recorder.probes import InputProbe
 
@@ -43,7 +43,7 @@ class RunPipelines(InputProbe):
         self._timers: dict[tuple[Any, ...], StageTimer] = {}
         self._followed: dict[int, _Followed] = {}
         self._gaps = (0, array("d"))  # the number of the first one, and all from there on
-        self._buffered: Thinned[tuple[float, float]] = Thinned()
+        self._buffered = History(["memory_bytes"])
         self._polling = threading.Lock()
 
     def attach(self, feed: Feed, fetches: int, in_graph: bool) -> None:
@@ -86,7 +86,7 @@ class RunPipelines(InputProbe):
                 if followed.feed.iterator() is None:
                     self._followed.pop(serial, None)  # `close` does not wait for a slow poll
             if buffered is not None:
-                self._buffered.append((perf_counter(), buffered))
+                self._buffered.append(perf_counter(), 0.0, {"memory_bytes": buffered})
             for timer in list(self._timers.values()):
                 if timer.pipeline.codes:
                     timer.sample_lines(sys._current_frames().values())
@@ -136,8 +136,8 @@ class RunPipelines(InputProbe):
         return [_collapsed(self._stand_in, stages)] if self._stand_in and stages else stages
 
     def buffered_bytes(self) -> tuple[Floats, Floats] | None:
-        samples = np.array(self._buffered.items[:], dtype=float)
-        return (samples[:, 0], samples[:, 1]) if len(samples) else None
+        time_s, _, peaks = self._buffered.rows().T
+        return (time_s, peaks) if len(time_s) else None
 
     def close(self) -> None:
         self._followed = {}
