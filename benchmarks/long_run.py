@@ -47,8 +47,8 @@ def simulated(steps: int, options: argparse.Namespace) -> process.Runs:
         before = now
         for seconds in (options.step_s * random.lognormal(0, 0.05, each)).tolist():
             start, done, now = now, now + seconds, now + seconds + 1e-4
-            log.charges.fromlist([done, owner, 1e-4])
-            log.append([start, now, 0.0, start, start, done, seconds, 32, 1, 0, *[nan] * 7])
+            log.host_times.fromlist([done, owner, 1e-4])
+            log.append([start, now, 0.0, start, start, done, seconds, 32, 1, 0, *[nan] * 8])
         log.devices.add(now, now - before, readings)
     return runs
 

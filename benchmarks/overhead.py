@@ -2,9 +2,10 @@
 
     python benchmarks/overhead.py [--rounds N] [--seconds S] [JOB...]
 
-Each round trains once in every arm, in shuffled order. A change is the geometric mean over the
-rounds against the two arms with nothing on, with its 95% bootstrap interval. It needs the extra
-`test`, for xprof and tensorboard.
+Each round trains once with the kit and twice with nothing on, in shuffled order. The first rounds
+also train under the profiler and with TensorBoard. A change is the geometric mean over the rounds
+against the two turns with nothing on, with its 95% bootstrap interval. It needs the extra `test`,
+for xprof and tensorboard.
 """
 
 import argparse
@@ -23,12 +24,13 @@ import pandas as pd
 import psutil
 from jupyter_client.manager import start_new_kernel
 
-JOBS = {"fit-1ms": 0.02, "fit-20ms": 0.01, "input-bound": 0.01, "loop": 0.01}  # with their targets
-ARMS = ("off", "off again", "kit", "profiler", "tensorboard")
-CONVERTED_ROUNDS, HOOK_ROUNDS, LOAD_ROUNDS, IDLE_S = 3, 3, 3, 3.0
-HOOKS_S = 20e-6
+JOBS = {"fit-1ms": 0.02, "fit-20ms": 0.01, "input-bound": 0.01, "loop": 0.02}  # with their targets
+ARMS, OTHER_TOOLS = ("off", "off again", "kit"), ("profiler", "tensorboard")
+TOOL_ROUNDS, HOOK_ROUNDS, LOAD_ROUNDS, IDLE_S = 3, 5, 3, 3.0
+HOOKS_S, THREADS_SHARE, FIT_CALL_S = 10e-6, 0.01, 2e-3
 # The kit samples and repaints most while a run is young.
-SETTLED_S, SETTLED_ROUNDS = 10.0, 3
+SETTLED_S, SETTLED_ROUNDS = 10.0, 2
+FIT_CALLS, FIT_CALL_ROUNDS = 20, 10
 
 Figures = dict[str, float]
 
@@ -83,13 +85,14 @@ def against(low: float, high: float, target: float) -> str:
 
 
 def race(kernel: Kernel, job: str, rounds: int, seconds: float) -> None:
-    for arm in ARMS[2:]:
+    for arm in ("kit", *OTHER_TOOLS):
         kernel.train(job, arm, 20, convert=True)
     steps = round(seconds / kernel.train(job, "off", 200)["step_s"])
-    results: dict[str, list[Figures]] = {arm: [] for arm in ARMS}
+    results: dict[str, list[Figures]] = {arm: [] for arm in ARMS + OTHER_TOOLS}
     for number in range(rounds):
-        for arm in random.Random(number).sample(ARMS, len(ARMS)):
-            results[arm].append(kernel.train(job, arm, steps, convert=number < CONVERTED_ROUNDS))
+        arms = ARMS + OTHER_TOOLS * (number < TOOL_ROUNDS)
+        for arm in random.Random(number).sample(arms, len(arms)):
+            results[arm].append(kernel.train(job, arm, steps, convert=True))
 
     def column(arm: str, name: str) -> Any:
         return np.array([figures.get(name, np.nan) for figures in results[arm]])
@@ -97,20 +100,26 @@ def race(kernel: Kernel, job: str, rounds: int, seconds: float) -> None:
     off, again = column("off", "step_s"), column("off again", "step_s")
     step_s = float(np.median(off))
     print(f"\n{job}: {step_s * 1e3:.2f} ms a step, {steps:,} steps a turn, {rounds} rounds")
-    for arm in ARMS[1:]:
-        mean, low, high = change(
-            column(arm, "step_s"), off if arm == "off again" else np.sqrt(off * again)
-        )
+    for arm in ARMS[1:] + OTHER_TOOLS:
+        turns, base = column(arm, "step_s"), off if arm == "off again" else np.sqrt(off * again)
+        mean, low, high = change(turns, base[: len(turns)])
         verdict = f"  target {JOBS[job]:+.0%}: {against(low, high, JOBS[job])}" * (arm == "kit")
         print(f"  {arm:12} {mean:+7.1%} ({low:+.1%} to {high:+.1%}){verdict}")
 
-    settled = settled_turns(kernel, job, round(SETTLED_S / step_s))
+    long_steps = round(SETTLED_S / step_s)
+    settled = [kernel.train(job, "kit", long_steps, epochs=2) for _ in range(SETTLED_ROUNDS)]
     for when, turns in (("in the short turns", results["kit"]), ("once settled", settled)):
         names = sorted({name for figures in turns for name in figures if "thread" in name})
         shares = {name[7:]: np.mean([each.get(name, 0) for each in turns]) for name in names}
         parts = ", ".join(f"{name} {share:.2%}" for name, share in shares.items())
-        print(f"  The kit's threads {when}: {sum(shares.values()):.2%} of a core ({parts})")
+        share = sum(shares.values())
+        print(
+            f"  The kit's threads {when}: {share:.2%} of a core; target {THREADS_SHARE:.0%}: "
+            f"{against(share, share, THREADS_SHARE)} ({parts})"
+        )
     hooks(kernel, job, min(steps, 500), step_s)
+    if job != "loop":
+        fit_calls(kernel, job)
     first_s = np.max(column("kit", "verdict_at") - column("kit", "start"))
     allowed_s = max(3.0, 30 * step_s)
     print(
@@ -124,21 +133,6 @@ def race(kernel: Kernel, job: str, rounds: int, seconds: float) -> None:
         f"{final_s / xprof_s:.1%}; target 10%: {'met' if final_s <= xprof_s / 10 else 'MISSED'}",
         flush=True,
     )
-
-
-def settled_turns(kernel: Kernel, job: str, steps: int) -> list[Figures]:
-    """Times the second half of long turns with the kit, each between two turns with nothing on."""
-    turns, off = [], [kernel.train(job, "off", steps // 2)["step_s"]]
-    for _ in range(SETTLED_ROUNDS):
-        turns.append(kernel.train(job, "kit", steps, epochs=2))
-        off.append(kernel.train(job, "off", steps // 2)["step_s"])
-    around = np.sqrt(np.multiply(off[:-1], off[1:]))
-    low, middle, high = np.quantile([turn["step_s"] for turn in turns] / around - 1, [0, 0.5, 1])
-    print(
-        f"  {'kit, settled':12} {middle:+7.1%} ({low:+.1%} to {high:+.1%}, their range)  "
-        f"target {JOBS[job]:+.0%}: {against(low, high, JOBS[job])}"
-    )
-    return turns
 
 
 def hooks(kernel: Kernel, job: str, steps: int, step_s: float) -> None:
@@ -155,7 +149,25 @@ def hooks(kernel: Kernel, job: str, steps: int, step_s: float) -> None:
     parts = ", ".join(f"{name} {micros:.0f}" for name, micros in each[each >= 0.5].items())
     print(
         f"  Hooks: {hooks_s * 1e6:.0f} µs a step ({low * 1e6:.0f} to {high * 1e6:.0f}), "
-        f"{hooks_s / step_s:.1%} of it; target 20 µs: {against(low, high, HOOKS_S)} ({parts})"
+        f"{hooks_s / step_s:.1%} of it; target {HOOKS_S * 1e6:.0f} µs at a 1 ms step: "
+        f"{against(low, high, HOOKS_S)} ({parts})"
+    )
+
+
+def fit_calls(kernel: Kernel, job: str) -> None:
+    """Cells of many short fits. The first opens the panel, and is left out."""
+
+    def timed(arm: str) -> float:
+        kernel.run(f"jobs.iterators.clear()\n%uplift {arm}")
+        return float(kernel.run(f"seconds = jobs.time_fit_calls({job!r}, {FIT_CALLS})", "seconds"))
+
+    orders = [("on", "off")[:: (-1) ** number] for number in range(FIT_CALL_ROUNDS)]
+    rounds = pd.DataFrame({arm: timed(arm) for arm in order} for order in orders)
+    low, added_s, high = (rounds.on - rounds.off).quantile([0.25, 0.5, 0.75])
+    print(
+        f"  Each call of `fit`: {added_s * 1e3:+.1f} ms (quartiles {low * 1e3:+.1f} and "
+        f"{high * 1e3:+.1f}) on {rounds.off.median() * 1e3:.0f} ms; "
+        f"target {FIT_CALL_S * 1e3:.0f} ms: {against(low, high, FIT_CALL_S)}"
     )
 
 
@@ -195,7 +207,7 @@ def loading() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
-    parser.add_argument("--rounds", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=30)
     parser.add_argument("--seconds", type=float, default=2.5, help="of training in each turn")
     options = parser.parse_args()
     with new_kernel() as kernel:

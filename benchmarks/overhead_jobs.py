@@ -137,6 +137,16 @@ def train(job: str, arm: str, steps: int, *, epochs: int = 1, convert: bool = Fa
     return figures | shares | in_hooks | timing
 
 
+def time_fit_calls(job: str, calls: int) -> float:
+    """The median time of a `fit` of two steps."""
+    model, data = FITS[job]
+    times = []
+    for _ in range(calls + 1):
+        model.fit(data, steps_per_epoch=2, shuffle=False, verbose=0)
+        times.append(time.perf_counter())
+    return float(np.median(np.diff(times)))
+
+
 def threads_cpu_s() -> Figures:
     used = {}
     for thread in threading.enumerate():

@@ -18,10 +18,12 @@ from collections import defaultdict
 from typing import Any
 
 import numpy as np
+import psutil
 
 import uplift_nb
 
 MIB = 2**20
+MOST_OF_A_CORE = 0.1
 # For each of our columns: nvidia-smi's field, its scale, and how far the two medians may differ.
 FIELDS = {
     "utilization": ("utilization.gpu", 0.01, 0.1),
@@ -112,6 +114,15 @@ def check(recording: uplift_nb.Recording, cause: str, lowest: float, highest: fl
     return results
 
 
+def note_own_threads(cpu_s: dict[int, float], stop: threading.Event) -> None:
+    """A thread that spins while it waits for the GPU would show here."""
+    while not stop.wait(0.5):
+        ours = {t.native_id for t in threading.enumerate() if t.name.startswith("uplift-")}
+        for thread in psutil.Process().threads():
+            if thread.id in ours:
+                cpu_s[thread.id] = thread.user_time + thread.system_time
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=15, help="for each job")
@@ -127,6 +138,8 @@ def main() -> int:
     stop = threading.Event()
     asking = threading.Thread(target=ask_nvidia_smi, args=(theirs, stop), daemon=True)
     asking.start()
+    cpu_s: dict[int, float] = {}
+    threading.Thread(target=note_own_threads, args=(cpu_s, stop), daemon=True).start()
     busy = train(model, max(int(options.seconds / step_s), 20), 0)
     stop.set()
     asking.join()
@@ -134,6 +147,9 @@ def main() -> int:
 
     results = [*check(busy, "compute", 0.8, 1), *check(starved, "input", 0, 0.5)]
     results += compare(busy, theirs)
+    share = sum(cpu_s.values()) / busy.steps.duration_s.sum()
+    results.append(share <= MOST_OF_A_CORE)
+    print(f"{word(results[-1])} the kit's threads took {share:.1%} of a core")
     print(f"{sum(results)} of {len(results)} checks hold.")
     return 0 if all(results) else 1
 

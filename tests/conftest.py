@@ -42,7 +42,7 @@ def leaves_nothing_running():
     yield
     from uplift_nb._api import process
 
-    assert not process.hub.recorders
+    assert not process.session.recorders
     # Any thread may have to free an earlier test's iterator, which can take TensorFlow a minute.
     for thread in threading.enumerate():
         if thread.name.startswith("uplift-") and thread.ident in collectors:

@@ -27,9 +27,9 @@ class Clockwork:
             start, fetched = self.time, self.time + wait
             done, self.time = fetched + compute, fetched + compute + host
             if callback and host:
-                self.log.charges.fromlist([done, owner, host])
+                self.log.host_times.fromlist([done, owner, host])
             times = [start, self.time, wait, fetched, fetched, done, compute]
-            self.log.append([*times, examples * batches, batches, 0, *[nan] * 7])
+            self.log.append([*times, examples * batches, batches, 0, *[nan] * 8])
         return self
 
     def run(self):

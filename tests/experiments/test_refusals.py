@@ -21,7 +21,7 @@ from jobs import (
 from tqdm import tqdm
 
 from uplift_nb import UpliftError, experiment, tune
-from uplift_nb._api.process import hub
+from uplift_nb._api.process import session
 
 
 def nothing(batch):
@@ -46,7 +46,7 @@ def test_arguments():
 
 
 def test_without_a_run():
-    hub.subject = None
+    session.subject = None
     refused("no recorded run")
     refused("no recorded run", nothing)
 

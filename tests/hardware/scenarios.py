@@ -10,7 +10,7 @@ PATIENCE_S = 60
 
 
 def samples_of(device):
-    logs = process.hub.recorders[-1].logs
+    logs = process.session.recorders[-1].logs
     history = logs[-1].devices._histories.get(device) if logs else None
     return len(history.rows()) if history else 0
 
@@ -26,7 +26,7 @@ def train(device="gpu:0", samples=6, *, step=lambda sample: 0.02, until=lambda: 
             with uplift_nb.step(examples=64):
                 time.sleep(step(samples_of(device)))
                 assert time.monotonic() < deadline, f"{device} was not sampled"
-                assert not process.hub.faults.off
+                assert not process.session.faults.off
                 if number >= 25 and samples_of(device) >= samples and until():
                     break
     assert "internal error" not in str(uplift_nb.diagnose().to_dict()["unavailable"])

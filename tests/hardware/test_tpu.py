@@ -59,7 +59,7 @@ def chips(root, no_nvidia, monkeypatch):
 
 
 def has_reason(words):
-    return lambda: words in str(process.hub.recorders[-1].logs[-1].unavailable.get("tpu"))
+    return lambda: words in str(process.session.recorders[-1].logs[-1].facts.unavailable.get("tpu"))
 
 
 def test_the_chips_are_those_that_tpu_info_knows():

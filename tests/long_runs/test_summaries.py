@@ -59,7 +59,7 @@ def test_a_long_run_keeps_its_spikes_and_not_its_steps(count):
     assert (spike["step"], spike["count"], spike["host_function"]) == (1234, 1, "Checkpoint")
     assert spike["duration_s"] == pytest.approx(45.06)
     assert len(steps) < 63_000
-    assert len(clock.log.charges) < 3 * 75_000
+    assert len(clock.log.host_times) < 3 * 75_000
     figures = report.to_dict()
     assert (figures["warmup_steps"], figures["validation_s"]) == (1, pytest.approx(7))
     assert figures["steps"]["count"] == clock.log.batches - 1

@@ -14,14 +14,14 @@ from typing import NamedTuple
 import uplift_nb
 from uplift_nb import Recorder
 from uplift_nb._recorder.faults import Faults
-from uplift_nb._recorder.hub import Hub
 from uplift_nb._recorder.patching import Patches, hide_frame
+from uplift_nb._recorder.session import Session
 
 KIT = uplift_nb.__path__[0] + os.sep
 CONTEXTLIB = contextlib.ExitStack.close.__code__.co_filename
 GUARD = Faults.guard.__code__
 # The means of guarding and of patching, which nothing could guard in turn.
-TRUSTED = (GUARD, Faults.turn_off.__code__, hide_frame.__code__, Hub.watch.__code__)
+TRUSTED = (GUARD, Faults.turn_off.__code__, hide_frame.__code__, Session.events.__code__)
 TRUSTED += (Patches.__init__.__code__, Patches.__enter__.__code__, Patches.__exit__.__code__)
 # What the user calls around the training may raise, as it does for a bad argument.
 _AROUND = (uplift_nb.record, uplift_nb.step, Recorder.__enter__, Recorder.__exit__)

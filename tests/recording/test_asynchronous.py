@@ -83,10 +83,13 @@ def test_progress_bar_that_waits_for_the_result_is_compute(queued, verbose):
     assert report.to_dict()["steps"]["compute_fraction"] > 0.8
 
 
-def test_the_probe_for_gpu_streams_runs_beside_training(monkeypatch):
+@pytest.mark.parametrize("is_cuda", [True, False])
+def test_the_probe_for_gpu_streams_runs_beside_training(monkeypatch, is_cuda):
     """No GPU here: this shows that the probe works and harms nothing, not what it reads on one."""
     model, data = compiled(step_s=0.02), batches(20).map(slowly(0.06)).prefetch(1)
-    monkeypatch.setattr(process.hub, "async_device", lambda: Streams(["CPU:0"]))
+    monkeypatch.setattr(
+        process.session, "find_async_device", lambda: Streams(["CPU:0"], is_cuda=is_cuda)
+    )
     report = diagnosed(loop, graph_step(model=model), data)
     assert np.size(process.latest.logs[0].completions)
     expect(report, "input", "map")

@@ -28,10 +28,10 @@ from jobs import (
 )
 
 import uplift_nb
+from uplift_nb._frameworks.keras.fit import KerasFit
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed
 from uplift_nb._frameworks.tensorflow.tfdata.pipelines import RunPipelines
 from uplift_nb._recorder.faults import Faults
-from uplift_nb._recorder.fit import FitTracker
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._samplers.host import HostSampler
 
@@ -217,8 +217,8 @@ def test_the_model_can_be_freed_and_so_can_all_data_but_the_latest(make_step):
     ("owner", "name", "probe"),
     [
         (RunLog, "append", "step timing"),
-        (FitTracker, "begin", "step timing"),
-        (FitTracker, "finish", "step timing"),
+        (KerasFit, "begin", "step timing"),
+        (KerasFit, "finish", "step timing"),
         (RunPipelines, "attach", "stage timing"),
         (RunPipelines, "poll", "stage timing"),
         (HostSampler, "__call__", "host sampling"),

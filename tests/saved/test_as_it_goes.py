@@ -147,7 +147,7 @@ def test_a_file_that_is_removed_is_made_again(tmp_path, monkeypatch):
 def test_a_fault_in_saving_spares_the_training(tmp_path, monkeypatch, capsys):
     with uplift_nb.record(path=tmp_path / "a") as recorder:
         monkeypatch.setattr(journal.records, "of_run", None)
-        while "saving" not in process.hub.faults.off:
+        while "saving" not in process.session.faults.off:
             train(10)
         train(10)
     assert len(recorder.snapshot().steps) >= 20

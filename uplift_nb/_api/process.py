@@ -1,4 +1,4 @@
-"""The state that a process has only once: its hub, its hooks and its latest runs."""
+"""The state that a process has only once: its session, its hooks and its latest runs."""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -12,16 +12,16 @@ from uplift_nb._core.summary import summarise
 from uplift_nb._core.targets import Aim
 from uplift_nb._core.windows import window
 from uplift_nb._frameworks.attach import Attachment
-from uplift_nb._recorder.hub import Hub
 from uplift_nb._recorder.journal import Journal
 from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.shelf import Shelf
 from uplift_nb._samplers import OPENERS
 
 # A live view reads this many of the latest steps, so that its cost does not grow with the run.
 LIVE_STEPS, FEWEST_LIVE_CALLS = 1000, 30
 
-hub = Hub(OPENERS)
+session = Session(OPENERS)
 latest: "Runs | None" = None
 
 _lock = threading.RLock()
@@ -31,10 +31,10 @@ _holders = 0
 
 @contextmanager
 def hooks() -> Iterator[None]:
-    """Keeps TensorFlow and Keras hooked. The last holder to leave removes every patch."""
+    """Keeps the frameworks hooked. The last holder to leave removes every patch."""
     global _attachment, _holders
     with _lock:
-        _attachment = _attachment or Attachment(hub)
+        _attachment = _attachment or Attachment(session)
         _holders += 1
     try:
         yield
@@ -50,16 +50,16 @@ def hooks() -> Iterator[None]:
 def recorded_apart() -> Iterator["Runs"]:
     """Records training of the kit's own, which no other recorder sees and nothing remembers."""
     global latest
-    watch = hub.watch()
-    saved = hub.recorders, hub.subject, latest, watch.busy
+    events = session.events()
+    saved = session.recorders, session.subject, latest, events.is_muted
     runs = Runs()
     try:
-        hub.recorders, watch.busy = [], False
+        session.recorders, events.is_muted = [], False
         runs.start()
         yield runs
     finally:
         runs.stop(None)
-        hub.recorders, hub.subject, latest, watch.busy = saved
+        session.recorders, session.subject, latest, events.is_muted = saved
 
 
 def latest_rate() -> float:
@@ -91,10 +91,10 @@ class Runs:
         self._final = None
         if not self.logs and isnan(self.aim.baseline_per_s):
             self.aim = replace(self.aim, baseline_per_s=latest_rate())
-        hub.add(self)
+        session.add(self)
 
     def stop(self, error: BaseException | None) -> None:
-        hub.remove(self, error)
+        session.remove(self, error)
 
     def exposed(self, address: int | str | None) -> AbstractContextManager[object]:
         """Serves the latest steps' figures to Prometheus, if there is an address."""
@@ -102,12 +102,12 @@ class Runs:
             return nullcontext()
         from uplift_nb._monitoring.exporter import exposed
 
-        return exposed(address, lambda: self.live() if self.logs else None, hub.faults)
+        return exposed(address, lambda: self.live() if self.logs else None, session.faults)
 
     @contextmanager
     def written(self, journal: Journal | None) -> Iterator[None]:
         if journal:
-            journal.start(self._shelf, lambda: self.aim, hub.faults)
+            journal.start(self._shelf, lambda: self.aim, session.faults)
         try:
             yield
         finally:
@@ -118,17 +118,18 @@ class Runs:
         global latest
         latest = self
         # A cell's own panel and verdict show the targets of a `record()` block inside it.
-        aims = [r.aim for r in hub.recorders if isinstance(r, Runs) and r.aim.targets]
+        aims = [r.aim for r in session.recorders if isinstance(r, Runs) and r.aim.targets]
         if self._on_run and aims:
             self.aim = aims[-1]
         self._shelf.add(log)
-        hub.faults.guard("summarising old runs", self._shelf.tidy)
+        session.faults.guard("summarising old runs", self._shelf.tidy)
         if self._on_run:
-            hub.faults.guard("live view", self._on_run)
+            session.faults.guard("live view", self._on_run)
 
     def snapshot(self) -> tuple[Run, ...]:
         if self._final is None:
-            is_over = self not in hub.recorders and not any(log.open for log in self.logs)
+            session.catch_up()
+            is_over = self not in session.recorders and not any(log.open for log in self.logs)
             runs = self._shelf.runs()
             self._final = runs if is_over else None
             return runs
@@ -139,7 +140,7 @@ class Runs:
         """Of the last run's latest steps. Every cell asks for it, so it is kept."""
         log = self.logs[-1]
         if self._rate[0] != (self.count, log.calls):
-            run = hub.faults.guard("the baseline", self.live)
+            run = session.faults.guard("the baseline", self.live)
             self._rate = (
                 (self.count, log.calls),
                 summarise(run.steps).examples_per_s if run else nan,
@@ -159,5 +160,5 @@ class Runs:
     def live(self) -> Run:
         """The latest steps of the latest run, with the stage timings of their time."""
         log = self.logs[-1]
-        run = self._shelf.run(log, max(LIVE_STEPS // log.batches_per_call, FEWEST_LIVE_CALLS))
+        run = self._shelf.run(log, max(LIVE_STEPS // log.facts.batches_per_call, FEWEST_LIVE_CALLS))
         return window(run, run.first_step) if run.first_step else run

@@ -20,7 +20,7 @@ from uplift_nb._files.destination import Destination
 from uplift_nb._files.folders import read_folder
 from uplift_nb._files.reading import read
 from uplift_nb._recorder.journal import Journal
-from uplift_nb._recorder.loop import LoopTracker
+from uplift_nb._recorder.stream import Events
 from uplift_nb._views import before_after
 from uplift_nb._views.comparison import Comparison, Tuning
 from uplift_nb._views.report import Report
@@ -75,21 +75,19 @@ class Recorder:
 class _Step:
     def __init__(self, examples: int | None) -> None:
         self._examples = examples
-        self._loops: list[LoopTracker | None] = []  # one for each `with` that it is in
+        self._marked: list[Events | None] = []  # one for each `with` that it is in
 
     def __enter__(self) -> None:
-        hub, loop = process.hub, None
-        if hub.recorders:
-            watch = hub.watch()
-            if watch.tracker is watch.loop and not watch.busy:
-                arguments = perf_counter(), self._examples
-                if hub.faults.guard("step timing", watch.loop.mark_began, *arguments):
-                    loop = watch.loop
-        self._loops.append(loop)
+        session, marked = process.session, None
+        if session.recorders:
+            events = session.events()
+            if session.faults.guard("step timing", events.begin_mark, self._examples):
+                marked = events
+        self._marked.append(marked)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if loop := self._loops.pop():
-            process.hub.faults.guard("step timing", loop.mark_ended, perf_counter(), bool(kind))
+        if events := self._marked.pop():
+            process.session.faults.guard("step timing", events.end_mark, perf_counter(), bool(kind))
 
 
 def record(

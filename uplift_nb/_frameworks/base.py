@@ -12,9 +12,9 @@ from uplift_nb._experiments.facts import CodeFacts
 from uplift_nb._experiments.job import Job, JobData, JobModel
 from uplift_nb._experiments.trainer import Backend
 from uplift_nb._frameworks.subject import Subject
-from uplift_nb._recorder.hub import Hub
 from uplift_nb._recorder.patching import Patches
 from uplift_nb._recorder.probes import Probes
+from uplift_nb._recorder.session import Session
 
 
 class Experiment(NamedTuple):
@@ -34,7 +34,7 @@ class Framework(Probes):
     experiments: Sequence[Experiment] = ()
     code_facts: CodeFacts | None = None
 
-    def install(self, module: str, hub: Hub, patches: Patches) -> None:
+    def install(self, module: str, session: Session, patches: Patches) -> None:
         """Hooks one of its `modules`, which the user has just imported."""
 
     def survey(self) -> Placement | str | None:

@@ -11,8 +11,9 @@ from typing import Any
 
 from uplift_nb._core.source import frames_from, is_user_file
 from uplift_nb._frameworks.keras_versions import is_legacy, is_loader
-from uplift_nb._recorder.hub import Hub, Watch
 from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.session import Session
+from uplift_nb._recorder.stream import Events
 
 # A loop's step is noted during its second round, when the loop is known to train.
 NOTED_STEP = 1
@@ -76,38 +77,43 @@ class Subject:
 
 def of_fit(log: RunLog, model: Any, arguments: Mapping[str, Any]) -> Subject:
     data = arguments.get("x")
-    if log.loader and log.loader.kind == "arrays":
+    if log.facts.loader and log.facts.loader.kind == "arrays":
         parts = (data, arguments.get("y"), arguments.get("sample_weight"))
-        data = Arrays(parts, int(log.batch_size), arguments.get("shuffle", True))
-    elif log.loader and log.loader.kind == "loader":
-        data = OneShot(log.loader.label)
+        data = Arrays(parts, int(log.facts.batch_size), arguments.get("shuffle", True))
+    elif log.facts.loader and log.facts.loader.kind == "loader":
+        data = OneShot(log.facts.loader.label)
     is_whole = arguments.get("steps_per_epoch") is None
     workers = workers_of(data, arguments) if is_legacy(data) else None
     return Subject(log, data, weakref.ref(model), arguments.get("class_weight"), is_whole, workers)
 
 
 def note_graph_call(
-    hub: Hub, watch: Watch, function: Any, args: tuple[Any, ...], keywords: Any, updates: bool
+    session: Session,
+    events: Events,
+    function: Any,
+    args: tuple[Any, ...],
+    keywords: Any,
+    updates: bool,
 ) -> None:
-    subject = _of_loop(hub, watch)
+    subject = _of_loop(session, events)
     if subject and subject.frame is None:
         subject.updates |= updates
         frame = next(_user_frames(), None)
         name = frame and _name_of(function, frame)
-        _add(subject, watch, function, name or getattr(function, "_name", "step"), args, keywords)
+        _add(subject, events, function, name or getattr(function, "_name", "step"), args, keywords)
 
 
-def note_eager_work(hub: Hub, watch: Watch) -> None:
-    if watch.loop.log and watch.loop.log.calls == NOTED_STEP:
-        hub.faults.guard("noting the step", _note_eager_step, hub, watch)
+def note_eager_work(session: Session, events: Events) -> None:
+    if events.tracker.calls == NOTED_STEP:
+        session.faults.guard("noting the step", _note_eager_step, session, events)
 
 
-def _note_eager_step(hub: Hub, watch: Watch) -> None:
+def _note_eager_step(session: Session, events: Events) -> None:
     """The step is the outermost function that the loop calls, if the work is inside one."""
-    subject = _of_loop(hub, watch)
+    subject = _of_loop(session, events)
     if subject is None:
         return
-    cycle = watch.loop.cycle
+    cycle = events.tracker.cycle
     around = {code for feed in cycle.feeds for code, _ in feed.site} if cycle else set()
     frames = [frame for frame in _user_frames() if frame.f_code not in around]
     if frames and (id(frames[-1]), frames[-1].f_code) == subject.frame:
@@ -124,31 +130,31 @@ def _note_eager_step(hub: Hub, watch: Watch) -> None:
     args = [value for name, value in values.items() if value is not parameters[name].default]
     caller = frame.f_back and _name_of(function, frame.f_back)
     subject.frame, subject.updates, subject.calls = (id(frame), code), True, []
-    _add(subject, watch, function, caller or code.co_name, tuple(args), {})
+    _add(subject, events, function, caller or code.co_name, tuple(args), {})
 
 
-def _of_loop(hub: Hub, watch: Watch) -> Subject | None:
-    log, cycle = watch.loop.log, watch.loop.cycle
-    if log is None or log.calls != NOTED_STEP or watch.tracker is not watch.loop:
+def _of_loop(session: Session, events: Events) -> Subject | None:
+    if events.run is None or events.fit:
         return None
-    if hub.subject is None or hub.subject.log is not log:
+    log, cycle = events.run.log, events.tracker.cycle
+    if session.subject is None or session.subject.log is not log:
         feeds: Any = cycle.feeds if cycle else ()
         iterator = feeds[0].iterator() if len(feeds) == 1 else None
-        hub.subject = Subject(log, getattr(iterator, "_dataset", None))
-    subject: Subject = hub.subject
+        session.subject = Subject(log, getattr(iterator, "_dataset", None))
+    subject: Subject = session.subject
     return subject
 
 
 def _add(
-    subject: Subject, watch: Watch, function: Any, name: str, args: tuple[Any, ...], keywords: Any
+    subject: Subject, events: Events, function: Any, name: str, args: tuple[Any, ...], keywords: Any
 ) -> None:
-    parts = dict(_parts(watch.batch)) if watch.batch is not None else {}
+    parts = dict(_parts(events.batch)) if events.batch is not None else {}
 
     def path(value: Any) -> Path | None:
         found = parts.get(id(value))
         # `step((x, y))` packs the batch anew.
-        is_repacked = isinstance(value, tuple) and isinstance(watch.batch, tuple)
-        if found is None and is_repacked and [*map(id, value)] == [*map(id, watch.batch)]:
+        is_repacked = isinstance(value, tuple) and isinstance(events.batch, tuple)
+        if found is None and is_repacked and [*map(id, value)] == [*map(id, events.batch)]:
             return ()
         return found
 

@@ -10,7 +10,8 @@ from uplift_nb._core import units
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.summary import summarise
 from uplift_nb._diagnosis.verdict import FEWEST_STEPS, judge
-from uplift_nb._recorder.stalls import SHORTEST_S, Stall, StallWatch
+from uplift_nb._recorder.active import SHORTEST_STALL_S
+from uplift_nb._recorder.stacks import Stall
 from uplift_nb._recorder.ticker import Ticker
 from uplift_nb._views.report import Report
 from uplift_nb._views.view import Card, Page
@@ -20,6 +21,8 @@ INTERVAL_S, LONGEST_INTERVAL_S = 0.5, 5.0
 QUICK_STEP_S = 0.01
 # Frames may cost training this part of its time.
 BUDGET = 0.003
+# A stall lasts this many times as long as the slow ones among the latest steps.
+STALL_FACTOR = 5
 
 _ACTIVITIES = {
     "input": "waiting for its next batch",
@@ -42,7 +45,7 @@ def _stalled(page: Page, stall: Stall, run: Run) -> Page:
     summary = f"Since step {run.step_count:,}, the run has been {_ACTIVITIES[stall.activity]}"
     summary += f", at {stall.source}." if stall.source.file else "."
     if stall.elsewhere:
-        summary += f" TensorFlow is running your code at {stall.elsewhere}."
+        summary += f" {run.framework or 'The framework'} is running your code at {stall.elsewhere}."
     seconds = units.duration(stall.seconds)
     # Validation may be compiling, and a custom loop gives no sign that it is over.
     if stall.activity == "validation" or (run.kind == "loop" and stall.activity == "host"):
@@ -62,19 +65,16 @@ class LiveView:
         self._seen = (perf_counter(), 0)  # the time and the number of calls at the latest frame
         self._due = perf_counter() + INTERVAL_S
         self._calls_at_tick = 0
-        self._thread = threading.get_ident()
-        self._stalls = StallWatch()
+        self._training = process.session.events() if from_training else None
         self._painting = threading.Lock()
-        name, tick = ("stalls", self._overdue) if from_training else ("refresh", self._tick)
-        self._ticker = Ticker(name, tick, INTERVAL_S, faults=process.hub.faults)
-        if from_training:
-            process.hub.heartbeat = self._heartbeat
+        self._is_over = False
+        self._ticker = Ticker("refresh", self._tick, INTERVAL_S, faults=process.session.faults)
 
     def refresh(self) -> float:
         """Returns the seconds until the next frame is due."""
         cpu_s = thread_time()
         with self._painting:
-            process.hub.faults.guard("live view", self._frame)
+            process.session.faults.guard("live view", self._frame)
         (then, before), self._seen = self._seen, (perf_counter(), self._runs.logs[-1].calls)
         calls = self._seen[1] - before
         if calls <= 0:
@@ -85,21 +85,23 @@ class LiveView:
 
     def stop(self) -> None:
         self._ticker.stop()
-        if process.hub.heartbeat == self._heartbeat:
-            process.hub.heartbeat = None
+        self._is_over = True
 
     def _tick(self) -> float:
         """Frames can be seconds apart, and a run that stands still does not wait for the next."""
         before, self._calls_at_tick = self._calls_at_tick, self._runs.logs[-1].calls
-        if perf_counter() >= self._due or self._calls_at_tick == before:
-            self._due = self.refresh() + perf_counter()
-        return min(self._due - perf_counter(), SHORTEST_S / 2)
+        overdue_s = perf_counter() - self._due
+        if self._training and 0 <= overdue_s < SHORTEST_STALL_S:
+            self._training.call_after_step(self._refresh_now)
+            return INTERVAL_S
+        # A stalled training thread cannot paint, so this one tries in any case.
+        if overdue_s >= 0 or (self._calls_at_tick == before and not self._training):
+            self._refresh_now()
+        return min(self._due - perf_counter(), SHORTEST_STALL_S / 2)
 
-    def _overdue(self) -> float:
-        """A stalled training thread cannot paint, so this one tries."""
-        if perf_counter() > self._due + SHORTEST_S:
-            self.refresh()
-        return SHORTEST_S / 2
+    def _refresh_now(self) -> None:
+        if not self._is_over:
+            self._due = self.refresh() + perf_counter()
 
     def _frame(self) -> None:
         log = self._runs.logs[-1]
@@ -108,12 +110,9 @@ class LiveView:
             run = self._runs.live()
             page = Report(judge([run]), self._runs.live_aim())._page()
             slow_call_s = summarise(run.steps).p95_s * run.batches_per_call
-            if stall := self._stalls.look(log, slow_call_s):
+            # That is NaN during warm-up, when compiling may take any time.
+            if (stall := log.stall) and stall.seconds >= STALL_FACTOR * slow_call_s:
                 page = _stalled(page, stall, run)
             elif page.tone == "unknown" and log.open and log.calls <= 2 * FEWEST_STEPS:
                 page = replace(page, headline=replace(page.headline, title="Measuring…"))
             self._paint(page)
-
-    def _heartbeat(self) -> None:
-        if perf_counter() >= self._due and threading.get_ident() == self._thread:
-            self._due = self.refresh() + perf_counter()

@@ -1,1 +1,1 @@
-"""Turns timestamps into runs. Knows nothing of TensorFlow."""
+"""Turns the events of the hooks into runs. It knows no framework."""

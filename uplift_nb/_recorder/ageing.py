@@ -1,9 +1,4 @@
-"""Keeps a log at a fixed size, by summarising its oldest rows.
-
-This is the one piece of work that the training thread does beyond taking times. It takes some
-milliseconds every ten thousand steps. Another thread would hold the GIL for as long, and could
-fall behind a quick loop.
-"""
+"""Keeps a log at a fixed size, by summarising its oldest rows."""
 
 from uplift_nb._core.past import as_past
 from uplift_nb._core.windows import cut_off
@@ -18,7 +13,8 @@ MOST_NUMBERS, MOST_COMPILES = 1_000_000, 4_000
 def age(log: RunLog) -> None:
     held = log.batches - log.summarised_steps
     is_crowded = (
-        len(log.samples) + len(log.charges) > MOST_NUMBERS or len(log.compiles) > MOST_COMPILES
+        len(log.host_samples) + len(log.host_times) > MOST_NUMBERS
+        or len(log.compiles) > MOST_COMPILES
     )
     if held < HELD_STEPS + STEPS_AT_ONCE and not is_crowded:
         return

@@ -31,10 +31,10 @@ SUSPECT_FACTOR = 5
 # Stages that cost next to nothing, so that Python's time is all there is to wait for beside them.
 _CHEAP_KINDS = {"source", "batch", "repeat", "take", "skip", "shard", "zip", "enumerate"}
 
-_NO_FETCH = "the batches do not come from a tf.data iterator or a loader that could be seen"
+_NO_FETCH = "the batches do not come from an iterator or a loader that could be seen"
 _NO_GAPS = (
-    "the step fetches inside its graph, and TensorFlow gave no timings for that "
-    "(it gives none with autotuning off, or for a step under tf.distribute that was traced "
+    "the step fetches inside its graph, and the framework gave no timings for that "
+    "(it gives none with autotuning off, or for a distributed step that was traced "
     "before recording began)"
 )
 
@@ -46,16 +46,16 @@ def assemble(
     first_row, rows, past = log.rows(last, until_row)
     step_count = int(rows.first_fetch[-1] + rows.batches[-1]) if len(rows.start) else 0
     marks, batches = log.stage_marks[:], log.batches
-    stages = log.pipelines.stages(batches) if log.pipelines else []
+    stages = log.input_probe.stages(batches) if log.input_probe else []
     validations = table(log.validations, 2)
-    buffered = log.pipelines.buffered_bytes() if log.pipelines else None
+    buffered = log.input_probe.buffered_bytes() if log.input_probe else None
     # A loop stays open until its cell ends, long after its last step perhaps.
     is_overdue = log.kind == "loop" and not (log.open or log.out_of_memory)
     until = rows.end[-1] + 0.5 if is_overdue and len(rows.end) else inf
     sampling = log.sampling
     unavailable = {
-        **(log.pipelines.unavailable if log.pipelines else {}),
-        **log.unavailable,
+        **(log.input_probe.unavailable if log.input_probe else {}),
+        **log.facts.unavailable,
         **(sampling.silent() if sampling else {}),
     }
     run = Run(
@@ -63,20 +63,21 @@ def assemble(
         source=log.source,
         steps=Steps.join([]),
         step_count=step_count,
-        framework=log.framework or (log.placement.framework if log.placement else ""),
-        is_distributed=log.is_distributed,
-        step_source=log.step_source,
-        batches_per_call=log.batches_per_call,
+        framework=log.facts.framework
+        or (log.facts.placement.framework if log.facts.placement else ""),
+        is_distributed=log.facts.is_distributed,
+        step_source=log.facts.step_source,
+        batches_per_call=log.facts.batches_per_call,
         stages=tuple(replace(s, active_until_s=s.active_until_s - origin) for s in stages),
         stage_marks=(*(m for m in marks if m.step < batches), stage_mark(batches, stages)),
-        overlaps_input=bool(log.pipelines and log.pipelines.overlaps),
+        overlaps_input=bool(log.input_probe and log.input_probe.overlaps),
         buffered_bytes=buffered and (buffered[0] - origin, buffered[1]),
-        eager=log.eager,
+        eager=log.facts.eager,
         gil_wait_s=known_mean(np.array(log.gil_waits.copy())),
         devices=log.devices.series(origin, until, rows.start[0] if last and first_row else -inf),
         cores=log.devices.cores(),
-        placement=log.placement,
-        worker=log.worker,
+        placement=log.facts.placement,
+        worker=log.facts.worker,
         setting=setting(log.unix_s + origin),
         out_of_memory=log.out_of_memory,
         validation_steps=log.validation_steps,
@@ -104,8 +105,7 @@ def _with_steps(
     if in_graph:
         rows, lower_bound = _with_graph_fetches(run, log, rows)
 
-    probes = table(log.completions, 2, last) - [first_row, 0]
-    probes = probes[(probes[:, 0] >= 0) & (probes[:, 0] < len(rows.start))]
+    probes = _completions_by_row(table(log.completions, 2), rows)
     validations, closings = table(log.validations, 2), table(log.closings, 2)
     closings = closings[~inside(closings[:, 0], validations)]
     closing_s = _seconds_by_row(closings, rows)
@@ -124,7 +124,7 @@ def _with_steps(
     compute = parts.compute_s + host.model_s
     host_s = np.maximum(parts.host_s - host.loader_s - host.model_s, 0)
     unavailable = dict(run.unavailable)
-    if not log.splittable:
+    if not log.facts.is_splittable:
         wait, compute, host_s = np.full((3, len(duration)), nan)
     elif np.isnan(rows.fetch_s).all() and not host.loader_s.any():
         wait = np.full(len(duration), nan)
@@ -160,6 +160,14 @@ def _with_steps(
     )
 
 
+def _completions_by_row(completions: Floats, rows: Rows) -> Floats:
+    """(row, time at which it was finished), for the rows whose last launch was waited for."""
+    launches, first = np.unique(completions[:, 0], return_index=True)
+    probed = np.flatnonzero(np.isin(rows.last_launch, launches))
+    done = completions[first[np.searchsorted(launches, rows.last_launch[probed])], 1]
+    return np.column_stack([probed, done])
+
+
 def _seconds_by_row(spans: Floats, rows: Rows) -> Floats:
     spans = spans[
         (spans[:, 0] >= rows.start[0]) & (spans[:, 0] < max(rows.start[-1], rows.end[-1]))
@@ -170,10 +178,10 @@ def _seconds_by_row(spans: Floats, rows: Rows) -> Floats:
 
 def _with_graph_fetches(run: Run, log: RunLog, rows: Rows) -> tuple[Rows, bool]:
     """Places each fetch at the start of its call. Also says whether the wait is a lower bound."""
-    if log.pipelines is None:
+    if log.input_probe is None:
         return rows, False
     stop = int(rows.first_fetch[-1] + rows.batches[-1])
-    gaps = log.pipelines.gaps(int(rows.first_fetch[0]), stop)
+    gaps = log.input_probe.gaps(int(rows.first_fetch[0]), stop)
     if gaps is None:
         return rows, False
     wait = wait_from_gaps(rows, gaps)
@@ -225,7 +233,7 @@ def _loader_stage(cost: HostCost, steps: int) -> Stage:
 
 
 def _work(log: RunLog, examples: float) -> Work | None:
-    parts = [work for estimate in log.work if (work := estimate(examples))]
-    if not parts or len(parts) < len(log.work):
+    parts = [work for estimate in log.facts.work if (work := estimate(examples))]
+    if not parts or len(parts) < len(log.facts.work):
         return None
     return Work(*map(sum, zip(*map(astuple, parts), strict=True)))

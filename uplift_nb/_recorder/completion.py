@@ -2,10 +2,9 @@
 
 import queue
 import threading
-from time import perf_counter
+from array import array
 
 from uplift_nb._recorder.faults import Faults
-from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.probes import AsyncDevice, Wait
 
 # Waking a thread for each of a thousand steps a second would be felt.
@@ -14,36 +13,39 @@ PROBE_INTERVAL_S = 0.01
 DRAIN_TIMEOUT_S = 10.0
 
 
-class Completions:
-    def __init__(self, log: RunLog, device: AsyncDevice, faults: Faults) -> None:
-        self._log = log
+class Fence:
+    """Adds (time of a launch, time at which the device had finished it) to `completions`."""
+
+    def __init__(self, completions: "array[float]", device: AsyncDevice, faults: Faults) -> None:
+        self._completions = completions
         self._device = device
         self._faults = faults
-        self._next_probe = 0.0
-        self._launched = self._probed = -1
-        self._marks: queue.SimpleQueue[tuple[int, Wait] | None] = queue.SimpleQueue()
+        self._next_probe = self._latest_launch = 0.0
+        self._launches = self._probes_left = 0
+        self._launches_per_step = 1
+        self._marks: queue.SimpleQueue[tuple[float, Wait | None] | None] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="uplift-completion", daemon=True)
         self._thread.start()
 
-    def launched(self, row: int) -> None:
-        self._launched = row
-        now = perf_counter()
-        if self._device.marks_in_order or now >= self._next_probe or row == self._probed:
-            self._next_probe = now + PROBE_INTERVAL_S
-            self._probed = row
-            self._marks.put((row, self._device.mark()))
+    def launched(self, time: float) -> None:
+        """Only a step's last launch shows when it is done, so a whole step's worth are probed."""
+        self._latest_launch = time
+        self._launches += 1
+        if self._device.marks_in_order or time >= self._next_probe:
+            self._next_probe, self._probes_left = time + PROBE_INTERVAL_S, self._launches_per_step
+        if self._probes_left:
+            self._probes_left -= 1
+            self._marks.put((time, self._faults.guard("device timing", self._device.mark)))
+
+    def count_steps(self, begun: int) -> None:
+        self._launches_per_step = max(round(self._launches / begun), 1)
 
     def _run(self) -> None:
-        completions = self._log.completions
         while item := self._marks.get():
-            row = item[0] if self._device.marks_in_order else self._launched
-            time = self._faults.guard("device timing", item[1])
-            if time is None:
-                continue
-            if completions and completions[-2] == row:
-                completions[-1] = time  # a later call of the same step
-            else:
-                completions.fromlist([row, time])
+            launch, wait = item
+            launch = launch if self._device.marks_in_order else self._latest_launch
+            if wait and (done := self._faults.guard("device timing", wait)):
+                self._completions.fromlist([launch, done])
 
     def stop(self, *, drain: bool) -> None:
         self._marks.put(None)

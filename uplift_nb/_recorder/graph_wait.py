@@ -1,7 +1,7 @@
 """Input wait for graphs that fetch their own batches, where Python sees no fetch.
 
-tf.data remembers the gap between the end of each fetch and the start of the next. What is left of
-a cycle without its gaps was spent inside the fetch.
+The input probe knows the gap between the end of each fetch and the start of the next. What is left
+of a cycle without its gaps was spent inside the fetch.
 """
 
 import numpy as np

@@ -8,7 +8,8 @@ import numpy as np
 
 from uplift_nb._core.measurements import Flags, Floats, HostCost, Ints
 from uplift_nb._core.source import Source
-from uplift_nb._recorder.log import ChargeKind, RunLog, table
+from uplift_nb._recorder.events import HostKind
+from uplift_nb._recorder.log import RunLog, table
 
 # One or two stack samples can land anywhere.
 FEWEST_SAMPLES = 3
@@ -25,16 +26,16 @@ def attribute(
     log: RunLog, start: Floats, host_s: Floats, steady: Flags, ignored: Floats, last: int | None
 ) -> Attribution:
     """`ignored` holds the sorted (start, end) spans in which a stack sample is not host time."""
-    charges = table(log.charges, 3, last and 4 * last)
-    samples = table(log.samples, 3, last)
-    charges = charges[charges[:, 0] >= start[0]]
+    timings = table(log.host_times, 3, last and 4 * last)
+    samples = table(log.host_samples, 3, last)
+    timings = timings[timings[:, 0] >= start[0]]
     samples = samples[(samples[:, 0] >= start[0]) & ~inside(samples[:, 0], ignored)]
-    charge_rows = np.searchsorted(start, charges[:, 0], side="right") - 1
+    timed_rows = np.searchsorted(start, timings[:, 0], side="right") - 1
     sample_rows = np.searchsorted(start, samples[:, 0], side="right") - 1
 
     # A callback that ran while the device was still busy cost less than it took.
-    timed = np.bincount(charge_rows, charges[:, 2], len(start))
-    charges[:, 2] *= np.minimum(host_s / np.maximum(timed, 1e-12), 1)[charge_rows]
+    timed = np.bincount(timed_rows, timings[:, 2], len(start))
+    timings[:, 2] *= np.minimum(host_s / np.maximum(timed, 1e-12), 1)[timed_rows]
     untimed = np.maximum(host_s - timed, 0)
 
     weight = samples[steady[sample_rows], 2]
@@ -43,9 +44,9 @@ def attribute(
     else:
         samples[:, 2] *= untimed[steady].sum() / weight.sum()
 
-    rows = np.concatenate([charge_rows, sample_rows])
-    owners = np.concatenate([charges[:, 1], samples[:, 1]]).astype(int)
-    seconds = np.concatenate([charges[:, 2], samples[:, 2]])
+    rows = np.concatenate([timed_rows, sample_rows])
+    owners = np.concatenate([timings[:, 1], samples[:, 1]]).astype(int)
+    seconds = np.concatenate([timings[:, 2], samples[:, 2]])
 
     costs: list[HostCost] = []
     numbers = np.full(len(log.owners), -1)
@@ -67,8 +68,8 @@ def attribute(
 
 
 def _by_function(
-    owners: list[tuple[ChargeKind, Source]],
-) -> dict[tuple[ChargeKind, Source], list[int]]:
+    owners: list[tuple[HostKind, Source]],
+) -> dict[tuple[HostKind, Source], list[int]]:
     groups = defaultdict(list)
     for number, (kind, source) in enumerate(owners):
         groups[kind, replace(source, line=None)].append(number)

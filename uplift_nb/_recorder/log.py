@@ -1,13 +1,14 @@
-"""The raw timestamps of one run. The training thread appends; any thread may read."""
+"""The raw timestamps of one run. One thread at a time writes; any may read."""
 
 from array import array
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
 from math import nan
 from threading import get_ident
 from time import perf_counter, time
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -25,10 +26,12 @@ from uplift_nb._core.measurements import (
 )
 from uplift_nb._core.outcome import Trial
 from uplift_nb._core.reasons import Reasons
-from uplift_nb._core.source import Source, Stack
+from uplift_nb._core.source import Source
 from uplift_nb._recorder.devices import DeviceLog
+from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.probes import InputProbe
 from uplift_nb._recorder.sampling import Sampling
+from uplift_nb._recorder.stacks import Stall
 
 
 class Rows(NamedTuple):
@@ -45,6 +48,7 @@ class Rows(NamedTuple):
     batches: Floats
     epoch: Floats
     sync_s: Floats  # from the call's first collective to its end; NaN if none was timed
+    last_launch: Floats  # when the last of its work was handed to the device
     # The rest describe a graph that fetches by itself; `iterator` is NaN for any other.
     iterator: Floats
     graph_start: Floats
@@ -65,19 +69,6 @@ GIL_SAMPLES = 200
 # Each stage mark that is kept is at least this many times as old as the next.
 MARK_SPACING, MOST_MARKS = 1.2, 160
 
-ChargeKind = Literal["callback", "restart", "code", "predict", "loader", "model"]
-
-
-class Feed(Protocol):
-    """One iterator over a dataset."""
-
-    serial: int
-    site: Stack  # where it was first used
-    batch_size: float  # of a full batch
-
-    def taken(self) -> int | None:
-        """How many batches it has given since we first saw it."""
-
 
 def table(values: "array[float]", width: int, last: int | None = None) -> Floats:
     """Copies the last rows. Slicing is atomic, so no lock is needed beside a writer."""
@@ -93,20 +84,34 @@ class _Held(NamedTuple):
     past: Past | None  # it overlaps the first rows, which are only their followers' context
 
 
+@dataclass
+class RunFacts:
+    """What the adapters find out about a run, most of it in the first steps."""
+
+    step_source: Source
+    framework: str = ""
+    batches_per_call: int = 1
+    loader: Stage | None = None  # what `fit` was given, if not a pipeline of the framework's
+    batch_size: float = nan  # where `fit` was told it
+    placement: Placement | None = None
+    worker: Worker | None = field(default_factory=cluster.this_worker)
+    is_distributed: bool = False
+    is_splittable: bool = True  # false where we cannot see inside the framework's step
+    eager: Eager | None = None
+    # For each call of the first step: its arithmetic, given the batch size.
+    work: list[Callable[[float], Work | None]] = field(default_factory=list)
+    unavailable: Reasons = field(default_factory=dict)
+
+
 class RunLog:
     def __init__(self, kind: Literal["fit", "loop"], source: Source) -> None:
         self.kind = kind
         self.source = source
-        self.step_source = source
-        self.framework = ""
-        self.is_distributed = False
+        self.facts = RunFacts(source)
         self.calls = 0
         self.batches = 0
-        self.batches_per_call = 1
         self.open = True
         self.ended_by: str | None = None
-        self.unavailable: Reasons = {}
-        self.splittable = True  # false where we cannot see inside the framework's step
 
         self.thread = get_ident()
         self.unix_s = time() - perf_counter()
@@ -115,29 +120,23 @@ class RunLog:
         self._ages_at = AGEING_STEPS
         self._held = _Held(0, array("d"), None)
         self.stage_marks: list[StageMark] = []
-        self.completions = array("d")  # (row, time at which the device had finished it)
+        self.completions = array("d")  # (time of a launch, time at which it was finished)
         self.validations = array("d")  # (start, end)
         self.validation_steps = 0
         self.closings = array("d")  # (start, end) of each long pause to close an iterator
-        self.charges = array("d")  # (time, owner, seconds): host time that was timed
-        self.samples = array("d")  # (time, owner, weight): host time that was sampled
-        self.owners: list[tuple[ChargeKind, Source]] = []
+        self.host_times = array("d")  # (time, owner, seconds): host time that was timed
+        self.host_samples = array("d")  # (time, owner, weight): host time that was sampled
+        self.owners: list[tuple[HostKind, Source]] = []
         self._owner_numbers: dict[Hashable, int] = {}
 
         self.trials: list[Trial] = []
         self.compiles: list[Compile] = []
-        self.work: list[Callable[[float], Work | None]] = []  # for each call of the first step
-        self.eager: Eager | None = None
-        self.loader: Stage | None = None  # what `fit` was given, if not a tf.data dataset
-        self.batch_size = nan  # where `fit` was told it
-        self.pipelines: InputProbe | None = None
+        self.input_probe: InputProbe | None = None
         self.devices = DeviceLog()
         self.sampling: Sampling | None = None
-        self.placement: Placement | None = None
-        self.worker: Worker | None = cluster.this_worker()
         self.out_of_memory: OutOfMemory | None = None
         self.gil_waits: deque[float] = deque(maxlen=GIL_SAMPLES)
-        self.on_close: list[Callable[[], None]] = []
+        self.stall: Stall | None = None
 
     def append(self, row: list[float]) -> None:
         row[_FIRST] = self.batches
@@ -151,6 +150,15 @@ class RunLog:
     def extend_last(self, end: float) -> None:
         if self.calls:
             self._held.values[_END - WIDTH] = end
+
+    def add_validation(self, start: float, end: float, steps: int) -> None:
+        self.validation_steps += steps
+        if self.validations and start <= self.validations[-1]:
+            self.validations[-1] = end
+        else:
+            self.validations.fromlist([start, end])
+        if self.kind == "fit":
+            self.extend_last(end)
 
     def rows(
         self, last: int | None = None, until: int | None = None
@@ -172,32 +180,34 @@ class RunLog:
     def forget(self, row: int, past: Past) -> None:
         """`past` takes the place of the rows before this one."""
         offset, values, _ = self._held
-        # What goes with the rows goes one turn later, since another thread may be reading them.
+        # Another thread may still be reading the rows that go now. So their host times, compiles
+        # and the like stay until the next call, and only those from before them are dropped.
         since, step = values[_START], self.step_of(offset)
         self.summarised_steps = self.step_of(row)
         first_row = max(row - CONTEXT_ROWS, self.row_of(self.summarised_steps - CONTEXT_STEPS))
         self._held = _Held(first_row, values[(first_row - offset) * WIDTH :], past)
 
-        for numbers, width, bound in (
-            (self.charges, 3, since),
-            (self.samples, 3, since),
-            (self.closings, 2, since),
-            (self.completions, 2, offset),
-        ):
-            del numbers[: width * int((table(numbers, width)[:, 0] < bound).sum())]
+        timed = (
+            (self.host_times, 3),
+            (self.host_samples, 3),
+            (self.closings, 2),
+            (self.completions, 2),
+        )
+        for numbers, width in timed:
+            del numbers[: width * int((table(numbers, width)[:, 0] < since).sum())]
         del self.compiles[: sum(event.time_s < since for event in self.compiles)]
         spans = table(self.validations, 2)
         if len(old := spans[spans[:, 1] < since]):  # they become one span, before any step
             self.validations[: old.size] = array("d", [-np.diff(old).sum(), 0.0])
-        if self.pipelines:
-            self.pipelines.forget_gaps(step)
+        if self.input_probe:
+            self.input_probe.forget_gaps(step)
 
     def mark_stages(self) -> None:
         """Marks get sparser with age, so that any recent part of the run can be told apart."""
         step, marks = self.batches, self.stage_marks
-        if not self.pipelines or step <= (marks[-1].step if marks else 0):
+        if not self.input_probe or step <= (marks[-1].step if marks else 0):
             return
-        marks.append(stage_mark(step, self.pipelines.stages(step)))
+        marks.append(stage_mark(step, self.input_probe.stages(step)))
         if len(marks) > MOST_MARKS:
             kept = marks[:1]
             for mark in marks[1:]:
@@ -205,7 +215,7 @@ class RunLog:
                     kept.append(mark)
             self.stage_marks = kept
 
-    def owner(self, kind: ChargeKind, source: Source) -> int:
+    def owner(self, kind: HostKind, source: Source) -> int:
         key = (kind, source)
         if key not in self._owner_numbers:
             self.owners.append(key)

@@ -6,9 +6,28 @@ run is open, and are forgotten otherwise. A loop with no fetch is cut where its 
 again, or at the user's `step()` marks.
 """
 
-from uplift_nb._core.source import Source, Stack, innermost, user_stack
-from uplift_nb._recorder.log import Feed, RunLog
-from uplift_nb._recorder.tracker import FORWARD, GRADIENT, UPDATE, Cycle, RunHost, Tracker
+from uplift_nb._core.source import Stack
+from uplift_nb._recorder.events import (
+    FORWARD,
+    GRADIENT,
+    UPDATE,
+    Call,
+    Caller,
+    EagerBegan,
+    EagerWork,
+    Event,
+    Feed,
+    Fetch,
+    FirstUse,
+    HostTime,
+    IteratorCreated,
+    LoopEnded,
+    MarkBegan,
+    MarkEnded,
+    Unwrap,
+    Validated,
+)
+from uplift_nb._recorder.tracker import Cycle, Follow, LoopBegan, Tracker
 
 # Fetches from two iterators that follow each other this closely belong together, as with `zip`.
 ZIPPED_S = 1e-3
@@ -20,102 +39,104 @@ PAUSE_S = 0.05
 YOUNG_RUN_STEPS = 4
 
 
-class _LoopCycle(Cycle):
-    calls: tuple[int, ...] = ()
-    marked_examples: float | None = None
-    created: tuple[float, float] | None = None  # when its iterator was made, if just before
-
-
 class LoopTracker(Tracker):
-    cycle: _LoopCycle | None
-
-    def __init__(self, hub: RunHost) -> None:
-        super().__init__(hub)
-        self.sites: set[Stack] = set()
+    def __init__(self) -> None:
+        super().__init__()
+        self.sites: frozenset[Stack] = frozenset()  # the lines that make up the open run's loop
+        self._caller: Stack = ()
         self._last_work_end = 0.0
         self._newest_feed = -1
         self._created: tuple[float, float] | None = None
         self._eager_since: float | None = None
         self._mark: tuple[float, float] | None = None  # its start, and the fetch time before it
-        self._marks_are_opaque = True
-        self._batches_per_call = (-1, 1)  # for the iterator with this serial
+        self._marks_are_opaque = True  # no work has been seen inside them
 
     @property
-    def working(self) -> bool:
+    def is_in_step(self) -> bool:
         return bool(self._eager_since or (self._mark and self._marks_are_opaque))
 
-    def iterator_created(self, start: float, end: float) -> None:
-        if self.cycle and self.cycle.level and not self._mark:
-            self._end_cycle(start)
-        just_before = self._created and start - self._created[1] < ZIPPED_S
-        self._created = (self._created[0] if self._created and just_before else start, end)
-
-    def fetching(self, feed: Feed, *, in_graph: bool) -> None:
-        # Whether a graph fetches, and how many batches came before, is only known after its call.
-        if self.log and not in_graph and feed.site in self.sites:
-            self._attach(self.log, feed, self.log.batches, in_graph=False)
-
-    def fetched(self, feed: Feed, start: float, end: float, examples: float | None) -> None:
-        if examples is None:
-            if not self._mark:
-                self._end_cycle(start)
-            return
-        cycle = self._cycle_for(feed, start)
-        cycle.add_fetch(start, end, examples if feed is cycle.feeds[0] else None)
-
-    def unwrapped(self, start: float, examples: float) -> None:
-        if self.cycle and self.cycle.fetch_end and not self.cycle.work_end:
-            self.cycle.add_fetch(self.cycle.fetch_end, start, examples)
-
-    def called(
-        self, key: int, level: int, start: float, end: float, feed: Feed | None, graph_start: float
-    ) -> None:
+    def take(self, event: Event) -> None:
         cycle = self.cycle
-        if feed:
-            cycle = self._cycle_for(feed, start)
-            cycle.graph = (graph_start, end)
-            if self._batches_per_call[0] != feed.serial:
-                self._batches_per_call = (feed.serial, feed.taken() or 1)
-            cycle.batches = self._batches_per_call[1]
-            cycle.examples = feed.batch_size * cycle.batches
+        match event:
+            case Fetch():
+                self._add_fetch(event)
+            case Call():
+                self._add_call(event)
+            case EagerWork() if cycle and (event.level == GRADIENT or cycle.level):
+                # An update with no gradient before it only sets weights.
+                self._add_work(cycle, event.level, event.start, event.end)
+                self._eager_since = event.end if event.level == GRADIENT else None
+            case EagerBegan():
+                if cycle is None or (cycle.level == UPDATE and not cycle.feeds and not self._mark):
+                    self._next_cycle(event.time)
+                self._eager_since = self._eager_since or event.time
+            case MarkBegan():
+                self._begin_mark(event)
+            case MarkEnded():
+                self._end_mark(event)
+            case Unwrap() if cycle and cycle.fetch_end and not cycle.work_end:
+                cycle.add_fetch(cycle.fetch_end, event.time, event.examples)
+            case Caller():
+                self._caller = event.stack
+            case IteratorCreated():
+                self._note_iterator(event)
+            case FirstUse() if self.is_open and event.feed.site in self.sites:
+                # Whether a graph fetches, and how many batches, is only known after its call.
+                if not event.in_graph:
+                    self.updates.append(Follow(event.feed, in_graph=False))
+            case HostTime() if self.is_open and not self.is_in_step:
+                self.updates.append(event)
+            case LoopEnded() if cycle:
+                self._end_cycle(max(cycle.work_end, cycle.fetch_end))
+                if cycle.feeds and event.is_out_of_memory and not self.is_open:
+                    self.updates.append(LoopBegan(cycle.feeds[0].site))  # its first step failed
+            case _:
+                super().take(event)
+
+    def _note_iterator(self, event: IteratorCreated) -> None:
+        if self.cycle and self.cycle.level and not self._mark:
+            self._end_cycle(event.start)
+        before = self._created
+        is_zipped = before and event.start - before[1] < ZIPPED_S
+        self._created = (before[0] if before and is_zipped else event.start, event.end)
+
+    def _add_fetch(self, event: Fetch) -> None:
+        if event.examples is None or event.feed is None:
+            if not self._mark:
+                self._end_cycle(event.start)
+            return
+        cycle = self._cycle_for(event.feed, event.start)
+        is_first = event.feed is cycle.feeds[0]
+        cycle.add_fetch(event.start, event.end, event.examples if is_first else None)
+        cycle.work_in_fetch_s += event.overhead_s
+
+    def _add_call(self, event: Call) -> None:
+        cycle, level = self.cycle, event.level
+        if fetch := event.fetch:
+            cycle = self._cycle_for(fetch.feed, event.start)
+            cycle.graph_fetch, cycle.graph_end, cycle.batches = fetch, event.end, fetch.batches
+            cycle.examples = fetch.feed.batch_size * fetch.batches
         elif level == FORWARD and (cycle is None or cycle.level == UPDATE):
             return  # a summary or a metric: work between steps
-        elif cycle is None or (level and not self._mark and self._calls_again(cycle, key)):
-            self._end_cycle(start)
-            cycle = self.cycle = _LoopCycle(start)
+        elif cycle is None or (level and not self._mark and self._calls_again(cycle, event.key)):
+            cycle = self._next_cycle(event.start)
         if level:
-            cycle.calls += (key,)
-        self._work(cycle, level, start, end)
+            cycle.calls += (event.key,)
+        self._add_work(cycle, level, event.start, event.end)
 
-    def tape_opened(self, time: float) -> None:
+    def _begin_mark(self, event: MarkBegan) -> None:
         cycle = self.cycle
-        if cycle is None or (cycle.level == UPDATE and not cycle.feeds and not self._mark):
-            self._end_cycle(time)
-            self.cycle = _LoopCycle(time)
-        self._eager_since = self._eager_since or time
+        if cycle is None or cycle.level:
+            cycle = self._next_cycle(event.time)
+        cycle.marked_examples = event.examples
+        self._mark = (event.time, cycle.fetch_s if cycle.fetch_end else 0.0)
 
-    def eager_work(self, level: int, start: float, end: float) -> None:
-        # An update with no gradient before it only sets weights.
-        if self.cycle and (level == GRADIENT or self.cycle.level):
-            self._work(self.cycle, level, start, end)
-            self._eager_since = end if level == GRADIENT else None
-
-    def mark_began(self, time: float, examples: int | None) -> bool:
-        if self._mark:
-            return False
-        if self.cycle is None or self.cycle.level:
-            self._end_cycle(time)
-            self.cycle = _LoopCycle(time)
-        self.cycle.marked_examples = examples
-        self._mark = (time, self.cycle.fetch_s if self.cycle.fetch_end else 0.0)
-        return True
-
-    def mark_ended(self, time: float, failed: bool) -> None:
+    def _end_mark(self, event: MarkEnded) -> None:
         mark, cycle, self._mark = self._mark, self.cycle, None
         if not mark or not cycle:
             return
         self._marks_are_opaque = not cycle.level
-        if failed and self._marks_are_opaque:
+        if event.has_failed and self._marks_are_opaque:
             self.cycle = None
         elif self._marks_are_opaque:
             fetch_inside_s = cycle.fetch_s - mark[1] if cycle.fetch_end else 0.0
@@ -123,101 +144,86 @@ class LoopTracker(Tracker):
             cycle.fetch_end = min(cycle.fetch_end, start)
             cycle.work_s = cycle.work_end = 0.0
             self._eager_since = None
-            self._work(cycle, UPDATE, start, time)
+            self._add_work(cycle, UPDATE, start, event.end)
         elif cycle.level != UPDATE:
-            self._work(cycle, UPDATE, cycle.work_end, cycle.work_end)
-
-    def close(self, error: BaseException | None = None) -> None:
-        began = self.cycle.feeds if self.cycle else ()
-        try:
-            if self.cycle:
-                self._end_cycle(max(self.cycle.work_end, self.cycle.fetch_end))
-            if began and self.log is None and self.hub.read_out_of_memory(error, False):
-                self._open(RunLog("loop", innermost(began[0].site)))  # its first step failed
-        finally:
-            self.cycle = self._mark = self._created = self._eager_since = None
-            self._close(error)
+            self._add_work(cycle, UPDATE, cycle.work_end, cycle.work_end)
+        cycle.last_launch = event.end
 
     @staticmethod
-    def _calls_again(cycle: _LoopCycle, key: int) -> bool:
+    def _calls_again(cycle: Cycle, key: int) -> bool:
         return cycle.calls.count(key) >= (MOST_CALLS_PER_BATCH if cycle.feeds else 1)
 
-    def _cycle_for(self, feed: Feed, start: float) -> _LoopCycle:
+    def _next_cycle(self, start: float) -> Cycle:
+        self._end_cycle(start)
+        self.cycle = Cycle(start)
+        return self.cycle
+
+    def _cycle_for(self, feed: Feed, start: float) -> Cycle:
         cycle = self.cycle
         if cycle is None or not (
             self._mark or (not cycle.level and self._continues(cycle, feed, start))
         ):
-            self._end_cycle(start)
-            cycle = self.cycle = _LoopCycle(start)
+            cycle = self._next_cycle(start)
             cycle.created, self._created = self._created, None
         if feed not in cycle.feeds:
             cycle.feeds += (feed,)
         return cycle
 
-    def _continues(self, cycle: _LoopCycle, feed: Feed, start: float) -> bool:
+    def _continues(self, cycle: Cycle, feed: Feed, start: float) -> bool:
         """Whether this fetch is a further one for the same step."""
-        if not cycle.feeds or cycle.graph:
+        if not cycle.feeds or cycle.graph_fetch:
             return False
         if feed in self.feeds and cycle.feeds[0] in self.feeds:
             return True
         return feed not in cycle.feeds and start - cycle.fetch_end < ZIPPED_S
 
-    def _work(self, cycle: _LoopCycle, level: int, start: float, end: float) -> None:
+    def _add_work(self, cycle: Cycle, level: int, start: float, end: float) -> None:
         if self._eager_since:
             start, self._eager_since = self._eager_since, end
         if not cycle.work_end:
             cycle.work_start = start
         cycle.work_s += end - start
         cycle.work_end = end
+        if level:
+            cycle.last_launch = end
         if level > cycle.level:
             cycle.level = level
             goes_on = cycle.feeds and cycle.feeds == self.feeds and not cycle.created
             if level == UPDATE and not goes_on:
                 self._place(cycle)
-        if level and self._completions and self.log:
-            self._launched(self.log)
 
-    def _place(self, cycle: _LoopCycle) -> None:
+    def _place(self, cycle: Cycle) -> None:
         """Puts a training cycle in the open run, or in a new one if it is from another loop."""
-        log = self.log
         feed = cycle.feeds[0] if cycle.feeds else None
         paused = cycle.start - self._last_work_end > PAUSE_S
-        young = log is not None and log.calls < YOUNG_RUN_STEPS
+        young = self.calls < YOUNG_RUN_STEPS
         is_new = feed is not None and feed.serial > self._newest_feed
-        if log is None or is_new or (feed is None and (paused or young)):
-            site = feed.site if feed else user_stack()
-            if log is None or (site not in self.sites and (paused or not young)):
-                self._close()
-                self.sites = set()
-                log = RunLog("loop", innermost(site))
-                log.step_source = Source()
-                log.batches_per_call = cycle.batches
-                self._open(log)
+        if not self.is_open or is_new or (feed is None and (paused or young)):
+            site = feed.site if feed else self._caller
+            if not self.is_open or (site not in self.sites and (paused or not young)):
+                self.updates.append(LoopBegan(site, cycle.batches))
+                self.is_open, self.calls, self.epoch, self._python_clock = True, 0, 0, 0.0
+                self.sites, self.feeds = frozenset(), ()
             elif feed:
                 self.epoch += 1
-            self.sites.add(site)
+            self.sites |= {site}
         if feed:
             self._newest_feed = max(self._newest_feed, feed.serial)
-        if cycle.created and log.calls:
-            owner = log.owner("restart", log.source)
-            log.charges.fromlist([cycle.created[0], owner, cycle.created[1] - cycle.created[0]])
-        self._follow(log, cycle)
+        if cycle.created and self.calls:
+            start, end = cycle.created
+            self.updates.append(HostTime(start, end - start, "restart", None))
+        self._follow(cycle)
 
     def _end_cycle(self, end: float) -> None:
-        cycle, log = self.cycle, self.log
-        self.cycle = self._eager_since = None
-        if not cycle or not log:
+        cycle, self.cycle, self._eager_since = self.cycle, None, None
+        if not cycle or not self.is_open:
             return
         ours = not cycle.feeds or cycle.feeds[0] in self.feeds
         if cycle.level == UPDATE or (cycle.level and ours):
             if cycle.marked_examples is not None:
                 cycle.examples = cycle.marked_examples
             self._last_work_end = cycle.work_end
-            self._commit(log, cycle, end)
+            self._commit(cycle, end)
         elif not ours:
             start = cycle.created[0] if cycle.created else cycle.start
-            log.validation_steps += cycle.batches
-            if log.validations and start <= log.validations[-1]:
-                log.validations[-1] = end
-            else:
-                log.validations.fromlist([start, end])
+            self.updates.append(Validated(start, end, cycle.batches))

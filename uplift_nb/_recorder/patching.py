@@ -1,19 +1,22 @@
 """All patching goes through here, so that all of it can be undone."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from threading import get_ident
 from time import perf_counter
 from types import CellType
 from typing import Any
 
-from uplift_nb._recorder.hub import Hub, Watch
+from uplift_nb._recorder.session import Session
+from uplift_nb._recorder.stream import Events
 
 Function = Callable[..., Any]
-Before = Callable[[Watch, tuple[Any, ...]], bool]
-After = Callable[[Watch, tuple[Any, ...], Any, float, float], None]
-Failed = Callable[[Watch, tuple[Any, ...], BaseException, float, float], None]
+Args = tuple[Any, ...]
+Before = Callable[[Events, Args, dict[str, Any]], Any]
+# It gets the context, the result or the error, and the call's start and end.
+After = Callable[[Events, Any, Any, float, float], None]
 
+_NOTHING_KNOWN: Mapping[int, Any] = {}
 _INHERITED = object()
 
 
@@ -67,55 +70,60 @@ def hide_frame(error: BaseException) -> None:
 
 
 def observer(
-    hub: Hub,
+    session: Session,
     after: After | None,
     *,
     before: Before | None = None,
-    failed: Failed | None = None,
-    keywords: bool = False,
+    failed: After | None = None,
+    known: Mapping[int, Any] = _NOTHING_KNOWN,
+    is_inner: bool = False,
+    probe: str = "step timing",
 ) -> Callable[[Function], Function]:
-    """Makes a wrapper that times a call and reports it, unless `before` declines.
+    """Makes a wrapper that times a call and reports it. Arguments, results and errors pass through.
 
-    Calls made inside it are not reported. Arguments, results and exceptions pass through.
-    With `keywords`, `after` gets the keyword arguments too, as one last argument.
+    `before` declines with None, or returns a context that `after` or `failed` then gets. Without
+    it, the context is the positional arguments. `known` holds contexts by the id of the first
+    argument, and saves calling `before`.
+
+    A reported call mutes the calls inside it. An inner one is reported even so, and mutes nothing.
+    A fault in any of the three functions turns `probe` off.
     """
-    watches, faults, off = hub.watches, hub.faults, hub.faults.off
+    threads, faults, off = session.threads, session.faults, session.faults.off
 
     def make_wrapper(original: Function) -> Function:
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            watch = watches.get(get_ident()) or hub.watch()
-            observed = bool(hub.recorders) and not watch.busy and "step timing" not in off
-            if observed and before:
+            events = threads.get(get_ident()) or session.events()
+            was_muted, context = events.is_muted, None
+            if (is_inner or (session.recorders and not was_muted)) and probe not in off:
                 try:
-                    observed = before(watch, args)
+                    context = (
+                        (args and known.get(id(args[0]))) or before(events, args, kwargs)
+                        if before
+                        else args
+                    )
                 except Exception as fault:
-                    observed = False
-                    faults.turn_off("step timing", fault)
-            was_busy = watch.busy
+                    faults.turn_off(probe, fault)
             start = perf_counter()
             try:
-                watch.busy = was_busy or observed
+                events.is_muted = was_muted or (context is not None and not is_inner)
                 result = original(*args, **kwargs)
             except BaseException as error:
-                if observed and failed:
-                    faults.guard("step timing", failed, watch, args, error, start, perf_counter())
+                if failed and context is not None:
+                    try:
+                        failed(events, context, error, start, perf_counter())
+                    except Exception as fault:
+                        faults.turn_off(probe, fault)
                 hide_frame(error)
                 raise
             else:
-                if observed and after:
+                if after and context is not None:
                     try:
-                        after(
-                            watch,
-                            (*args, kwargs) if keywords else args,
-                            result,
-                            start,
-                            perf_counter(),
-                        )
+                        after(events, context, result, start, perf_counter())
                     except Exception as fault:
-                        faults.turn_off("step timing", fault)
+                        faults.turn_off(probe, fault)
                 return result
             finally:
-                watch.busy = was_busy
+                events.is_muted = was_muted
 
         return wrapper
 

@@ -1,6 +1,6 @@
 """What the recorder asks of a framework's adapter."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -49,7 +49,7 @@ class InputProbe:
     def poll(self) -> None:
         """Called a few times a second, off the training thread."""
 
-    def sample_lines(self, stacks: Iterable[FrameType]) -> None:
+    def sample_lines(self, stacks: Collection[FrameType]) -> None:
         """Gets the stacks of all threads after each poll."""
 
     def buffered_bytes(self) -> tuple[Floats, Floats] | None:

@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from uplift_nb._core.measurements import Compile, Work
 from uplift_nb._core.source import innermost, user_stack
+from uplift_nb._recorder.events import Compiled
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.tracker import Cycle
 
@@ -24,13 +25,13 @@ _DRAWS = re.compile(r"threefry|@_(uniform|randint)(_\d+)?$")
 @dataclass
 class _History:
     inputs: dict[str, list[str]] = field(default_factory=dict)  # the latest, by program
-    row: int = -1  # of the latest event
+    latest: tuple[int, Compile] | None = None  # with its row
 
 
 _histories: "weakref.WeakKeyDictionary[RunLog, _History]" = weakref.WeakKeyDictionary()
 
 
-def note(log: RunLog, cycle: Cycle, program: Any) -> None:
+def describe(log: RunLog, cycle: Cycle, program: Any) -> Compiled:
     """Call when `program` has been compiled. All that one step compiles is one event."""
     history = _histories.setdefault(log, _History())
     name = str(program.operation.attributes["sym_name"])
@@ -41,15 +42,13 @@ def note(log: RunLog, cycle: Cycle, program: Any) -> None:
 
     now = perf_counter()
     seconds = now - max(cycle.start, cycle.fetch_end, cycle.work_start)
-    source = log.step_source if log.kind == "fit" else innermost(user_stack())
+    source = log.facts.step_source if log.kind == "fit" else innermost(user_stack())
     event = Compile(now, "xla", source, cause, change, None, seconds, seconds, framework="JAX")
-    if history.row != log.calls:
-        history.row = log.calls
-        log.compiles.append(event)
-    elif log.compiles[-1].cause == "first":
-        log.compiles[-1] = event
-    else:
-        log.compiles[-1] = replace(log.compiles[-1], call_s=seconds, trace_s=seconds)
+    earlier = history.latest[1] if history.latest and history.latest[0] == log.calls else None
+    if earlier and earlier.cause != "first":
+        event = replace(earlier, call_s=seconds, trace_s=seconds)
+    history.latest = (log.calls, event)
+    return Compiled(event, replaces_latest=earlier is not None)
 
 
 def _difference(before: list[str] | None, now: list[str]) -> tuple[Cause, str]:

@@ -18,9 +18,9 @@ from uplift_nb._frameworks.keras.experiments import borrowing, workers
 from uplift_nb._frameworks.keras_versions import is_on_jax
 from uplift_nb._frameworks.subject import Subject
 from uplift_nb._frameworks.tensorflow.code_facts import is_variable_or_graph
-from uplift_nb._recorder.hub import Hub
 from uplift_nb._recorder.patching import Patches
 from uplift_nb._recorder.probes import Role
+from uplift_nb._recorder.session import Session
 
 _ROLES: dict[str, Role] = {"train_function": "step", "get_index": "worker", "__getitem__": "worker"}
 _LAYER_FILE = os.path.join("layers", "layer.py")
@@ -71,11 +71,11 @@ class Keras(Framework):
         global_objects=_global_objects,
     )
 
-    def install(self, module: str, hub: Hub, patches: Patches) -> None:
+    def install(self, module: str, session: Session, patches: Patches) -> None:
         from uplift_nb._frameworks.keras import hooks
 
         install = hooks.install if module == "keras" else hooks.install_legacy
-        install(hub, patches, sys.modules[module])
+        install(session, patches, sys.modules[module])
 
     def role_of(self, code: CodeType) -> Role | None:
         if code.co_name == "__call__" and code.co_filename.endswith(_LAYER_FILE):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from inspect import getattr_static
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -12,28 +13,99 @@ from uplift_nb._core.source import Source, innermost, is_user_file, source_of, u
 from uplift_nb._experiments.purity.analysis import risk_of_threads
 from uplift_nb._frameworks import keras_versions, subject
 from uplift_nb._frameworks.user_functions import user_source
+from uplift_nb._recorder.events import HostTime, StepsEnded
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.fit import FitTracker
-from uplift_nb._recorder.hub import Hub
 from uplift_nb._recorder.log import RunLog
-from uplift_nb._recorder.probes import Site
+from uplift_nb._recorder.probes import AsyncDevice, Site
+from uplift_nb._recorder.session import Session
+from uplift_nb._recorder.stream import Events
 
 # A callback that is quicker than this does nothing worth a record.
-SHORTEST_CHARGE_S = 5e-5
+SHORTEST_CALLBACK_S = 5e-5
+_FRAMEWORK_OF_BACKEND = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}
 
 
-class KerasFit(FitTracker):
-    """The tracker, with what only the hooks need."""
+class KerasFit:
+    has_own_loader = False
 
-    def __init__(self, hub: Hub, model: Any, log: RunLog) -> None:
-        super().__init__(hub, lambda: keras_versions.examples_this_epoch(model))
+    def __init__(
+        self, session: Session, events: Events, model: Any, log: RunLog, trained: subject.Subject
+    ) -> None:
+        self.session = session
+        self.events = events
         self.model = model
-        self.planned_log = log
-        self.subject: subject.Subject | None = None
+        self.log = log
         self.callback_list: Any = None
-        self.callbacks: Any = None
-        self.asynchronous = False
-        self.first_callback_at = 0.0
+        self.batch = 0  # the number of the step's first, where a call trains on several
+        self.first_callback_at = self.launched_at = self.validating_since = 0.0
+        self._subject = trained
+        self._own_callbacks: Any = None
+        self._is_asynchronous = False
+
+    def begin(self, callback_list: Any) -> None:
+        self.callback_list, self._own_callbacks = callback_list, callback_list.callbacks
+        # Keras 2 leaves a step's results on the device until a callback wants them.
+        is_legacy = keras_versions.is_legacy(callback_list)
+        self._is_asynchronous = getattr(callback_list, "_async_train", is_legacy)
+        callback_list.callbacks = _TimedCallbacks(self._own_callbacks, self)
+        facts = self.log.facts
+        tracker = FitTracker(
+            (callback_list.params or {}).get("steps"),
+            facts.batches_per_call,
+            facts.batch_size,
+            has_own_loader=self.has_own_loader,
+        )
+        self.events.begin_fit(self.log, tracker, self._device())
+        self.session.subject = self._subject
+
+    @property
+    def needs_arguments(self) -> bool:
+        """Whether a step's number or results are needed, which costs two more calls a step."""
+        return self.log.facts.batches_per_call > 1 or bool(
+            self.events.run and self.events.run.fence
+        )
+
+    def time_callbacks(self, *, during_steps: bool) -> None:
+        """They go untimed while none of them does anything on the training thread."""
+        callbacks = self.callback_list.callbacks
+        if not isinstance(callbacks, _Callbacks):
+            return  # the user has put another list there
+        opening = [
+            getattr_static(callback, name, None)
+            for callback in list.__iter__(callbacks)
+            for name in ("on_batch_begin", "on_train_batch_begin")
+        ]
+        are_idle = during_steps and getattr(self.callback_list, "_async_train", False)
+        are_idle = are_idle and all(getattr(method, "_is_default", False) for method in opening)
+        callbacks.__class__ = _Callbacks if are_idle else _TimedCallbacks
+
+    def take_results(self, results: Any) -> None:
+        """Where nothing on this thread waits for the step's results, the fence has to."""
+        if self._is_asynchronous and (run := self.events.run) and run.fence:
+            self.launched_at = perf_counter()
+            run.fence.launched(self.launched_at)
+
+    def end_steps(self) -> None:
+        """The epoch's iterator and metrics are still there, but not for long."""
+        self.time_callbacks(during_steps=False)
+        self.events.learn()
+        tracker, ended = self.events.tracker, StepsEnded()
+        if self._poll_graph_fetches():
+            if self.log.facts.batches_per_call > 1:
+                ended.batches = tracker.feeds[0].taken()
+            ended.examples = keras_versions.examples_this_epoch(self.model)
+        self.events.emit(ended)
+
+    def finish(self) -> None:
+        if self.callback_list is not None:
+            self._own_callbacks[:] = list.__iter__(self.callback_list.callbacks)
+            self.callback_list.callbacks = self._own_callbacks
+            self.events.catch_up()
+            self._poll_graph_fetches()
+
+    def note_late_failure(self) -> None:
+        """Called when the run has ended, for an error that Keras did not raise."""
 
     def site(self) -> Site | None:
         if keras_versions.backend_of(self.model) != "tensorflow":
@@ -42,10 +114,16 @@ class KerasFit(FitTracker):
 
         return placement.site_of(self.model.weights, is_float32=is_float32(self.model))
 
-    def step_returned(self, results: Any) -> None:
-        self.first_callback_at = 0.0
-        if self.asynchronous:
-            self.step_launched()
+    def _device(self) -> AsyncDevice | None:
+        return self.session.find_async_device()
+
+    def _poll_graph_fetches(self) -> bool:
+        """Reads the latest timings of steps that fetch inside their graph, if these do."""
+        tracker, run = self.events.tracker, self.events.run
+        if not (isinstance(tracker, FitTracker) and tracker.fetches_in_graph and run):
+            return False
+        run.poll_input()
+        return True
 
 
 def is_float32(model: Any) -> bool:
@@ -54,36 +132,39 @@ def is_float32(model: Any) -> bool:
     return bool(layers) and all(layer.compute_dtype == "float32" for layer in layers)
 
 
-class TimedCallbacks(list[Any]):
-    """Stands in for Keras's list. The time between two of its items is what a callback took."""
+class _Callbacks(list[Any]):
+    """Stands in for Keras's list."""
 
     def __init__(self, callbacks: list[Any], fit: KerasFit) -> None:
         super().__init__(callbacks)
         self._fit = fit
         self._thread = get_ident()
 
+
+class _TimedCallbacks(_Callbacks):
+    """The time between two of its items is what a callback took."""
+
     def __iter__(self) -> Iterator[Any]:
-        if get_ident() != self._thread or self._fit.validating_since:
-            return super().__iter__()  # off the training thread, a callback holds nothing up
+        if get_ident() != self._thread or self._fit.events.is_validating:
+            return list.__iter__(self)  # off the training thread, a callback holds nothing up
         return self._timed()
 
     def _timed(self) -> Iterator[Any]:
         fit = self._fit
         # Keras has turned the step's results into numbers by now, so the device is done.
         fit.first_callback_at = start = perf_counter()
-        for callback in super().__iter__():
+        for callback in list.__iter__(self):
             yield callback
             end = perf_counter()
-            if end - start > SHORTEST_CHARGE_S:
-                fit.hub.faults.guard(
-                    "callback timing", _charge, fit.planned_log, callback, start, end
-                )
+            if end - start > SHORTEST_CALLBACK_S:
+                fit.session.faults.guard("callback timing", _emit_time, fit, callback, start, end)
             start = end
 
 
-def _charge(log: RunLog, callback: Any, start: float, end: float) -> None:
-    owner = log.owner("callback", _callback_source(callback, log.source))
-    log.charges.fromlist([start, owner, end - start])
+def _emit_time(fit: KerasFit, callback: Any, start: float, end: float) -> None:
+    if "step timing" not in fit.session.faults.off:
+        source = _callback_source(callback, fit.log.source)
+        fit.events.emit(HostTime(start, end - start, "callback", source))
 
 
 def _callback_source(callback: Any, fit_call: Source) -> Source:
@@ -142,16 +223,17 @@ def _loader(arguments: dict[str, Any], fit_call: Source | None, faults: Faults) 
 
 def plan(model: Any, arguments: dict[str, Any], faults: Faults) -> RunLog:
     log = RunLog("fit", innermost(user_stack()))
-    log.step_source = user_source(model.train_step) or replace(
+    facts, backend = log.facts, keras_versions.backend_of(model)
+    facts.framework = _FRAMEWORK_OF_BACKEND.get(backend, "Keras")
+    facts.step_source = user_source(model.train_step) or replace(
         log.source, function=f"{type(model).__name__}.train_step"
     )
-    log.batches_per_call = keras_versions.batches_per_call(model)
-    log.loader = _loader(arguments, log.source if keras_versions.is_legacy(model) else None, faults)
-    if log.loader and log.loader.kind == "arrays":
-        log.batch_size = float(arguments.get("batch_size") or 32)
-    backend = keras_versions.backend_of(model)
-    log.framework = {"tensorflow": "TensorFlow", "jax": "JAX"}.get(backend, "Keras")
+    facts.batches_per_call = keras_versions.batches_per_call(model)
+    fit_call = log.source if keras_versions.is_legacy(model) else None
+    facts.loader = _loader(arguments, fit_call, faults)
+    if facts.loader and facts.loader.kind == "arrays":
+        facts.batch_size = float(arguments.get("batch_size") or 32)
     if backend not in ("tensorflow", "jax"):
-        log.splittable = False
-        log.unavailable["input_wait"] = f"steps are not split on Keras's {backend} backend"
+        facts.is_splittable = False
+        facts.unavailable["input_wait"] = f"steps are not split on Keras's {backend} backend"
     return log

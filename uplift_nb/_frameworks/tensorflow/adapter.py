@@ -20,9 +20,9 @@ from uplift_nb._frameworks import allocation_errors
 from uplift_nb._frameworks.base import Experiment, Framework
 from uplift_nb._frameworks.subject import Subject
 from uplift_nb._frameworks.tensorflow.code_facts import CODE_FACTS, is_dataset
-from uplift_nb._recorder.hub import Hub
 from uplift_nb._recorder.patching import Patches
 from uplift_nb._recorder.probes import AsyncDevice, InputProbe, Role, Site
+from uplift_nb._recorder.session import Session
 
 _ROLES: dict[str, Role] = {
     **dict.fromkeys(("_next_internal", "get_next_as_optional", "get_next"), "input"),
@@ -64,10 +64,10 @@ class TensorFlow(Framework):
     )
     code_facts = CODE_FACTS
 
-    def install(self, module: str, hub: Hub, patches: Patches) -> None:
+    def install(self, module: str, session: Session, patches: Patches) -> None:
         from uplift_nb._frameworks.tensorflow import hooks
 
-        hooks.install(hub, patches)
+        hooks.install(session, patches)
 
     def input_probe(self, stand_in: Stage | None) -> InputProbe:
         from uplift_nb._frameworks.tensorflow.tfdata.pipelines import RunPipelines

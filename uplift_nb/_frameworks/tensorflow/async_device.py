@@ -41,8 +41,9 @@ class Streams:
 
     marks_in_order = False
 
-    def __init__(self, devices: list[str]) -> None:
+    def __init__(self, devices: list[str], *, is_cuda: bool) -> None:
         self._devices = devices
+        self._is_cuda = is_cuda
 
     def mark(self) -> Wait:
         return self._wait
@@ -51,7 +52,12 @@ class Streams:
         with own_executor():
             for device in self._devices:
                 with tf.device(device):
-                    tf.raw_ops.SyncDevice()  # blocks this thread alone
+                    if self._is_cuda:
+                        # `SyncDevice` would spin on a core. This op queues a tiny kernel behind the
+                        # others, and sleeps until TensorFlow's event manager reports its end.
+                        tf.raw_ops.CheckNumerics(tensor=0.0, message="")
+                    else:
+                        tf.raw_ops.SyncDevice()
         return perf_counter()
 
 
@@ -65,4 +71,5 @@ def find() -> AsyncDevice | None:
     ]
     if context.is_async():
         return AsyncExecutor()
-    return Streams(accelerators) if accelerators else None
+    is_cuda = tf.test.is_built_with_cuda() and all(":GPU:" in name for name in accelerators)
+    return Streams(accelerators, is_cuda=is_cuda) if accelerators else None

@@ -11,7 +11,9 @@ from uplift_nb._core.source import Source
 from uplift_nb._frameworks.tensorflow.graph_facts import Facts, facts_of
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed
 from uplift_nb._frameworks.user_functions import user_source
-from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.active import ActiveRun
+from uplift_nb._recorder.events import Compiled
+from uplift_nb._recorder.stream import Events
 
 # XLA takes longer than this for even the smallest training step.
 SHORTEST_XLA_COMPILE_S = 0.05
@@ -25,23 +27,37 @@ class _Argument(NamedTuple):
     fingerprint: int = 0  # differs where the Python values do
 
 
+class GraphCall(NamedTuple):
+    function: Any
+    concrete: Any
+    inputs: list[Any]
+    feed: Feed | None  # that it fetched from
+    start: float
+    end: float
+    trace_s: float
+    trains: bool
+
+
+def may_compile(facts: Facts, inputs: list[Any], seconds: float) -> bool:
+    """For a call under XLA. False if it had the shapes of the call before."""
+    if facts.fetches and seconds > SHORTEST_XLA_COMPILE_S:
+        return True
+    if facts.varying_inputs and facts.latest_shapes is None:
+        return True
+    for position, index in enumerate(facts.varying_inputs):
+        if inputs[index]._shape_tuple() != facts.latest_shapes[position]:
+            return True
+    return False
+
+
 class CompileWatcher:
     def __init__(self) -> None:
-        self._signatures: weakref.WeakKeyDictionary[RunLog, dict[Source, dict[str, _Argument]]]
+        self._signatures: weakref.WeakKeyDictionary[ActiveRun, dict[Source, dict[str, _Argument]]]
         self._signatures = weakref.WeakKeyDictionary()
 
-    def note(
-        self,
-        log: RunLog,
-        function: Any,
-        concrete: Any,
-        inputs: list[Any],
-        feed: Feed | None,
-        start: float,
-        end: float,
-        trace_s: float,
-        trains: bool,
-    ) -> None:
+    def note(self, events: Events, run: ActiveRun, call: GraphCall) -> None:
+        function, concrete, inputs, feed, start, end, trace_s, trains = call
+
         def add(
             kind: Literal["trace", "xla"],
             cause: Cause,
@@ -50,17 +66,17 @@ class CompileWatcher:
             suspected: bool = False,
         ) -> None:
             timing = end - start, trace_s, trains, suspected
-            facts = (start, kind, source(), cause, change, argument, *timing)
-            log.compiles.append(Compile(*facts, framework="TensorFlow"))
+            event = Compile(start, kind, source(), cause, change, argument, *timing, "TensorFlow")
+            events.emit(Compiled(event))
 
         def source() -> Source:
-            return user_source(getattr(function, "python_function", None)) or log.step_source
+            return user_source(getattr(function, "python_function", None)) or run.facts.step_source
 
-        if trains and not log.calls and log.step_source.function is None:
-            log.step_source = source()
+        if trains and not events.tracker.calls and run.facts.step_source.function is None:
+            run.facts.step_source = source()
         facts = facts_of(concrete)
         if trace_s:
-            signatures = self._signatures.setdefault(log, {})
+            signatures = self._signatures.setdefault(run, {})
             before, now = signatures.get(source()), _signature(concrete)
             signatures[source()] = now
             is_new = function.experimental_get_tracing_count() <= 2

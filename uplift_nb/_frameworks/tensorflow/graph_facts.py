@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from uplift_nb._frameworks.tensorflow import markers, python_calls
-from uplift_nb._recorder.tracker import FORWARD, GRADIENT, UPDATE
+from uplift_nb._recorder.events import FORWARD, GRADIENT, UPDATE
 
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter")
 _COLLECTIVES = ("CollectiveReduceV2", "CollectiveGatherV2")
@@ -21,21 +21,13 @@ class Facts:
     xla: bool
     varying_inputs: tuple[int, ...]  # the inputs whose shape the trace leaves open
     clocks: list[python_calls.Clock]  # of its own Python ops, if it also fetches
+    has_collectives: bool
     times_fetches: bool  # it has markers for them
     times_collectives: bool
     hides_collectives: bool  # some have no marker
     compiled_for: set[Any] = field(default_factory=set)
     latest_shapes: Any = None
     latest_output: Any = None
-
-    def may_compile(self, inputs: list[Any]) -> bool:
-        """Under XLA. False if the call had the shapes of the one before."""
-        if self.fetches or (self.varying_inputs and self.latest_shapes is None):
-            return True
-        for position, index in enumerate(self.varying_inputs):
-            if inputs[index]._shape_tuple() != self.latest_shapes[position]:
-                return True
-        return False
 
 
 facts_by_id: dict[int, Facts] = {}  # of the concrete functions that are alive
@@ -94,12 +86,14 @@ def _read(concrete: Any) -> Facts:
     # A graph that holds a whole pipeline has that pipeline's Python among its own.
     timed = filter(None, tokens) if fetches and not any("Dataset" in t for t in types) else ()
     arrivals = sum(markers.ARRIVAL in name for name in clocks)
+    collectives = sum(types[name] for name in _COLLECTIVES)
     return Facts(
         level=level,
         fetches=fetches,
+        has_collectives=bool(arrivals or collectives),
         times_fetches=any(markers.FETCH in name for name in clocks),
         times_collectives=bool(arrivals),
-        hides_collectives=sum(types[name] for name in _COLLECTIVES) > arrivals,
+        hides_collectives=collectives > arrivals,
         clocks=[python_calls.clocks.setdefault(token, python_calls.Clock()) for token in timed],
         xla=any("_XlaMustCompile" in d.attr and d.attr["_XlaMustCompile"].b for d in definitions),
         varying_inputs=tuple(i for i, t in enumerate(passed) if not t.shape.is_fully_defined()),

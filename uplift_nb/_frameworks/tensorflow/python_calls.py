@@ -4,10 +4,13 @@ TensorFlow's own timings cannot tell computing from waiting, and are missing wit
 """
 
 import weakref
-from time import perf_counter, thread_time
+from collections.abc import Callable
+from time import thread_time
 from typing import Any
 
-from uplift_nb._recorder.patching import Function, hide_frame
+from uplift_nb._recorder.patching import Args, Function, observer
+from uplift_nb._recorder.session import Session
+from uplift_nb._recorder.stream import Events
 
 
 class Clock:
@@ -30,25 +33,24 @@ def token_of(op_type: str, node: Any) -> str | None:
 
 def take_longest_s(some: list[Clock]) -> float:
     """Resets the clocks. Their functions may have run side by side, so times are not added."""
-    longest_s = max(clock.wall_s for clock in some)
+    longest_s = max((clock.wall_s for clock in some), default=0.0)
     for clock in some:
         clock.wall_s = 0.0
     return longest_s
 
 
-def timed(original: Function) -> Function:
-    def wrapper(self: Any, token: Any, *args: Any) -> Any:
-        clock = clocks.get(token)
-        wall, cpu = (perf_counter(), thread_time()) if clock else (0.0, 0.0)
-        try:
-            return original(self, token, *args)
-        except BaseException as error:
-            hide_frame(error)
-            raise
-        finally:
-            if clock:
-                wall, cpu = perf_counter() - wall, thread_time() - cpu
-                clock.wall_s += wall
-                clock.cpu_s += cpu
+def make_timer(session: Session) -> Callable[[Function], Function]:
+    """For the function through which TensorFlow calls them all."""
 
-    return wrapper
+    def calling(events: Events, args: Args, kwargs: Any) -> tuple[Clock, float] | None:
+        clock = clocks.get(args[1])
+        return (clock, thread_time()) if clock else None
+
+    def called(events: Events, began: Any, result: Any, start: float, end: float) -> None:
+        clock, cpu_s = began[0], thread_time() - began[1]
+        clock.wall_s += end - start
+        clock.cpu_s += cpu_s
+
+    return observer(
+        session, called, before=calling, failed=called, is_inner=True, probe="stage timing"
+    )

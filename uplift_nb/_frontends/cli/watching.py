@@ -43,7 +43,7 @@ class ScriptWatcher:
         # The file is finished here, not as Python ends: a worker that prefetches can hang there.
         with self._stack:
             self._runs.stop(None if isinstance(error, SystemExit) else error)
-        has_failed, guard = bool(status), process.hub.faults.guard
+        has_failed, guard = bool(status), process.session.faults.guard
         status = status or (REFUSED if self._journal and self._journal.failure else PASSED)
 
         recording = guard("the verdict", self._runs.recording)
@@ -64,5 +64,7 @@ class ScriptWatcher:
     def _run_began(self) -> None:
         """In a terminal, a status line appears with the first run."""
         if (line := self._status_line) and self._runs.count == 1:
-            self._stack.callback(process.hub.faults.guard, "closing the status line", line.close)
+            self._stack.callback(
+                process.session.faults.guard, "closing the status line", line.close
+            )
             self._stack.callback(LiveView(self._runs, line.show).stop)

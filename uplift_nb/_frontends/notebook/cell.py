@@ -92,7 +92,7 @@ class CellWatcher:
         return wrapper
 
     def _show_verdict(self) -> None:
-        verdict = process.hub.faults.guard("the verdict", self._verdict)
+        verdict = process.session.faults.guard("the verdict", self._verdict)
         in_place = verdict and self._output and not self._cleared
         if self._output:
             self._output.update(verdict if in_place else {"text/plain": ""}, raw=True)

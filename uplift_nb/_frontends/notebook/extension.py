@@ -138,7 +138,7 @@ class _Extension:
         on, self._on = self._on, None
         with on or ExitStack():
             self._finish(None)
-        process.hub.subject = None
+        process.session.subject = None
 
     def _began(self, info: Any) -> None:
         self._depth += 1
@@ -158,4 +158,4 @@ class _Extension:
     def _finish(self, error: BaseException | None) -> None:
         cell, self._cell = self._cell, None
         if cell:
-            process.hub.faults.guard("closing the panel", cell.finish, error)
+            process.session.faults.guard("closing the panel", cell.finish, error)

@@ -38,7 +38,7 @@ class Choices:
 
     def look(self) -> None:
         """The likeliest comes first: the last run's, or else the one that was made last."""
-        subject = process.hub.subject
+        subject = process.session.subject
         self._subject = subject and weakref.ref(subject)
         names = {
             name: value
@@ -62,7 +62,7 @@ class Choices:
                 "This notebook has no tf.data dataset, `PyDataset` or pair of arrays."
             )
         if model == LAST_MODEL or data == LAST_DATA:
-            subject = process.hub.subject
+            subject = process.session.subject
             if not (subject and self._subject and subject is self._subject()):
                 raise UpliftError("Another run has been made since. Go back, and choose again.")
         parts = [] if data == LAST_DATA else [self._named(name) for name in data.split(", ")]

@@ -146,7 +146,7 @@ class Session:
         return Aim(self.path.targets and replace(self.path.targets, speedup=None))
 
     def _recorded(self) -> Report:
-        run = assemble(process.hub.subject.log, 0.0)
+        run = assemble(process.session.subject.log, 0.0)
         return Report(judge([replace(run, trials=())]), self._baseline_aim())
 
     def _result(self, step: str, show: Show | None) -> Report | Comparison | Tuning:

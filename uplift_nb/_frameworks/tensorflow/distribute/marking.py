@@ -3,6 +3,7 @@
 import functools
 import operator
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -13,7 +14,9 @@ from uplift_nb._core.cluster import Worker
 from uplift_nb._frameworks.tensorflow import markers
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import examples_path
 from uplift_nb._recorder.faults import Faults
-from uplift_nb._recorder.patching import Function, Patches, hide_frame
+from uplift_nb._recorder.patching import Args, Function, Patches, hide_frame, observer
+from uplift_nb._recorder.session import Session
+from uplift_nb._recorder.stream import Events
 
 PROBE = "timing under tf.distribute"
 
@@ -30,19 +33,14 @@ def this_worker() -> Worker | None:
     )
 
 
-def fetches(faults: Faults, original: Function) -> Function:
-    def wrapper(iterator: Any, *args: Any, **kwargs: Any) -> Any:
-        patches = faults.guard(PROBE, _await_fetch, faults, iterator)
-        try:
-            return original(iterator, *args, **kwargs)
-        except BaseException as error:
-            hide_frame(error)
-            raise
-        finally:
-            if patches:
-                patches.undo()
+def make_fetch_marker(session: Session) -> Callable[[Function], Function]:
+    def begins(events: Events, args: Args, kwargs: Any) -> Patches | None:
+        return _await_fetch(session.faults, args[0])
 
-    return wrapper
+    def ended(events: Events, patches: Patches, *_: Any) -> None:
+        patches.undo()
+
+    return observer(session, ended, before=begins, failed=ended, is_inner=True, probe=PROBE)
 
 
 def captured_iterator(concrete: Any) -> Any:

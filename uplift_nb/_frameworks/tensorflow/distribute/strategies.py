@@ -1,9 +1,8 @@
 """Sees fetches, steps and collectives under a `tf.distribute` strategy."""
 
-import functools
 import threading
+from functools import partial
 from math import nan
-from time import perf_counter
 from typing import Any
 
 import tensorflow as tf
@@ -21,22 +20,25 @@ from uplift_nb._frameworks.tensorflow import eager_ops, markers, placement
 from uplift_nb._frameworks.tensorflow.distribute import marking
 from uplift_nb._frameworks.tensorflow.distribute.marking import PROBE, this_worker
 from uplift_nb._frameworks.tensorflow.graph_facts import Facts
-from uplift_nb._frameworks.tensorflow.tfdata import closing
-from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed, Feeds
-from uplift_nb._recorder.hub import Hub, Watch
-from uplift_nb._recorder.log import RunLog
-from uplift_nb._recorder.patching import (
-    After,
-    Before,
-    Failed,
-    Function,
-    Patches,
-    hide_frame,
-    observer,
+from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed
+from uplift_nb._frameworks.tensorflow.tfdata.fetches import Fetches, if_eager
+from uplift_nb._recorder.active import ActiveRun
+from uplift_nb._recorder.events import (
+    FORWARD,
+    UPDATE,
+    Batches,
+    Call,
+    Collective,
+    EagerBegan,
+    EagerWork,
+    Event,
+    Fetch,
 )
-from uplift_nb._recorder.tracker import FORWARD, UPDATE, Cycle, Tracker
-
-Args = tuple[Any, ...]
+from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.patching import Args, Function, Patches, observer
+from uplift_nb._recorder.session import Session
+from uplift_nb._recorder.stream import Events
+from uplift_nb._recorder.tracker import Cycle
 
 _NO_STAGES = (
     "TensorFlow gives none under tf.distribute, so only the pipeline's Python functions were "
@@ -55,7 +57,7 @@ def obstacle(replayed: RunLog | None) -> str | None:
             "This process is one of several workers. Its steps would wait for the others for ever, "
             "so it cannot train alone."
         )
-    if replayed and replayed.kind == "loop" and replayed.is_distributed:
+    if replayed and replayed.kind == "loop" and replayed.facts.is_distributed:
         return (
             "The last run's step takes batches that a strategy has split over its replicas, so it "
             "cannot be called again as it was."
@@ -63,271 +65,183 @@ def obstacle(replayed: RunLog | None) -> str | None:
     return None
 
 
-class _Replica(Tracker):
-    """Notes how far a replica's thread goes toward training, for the thread that waits on it."""
-
-    level = FORWARD
-
-    def eager_work(self, level: int, start: float, end: float) -> None:
-        self.level = max(self.level, level)
-
-    def called(self, key: int, level: int, *_: Any) -> None:
-        self.level = max(self.level, level)
-
-
 class _Local(threading.local):
     sync_s = nan  # in eager collectives, inside the fetch or the step that is being observed
     fetch_s = 0.0  # in the devices' own iterators, inside that fetch
-    replica: _Replica | None = None
+    replica_events: list[Event] | None = None  # of the replicas' threads, inside that step
 
 
 class Strategies:
-    def __init__(self, hub: Hub, feeds: Feeds) -> None:
-        self.is_stale = True  # a call may have added to the totals unobserved
-        self._hub = hub
-        self._feeds = feeds
+    def __init__(self, session: Session, fetches: Fetches) -> None:
+        self.is_stale = True  # a call may have added to the markers' totals unobserved
+        self._session = session
+        self._fetches = fetches
         self._reader = markers.Reader()
         self._local = _Local()
 
     def catch_up(self) -> None:
         self.is_stale = False
         if markers.is_used:
-            self._hub.faults.guard(PROBE, self._reader.take)
+            self._session.faults.guard(PROBE, self._reader.take)
 
     def captured_feed(self, concrete: Any) -> Feed | None:
         """Call after the function has run, and so has taken a batch."""
         iterator = marking.captured_iterator(concrete)
-        feed = None if iterator is None else self._feeds.of(iterator)
+        feed = None if iterator is None else self._fetches.feeds.of(iterator)
         if feed and feed.first_count is None:
-            feed.first_count = max((self._hub.faults.guard(PROBE, feed.taken) or 0) - 1, 0)
+            feed.first_count = max((self._session.faults.guard(PROBE, feed.taken) or 0) - 1, 0)
+            self._session.events().learn()
         return feed
 
-    def called(
-        self,
-        watch: Watch,
-        facts: Facts,
-        key: int,
-        level: int,
-        start: float,
-        end: float,
-        feed: Feed | None,
-        graph_start: float,
-    ) -> None:
-        """In place of `Tracker.called`, for a graph with markers."""
-        tracker, totals = watch.tracker, self._hub.faults.guard(PROBE, self._reader.take)
+    def read_markers(self, facts: Facts) -> markers.Totals | None:
+        """What the graph's markers have timed in the call that has just ended."""
+        if not (facts.times_fetches or facts.times_collectives):
+            return None
         self.is_stale = False
-        if totals is None:
-            tracker.called(key, level, start, end, feed, graph_start)
-            if tracker.cycle:
-                tracker.cycle.hides_sync |= facts.times_collectives
-            return
-        if facts.times_fetches and feed:
-            fetched = start + min(totals.fetch_s, end - graph_start)
-            tracker.fetched(feed, start, fetched, totals.examples or nan)
-            if tracker.cycle:
-                tracker.cycle.batches = max(round(totals.batches), 1)
-            start, feed = fetched, None
-        tracker.called(key, level, start, end, feed, graph_start)
-        if tracker.cycle and facts.times_collectives:
-            is_work = tracker.cycle.work_end in (0.0, end)
-            sync_s = min(totals.sync_s, end - graph_start)
-            tracker.cycle.add_sync(sync_s, is_host=not is_work)
+        return self._session.faults.guard(PROBE, self._reader.take)
 
-    def describe(self, log: RunLog, cycle: Cycle) -> None:
+    def emit_marked_fetch(
+        self, events: Events, call: Call, feed: Feed, marked: markers.Totals, graph_start: float
+    ) -> None:
+        """Takes the fetch off the start of the call."""
+        fetched = call.start + min(marked.fetch_s, call.end - graph_start)
+        events.emit(Fetch(call.start, fetched, feed, marked.examples or nan))
+        events.emit(Batches(max(round(marked.batches), 1), 0))
+        call.start = fetched
+
+    def describe(self, run: ActiveRun, cycle: Cycle) -> None:
         """Call during a run's first steps."""
         if any(getattr(feed, "is_distributed", False) for feed in cycle.feeds):
-            log.is_distributed = True
-            log.unavailable["stages"] = _NO_STAGES
-            if log.pipelines:
-                log.pipelines.overlaps = True
+            run.facts.is_distributed = True
+            run.facts.unavailable["stages"] = _NO_STAGES
+            if run.log.input_probe:
+                run.log.input_probe.overlaps = True
         if (cycle.sync_s >= 0 or cycle.hides_sync) and (worker := this_worker()):
-            log.worker = worker
+            run.facts.worker = worker
             if cycle.hides_sync:
-                log.unavailable[UNTIMED_SYNC] = _NO_MARKER
+                run.facts.unavailable[UNTIMED_SYNC] = _NO_MARKER
 
-    def _take_sync(self, watch: Watch, *, is_host: bool) -> None:
+    def install(self, patches: Patches) -> None:
+        self._hook_iterators(patches)
+        self._hook_fetches(patches)
+        self._hook_eager_steps(patches)
+        for name in ("all_reduce", "_all_gather"):
+            marked = partial(marking.collectives, self._session.faults)
+            patches.wrap(cross_device_utils.CollectiveReplicaLauncher, name, marked)
+        self._hook_eager_collectives(patches)
+
+    def _emit_collectives(self, events: Events, **where: Any) -> None:
         seconds, self._local.sync_s = self._local.sync_s, nan
-        if seconds >= 0 and watch.tracker.cycle:
-            watch.tracker.cycle.add_sync(seconds, is_host=is_host)
+        if seconds >= 0:
+            events.emit(Collective(seconds, **where))
 
-    def hook_fetches(
-        self, patches: Patches, fetching: Before, fetched: After, optional: After, ran_out: Failed
-    ) -> None:
+    def _hook_iterators(self, patches: Patches) -> None:
+        def note_dataset(events: Events, args: Args, iterator: Any, *_: float) -> None:
+            own = getattr(args[0], "_datasets", [None])[0]
+            iterator._dataset = getattr(args[0], "_original_dataset", own)
+
+        observe = partial(observer, self._session)
+        for kind in (input_lib.DistributedDataset, input_lib.DistributedDatasetsFromFunction):
+            patches.wrap(kind, "__iter__", observe(note_dataset, is_inner=True, probe=PROBE))
+            patches.wrap(kind, "__iter__", observe(self._fetches.created, before=if_eager))
+
+    def _hook_fetches(self, patches: Patches) -> None:
         """Only a part of a distributed fetch waits for input.
 
         The rest is a fixed cost of the step, and a collective where the dataset ends: the workers
         agree each time on whether any has data left.
         """
-        local = self._local
+        local, fetches = self._local, self._fetches
 
-        def timing(original: Function) -> Function:
-            def wrapper(*args: Any, **kwargs: Any) -> Any:
-                start = perf_counter()
-                try:
-                    return original(*args, **kwargs)
-                except BaseException as error:
-                    hide_frame(error)
-                    raise
-                finally:
-                    local.fetch_s += perf_counter() - start
+        def add_time(events: Events, args: Args, result: Any, start: float, end: float) -> None:
+            local.fetch_s += end - start
 
-            return wrapper
-
-        def begins(watch: Watch, args: Args) -> bool:
+        def begins(events: Events, args: Args, kwargs: Any) -> Feed | None:
             local.sync_s, local.fetch_s = nan, 0.0
-            return type(args[0]) is input_lib.DistributedIterator and fetching(watch, args)
+            is_ours = type(args[0]) is input_lib.DistributedIterator
+            return fetches.find_feed(events, args, kwargs) if is_ours else None
 
-        def with_sync(after: After) -> After:
-            def ended(watch: Watch, args: Args, batch: Any, start: float, end: float) -> None:
-                after(watch, args, batch, start, end)
-                self._take_sync(watch, is_host=False)
-                if watch.tracker.cycle and local.fetch_s:
-                    watch.tracker.cycle.work_in_fetch_s += end - start - local.fetch_s
+        def ended(
+            report: Function, events: Events, feed: Feed, batch: Any, start: float, end: float
+        ) -> None:
+            report(events, feed, batch, start, end, local.fetch_s and end - start - local.fetch_s)
+            self._emit_collectives(events, in_fetch=True)
 
-            return ended
+        def failed(events: Events, feed: Feed, error: Any, start: float, end: float) -> None:
+            self._emit_collectives(events)
+            fetches.ran_out(events, feed, error, start, end)
 
-        def failed(watch: Watch, args: Args, error: Any, start: float, end: float) -> None:
-            self._take_sync(watch, is_host=True)
-            ran_out(watch, args, error, start, end)
-
-        base = input_lib.DistributedIteratorBase
-        for name, after in (("get_next", fetched), ("get_next_as_optional", optional)):
+        observe, base = partial(observer, self._session), input_lib.DistributedIteratorBase
+        timing = observe(add_time, failed=add_time, is_inner=True, probe=PROBE)
+        reports = {"get_next": fetches.fetched, "get_next_as_optional": fetches.fetched_optional}
+        for name, report in reports.items():
             patches.wrap(OwnedMultiDeviceIterator, name, timing)
-            patches.wrap(base, name, functools.partial(marking.fetches, self._hub.faults))
-            patches.wrap(
-                base, name, observer(self._hub, with_sync(after), before=begins, failed=failed)
-            )
-
-    def install(self, patches: Patches) -> None:
-        self._hook_iterators(patches)
-        self._hook_eager_steps(patches)
-        for name in ("all_reduce", "_all_gather"):
-            patches.wrap(
-                cross_device_utils.CollectiveReplicaLauncher,
-                name,
-                functools.partial(marking.collectives, self._hub.faults),
-            )
-        self._hook_eager_collectives(patches)
-
-    def _hook_iterators(self, patches: Patches) -> None:
-        hub = self._hub
-
-        def noting_dataset(original: Function) -> Function:
-            def wrapper(dataset: Any) -> Any:
-                try:
-                    iterator = original(dataset)
-                except BaseException as error:
-                    hide_frame(error)
-                    raise
-                own = getattr(dataset, "_datasets", [None])[0]
-                iterator._dataset = getattr(dataset, "_original_dataset", own)
-                return iterator
-
-            return wrapper
-
-        def is_eager(watch: Watch, args: Args) -> bool:
-            return bool(tf.executing_eagerly())
-
-        def created(watch: Watch, args: Args, iterator: Any, start: float, end: float) -> None:
-            watch.tracker.iterator_created(start, end)
-            closing.time(iterator, functools.partial(hub.faults.guard, "step timing", closed))
-
-        def closed(start: float, end: float) -> None:
-            watch = hub.watches.get(threading.get_ident())
-            if watch and not watch.busy:
-                watch.tracker.iterator_closed(start, end)
-
-        for kind in (input_lib.DistributedDataset, input_lib.DistributedDatasetsFromFunction):
-            patches.wrap(kind, "__iter__", noting_dataset)
-            patches.wrap(kind, "__iter__", observer(hub, created, before=is_eager))
+            patches.wrap(base, name, marking.make_fetch_marker(self._session))
+            patches.wrap(base, name, observe(partial(ended, report), before=begins, failed=failed))
 
     def _hook_eager_collectives(self, patches: Patches) -> None:
         local = self._local
 
-        def timing(original: Function) -> Function:
-            def wrapper(*args: Any, **kwargs: Any) -> Any:
-                start = perf_counter()
-                try:
-                    return original(*args, **kwargs)
-                except BaseException as error:
-                    hide_frame(error)
-                    raise
-                finally:
-                    if tf.executing_eagerly() and self._hub.faults.guard(PROBE, this_worker):
-                        before_s = local.sync_s if local.sync_s > 0 else 0.0
-                        local.sync_s = before_s + perf_counter() - start
+        def add_time(events: Events, args: Args, result: Any, start: float, end: float) -> None:
+            if tf.executing_eagerly() and this_worker():
+                local.sync_s = end - start + (local.sync_s if local.sync_s > 0 else 0.0)
 
-            return wrapper
-
-        def begins(watch: Watch, args: Args) -> bool:
+        def begins(events: Events, args: Args, kwargs: Any) -> Args | None:
             local.sync_s = nan
-            return bool(tf.executing_eagerly())
+            return if_eager(events, args, kwargs)
 
-        def ended(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
-            self._take_sync(watch, is_host=not watch.tracker.working)
-
+        observe = partial(observer, self._session)
         owner, name = cross_device_ops.CollectiveAllReduce, "_all_reduce_per_replica_values"
-        patches.wrap(owner, name, timing)
-        patches.wrap(owner, name, observer(self._hub, ended, before=begins))
+        patches.wrap(owner, name, observe(add_time, failed=add_time, is_inner=True, probe=PROBE))
+        reporting = observe(lambda events, *_: self._emit_collectives(events), before=begins)
+        patches.wrap(owner, name, reporting)
 
     def _hook_eager_steps(self, patches: Patches) -> None:
         """Each replica runs on a thread of its own, which must not be taken for another loop."""
-        hub, local = self._hub, self._local
+        session, local = self._session, self._local
 
-        def inheriting(original: Function) -> Function:
-            def wrapper(thread: Any, *args: Any, **kwargs: Any) -> None:
-                original(thread, *args, **kwargs)
-                thread._uplift_nb_replica = local.replica
+        def inherit(events: Events, args: Args, *_: Any) -> None:
+            args[0]._uplift_nb_replica = local.replica_events
 
-            return wrapper
+        def divert(events: Events, args: Args, kwargs: Any) -> Args:
+            events.divert(getattr(args[0], "_uplift_nb_replica", None))
+            return args
 
-        def watched_apart(original: Function) -> Function:
-            def wrapper(thread: Any) -> None:
-                watch = hub.watches[threading.get_ident()] = Watch(hub)
-                replica = getattr(thread, "_uplift_nb_replica", None)
-                watch.tracker, watch.busy = replica or watch.tracker, replica is None
-                try:
-                    original(thread)
-                finally:
-                    hub.watches.pop(threading.get_ident(), None)
+        def forget(*_: Any) -> None:
+            session.threads.pop(threading.get_ident(), None)
 
-            return wrapper
-
-        def begins(watch: Watch, args: Args) -> bool:
+        def begins(events: Events, args: Args, kwargs: Any) -> Args | None:
             if not tf.executing_eagerly():
-                return False
-            local.sync_s, local.replica = nan, _Replica(hub)
-            return True
+                return None
+            local.sync_s, local.replica_events = nan, []
+            return args
 
-        def failed(watch: Watch, args: Args, error: Any, start: float, end: float) -> None:
-            local.replica = None
+        def failed(*_: Any) -> None:
+            local.replica_events = None
 
-        def ended(watch: Watch, args: Args, result: Any, start: float, end: float) -> None:
-            replica, local.replica = local.replica, None
-            tracker, function = watch.tracker, args[1]
+        def ended(events: Events, args: Args, result: Any, start: float, end: float) -> None:
+            inner, local.replica_events = local.replica_events or [], None
             # The update itself may have been handed back to this thread, where it is not seen.
-            level = UPDATE if replica and replica.level else FORWARD
-            if level and tracker.cycle:
-                tracker.tape_opened(start)
-                hub.faults.guard("eager timing", eager_ops.sample, watch)
-            tracker.called(id(getattr(function, "__code__", None)), level, start, end, None, start)
-            if level:
-                tracker.eager_work(level, end, end)
-            self._take_sync(watch, is_host=not (level or tracker.working))
-            log, cycle = tracker.log, tracker.cycle
-            if log and cycle and level:
-                if log.calls <= 1:
-                    self.describe(log, cycle)
-                if log.calls == subject.NOTED_STEP:
-                    hub.faults.guard("noting the step", subject.note_eager_work, hub, watch)
-                if watch.loop.is_unlocated:
-                    watch.loop.locate(lambda: placement.site_of(()))
+            trains = any(getattr(event, "level", FORWARD) for event in inner)
+            if trains and (events.tracker.cycle or not events.is_learning):
+                events.emit(EagerBegan(start))
+                session.faults.guard("eager timing", eager_ops.sample, session, events)
+            key = id(getattr(args[1], "__code__", None))
+            events.emit_work(Call(start, end, UPDATE if trains else FORWARD, key))
+            if trains:
+                events.emit(EagerWork(end, end, UPDATE))
+            self._emit_collectives(events, call_end=end)
+            run, tracker = events.run, events.tracker
+            if trains and events.is_learning and run and tracker.cycle:
+                if tracker.calls <= 1:
+                    self.describe(run, tracker.cycle)
+                if not events.fit:
+                    subject.note_eager_work(session, events)
+                    run.locate(lambda: placement.site_of(()))
 
+        inside = partial(observer, session, is_inner=True, probe=PROBE)
         replica_thread = mirrored_run._MirroredReplicaThread
-        patches.wrap(replica_thread, "__init__", inheriting)
-        patches.wrap(replica_thread, "run", watched_apart)
-        patches.wrap(
-            mirrored_run,
-            "_call_for_each_replica",
-            observer(hub, ended, before=begins, failed=failed),
-        )
+        patches.wrap(replica_thread, "__init__", inside(inherit))
+        patches.wrap(replica_thread, "run", inside(forget, before=divert, failed=forget))
+        stepping = observer(session, ended, before=begins, failed=failed)
+        patches.wrap(mirrored_run, "_call_for_each_replica", stepping)

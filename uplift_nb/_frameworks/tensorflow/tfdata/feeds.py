@@ -1,5 +1,6 @@
 """What we keep about each tf.data iterator, which itself is held weakly."""
 
+import functools
 import itertools
 import weakref
 from collections.abc import Mapping
@@ -96,6 +97,11 @@ class Feed:
         model = self.model()
         root = model and model.nodes[model.output]
         return (root.num_elements, root.bytes_produced) if root else None
+
+    @functools.cached_property
+    def batches_per_call(self) -> int:
+        """Read it first after the first call that fetched from it inside a graph."""
+        return self.taken() or 1
 
     def taken(self) -> int | None:
         output = self.output()

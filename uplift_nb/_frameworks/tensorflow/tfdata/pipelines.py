@@ -1,11 +1,12 @@
 """Follows the iterators that feed one run."""
 
-import sys
 import threading
 from array import array
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from math import nan
 from time import perf_counter
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -87,9 +88,11 @@ class RunPipelines(InputProbe):
                     self._followed.pop(serial, None)  # `close` does not wait for a slow poll
             if buffered is not None:
                 self._buffered.append(perf_counter(), 0.0, {"memory_bytes": buffered})
-            for timer in list(self._timers.values()):
-                if timer.pipeline.codes:
-                    timer.sample_lines(sys._current_frames().values())
+
+    def sample_lines(self, stacks: Collection[FrameType]) -> None:
+        for timer in list(self._timers.values()):
+            if timer.pipeline.codes:
+                timer.sample_lines(stacks)
 
     def _note_timings(self, feed: Feed) -> None:
         if not feed.has_timings:

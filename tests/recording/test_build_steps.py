@@ -1,0 +1,171 @@
+"""Events become steps with no framework, thread or clock."""
+
+import subprocess
+import sys
+from copy import deepcopy
+from dataclasses import dataclass
+from math import isnan
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from uplift_nb._recorder.events import (
+    FORWARD,
+    GRADIENT,
+    UPDATE,
+    Call,
+    Caller,
+    Collective,
+    EagerBegan,
+    EagerWork,
+    EpochEnded,
+    Fetch,
+    HostTime,
+    IteratorCreated,
+    LoopEnded,
+    MarkBegan,
+    MarkEnded,
+    StepBegan,
+    StepEnded,
+    StepsEnded,
+    Validated,
+)
+from uplift_nb._recorder.fit import FitTracker
+from uplift_nb._recorder.log import Rows
+from uplift_nb._recorder.loop import LoopTracker
+from uplift_nb._recorder.tracker import LoopBegan, build_steps
+
+
+@dataclass(frozen=True)
+class Feed:
+    serial: int
+    site: tuple = ("the training loop",)
+    batch_size: float = 32
+
+
+TRAINING, VALIDATION = Feed(0), Feed(1, ("the validation loop",))
+
+
+def loop(start, steps, feed=TRAINING, level=UPDATE):
+    """Each second has 0.25 s of fetching, 0.5 s of work, and 0.25 s of the user's own code."""
+    for time in range(start, start + steps):
+        yield Fetch(time, time + 0.25, feed, 32)
+        yield Call(time + 0.25, time + 0.75, level, key=level)
+
+
+def fit(start, steps):
+    for batch, time in enumerate(range(start, start + steps)):
+        yield StepBegan(time, time + 0.125, batch)
+        yield Fetch(time + 0.125, time + 0.375, TRAINING, 32)
+        yield StepEnded(0.0, time + 0.875, time + 1)
+
+
+def built(tracker, *parts):
+    events = [event for part in parts for event in part]
+    _, updates = build_steps(tracker, [*events, LoopEnded()])
+    return [Rows(*update) for update in updates if isinstance(update, list)], updates
+
+
+def count(updates, kind):
+    return sum(isinstance(update, kind) for update in updates)
+
+
+def test_a_loops_step_lasts_from_one_fetch_to_the_next():
+    rows, updates = built(LoopTracker(), loop(1, 3))
+    assert [(row.start, row.end) for row in rows] == [(1, 2), (2, 3), (3, 3.75)]
+    assert {(row.fetch_s, row.work_s, row.examples) for row in rows} == {(0.25, 0.5, 32)}
+    assert count(updates, LoopBegan) == 1
+
+
+def test_a_loop_that_updates_nothing_is_no_run():
+    assert built(LoopTracker(), loop(1, 9, level=FORWARD)) == ([], [])
+
+
+def test_validation_is_no_step_and_a_new_iterator_is_a_new_epoch():
+    rows, updates = built(
+        LoopTracker(),
+        loop(1, 5),
+        loop(6, 2, VALIDATION, FORWARD),
+        [IteratorCreated(7.75, 8)],
+        loop(8, 2, Feed(2)),
+    )
+    assert [row.epoch for row in rows] == [0] * 5 + [1] * 2
+    assert (count(updates, Validated), count(updates, LoopBegan)) == (2, 1)
+    assert HostTime(7.75, 0.25, "restart", None) in updates
+
+
+def test_a_loop_on_another_line_is_another_run():
+    _, updates = built(LoopTracker(), loop(1, 5), loop(9, 5, Feed(1, ("a later loop",))))
+    assert count(updates, LoopBegan) == 2
+
+
+def test_a_loop_without_fetches_is_cut_where_its_step_is_called_again():
+    calls = [Call(time, time + 0.5, UPDATE, key=1) for time in (1, 2, 3)]
+    rows, _ = built(LoopTracker(), [Caller(("the loop",))], calls)
+    assert [row.start for row in rows] == [1, 2, 3]
+    assert all(isnan(row.fetch_s) for row in rows)
+
+
+def test_eager_work_lasts_from_the_tape_to_the_update():
+    step = [Fetch(1, 1.25, TRAINING, 8), EagerBegan(1.25), EagerWork(1.5, 1.625, GRADIENT)]
+    (row,), _ = built(LoopTracker(), step, [EagerWork(1.75, 2, UPDATE)])
+    assert (row.work_start, row.work_s) == (1.25, 0.75)
+
+
+@pytest.mark.parametrize("has_failed", [False, True])
+def test_a_marked_step_counts_unless_it_failed(has_failed):
+    marks = [MarkBegan(1, 4), MarkEnded(1.5, False), MarkBegan(2, 4), MarkEnded(2.5, has_failed)]
+    rows, _ = built(LoopTracker(), marks)
+    assert [(row.work_s, row.examples) for row in rows] == [(0.5, 4)] * (1 if has_failed else 2)
+
+
+def test_a_fits_step_leaves_out_its_callbacks():
+    rows, _ = built(FitTracker(), fit(1, 2), [StepsEnded(), EpochEnded(3)], fit(3, 1))
+    assert [(row.fetch_s, row.work_s, row.end - row.start) for row in rows] == [(0.25, 0.5, 1)] * 3
+    assert [row.epoch for row in rows] == [0, 0, 1]
+
+
+def test_a_step_that_finds_no_batch_is_dropped():
+    rows, _ = built(FitTracker(), fit(1, 2), [StepBegan(3, 3, 2), StepsEnded()])
+    assert len(rows) == 2
+
+
+def test_one_untimed_collective_makes_the_steps_sync_time_unknown():
+    first, second, third = fit(1, 1)
+    timed, _ = built(FitTracker(), [first, second, Collective(0.125), third])
+    partly, _ = built(FitTracker(), [first, second, Collective(0.125), Collective(), third])
+    assert timed[0].sync_s == 0.125
+    assert isnan(partly[0].sync_s)
+
+
+STREAMS = {
+    FitTracker: [*fit(1, 4), StepsEnded(), Validated(5, 6, 2), EpochEnded(6), *fit(6, 3)],
+    LoopTracker: [*loop(1, 5), *loop(6, 2, VALIDATION, FORWARD), *loop(8, 3, Feed(2)), LoopEnded()],
+}
+
+
+@pytest.mark.parametrize("kind", STREAMS)
+@given(cuts=st.lists(st.integers(0, 25), max_size=6))
+def test_the_steps_do_not_depend_on_when_they_are_built(kind, cuts):
+    events, tracker, updates = STREAMS[kind], kind(), []
+    for start, stop in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
+        tracker, more = build_steps(tracker, events[start:stop])
+        updates += more
+    assert repr(updates) == repr(build_steps(kind(), events)[1])
+
+
+@pytest.mark.parametrize("kind", STREAMS)
+@given(cut=st.integers(0, 25))
+def test_building_changes_neither_the_state_nor_the_events(kind, cut):
+    events = deepcopy(STREAMS[kind])
+    tracker, _ = build_steps(kind(), events[:cut])
+    once, again = (repr(build_steps(tracker, events[cut:])[1]) for _ in range(2))
+    assert once == again
+    assert repr(events) == repr(STREAMS[kind])
+
+
+def test_none_of_this_imports_a_framework():
+    code = "import sys, uplift_nb._recorder.session; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"tensorflow", "keras", "jax"} & set(modules)

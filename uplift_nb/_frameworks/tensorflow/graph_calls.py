@@ -1,0 +1,168 @@
+"""Reports the calls of `tf.function`s, and inspects those of a run's first steps."""
+
+import threading
+from functools import partial
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.ops.iterator_ops import OwnedIterator
+from tensorflow.python.distribute.input_lib import DistributedIterator
+from tensorflow.python.eager import context
+from tensorflow.python.eager.polymorphic_function import tracing_compilation
+from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
+from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function as TfFunction
+
+from uplift_nb._frameworks import subject
+from uplift_nb._frameworks.tensorflow import placement, python_calls
+from uplift_nb._frameworks.tensorflow.compiles import CompileWatcher, GraphCall, may_compile
+from uplift_nb._frameworks.tensorflow.distribute.strategies import Strategies
+from uplift_nb._frameworks.tensorflow.graph_facts import Facts, facts_by_id, facts_of
+from uplift_nb._frameworks.tensorflow.graph_work import estimate_work
+from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed, Feeds
+from uplift_nb._recorder.active import ActiveRun
+from uplift_nb._recorder.events import UPDATE, Call, Collective, FirstUse, GraphFetch
+from uplift_nb._recorder.patching import Args, Patches, observer
+from uplift_nb._recorder.session import Session
+from uplift_nb._recorder.stream import Events
+
+# A call's positional and keyword arguments, and the iterator among them.
+Context = tuple[Args, dict[str, Any], Feed | None]
+
+
+class _Inside(threading.local):
+    """What happened inside the call that is being observed."""
+
+    graph: tuple[Args, float] | None = None  # the concrete function and its inputs, and its start
+    trace_s: float | None = None  # None outside such a call, and while tracing
+
+
+class GraphCalls:
+    def __init__(self, session: Session, feeds: Feeds, strategies: Strategies) -> None:
+        self._session = session
+        self._feeds = feeds
+        self._strategies = strategies
+        self._compiles = CompileWatcher()
+        self._inside = _Inside()
+
+    def install(self, patches: Patches) -> None:
+        observe = partial(observer, self._session)
+        calls = observe(self._called, before=self._calling, failed=self._failed)
+        # `_call` and not `__call__`, which also runs functions that were told to run eagerly.
+        patches.wrap(TfFunction, "_call", calls)
+        patches.wrap(ConcreteFunction, "_call_impl", calls)
+        graphs = observe(self._ran_graph, failed=self._graph_failed, is_inner=True)
+        patches.wrap(ConcreteFunction, "_call_flat", graphs)
+        traces = observe(self._traced, before=self._tracing, failed=self._traced, is_inner=True)
+        tracer = tracing_compilation, "_create_concrete_function"
+        self._session.faults.guard("compile tracking", patches.wrap, *tracer, traces)
+
+    def _calling(self, events: Events, args: Args, kwargs: dict[str, Any]) -> Context | None:
+        state = context._context  # `tf.executing_eagerly`, without its three calls
+        if not (state._thread_local_data.is_eager if state else tf.executing_eagerly()):
+            return None
+        self._inside.trace_s = 0.0
+        if self._strategies.is_stale:
+            self._strategies.catch_up()
+        # A concrete function's arguments come as one tuple.
+        for argument in args[1:] if isinstance(args[0], TfFunction) else args[1]:
+            if type(argument) is OwnedIterator or type(argument) is DistributedIterator:
+                is_new = id(argument) not in self._feeds.by_id
+                feed = self._feeds.of(argument, counted=True)
+                if is_new:
+                    events.learn()
+                    events.emit(FirstUse(feed, in_graph=True))
+                return args, kwargs, feed
+        return args, kwargs, None
+
+    def _ran_graph(self, events: Events, args: Args, result: Any, start: float, end: float) -> None:
+        if self._inside.trace_s is None:
+            self._strategies.is_stale = True
+        else:
+            self._inside.graph = (args, start)  # the outermost call returns last
+
+    def _graph_failed(self, *_: Any) -> None:
+        self._strategies.is_stale = True
+
+    def _tracing(self, *_: Any) -> tuple[float | None]:
+        before_s, self._inside.trace_s = self._inside.trace_s, None
+        return (before_s,)
+
+    def _traced(self, events: Events, before: Any, result: Any, start: float, end: float) -> None:
+        if before[0] is not None:
+            self._inside.trace_s = before[0] + end - start
+
+    def _failed(self, *_: Any) -> None:
+        self._inside.graph = self._inside.trace_s = None
+
+    def _called(
+        self, events: Events, given: Context, result: Any, start: float, end: float
+    ) -> None:
+        inside = self._inside
+        graph, trace_s, inside.graph, inside.trace_s = inside.graph, inside.trace_s, None, None
+        if graph is None or events.is_validating:
+            self._strategies.is_stale = True
+            return
+        (args, _, feed), (graph_args, graph_start) = given, graph
+        concrete = graph_args[0]
+        facts = facts_by_id.get(id(concrete)) or facts_of(concrete)
+        if facts.fetches or facts.has_collectives:
+            feed = (feed or self._strategies.captured_feed(concrete)) if facts.fetches else None
+            call = Call(start, end, facts.level, id(args[0]))
+            self._emit_with_inner_work(events, call, facts, feed, graph_start)
+        else:
+            feed = None
+            if not events.fit:  # which announces its steps itself
+                events.emit_work(Call(start, end, facts.level, id(args[0])))
+        if not (run := events.run):
+            return
+        is_first = events.is_learning and self._inspect(events, run, given, concrete, end)
+        if is_first or trace_s or (facts.xla and may_compile(facts, graph_args[1], end - start)):
+            trains = bool(facts.level or events.fit)
+            seen = GraphCall(
+                args[0], concrete, graph_args[1], feed, start, end, trace_s or 0.0, trains
+            )
+            self._session.faults.guard("compile tracking", self._compiles.note, events, run, seen)
+
+    def _emit_with_inner_work(
+        self, events: Events, call: Call, facts: Facts, feed: Feed | None, graph_start: float
+    ) -> None:
+        """For a graph that fetches, or talks to other workers."""
+        marked = self._strategies.read_markers(facts)
+        if feed and marked and facts.times_fetches:
+            self._strategies.emit_marked_fetch(events, call, feed, marked, graph_start)
+        elif feed:
+            probe = events.run and events.run.log.input_probe
+            call.fetch = GraphFetch(
+                feed,
+                graph_start,
+                1 if events.fit else feed.batches_per_call,
+                probe.python_clock() if probe else 0.0,
+                python_calls.take_longest_s(facts.clocks),
+            )
+        events.emit_work(call)
+        if marked and facts.times_collectives:
+            events.emit(Collective(min(marked.sync_s, call.end - graph_start), call.end))
+        if facts.hides_collectives or (facts.times_collectives and not marked):
+            events.emit(Collective())
+
+    def _inspect(
+        self, events: Events, run: ActiveRun, given: Context, concrete: Any, end: float
+    ) -> bool:
+        """Says whether the call trains in the run's first step."""
+        tracker, facts, guard = events.tracker, facts_of(concrete), self._session.faults.guard
+        if tracker.cycle and tracker.calls <= 1:
+            self._strategies.describe(run, tracker.cycle)
+        if facts.level == UPDATE and not events.fit:
+            run.locate(lambda: placement.site_of_graph(concrete.graph))
+        if tracker.calls == subject.NOTED_STEP and facts.level and not events.fit:
+            (function, *arguments), keywords, _ = given
+            if not isinstance(function, TfFunction):
+                arguments, keywords = arguments[:2]
+            noted = (function, tuple(arguments), keywords, facts.level == UPDATE)
+            guard("noting the step", subject.note_graph_call, self._session, events, *noted)
+        if tracker.calls or not tracker.cycle:
+            return False
+        if tracker.cycle.work_end in (0.0, end):
+            estimate = guard("work estimate", estimate_work, concrete)
+            run.facts.work.append(estimate or (lambda examples: None))
+        return bool(facts.level or events.fit)

@@ -1,0 +1,179 @@
+"""A run while it goes on: takes in its steps, and samples the machine, the input and the stacks."""
+
+import sys
+from collections.abc import Callable, Mapping, Set
+from dataclasses import replace
+from time import perf_counter
+from types import CodeType
+from typing import TypeVar
+
+from uplift_nb._core.hardware import OutOfMemory
+from uplift_nb._recorder import stacks
+from uplift_nb._recorder.ageing import MOST_NUMBERS, age
+from uplift_nb._recorder.completion import Fence
+from uplift_nb._recorder.events import (
+    Compiled,
+    EpochEnded,
+    HostTime,
+    IteratorClosed,
+    StepsEnded,
+    Validated,
+)
+from uplift_nb._recorder.faults import Faults
+from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.probes import AsyncDevice, Probes, Site
+from uplift_nb._recorder.sampling import Opener, Sampler, Sampling
+from uplift_nb._recorder.ticker import slowing
+from uplift_nb._recorder.tracker import Follow, Update
+
+T = TypeVar("T")
+
+POLL_INTERVAL_S = 0.2
+STAGE_SNAPSHOT_INTERVAL_S = 2.0
+SHORTEST_STALL_S = 2.0
+ALLOCATOR_BUDGET = 0.001
+
+
+def ask(frameworks: Mapping[str, Probes], question: Callable[[Probes], T | None]) -> T | None:
+    return next(filter(None, map(question, list(frameworks.values()))), None)
+
+
+def read_out_of_memory(
+    frameworks: Mapping[str, Probes], error: BaseException | None, *, on_cpu: bool = False
+) -> OutOfMemory | None:
+    if isinstance(error, MemoryError):
+        return OutOfMemory(0, on_host=True)
+    return ask(frameworks, lambda each: each.read_out_of_memory(error, on_cpu)) if error else None
+
+
+class ActiveRun:
+    def __init__(self, log: RunLog, faults: Faults, frameworks: Mapping[str, Probes]) -> None:
+        self.log = log
+        self.facts = log.facts
+        self.fence: Fence | None = None
+        self.is_located = False
+        self.on_close: list[Callable[[], None]] = []
+        self._faults = faults
+        self._frameworks = frameworks
+        self._site: Site | None = None
+        self._epoch_first_row = self._feed_first_batch = 0
+        self._poll_pace = slowing(0.04, POLL_INTERVAL_S)
+        self._snapshot_pace = slowing(0.1, STAGE_SNAPSHOT_INTERVAL_S)
+        self._poll_due = self._snapshot_due = 0.0
+        self._progress = (0, perf_counter())  # the steps of either kind so far, and since when
+
+    def start(self, openers: Mapping[str, Opener], device: AsyncDevice | None) -> None:
+        log, guard = self.log, self._faults.guard
+        log.age = lambda log: guard("summarising old steps", age, log)
+        log.input_probe = log.input_probe or guard(
+            "stage timing", ask, self._frameworks, lambda each: each.input_probe(log.facts.loader)
+        )
+        log.sampling = Sampling(log.devices, log.facts.unavailable, self._faults)
+        for name, opener in openers.items():
+            log.sampling.open(name, opener)
+        self.fence = Fence(log.completions, device, self._faults) if device else None
+
+    def locate(self, find: Callable[[], Site | None]) -> None:
+        """Looks where the model is, once in a run."""
+        if self.is_located:
+            return
+        self.is_located = True
+        self._site = site = self._faults.guard("placement", find)
+        if site and self.log.sampling:
+            self.facts.placement = site.placement
+            if site.allocators:
+                self.log.sampling.poll(
+                    Sampler("allocator sampling", site.allocators, ALLOCATOR_BUDGET, overdraws=True)
+                )
+
+    def apply(self, update: Update) -> None:
+        log = self.log
+        match update:
+            case list():
+                log.append(update)
+            case HostTime():
+                owner = log.owner(update.kind, update.source or log.source)
+                log.host_times.fromlist([update.start, owner, update.seconds])
+            case Follow() if log.input_probe:
+                self._feed_first_batch = log.batches
+                attached = update.feed, log.batches, update.in_graph
+                self._faults.guard("stage timing", log.input_probe.attach, *attached)
+            case Compiled():
+                log.compiles[len(log.compiles) - update.replaces_latest :] = [update.compile]
+            case IteratorClosed():
+                log.closings.fromlist([update.start, update.end])
+            case Validated():
+                log.add_validation(update.start, update.end, update.steps)
+            case EpochEnded():
+                log.extend_last(update.time)
+            case StepsEnded() if self._epoch_first_row < log.calls:
+                counted = log.batches - self._feed_first_batch
+                surplus = 0 if update.batches is None else counted - update.batches
+                log.correct_epoch(self._epoch_first_row, surplus, update.examples)
+                self._epoch_first_row = log.calls
+
+    def poll_input(self) -> None:
+        if self.log.input_probe:
+            self._faults.guard("stage timing", self.log.input_probe.poll)
+
+    def sample(self) -> float:
+        """Does what is due, and returns the seconds until something is again."""
+        now, log = perf_counter(), self.log
+        if now >= self._poll_due:
+            self._poll_due = now + self._poll_pace()
+            self.poll_input()
+            self._faults.guard("stack sampling", self._sample_all_stacks, now)
+            if now >= self._snapshot_due:
+                self._snapshot_due = now + self._snapshot_pace()
+                self._faults.guard("stage timing", log.mark_stages)
+        return self._poll_due - now
+
+    def _sample_all_stacks(self, now: float) -> None:
+        log, frames = self.log, sys._current_frames()
+        if log.input_probe:
+            log.input_probe.sample_lines(frames.values())
+        if (steps := log.calls + log.validation_steps) != self._progress[0]:
+            self._progress = (steps, now)
+        seconds = now - self._progress[1]
+        is_stalled = log.calls and seconds >= SHORTEST_STALL_S
+        stall = (seconds, frames, log.thread, self._frameworks)
+        log.stall = stacks.describe_stall(*stall) if is_stalled else None
+
+    def sample_host(self, loop: Set[CodeType], weight: float) -> None:
+        """Call while a loop is between its steps."""
+        log = self.log
+        frame = sys._current_frames().get(log.thread)
+        if frame is None or len(log.host_samples) >= 2 * MOST_NUMBERS:
+            return
+        if owner := stacks.find_host_owner(frame, loop, self._frameworks):
+            log.host_samples.fromlist([perf_counter(), log.owner(*owner), weight])
+
+    def close(self, error: BaseException | None) -> None:
+        log = self.log
+        log.ended_by = None if error is None else type(error).__name__
+        is_out_of_memory = self._faults.guard(
+            "reading the error", read_out_of_memory, self._frameworks, error
+        )
+        if is_out_of_memory:
+            self.locate(lambda: ask(self._frameworks, lambda each: each.usual_site()))
+        log.open, log.stall = False, None
+        sampling, log.sampling = log.sampling, None
+        if sampling:
+            sampling.stop()
+        if self.fence:
+            self.fence.stop(drain=error is None)
+        while self.on_close:
+            self.on_close.pop()()
+        if log.input_probe:
+            log.input_probe.close()
+        self.facts.unavailable.update(self._faults.off)
+        if error and is_out_of_memory:
+            self._faults.guard("reading the error", self.note_failure, error, log.batches)
+
+    def note_failure(self, error: BaseException, steps: int) -> None:
+        """Keeps what the error says, if it says that memory ran out after that many steps."""
+        on_cpu = self.facts.placement is not None and self.facts.placement.kind == "cpu"
+        if found := read_out_of_memory(self._frameworks, error, on_cpu=on_cpu):
+            self.log.out_of_memory = replace(found, steps=steps)
+            if self._site and self._site.allocators:
+                self.log.devices.add(perf_counter(), 0.0, self._site.allocators())  # their peaks

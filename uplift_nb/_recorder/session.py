@@ -1,0 +1,99 @@
+"""Connects hooks, recorders and runs. There is one session in a process."""
+
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Protocol
+
+from uplift_nb._core.errors import UpliftError
+from uplift_nb._recorder.active import ActiveRun, ask
+from uplift_nb._recorder.faults import Faults
+from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.probes import AsyncDevice, Probes
+from uplift_nb._recorder.sampling import Opener
+from uplift_nb._recorder.stream import Events
+
+
+class Listener(Protocol):
+    def add_run(self, log: RunLog) -> None: ...
+
+
+class Session:
+    def __init__(self, openers: Mapping[str, Opener]) -> None:
+        self.faults = Faults()
+        self.recorders: list[Listener] = []
+        self.threads: dict[int, Events] = {}
+        self.frameworks: dict[str, Probes] = {}  # those that are hooked, by module
+        self.subject: Any = None  # what the latest run trained, for experiments
+        self._openers = openers
+        if hasattr(os, "register_at_fork"):
+            # A child has none of the threads that take events in, and maybe a lock of theirs.
+            os.register_at_fork(after_in_child=self.threads.clear)
+
+    def events(self) -> Events:
+        """Those of the calling thread."""
+        thread = threading.get_ident()
+        return self.threads.get(thread) or self.threads.setdefault(
+            thread, Events(self.faults, self.frameworks, self._start_run)
+        )
+
+    def add(self, recorder: Listener) -> None:
+        self._end_loop(self.events(), None)
+        self.recorders = [*self.recorders, recorder]
+
+    def remove(self, recorder: Listener, error: BaseException | None) -> None:
+        """A custom loop gives no sign that it is over, so it ends with its recorder."""
+        is_last = self.recorders == [recorder]
+        for events in list(self.threads.values()) if is_last else [self.events()]:
+            self._end_loop(events, error)
+        self.recorders = [other for other in self.recorders if other is not recorder]
+
+    def catch_up(self) -> None:
+        """Brings every open run up to the present."""
+        for events in list(self.threads.values()):
+            self.faults.guard("step timing", events.catch_up)
+
+    def reset(self) -> None:
+        for events in list(self.threads.values()):
+            self.end_run(events, None)
+        self.threads.clear()
+        self.frameworks.clear()
+        self.faults.off.clear()
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Nothing that this thread does meanwhile is recorded."""
+        events = self.events()
+        if not events.is_muted:
+            self._end_loop(events, None)
+        if events.is_muted or any(each.run for each in list(self.threads.values())):
+            raise UpliftError(
+                "Training or another experiment is going on. An experiment borrows the model, so "
+                "run it when that has ended."
+            )
+        events.is_muted = True
+        try:
+            yield
+        finally:
+            events.is_muted = False
+
+    def end_run(self, events: Events, error: BaseException | None) -> None:
+        """Also when step timing is off, so that nothing goes on sampling."""
+        try:
+            events.end_run(error)
+        except Exception as fault:
+            self.faults.turn_off("step timing", fault)
+
+    def find_async_device(self) -> AsyncDevice | None:
+        return self.faults.guard("device timing", ask, self.frameworks, lambda f: f.device_fence())
+
+    def _end_loop(self, events: Events, error: BaseException | None) -> None:
+        if not events.fit:
+            self.end_run(events, error)
+
+    def _start_run(self, run: ActiveRun, device: AsyncDevice | None) -> None:
+        self.subject = None
+        for recorder in self.recorders:
+            recorder.add_run(run.log)
+        run.start(self._openers, self.find_async_device() if run.log.kind == "loop" else device)

@@ -1,0 +1,216 @@
+"""One thread's events, on their way from the hooks into a run.
+
+In steady training, `emit` is a bare append, and the run's own thread builds the steps a few times
+a second. While the stream is learning, each event is taken in at once, so that a hook can inspect
+what it has just reported: in a run's first steps, and when a new iterator or caller appears.
+"""
+
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Mapping
+from math import inf
+from time import perf_counter
+from typing import Any
+
+from uplift_nb._core.source import Source, Stack, innermost, user_stack
+from uplift_nb._recorder.active import ActiveRun, read_out_of_memory
+from uplift_nb._recorder.events import (
+    UPDATE,
+    Call,
+    Caller,
+    EagerWork,
+    Event,
+    LoopEnded,
+    MarkBegan,
+    MarkEnded,
+    Validated,
+)
+from uplift_nb._recorder.faults import Faults
+from uplift_nb._recorder.fit import FitTracker
+from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.loop import PAUSE_S, YOUNG_RUN_STEPS, LoopTracker
+from uplift_nb._recorder.probes import AsyncDevice, Probes
+from uplift_nb._recorder.ticker import Ticker, slowing
+from uplift_nb._recorder.tracker import LoopBegan, Tracker, build_steps
+
+HOST_SAMPLE_INTERVAL_S = 0.1
+
+# Announces a run and starts its samplers.
+StartRun = Callable[[ActiveRun, AsyncDevice | None], None]
+
+
+class Events:
+    """Make it on the thread that it stands for."""
+
+    def __init__(self, faults: Faults, frameworks: Mapping[str, Probes], start: StartRun) -> None:
+        self.emit: Callable[[Event], None] = self._emit_and_build
+        self.is_learning = True
+        self.is_muted = False  # inside a hooked call, so the calls that it makes are not events
+        self.is_marking = False
+        self.is_validating = False
+        self.fit: Any = None  # an adapter's own account of the `fit` call in progress
+        self.batch: Any = None  # a young loop's latest, to tell whether its step is called on it
+        # Both are up to date only while learning, or after `catch_up`.
+        self.tracker: Tracker = LoopTracker()
+        self.run: ActiveRun | None = None
+
+        self._faults = faults
+        self._frameworks = frameworks
+        self._start = start
+        self._thread = threading.get_ident()
+        self._pending: deque[Event] = deque()
+        self._building = threading.Lock()
+        self._builder: int | None = None  # the thread that holds that lock
+        self._ticker: Ticker | None = None
+        self._steps_to_learn = 0
+        self._is_diverted = False
+        self._after_step: Callable[[], None] | None = None
+        self._callers: set[Stack] = set()
+        self._latest_update = 0.0
+
+    def emit_work(self, event: Call | EagerWork | MarkEnded) -> None:
+        """For work that may be a loop's step, which then has to be placed and waited for."""
+        if self.fit or not event.level:
+            self.emit(event)
+            return
+        if event.level == UPDATE:
+            if self.is_learning or event.end - self._latest_update > PAUSE_S:
+                self._emit_caller()
+            self._latest_update = event.end
+        self.emit(event)
+        if (run := self.run) and run.fence:
+            run.fence.launched(event.end)
+
+    def _emit_caller(self) -> None:
+        stack = user_stack()
+        if stack not in self._callers:
+            self.learn()
+        self.emit(Caller(stack))
+        if self.run:
+            self._callers.add(stack)
+
+    def begin_mark(self, examples: int | None) -> bool:
+        """False inside a `fit` or another mark, where it means nothing."""
+        if self.fit or self.is_marking or self.is_muted:
+            return False
+        self.is_marking = True
+        self.emit(MarkBegan(perf_counter(), examples))
+        return True
+
+    def end_mark(self, end: float, has_failed: bool) -> None:
+        self.is_marking = False
+        self.emit_work(MarkEnded(end, has_failed))
+
+    def learn(self) -> None:
+        """Takes each event in at once, until two more steps of training or validation end."""
+        self.catch_up(learns=True)
+
+    def divert(self, events: list[Event] | None) -> None:
+        """For a thread that does a part of another's step: its events go to that list, if any."""
+        self.emit = (lambda event: None) if events is None else events.append
+        self._is_diverted, self.is_learning = True, False
+
+    def call_after_step(self, action: Callable[[], None]) -> None:
+        """Has the training thread call it when its next step ends. Any thread may ask."""
+        self._after_step = action
+        self.emit = self._emit_and_build
+
+    def _emit_and_build(self, event: Event) -> None:
+        self._pending.append(event)
+        calls = self.tracker.calls
+        self.catch_up()
+        if (action := self._after_step) and self.tracker.calls > calls:
+            self._after_step = None
+            action()
+
+    def catch_up(self, *, wait: bool = True, learns: bool = False) -> None:
+        """Takes in the events so far. Any thread may call it."""
+        # A finaliser or a view can come here from inside.
+        if self._is_diverted or self._builder == threading.get_ident():
+            return
+        if not self._building.acquire(wait):
+            return
+        try:
+            self._builder = threading.get_ident()
+            self._build()
+            if learns:
+                self._steps_to_learn = 2
+            is_young = self.run is None or self.tracker.calls < YOUNG_RUN_STEPS
+            self.is_learning = is_young or self._steps_to_learn > 0
+            is_prompt = self.is_learning or self._after_step
+            self.emit = self._emit_and_build if is_prompt else self._pending.append
+        finally:
+            self._builder = None
+            self._building.release()
+
+    def _build(self) -> None:
+        events = [self._pending.popleft() for _ in range(len(self._pending))]
+        self.tracker, updates = build_steps(self.tracker, events)
+        for update in updates:
+            if isinstance(update, LoopBegan):
+                self._close_run(None)
+                log = RunLog("loop", innermost(update.site))
+                log.facts.step_source = Source()
+                log.facts.batches_per_call = update.batches_per_call
+                self._open_run(log, None)
+            elif self.run:
+                self.run.apply(update)
+                self._steps_to_learn -= isinstance(update, (list, Validated))
+
+    def begin_fit(self, log: RunLog, tracker: FitTracker, device: AsyncDevice | None) -> None:
+        self.end_run()
+        self.tracker = tracker
+        self._open_run(log, device)
+
+    def end_run(self, error: BaseException | None = None) -> None:
+        """It ends the run even where taking in its last events fails."""
+        try:
+            self._pending.append(LoopEnded(bool(read_out_of_memory(self._frameworks, error))))
+            self.catch_up()
+        finally:
+            self._close_run(error)
+            self._pending.clear()
+            self.batch = None
+            self.tracker, self.emit = LoopTracker(), self._emit_and_build
+            self.is_learning, self.is_marking, self.is_validating = True, False, False
+
+    def _open_run(self, log: RunLog, device: AsyncDevice | None) -> None:
+        log.thread = self._thread
+        self._callers = set()
+        self.run = run = ActiveRun(log, self._faults, self._frameworks)
+        self._start(run, device)
+        self._ticker = Ticker("recorder", self._make_tick(run), faults=self._faults)
+
+    def _close_run(self, error: BaseException | None) -> None:
+        run, ticker, self.run, self._ticker = self.run, self._ticker, None, None
+        try:
+            if ticker:
+                ticker.stop()
+        finally:
+            if run:
+                run.close(error)
+
+    def _make_tick(self, run: ActiveRun) -> Callable[[], float]:
+        host_pace = slowing(0.011, HOST_SAMPLE_INTERVAL_S)
+        wake_due, guard = inf, self._faults.guard
+
+        def tick() -> float:
+            nonlocal wake_due
+            if (late_s := perf_counter() - wake_due) >= 0:  # it had to wait for the GIL
+                run.log.gil_waits.append(min(late_s, sys.getswitchinterval()))
+            guard("step timing", lambda: self.catch_up(wait=False))
+            tracker, pause_s = self.tracker, inf
+            if isinstance(tracker, LoopTracker):
+                pause_s = host_pace()
+                if tracker.calls and not (self.is_muted or self._pending or tracker.is_in_step):
+                    loop = {code for site in tracker.sites for code, _ in site}
+                    guard("stack sampling", run.sample_host, loop, pause_s)
+                if run.fence:
+                    run.fence.count_steps(tracker.calls + 1)
+            due_s = run.sample()
+            pause_s = due_s if pause_s == inf else pause_s
+            wake_due = perf_counter() + pause_s
+            return pause_s
+
+        return tick
