@@ -1,10 +1,13 @@
 """Other libraries do not notice the kit, and what it saves gives nobody away."""
 
 import functools
+import gc
 import gzip
 import json
 import os
 import subprocess
+import time
+import weakref
 
 import cloudpickle
 import keras
@@ -26,6 +29,24 @@ def test_bound_methods_can_be_sent_to_a_worker():
         for method in (model.predict, model.fit, model.optimizer.apply):
             assert cloudpickle.loads(cloudpickle.dumps(method.__func__)) is method.__func__
         assert cloudpickle.loads(cloudpickle.dumps(model.predict))(tf.ones((2, 8))).shape == (2, 1)
+
+
+def test_locals_that_a_stack_sample_saw_are_freed_without_the_garbage_collector():
+    """They may be a batch on the GPU, or an object whose finaliser cannot run just anywhere."""
+    seen = []
+
+    def plot(batch, logs):
+        local = set()
+        seen.append(weakref.ref(local))
+        time.sleep(0.06)
+
+    callback = keras.callbacks.LambdaCallback(on_train_batch_end=plot)
+    gc.disable()
+    try:
+        recorded(fit, compiled(), batches(8), callbacks=[callback])
+        assert [ref() for ref in seen] == [None] * 8
+    finally:
+        gc.enable()
 
 
 def autolog(monkeypatch, kind, *, has_wraps=False):

@@ -44,6 +44,8 @@ def test_no_recorded_fault_gets_another_frameworks_advice():
             assert finding.fix
             assert not THEIR_TERMS.search(finding.fix), (path.name, finding.fix)
             told = " ".join([finding.summary, *finding.evidence]).replace("PyTorch", "")
+            for reason in (run.unavailable.get("stages") for run in runs):  # an adapter's own words
+                told = told.replace(str(reason), "")
             assert not re.search(r"TensorFlow|Keras|tf\.data", told), (path.name, told)
             reworded |= {finding.id} if THEIR_TERMS.search(was.fix) else set()
     assert reworded >= {"slow-stage", "eager-step", "retracing", "slow-callback", "small-batch"}

@@ -11,7 +11,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.source import frames_from
+from uplift_nb._core.source import frames_from, read_other_threads
 
 # A cell that has just started a thread gets this long to end.
 LAST_CELL_S = 2.0
@@ -78,7 +78,7 @@ def without_other_cells() -> Iterator[None]:
                 ended.wait()
 
     def is_any_running() -> bool:
-        others = (f for t, f in sys._current_frames().items() if t != ours and t not in waiting)
+        others = (f for t, f in read_other_threads().items() if t not in waiting)
         return any(f.f_code.co_name == "run_cell_async" for top in others for f in frames_from(top))
 
     shell().events.register("pre_execute", wait)

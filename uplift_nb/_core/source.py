@@ -7,6 +7,7 @@ import sys
 import sysconfig
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any
 
@@ -97,6 +98,14 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def read_other_threads() -> dict[int, FrameType]:
+    """The innermost frame of each other thread, by its identifier."""
+    frames = sys._current_frames()
+    # With our own frame in it, this would be a reference cycle that keeps everyone's locals alive.
+    del frames[get_ident()]
+    return frames
 
 
 def user_stack() -> Stack:

@@ -1,6 +1,5 @@
 """A run while it goes on: takes in its steps, and samples the machine, the input and the stacks."""
 
-import sys
 from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 from time import perf_counter
@@ -8,6 +7,7 @@ from types import CodeType
 from typing import TypeVar
 
 from uplift_nb._core.hardware import OutOfMemory
+from uplift_nb._core.source import read_other_threads
 from uplift_nb._recorder import stacks
 from uplift_nb._recorder.ageing import MOST_NUMBERS, age
 from uplift_nb._recorder.completion import Fence
@@ -129,7 +129,7 @@ class ActiveRun:
         return self._poll_due - now
 
     def _sample_all_stacks(self, now: float) -> None:
-        log, frames = self.log, sys._current_frames()
+        log, frames = self.log, read_other_threads()
         if log.input_probe:
             log.input_probe.sample_lines(frames.values())
         if (steps := log.calls + log.validation_steps) != self._progress[0]:
@@ -142,7 +142,7 @@ class ActiveRun:
     def sample_host(self, loop: Set[CodeType], weight: float) -> None:
         """Call while a loop is between its steps."""
         log = self.log
-        frame = sys._current_frames().get(log.thread)
+        frame = read_other_threads().get(log.thread)
         if frame is None or len(log.host_samples) >= 2 * MOST_NUMBERS:
             return
         if owner := stacks.find_host_owner(frame, loop, self._frameworks):
