@@ -1,6 +1,7 @@
 """Training goes on after an experiment exactly as it would have without one."""
 
 import gc
+import itertools
 import os
 import random
 import signal
@@ -93,10 +94,10 @@ def test_later_training_is_bit_identical(name, undisturbed):
 
 @pytest.mark.parametrize("ending", ["interrupt", pytest.param("error", marks=pytest.mark.slow)])
 def test_an_experiment_that_is_cut_short_loses_nothing(ending, undisturbed):
+    steps = itertools.count()
+
     def hook():
-        if (
-            experimenting._one_at_a_time.locked() and model.optimizer.iterations == 20
-        ):  # `fit` took 12
+        if experimenting._one_at_a_time.locked() and next(steps) == 8:
             if ending == "error":
                 raise ValueError("a bad batch")
             os.kill(os.getpid(), signal.SIGINT)

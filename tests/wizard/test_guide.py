@@ -21,7 +21,8 @@ from uplift_nb._views.view import Card
 HEALTHY = run_of([(0, 0.05, 0)] * 30)
 TINY = run_of([(0, 0.003, 0)] * 30, work=Work(1e3, 0, 1e3, 50, 100))
 RECOMPILES = tuple(
-    Compile(n / 2 + 0.1, "xla", Source(), "shape", "", "x", 0.5, 0.45) for n in range(30)
+    Compile(n / 2 + 0.1, "xla", Source(), "shape", "", "x", 0.5, 0.45, framework="TensorFlow")
+    for n in range(30)
 )
 BASELINES = {
     "input": Report(judge([run_of([(0.04, 0.01, 0)] * 30)])),

@@ -23,7 +23,8 @@ from uplift_nb._views.view import (
 if TYPE_CHECKING:
     import pandas as pd
 
-_COLUMNS = [item.name for item in fields(Outcome) if item.name not in ("name", "extras")]
+_NOT_COLUMNS = ("name", "is_reference", "without_callback", "extras")
+_COLUMNS = [item.name for item in fields(Outcome) if item.name not in _NOT_COLUMNS]
 _COLOURS = {"faster": BLUE, "slower": VERMILLION}
 # The columns that only some experiments have, with their headings.
 _EXTRAS: dict[str, tuple[str, Callable[[float], str]]] = {
