@@ -38,7 +38,9 @@ def top(rows, **devices):
         )
         for name, metrics in (devices | cores).items()
     )
-    return Report(judge([run_of(rows, stages=(READER,), devices=made, cores=4)])).findings[0]
+    return Report(
+        judge([run_of(rows, stages=(READER,), devices=made, cores=4, framework="TensorFlow")])
+    ).findings[0]
 
 
 def disk(busy, queue, written=0):

@@ -253,15 +253,16 @@ def test_on_colab_the_training_thread_paints(kernel):
         "import sys, threading, types\n"
         "output = types.SimpleNamespace(enable_custom_widget_manager=lambda: print('enabled'))\n"
         "sys.modules['google.colab'] = types.SimpleNamespace(output=output)\n"
-        "show = lambda *_, **__: print(threading.enumerate())\n"
-        "names = keras.callbacks.LambdaCallback(on_epoch_end=show)"
+        "from uplift_nb._frontends.live import LiveView\n"
+        "frame, painters = LiveView._frame, []\n"
+        "LiveView._frame = lambda v: (painters.append(threading.current_thread().name), frame(v))"
     )
     try:
-        result = kernel.run("history = model.fit(train_ds, epochs=2, callbacks=[names])")
+        result = kernel.run("history = model.fit(train_ds, epochs=2)")
     finally:
-        kernel.run("del sys.modules['google.colab']")
+        kernel.run("del sys.modules['google.colab']; LiveView._frame = frame")
     assert "enabled" in result.text
-    assert "uplift-devices" in result.text and "uplift-refresh" not in result.text
+    assert kernel.value("set(painters)") == "{'MainThread'}"
     assert "Waiting for input" in str(result.of_kind("comm_msg"))
 
 
@@ -305,8 +306,8 @@ from uplift_nb._api import front_end
 def work():
     with front_end.without_other_cells():
         order.append(threading.current_thread().name)
-        print("borrowed", flush=True)
         try:
+            print("borrowed", flush=True)
             time.sleep(seconds)
         except KeyboardInterrupt:
             order.append("stopped")

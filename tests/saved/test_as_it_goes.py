@@ -94,7 +94,7 @@ class ByHand:
     def __init__(self, path, monkeypatch):
         monkeypatch.setattr(journal, "Ticker", lambda *_, **__: None)
         self.path, self.shelf, self.faults = path, Shelf(), Faults()
-        self.journal = journal.Journal(Destination(path, ""))
+        self.journal = journal.Journal(Destination(path, "", None))
         self.journal.start(self.shelf, Aim, self.faults)
 
     def begin(self):

@@ -159,6 +159,7 @@ class Runs:
 
     def live(self) -> Run:
         """The latest steps of the latest run, with the stage timings of their time."""
+        session.catch_up()
         log = self.logs[-1]
         run = self._shelf.run(log, max(LIVE_STEPS // log.facts.batches_per_call, FEWEST_LIVE_CALLS))
         return window(run, run.first_step) if run.first_step else run

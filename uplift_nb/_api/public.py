@@ -19,6 +19,7 @@ from uplift_nb._files import writing
 from uplift_nb._files.destination import Destination
 from uplift_nb._files.folders import read_folder
 from uplift_nb._files.reading import read
+from uplift_nb._frameworks.launchers import read_worker
 from uplift_nb._recorder.journal import Journal
 from uplift_nb._recorder.stream import Events
 from uplift_nb._views import before_after
@@ -108,7 +109,7 @@ def record(
     """
     _checked(targets)
     how_to_replace = "Choose another name, or remove it."
-    journal = None if path is None else Journal(Destination(path, how_to_replace))
+    journal = None if path is None else Journal(Destination(path, how_to_replace, read_worker()))
     return Recorder(targets, journal, expose)
 
 

@@ -32,7 +32,7 @@ class Cluster:
     notes: tuple[str, ...] = ()
 
 
-# The adapters add their ways to read the environment that a cluster's launcher sets.
+# `_frameworks` adds its ways to read the environment that a cluster's launcher sets.
 worker_readers: list[Callable[[], Worker | None]] = []
 
 

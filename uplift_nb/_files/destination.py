@@ -6,14 +6,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from uplift_nb._core.cluster import Worker, this_worker
+from uplift_nb._core.cluster import Worker
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._files import SUFFIX, writing
 
 
 class Destination:
-    def __init__(self, path: Any, how_to_replace: str | None) -> None:
-        """Raises UpliftError now, so that nothing is raised once training has begun."""
+    def __init__(self, path: Any, how_to_replace: str | None, worker: Worker | None) -> None:
+        """Raises UpliftError now, so that nothing is raised once training has begun.
+
+        `worker` is None too where the script itself will set up the cluster.
+        """
         self.place = writing.path_of(path)
         self.may_replace = how_to_replace is None
         self.is_folder = os.fspath(path).endswith(("/", os.sep)) or os.path.isdir(self.place)
@@ -24,7 +27,6 @@ class Destination:
             self.place.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise UpliftError(writing.failure(self.place, error)) from None
-        worker = this_worker()  # None too where the script itself sets `TF_CONFIG`
         writing.check_writable(next(self.paths(worker)), how_to_replace if worker else None)
 
     def paths(self, worker: Worker | None) -> Iterator[Path]:

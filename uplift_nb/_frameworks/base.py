@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-from uplift_nb._core.cluster import Worker
 from uplift_nb._core.hardware import Placement
 from uplift_nb._experiments.borrowing.reachable import Reachable
 from uplift_nb._experiments.borrowing.snapshot import FrameworkState
@@ -39,10 +38,6 @@ class Framework(Probes):
 
     def survey(self) -> Placement | str | None:
         """What it would train on, or why it cannot say. It must claim no accelerator."""
-        return None
-
-    def read_worker(self) -> Worker | None:
-        """This process's place in a cluster, from the environment alone."""
         return None
 
     # The rest is for experiments, and is asked only once the user has imported the framework.

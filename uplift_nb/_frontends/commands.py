@@ -9,7 +9,6 @@ from typing import Any, NoReturn
 from uplift_nb._core import units
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.targets import KINDS, Targets
-from uplift_nb._frameworks import catalogue
 
 # A number, perhaps with commas between its thousands, and its unit.
 _QUANTITY = re.compile(r"([1-9]\d{0,2}(?:,\d{3})+(?:\.\d*)?|[\d.]+(?:e[-+]?\d+)?)\s*(\S*)")
@@ -39,6 +38,8 @@ def _parser(name: str, commands: dict[str, str]) -> tuple[_Parser, dict[str, _Pa
 
 
 def magic_parser() -> argparse.ArgumentParser:
+    from uplift_nb._frameworks import catalogue  # loads NumPy, which `uplift-nb run` must not
+
     commands = {
         "show": "show the measurements of the latest cell that trained",
         "report": "show the verdict on the latest cell that trained",

@@ -1,6 +1,5 @@
 """TensorFlow's adapter."""
 
-import json
 import os
 import re
 from collections.abc import Callable, Sequence
@@ -9,7 +8,6 @@ from dataclasses import replace
 from types import CodeType
 from typing import Any
 
-from uplift_nb._core.cluster import Worker
 from uplift_nb._core.hardware import OutOfMemory, Placement
 from uplift_nb._core.measurements import Stage
 from uplift_nb._experiments.borrowing.reachable import Reachable
@@ -103,17 +101,6 @@ class TensorFlow(Framework):
 
         seen = len(tf.config.list_physical_devices("GPU"))
         return Placement("TensorFlow", "gpu" if seen else "cpu", seen=seen, obstacle=obstacle())
-
-    def read_worker(self) -> Worker | None:
-        """None if `TF_CONFIG` is unset or malformed, or the task does not train in step."""
-        try:
-            config = json.loads(os.environ["TF_CONFIG"])
-            task, index = config["task"]["type"], int(config["task"]["index"])
-            counts = {kind: len(config["cluster"].get(kind, ())) for kind in ("chief", "worker")}
-            is_listed = 0 <= index < counts[task]
-        except (KeyError, TypeError, ValueError, AttributeError):
-            return None
-        return Worker(index, sum(counts.values()), task, counts["chief"] > 0) if is_listed else None
 
     def backend_for(self, step: Reachable) -> Backend:
         from uplift_nb._frameworks.tensorflow.experiments.backend import TensorFlowBackend

@@ -15,6 +15,7 @@ from uplift_nb._core.imports import ImportWatcher
 from uplift_nb._core.source import EXAMPLE_FILE
 from uplift_nb._files import writing
 from uplift_nb._files.destination import Destination
+from uplift_nb._frameworks.launchers import read_worker
 from uplift_nb._frontends.cli.script import Script, exit_status, wait_for_threads
 from uplift_nb._frontends.cli.status import NOT_MEASURED, PASSED
 from uplift_nb._frontends.commands import command_parser, parse_targets
@@ -38,7 +39,9 @@ def run(options: argparse.Namespace) -> int:
     if options.expose is not None:
         parse_address(options.expose)
     how_to_replace = None if options.overwrite else HOW_TO_REPLACE
-    destination = None if options.save is None else Destination(options.save, how_to_replace)
+    destination = (
+        None if options.save is None else Destination(options.save, how_to_replace, read_worker())
+    )
     process, faults = os.getpid(), Faults()
     watchers: list[ScriptWatcher] = []
 
