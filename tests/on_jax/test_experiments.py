@@ -131,9 +131,11 @@ def test_what_needs_a_pipeline_says_so():
 
 
 @pytest.mark.slow
-def test_the_wizard_cures_a_slow_loader(capsys):
+def test_the_wizard_asks_before_it_gives_workers_to_a_loader_that_it_cannot_read(capsys):
     recorded(model := compiled(), Loader(40, 0.03))
     assert uplift_nb.wizard() is None  # there is nobody to click
     shown = capsys.readouterr().out
     del model  # it was held only so that the wizard could find it
-    assert "The fix: " in shown and "YourPyDataset(..., workers=" in shown
+    ending = " ".join(shown.partition("One question")[2].split())
+    assert ending.startswith("Does `Loader.__getitem__` always give the same result")
+    assert "If so, give the loader workers" in ending

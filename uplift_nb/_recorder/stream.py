@@ -35,6 +35,8 @@ from uplift_nb._recorder.ticker import Ticker, slowing
 from uplift_nb._recorder.tracker import LoopBegan, Tracker, build_steps
 
 HOST_SAMPLE_INTERVAL_S = 0.1
+# Marks around next to nothing come faster than another thread can take them in.
+MOST_PENDING = 4096
 
 # Announces a run and starts its samplers.
 StartRun = Callable[[ActiveRun, AsyncDevice | None], None]
@@ -101,6 +103,8 @@ class Events:
     def end_mark(self, end: float, has_failed: bool) -> None:
         self.is_marking = False
         self.emit_work(MarkEnded(end, has_failed))
+        if len(self._pending) > MOST_PENDING:
+            self.catch_up()
 
     def learn(self) -> None:
         """Takes each event in at once, until two more steps of training or validation end."""

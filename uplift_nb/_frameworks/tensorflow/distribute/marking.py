@@ -48,18 +48,19 @@ def captured_iterator(concrete: Any) -> Any:
     return getattr(concrete.graph, "_uplift_nb_iterator", lambda: None)()
 
 
-def _note_iterator(iterator: Any) -> None:
+def _note_iterator(reference: Callable[[], Any]) -> None:
     graph = ops.get_default_graph() if tf.inside_function() else None
     while graph is not None and graph.building_function:
-        graph._uplift_nb_iterator = weakref.ref(iterator)
+        graph._uplift_nb_iterator = reference
         graph = getattr(graph, "outer_graph", None)
 
 
 def _await_fetch(faults: Faults, iterator: Any) -> Patches | None:
     """The marker belongs on the local fetch, before any collective that comes with it."""
-    _note_iterator(iterator)
+    _note_iterator(weakref.ref(iterator))
     if not (markers.can_mark() and this_worker() and len(iterator._iterators) == 1):
         return None
+    _note_iterator(lambda: iterator)  # nothing else holds one that the graph itself has made
     graph, [local] = ops.get_default_graph(), iterator._iterators
     guard = faults.guard
 
