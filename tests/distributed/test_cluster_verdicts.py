@@ -13,11 +13,11 @@ import uplift_nb
 from uplift_nb._core.cluster import Cluster, Worker
 from uplift_nb._core.hardware import Device, OutOfMemory
 from uplift_nb._core.measurements import Setting, Steps
-from uplift_nb._core.slimming import slimmed
+from uplift_nb._core.slimming import slim
 from uplift_nb._core.windows import cut
 from uplift_nb._core.workers import WorkerRow
 from uplift_nb._diagnosis.stragglers import pick
-from uplift_nb._views.workers import Workers
+from uplift_nb._views.workers import WorkerTable
 
 
 def verdict(runs, size=None, **cluster):
@@ -135,9 +135,9 @@ def test_workers_that_hold_different_steps_are_joined_by_number():
     # All are slow early on, and only one still holds those steps.
     early = {(index, "compute"): 0.3 * (np.arange(3000) < 2500) for index in range(3)}
     runs = workers(3, 3000, more=early)
-    report = verdict([runs[0], slimmed(runs[1]), slimmed(runs[2], 100_000)])
+    report = verdict([runs[0], slim(runs[1]), slim(runs[2], 100_000)])
     assert (report.cause, report.to_dict()["steps"]["count"]) == ("compute", 2999)
-    report = verdict([slimmed(run) for run in runs]).to_dict()["steps"]
+    report = verdict([slim(run) for run in runs]).to_dict()["steps"]
     assert report["examples_per_s"] * report["total_s"] == pytest.approx(2999 * 3 * BATCH)
 
 
@@ -249,7 +249,7 @@ def test_names_stay_text():
     runs = workers(12, more={(1, "input"): 0.1})
     report = verdict([replace(run, setting=Setting(host="<i>\x1b[2J")) for run in runs])
     rows = (WorkerRow("<i>", remark="<i>", extras={"<i>": "<i>"}),) * 12
-    assert "<i>" not in report._repr_html_() + Workers(rows, ("<i>",), is_live=True).html()
+    assert "<i>" not in report._repr_html_() + WorkerTable(rows, ("<i>",), is_live=True).html()
     assert "\x1b" not in str(report)
 
 

@@ -146,9 +146,9 @@ def test_a_refuted_finding_is_no_longer_the_verdict():
     same = Outcome(
         name="", without_callback="Saver", speedup=1, low=0.97, high=1.03, verdict="same"
     )
-    session.subject.log.trials.append(Trial("callbacks", (same,), is_complete=False))
+    session.last_job.log.trials.append(Trial("callbacks", (same,), is_complete=False))
     assert uplift_nb.diagnose().cause == "host"
-    session.subject.log.trials.append(Trial("callbacks", (same,), is_complete=True))
+    session.last_job.log.trials.append(Trial("callbacks", (same,), is_complete=True))
     report = uplift_nb.diagnose()
     assert (report.cause, report.findings[0].outcome) == ("unknown", "refuted")
     assert "Refuted by the `callbacks` experiment" in str(report)

@@ -46,7 +46,7 @@ def test_arguments():
 
 
 def test_without_a_run():
-    session.subject = None
+    session.last_job = None
     refused("no recorded run")
     refused("no recorded run", nothing)
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 import uplift_nb
 from uplift_nb._core.slimming import weight
 from uplift_nb._core.summary import summarise_runs
-from uplift_nb._recorder import ageing, shelf
+from uplift_nb._recorder import ageing, store
 from uplift_nb._recorder.devices import DeviceLog, Reading
 
 EXACT = ("count", "total_s", "variation", "examples_per_s", "input_wait_fraction", "host_fraction")
@@ -96,8 +96,8 @@ def test_a_week_of_samples_keeps_totals_and_peaks():
 
 
 def test_many_runs_share_a_fixed_room(monkeypatch):
-    monkeypatch.setattr(shelf, "ROOM_BYTES", 400_000)
-    held, every = shelf.Shelf(), []
+    monkeypatch.setattr(store, "ROOM_BYTES", 400_000)
+    held, every = store.RunStore(), []
     for number in range(60):
         clock = made_up.Clockwork(time=held.origin + 100 * number)
         held.add(clock.log)

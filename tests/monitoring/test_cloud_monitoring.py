@@ -297,7 +297,7 @@ def test_no_byte_is_lost_or_counted_twice_however_series_are_offset(parts):
     for offset, counts in parts:
         ends = START + offset + 60 * np.arange(len(counts))
         points = {end: (end - 60, count) for end, count in zip(ends, counts, strict=True)}
-        found.append(cloud_client.Series({}, {}, "delta", "", points))
+        found.append(cloud_client.TimeSeries({}, {}, "delta", "", points))
     figures = {}
     cloud_series.add(figures, Metric("net", "read_bytes_per_s", ""), found, "By", 1)
     devices = cloud_series.devices(figures, START, 0, np.inf)

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from uplift_nb._frontends.notebook.cluster_frame import frame
 from uplift_nb._monitoring.prometheus import Sample
-from uplift_nb._monitoring.prometheus_nodes import Node, _matched
+from uplift_nb._monitoring.prometheus_nodes import Machine, _matched
 from uplift_nb._monitoring.prometheus_workers import Scraped, _without_replaced
 
 
@@ -107,7 +107,7 @@ def tags(page):
 def test_labels_stay_text(label):
     def view(label):
         slow = worker(2, wait=0.15, host=label, name=label)
-        found = shown(worker(0), worker(1), slow, nodes=[Node()] * 3)
+        found = shown(worker(0), worker(1), slow, nodes=[Machine()] * 3)
         return replace(found, trouble=label)
 
     assert tags(view(f"a{label}").html("", True)) == tags(view("a").html("", True))

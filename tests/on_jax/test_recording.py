@@ -170,7 +170,9 @@ def test_running_out_of_memory_is_explained():
     assert expect(uplift_nb.diagnose(), "memory", "out of memory in the first step, asking for")
 
 
-@pytest.mark.parametrize("broken", [None, (JaxFit, "loaded"), (compiles, "describe"), (JaxFit, "site")])
+@pytest.mark.parametrize(
+    "broken", [None, (JaxFit, "loaded"), (compiles, "describe"), (JaxFit, "locate_model")]
+)
 @pytest.mark.slow
 def test_the_result_is_the_same_even_if_a_probe_fails(broken, monkeypatch, capsys):
     def train():

@@ -24,7 +24,7 @@ slow = pytest.mark.slow
 def short_baselines(monkeypatch):
     monkeypatch.setattr(profiling, "BASELINE_S", 0.2)
     monkeypatch.setattr(profile_session, "MOST_CALLS", 8)
-    monkeypatch.setattr(process.session, "subject", None)
+    monkeypatch.setattr(process.session, "last_job", None)
 
 
 def advice(report):

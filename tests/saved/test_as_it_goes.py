@@ -19,7 +19,7 @@ from uplift_nb._core.targets import Aim
 from uplift_nb._files.destination import Destination
 from uplift_nb._recorder import ageing, journal
 from uplift_nb._recorder.faults import Faults
-from uplift_nb._recorder.shelf import Shelf
+from uplift_nb._recorder.store import RunStore
 
 STEPS = """
 import time, uplift_nb
@@ -93,16 +93,16 @@ class ByHand:
 
     def __init__(self, path, monkeypatch):
         monkeypatch.setattr(journal, "Ticker", lambda *_, **__: None)
-        self.path, self.shelf, self.faults = path, Shelf(), Faults()
+        self.path, self.store, self.faults = path, RunStore(), Faults()
         self.journal = journal.Journal(Destination(path, "", None))
-        self.journal.start(self.shelf, Aim, self.faults)
+        self.journal.start(self.store, Aim, self.faults)
 
     def begin(self):
-        for log in self.shelf.logs:
+        for log in self.store.logs:
             log.open = False
-        clock = made_up.Clockwork(time=self.shelf.origin + 1000 * self.shelf.count)
-        self.shelf.add(clock.log)
-        self.shelf.tidy()
+        clock = made_up.Clockwork(time=self.store.origin + 1000 * self.store.count)
+        self.store.add(clock.log)
+        self.store.tidy()
         return clock
 
     def written(self):
@@ -125,7 +125,7 @@ def test_what_is_appended_adds_up_to_the_run(tmp_path, monkeypatch, seed):
         by_hand.written()
         clock.time += 0.5  # the end of an epoch makes a step longer once it has been written
         clock.log.extend_last(clock.time)
-        loaded, held = by_hand.written(), uplift_nb.Recording(by_hand.shelf.runs())
+        loaded, held = by_hand.written(), uplift_nb.Recording(by_hand.store.runs())
         figures = [uplift_nb.diagnose(r).to_dict()["steps"] for r in (loaded, held)]
         for key in ("count", "total_s", "host_fraction"):
             assert figures[0][key] == pytest.approx(figures[1][key])

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 import uplift_nb
 from uplift_nb import UpliftError
 from uplift_nb._core.measurements import Run
-from uplift_nb._core.slimming import slimmed
+from uplift_nb._core.slimming import slim
 from uplift_nb._core.source import Source
 from uplift_nb._files import codec, records
 from uplift_nb._files.records import Header
@@ -106,7 +106,7 @@ def test_version_2_opens_whole():
 )
 def test_round_trip(tmp_path, rows, name, batches, is_summarised):
     run = made_up.Clockwork(name).train(*np.array(rows).T, callback=name, batches=batches).run()
-    recording = uplift_nb.Recording([slimmed(run) if is_summarised else run] * 2)
+    recording = uplift_nb.Recording([slim(run) if is_summarised else run] * 2)
     recording.save(tmp_path / "a", overwrite=True)
     loaded = uplift_nb.load(tmp_path / "a")
     pd.testing.assert_frame_equal(loaded.steps, recording.steps)

@@ -9,7 +9,7 @@ import pytest
 
 import uplift_nb
 from uplift_nb._core.measurements import Stage
-from uplift_nb._core.slimming import slimmed
+from uplift_nb._core.slimming import slim
 from uplift_nb._core.summary import summarise_runs
 from uplift_nb._diagnosis.handover import discount_handover
 
@@ -45,7 +45,7 @@ def test_a_file_holds_the_measured_wait_and_the_verdict_leaves_the_handover_out(
 @pytest.mark.parametrize("waits_s", [[0.00025], [0.002, 0, 0, 0]])
 def test_summarised_steps_lose_as_much_as_they_would_one_by_one(waits_s):
     run = run_of(np.resize(waits_s, 4000), 4000)
-    summarised = slimmed(run)
+    summarised = slim(run)
     assert len(summarised.steps) < 1000
     shares = [summarise_runs([discount_handover(r)]).input_wait_fraction for r in (summarised, run)]
     assert shares[0] == pytest.approx(shares[1], abs=1e-9)

@@ -24,7 +24,7 @@ from uplift_nb._views.view import Card
 
 @pytest.fixture(autouse=True)
 def no_last_run(monkeypatch):
-    monkeypatch.setattr(process.session, "subject", None)
+    monkeypatch.setattr(process.session, "last_job", None)
 
 
 def at_baseline(namespace, *names):

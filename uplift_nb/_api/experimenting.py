@@ -51,10 +51,10 @@ def experiment(
     notes += recorded.left_out(harness.run) if harness.run and name != "callbacks" else []
     if doubt := _doubt(harness, outcomes):
         return _withhold_verdicts(title, doubt, outcomes, notes)
-    if harness.run and process.session.subject:
+    if harness.run and process.session.last_job:
         # Trials are saved with the run, and a failed arm's note may quote the user's data.
         arms = tuple(replace(outcome, note="") for outcome in outcomes[1:])
-        process.session.subject.log.trials.append(Trial(name, arms, values is None))
+        process.session.last_job.log.trials.append(Trial(name, arms, values is None))
     summary = plan.conclude(outcomes) or conclusion.general(outcomes)
     tone = conclusion.tone_of([o for o in outcomes if o.name not in plan.not_gains])
     return Comparison(tone, Card(title, summary), outcomes, notes)
@@ -112,7 +112,7 @@ def _vouched_for(pure: Any, namespace: Mapping[str, Any]) -> list[Any]:
 
 def choose_job(model: Any, dataset: Any) -> Job:
     """Raises what an experiment would raise before it began."""
-    return borrowing.choose_job(model, dataset, process.session.subject)
+    return borrowing.choose_job(model, dataset, process.session.last_job)
 
 
 def baseline(model: Any, dataset: Any, budget_s: float, show: Show | None) -> tuple[Run, ...]:
@@ -212,9 +212,9 @@ def open_harness(
                 interrupts.check()
                 progress.show(activity)
 
-            subject = process.session.subject
-            job = borrowing.choose_job(model, dataset, subject, needs_model=needs_model, pure=pure)
-            run = assemble(subject.log, 0.0) if subject and job.same_data else None
+            last_job = process.session.last_job
+            job = borrowing.choose_job(model, dataset, last_job, needs_model=needs_model, pure=pure)
+            run = assemble(last_job.log, 0.0) if last_job and job.same_data else None
             context = Context(budget, meter, announce, recorded.steps_to_time(run))
             announce("saving the model's state")
             with borrow(job, run, context) as harness:

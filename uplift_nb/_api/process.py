@@ -15,7 +15,7 @@ from uplift_nb._frameworks.attach import Attachment
 from uplift_nb._recorder.journal import Journal
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.session import Session
-from uplift_nb._recorder.shelf import Shelf
+from uplift_nb._recorder.store import RunStore
 from uplift_nb._samplers import OPENERS
 
 # A live view reads this many of the latest steps, so that its cost does not grow with the run.
@@ -51,7 +51,7 @@ def recorded_apart() -> Iterator["Runs"]:
     """Records training of the kit's own, which no other recorder sees and nothing remembers."""
     global latest
     events = session.events()
-    saved = session.recorders, session.subject, latest, events.is_muted
+    saved = session.recorders, session.last_job, latest, events.is_muted
     runs = Runs()
     try:
         session.recorders, events.is_muted = [], False
@@ -59,7 +59,7 @@ def recorded_apart() -> Iterator["Runs"]:
         yield runs
     finally:
         runs.stop(None)
-        session.recorders, session.subject, latest, events.is_muted = saved
+        session.recorders, session.last_job, latest, events.is_muted = saved
 
 
 def latest_rate() -> float:
@@ -73,7 +73,7 @@ class Runs:
     def __init__(self, on_run: Callable[[], None] | None = None, aim: Aim | None = None) -> None:
         """`on_run` is called on the training thread as each run begins."""
         self.aim = aim or Aim()
-        self._shelf = Shelf()
+        self._store = RunStore()
         self._on_run = on_run
         self._final: tuple[Run, ...] | None = None
         self._rate: tuple[object, float] = (None, nan)
@@ -81,11 +81,11 @@ class Runs:
     @property
     def logs(self) -> tuple[RunLog, ...]:
         """Of the latest run, and of any other that is still open."""
-        return self._shelf.logs
+        return self._store.logs
 
     @property
     def count(self) -> int:
-        return self._shelf.count
+        return self._store.count
 
     def start(self) -> None:
         self._final = None
@@ -107,7 +107,7 @@ class Runs:
     @contextmanager
     def written(self, journal: Journal | None) -> Iterator[None]:
         if journal:
-            journal.start(self._shelf, lambda: self.aim, session.faults)
+            journal.start(self._store, lambda: self.aim, session.faults)
         try:
             yield
         finally:
@@ -121,8 +121,8 @@ class Runs:
         aims = [r.aim for r in session.recorders if isinstance(r, Runs) and r.aim.targets]
         if self._on_run and aims:
             self.aim = aims[-1]
-        self._shelf.add(log)
-        session.faults.guard("summarising old runs", self._shelf.tidy)
+        self._store.add(log)
+        session.faults.guard("summarising old runs", self._store.tidy)
         if self._on_run:
             session.faults.guard("live view", self._on_run)
 
@@ -130,7 +130,7 @@ class Runs:
         if self._final is None:
             session.catch_up()
             is_over = self not in session.recorders and not any(log.open for log in self.logs)
-            runs = self._shelf.runs()
+            runs = self._store.runs()
             self._final = runs if is_over else None
             return runs
         trials = [tuple(log.trials) for log in self.logs[-1:]]  # experiments are on the last run
@@ -154,12 +154,12 @@ class Runs:
         """A live view has only the latest run, so it is told the rate of the first."""
         if not self.aim.targets or self.count < 2:
             return self.aim
-        first = self._shelf.run(next(self._shelf.numbered())[1], LIVE_STEPS)
+        first = self._store.run(next(self._store.numbered())[1], LIVE_STEPS)
         return replace(self.aim, baseline_per_s=summarise(first.steps).examples_per_s)
 
     def live(self) -> Run:
         """The latest steps of the latest run, with the stage timings of their time."""
         session.catch_up()
         log = self.logs[-1]
-        run = self._shelf.run(log, max(LIVE_STEPS // log.facts.batches_per_call, FEWEST_LIVE_CALLS))
+        run = self._store.run(log, max(LIVE_STEPS // log.facts.batches_per_call, FEWEST_LIVE_CALLS))
         return window(run, run.first_step) if run.first_step else run

@@ -57,7 +57,7 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class Stretches:
+class StepBins:
     """Rows that each stand for `count` steps, from the one numbered `first`.
 
     A spike or a warm-up step has a row of its own, and is left out of the stretch around it.
@@ -75,10 +75,10 @@ class Stretches:
 
 
 @dataclass(frozen=True)
-class Past:
+class OldSteps:
     """The steps of a long run that are no longer held. All but `stretches` leaves warm-up out."""
 
-    stretches: Stretches
+    stretches: StepBins
     class_s: Floats  # durations, rounded
     class_count: Ints
     squares: float  # the sum of the squared durations
@@ -209,7 +209,7 @@ class Run:
     source: Source
     steps: Steps
     step_count: int  # above len(steps) where only the latest are held: live, or in a long run
-    past: Past | None = None  # the steps before those, except live
+    past: OldSteps | None = None  # the steps before those, except live
     pooled: int = 1  # how many short `fit` calls it stands for
     framework: str = ""  # the one whose steps were watched, by its own name; empty if none was
     is_distributed: bool = False  # a strategy splits its batches over replicas

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from uplift_nb._core.measurements import Floats, Ints, Past, Run, Steps, Stretches
+from uplift_nb._core.measurements import Floats, Ints, OldSteps, Run, StepBins, Steps
 from uplift_nb._core.resampling import merge_neighbours
 
 MOST_STRETCHES = 1024
@@ -26,18 +26,18 @@ def idle_s(steps: Steps) -> Floats:
     return idle[~np.isnan(idle + steps.input_wait_s)]
 
 
-def whole(run: Run) -> Stretches:
+def whole(run: Run) -> StepBins:
     """All of a run, with a row for each step that is still held."""
     names = tuple(cost.source.function or cost.source.place for cost in run.host_costs)
     numbers = np.arange(run.first_step, run.step_count, dtype=np.int64)
     steps, ones = run.steps, np.ones_like(numbers)
-    latest = Stretches(
+    latest = StepBins(
         steps, numbers, ones, steps.duration_s, ones * (steps.input_wait_s > 0), names
     )
     return _joined([run.past.stretches, latest]) if run.past else latest
 
 
-def as_past(runs: Sequence[Run], most: int = MOST_STRETCHES) -> Past:
+def as_past(runs: Sequence[Run], most: int = MOST_STRETCHES) -> OldSteps:
     """All the steps of these runs, as if they were one. Half as many spikes as `most` are kept."""
     parts, before = [], 0
     for run in runs:
@@ -53,7 +53,7 @@ def as_past(runs: Sequence[Run], most: int = MOST_STRETCHES) -> Past:
     lengths = np.concatenate([np.exp(classes * CLASS_WIDTH), *(p.class_s for p in pasts)])
     class_s, which = np.unique(lengths, return_inverse=True)
     amounts = np.concatenate([np.ones(len(steps)), *(p.class_count for p in pasts)])
-    return Past(
+    return OldSteps(
         _compressed(_joined(parts), most),
         class_s,
         np.bincount(which, amounts, len(class_s)).astype(np.int64),
@@ -75,13 +75,13 @@ def quantiles(values: Floats, counts: Ints, shares: Sequence[float]) -> Floats:
     return np.asarray(low + (high - low) * (ranks % 1))
 
 
-def _joined(parts: Sequence[Stretches]) -> Stretches:
+def _joined(parts: Sequence[StepBins]) -> StepBins:
     names = list(dict.fromkeys(name for part in parts for name in part.host_functions))
     means = []
     for part in parts:
         numbers = np.array([*map(names.index, part.host_functions), -1], dtype=np.int64)
         means.append(replace(part.means, host_cost=numbers[part.means.host_cost]))
-    return Stretches(
+    return StepBins(
         Steps.join(means),
         np.concatenate([part.first for part in parts]),
         np.concatenate([part.count for part in parts]),
@@ -91,7 +91,7 @@ def _joined(parts: Sequence[Stretches]) -> Stretches:
     )
 
 
-def _compressed(rows: Stretches, most: int) -> Stretches:
+def _compressed(rows: StepBins, most: int) -> StepBins:
     """A stretch is a power of two long, so that those of an earlier call fit inside it."""
     means, count = rows.means, rows.count
     if len(count) <= most:
@@ -114,7 +114,7 @@ def _compressed(rows: Stretches, most: int) -> Stretches:
         if values.dtype == np.float64 and name != "start_s"
     }
     merged["host_cost"] = np.where(totals == 1, means.host_cost[leaders], -1)
-    return Stretches(
+    return StepBins(
         replace(means.where(leaders), **merged),
         rows.first[leaders],
         totals,

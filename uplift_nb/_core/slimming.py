@@ -9,7 +9,7 @@ from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.past import as_past
 from uplift_nb._core.resampling import thin_samples
-from uplift_nb._core.windows import cut, cut_off, joined
+from uplift_nb._core.windows import cut, cut_off, join_runs
 
 STEP_BYTES, STRETCH_BYTES, OBJECT_BYTES, ARRAY_BYTES = 81, 113, 500, 200
 # Enough for a verdict and its charts.
@@ -27,7 +27,7 @@ def weight(run: Run) -> int:
     )
 
 
-def slimmed(run: Run, room: int = 0) -> Run:
+def slim(run: Run, room: int = 0) -> Run:
     """With fewer steps held and fewer samples, down to about `room` bytes if that can be done."""
     if weight(run) <= room:
         return run
@@ -61,7 +61,7 @@ def _thinned(device: Device, samples: int) -> Device:
     return replace(device, time_s=time_s, span_s=span_s, metrics=metrics)
 
 
-def fitted(runs: Sequence[Run], room: int) -> list[Run]:
+def fit_into(runs: Sequence[Run], room: int) -> list[Run]:
     """The largest give way first. If there are too many, the oldest after the first become one."""
     weights = [weight(run) for run in runs]
     if sum(weights) <= room:
@@ -69,9 +69,9 @@ def fitted(runs: Sequence[Run], room: int) -> list[Run]:
     # What each may keep, if all that are smaller stay as they are. Some room is left for more.
     ordered, goal = np.sort(weights), 0.75 * room
     shares = (goal - np.cumsum(ordered) + ordered) / np.arange(len(runs), 0, -1)
-    slim = [slimmed(run, int(shares[shares < ordered][0])) for run in runs]
-    ahead = np.cumsum([weight(run) for run in slim[::-1]])
+    small = [slim(run, int(shares[shares < ordered][0])) for run in runs]
+    ahead = np.cumsum([weight(run) for run in small[::-1]])
     kept = max(int((ahead <= goal).sum()), 1)
-    if ahead[-1] <= room or len(slim) - kept < 3:
-        return slim
-    return [slim[0], slimmed(joined(slim[1:-kept]), room // 20), *slim[-kept:]]
+    if ahead[-1] <= room or len(small) - kept < 3:
+        return small
+    return [small[0], slim(join_runs(small[1:-kept]), room // 20), *small[-kept:]]

@@ -6,7 +6,7 @@ from math import nan
 
 import numpy as np
 
-from uplift_nb._core.measurements import Floats, Past, Run, Stage, Steps
+from uplift_nb._core.measurements import Floats, OldSteps, Run, Stage, Steps
 from uplift_nb._core.past import IDLE_GAP_S, idle_s, quantiles
 
 
@@ -37,7 +37,7 @@ def known_mean(values: Floats) -> float:
     return float(known.mean()) if len(known) else nan
 
 
-def summarise(steps: Steps, pasts: Sequence[Past] = ()) -> Summary:
+def summarise(steps: Steps, pasts: Sequence[OldSteps] = ()) -> Summary:
     steps = rows = steps.where(~steps.warmup)
     idle, ones = idle_s(steps), np.ones(len(steps), dtype=np.int64)
     count = ones

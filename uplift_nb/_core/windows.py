@@ -88,7 +88,7 @@ def window(run: Run, first: int, stop: int | None = None) -> Run:
     return replace(part, stages=tuple(sampled(s) if s.source in loaders else s for s in stages))
 
 
-def joined(runs: Sequence[Run]) -> Run:
+def join_runs(runs: Sequence[Run]) -> Run:
     """One after the other. Stage timings and device samples are those of the last."""
     if len(runs) == 1:
         return runs[0]

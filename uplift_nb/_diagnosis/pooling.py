@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import groupby
 
 from uplift_nb._core.measurements import Run
-from uplift_nb._core.windows import joined
+from uplift_nb._core.windows import join_runs
 
 
 def pooled(runs: Sequence[Run], is_short: Callable[[Run], bool]) -> list[Run]:
@@ -13,4 +13,4 @@ def pooled(runs: Sequence[Run], is_short: Callable[[Run], bool]) -> list[Run]:
             return id(run)
         return run.worker, run.source, run.batches_per_call, [stage.label for stage in run.stages]
 
-    return [joined(list(group)) for _, group in groupby(runs, likeness)]
+    return [join_runs(list(group)) for _, group in groupby(runs, likeness)]

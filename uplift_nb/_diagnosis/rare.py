@@ -8,7 +8,7 @@ import numpy as np
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
-from uplift_nb._core.measurements import Floats, Run, Stretches
+from uplift_nb._core.measurements import Floats, Run, StepBins
 from uplift_nb._core.past import whole
 from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis import host, input_wait
@@ -59,7 +59,7 @@ def findings(run: Run, known: Sequence[Finding]) -> Iterator[Finding]:
         )
 
 
-def busiest_function(rows: Stretches, seconds: Floats) -> str | None:
+def busiest_function(rows: StepBins, seconds: Floats) -> str | None:
     """The one behind most of these seconds, among the rows that name any."""
     named = rows.means.host_cost >= 0
     totals = np.bincount(rows.means.host_cost[named], seconds[named])

@@ -6,7 +6,7 @@ import numpy as np
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
-from uplift_nb._core.measurements import Floats, Ints, Run, Stretches
+from uplift_nb._core.measurements import Floats, Ints, Run, StepBins
 from uplift_nb._core.past import whole
 from uplift_nb._core.summary import known_mean, ratio
 from uplift_nb._core.windows import stages_between
@@ -114,10 +114,10 @@ def find(run: Run) -> Slowdown | None:
     return found if is_felt and factor >= FACTOR else None
 
 
-def _steady(rows: Stretches) -> Stretches:
+def _steady(rows: StepBins) -> StepBins:
     kept = ~rows.means.warmup
     columns = rows.first[kept], rows.count[kept], rows.longest_s[kept], rows.waiting_count[kept]
-    return Stretches(rows.means.where(kept), *columns, rows.host_functions)
+    return StepBins(rows.means.where(kept), *columns, rows.host_functions)
 
 
 def _blocks(count: Ints, seconds: Floats) -> Ints:
@@ -132,7 +132,7 @@ def _blocks(count: Ints, seconds: Floats) -> Ints:
     return np.array([*edges, len(count)], dtype=np.int64)
 
 
-def _slow_span(rows: Stretches) -> tuple[int, int] | None:
+def _slow_span(rows: StepBins) -> tuple[int, int] | None:
     """The rows that stand out most from all the others, if they clearly do."""
     seconds = rows.means.duration_s * rows.count
     edges = _blocks(rows.count, seconds)

@@ -7,7 +7,7 @@ import numpy as np
 
 from uplift_nb._core.cluster import Worker
 from uplift_nb._core.hardware import Device, Floats
-from uplift_nb._core.measurements import Past, Run, Steps
+from uplift_nb._core.measurements import OldSteps, Run, Steps
 from uplift_nb._files.records import Header
 
 LONGEST_S, LARGEST, MOST_WORKERS = 1e10, 1e30, 100_000
@@ -93,7 +93,7 @@ def facts(run: Run) -> Run:
     return run
 
 
-def _past(past: Past) -> None:
+def _past(past: OldSteps) -> None:
     rows = past.stretches
     _alike(steps(rows.means), rows.first, rows.count, rows.longest_s, rows.waiting_count)
     _alike(past.class_s, past.class_count)

@@ -7,7 +7,7 @@ from uplift_nb._core import units
 from uplift_nb._core.cluster import Cluster, Worker
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.privacy import anonymise
-from uplift_nb._core.slimming import fitted
+from uplift_nb._core.slimming import fit_into
 from uplift_nb._files import SUFFIX
 from uplift_nb._files.destination import stem_of
 from uplift_nb._files.reading import read
@@ -27,7 +27,7 @@ def read_folder(folder: Path) -> Contents:
     for path in paths:
         try:
             contents = read(path)
-            runs = fitted(contents.runs, ROOM_BYTES // len(paths))
+            runs = fit_into(contents.runs, ROOM_BYTES // len(paths))
             found[path.name] = replace(contents, runs=tuple(runs))
         except UpliftError as error:
             refusals[path.name] = anonymise(str(error))

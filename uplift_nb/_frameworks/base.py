@@ -10,7 +10,7 @@ from uplift_nb._experiments.borrowing.snapshot import FrameworkState
 from uplift_nb._experiments.facts import CodeFacts
 from uplift_nb._experiments.job import Job, JobData, JobModel
 from uplift_nb._experiments.trainer import Backend
-from uplift_nb._frameworks.subject import Subject
+from uplift_nb._frameworks.recorded_job import RecordedJob
 from uplift_nb._recorder.patching import Patches
 from uplift_nb._recorder.probes import Probes
 from uplift_nb._recorder.session import Session
@@ -42,7 +42,7 @@ class Framework(Probes):
 
     # The rest is for experiments, and is asked only once the user has imported the framework.
 
-    def borrow_model(self, model: Any, recorded: Subject | None) -> JobModel | None:
+    def borrow_model(self, model: Any, recorded: RecordedJob | None) -> JobModel | None:
         """None unless it trains in this framework's own loop. `recorded` had the same data."""
         return None
 
@@ -51,12 +51,17 @@ class Framework(Probes):
         return None
 
     def borrow_data(
-        self, data: Any, recorded: Subject | None, *, for_fit: bool, is_pure: Callable[[Any], bool]
+        self,
+        data: Any,
+        recorded: RecordedJob | None,
+        *,
+        for_fit: bool,
+        is_pure: Callable[[Any], bool],
     ) -> JobData | None:
         """None if it is not this framework's. It must not be read yet."""
         return None
 
-    def obstacle_to_training(self, replayed: Subject | None) -> str | None:
+    def obstacle_to_training(self, replayed: RecordedJob | None) -> str | None:
         """Why this process cannot train by itself. `replayed` is the run whose step it would be."""
         return None
 

@@ -14,8 +14,8 @@ from uplift_nb._experiments.job import Job, JobData, JobModel
 from uplift_nb._experiments.purity.outside import is_among, name_of
 from uplift_nb._experiments.trainer import Backend, RecordedStep, StepTrainer, functions_of
 from uplift_nb._frameworks.base import Framework
+from uplift_nb._frameworks.recorded_job import OneShot, RecordedJob
 from uplift_nb._frameworks.registry import FRAMEWORKS
-from uplift_nb._frameworks.subject import OneShot, Subject
 
 T = TypeVar("T")
 
@@ -39,31 +39,31 @@ _INSTEAD_OF_DATA = (
 def choose_job(
     model: Any,
     dataset: Any,
-    subject: Subject | None,
+    last_job: RecordedJob | None,
     *,
     needs_model: bool = True,
     pure: Sequence[Any] = (),
 ) -> Job:
     """None for `model` or `dataset` stands for that of the recorded run."""
-    replayed = subject if model is None else None
+    replayed = last_job if model is None else None
     obstacle = _ask(lambda each: each.obstacle_to_training(replayed))
     if obstacle and needs_model:
         raise UpliftError(
             f'{obstacle} `experiment("read-vs-decode")` measures the pipeline alone. For the other '
             "experiments, train without the strategy in a process of its own."
         )
-    if not obstacle and subject is None and (model is None or dataset is None):
+    if not obstacle and last_job is None and (model is None or dataset is None):
         raise UpliftError(
             "There is no recorded run to take the model and the dataset from. Train first, or "
             "pass both: `model` is a compiled Keras model or a function `step(batch)`."
         )
-    recorded = subject if subject and (dataset is None or dataset is subject.data) else None
+    recorded = last_job if last_job and (dataset is None or dataset is last_job.data) else None
     same_model = False
     if obstacle:
         model = RecordedStep()
-    elif subject:
-        same_model = model is None or _is_recorded(model, subject)
-        model = _recorded_model(subject) if model is None else model
+    elif last_job:
+        same_model = model is None or _is_recorded(model, last_job)
+        model = _recorded_model(last_job) if model is None else model
     borrowed = _borrow_model(model, recorded)
     borrow_data = functools.partial(_borrow_data, for_fit=bool(obstacle) or borrowed.kind == "fit")
     return Job(
@@ -88,30 +88,30 @@ def _ask(question: Callable[[Framework], T | None]) -> T | None:
     return next(filter(None, answers), None)
 
 
-def _is_recorded(model: Any, subject: Subject) -> bool:
-    if subject.model:
-        return subject.model() is model
-    return len(subject.calls) == 1 and subject.calls[0].function() == model
+def _is_recorded(model: Any, last_job: RecordedJob) -> bool:
+    if last_job.model:
+        return last_job.model() is model
+    return len(last_job.calls) == 1 and last_job.calls[0].function() == model
 
 
-def _recorded_model(subject: Subject) -> Any:
-    if subject.model:
-        if (model := subject.model()) is None:
+def _recorded_model(last_job: RecordedJob) -> Any:
+    if last_job.model:
+        if (model := last_job.model()) is None:
             raise UpliftError(f"The model of the last run no longer exists. {_PASS_MODEL}")
         return model
-    if subject.to_pass or not subject.updates:
-        step = subject.to_pass or "lambda batch: train_step(*batch)"
+    if last_job.to_pass or not last_job.updates:
+        step = last_job.to_pass or "lambda batch: train_step(*batch)"
         raise UpliftError(
             "The last run's step was not one function of the batch or its parts, so it cannot be "
             f"called again as it was. Pass it as the model, like this: model={step}"
         )
-    functions = [call.function() for call in subject.calls]
+    functions = [call.function() for call in last_job.calls]
     if None in functions:
         raise UpliftError(f"The step of the last run no longer exists. {_PASS_MODEL}")
-    return RecordedStep(functions, [(call.paths, call.keywords) for call in subject.calls])
+    return RecordedStep(functions, [(call.paths, call.keywords) for call in last_job.calls])
 
 
-def _borrow_model(model: Any, recorded: Subject | None) -> JobModel:
+def _borrow_model(model: Any, recorded: RecordedJob | None) -> JobModel:
     found = _ask(lambda each: each.borrow_model(model, recorded)) or _borrow_step(model)
     for name, what in found.reachable.obstacles:
         instead = _INSTEAD_OF_STEP.get(what, ONLY_TRAINS)
@@ -148,7 +148,7 @@ def _require_step(step: Any, reachable: Reachable) -> None:
 
 
 def _borrow_data(
-    data: Any, recorded: Subject | None = None, pure: Sequence[Any] = (), *, for_fit: bool
+    data: Any, recorded: RecordedJob | None = None, pure: Sequence[Any] = (), *, for_fit: bool
 ) -> JobData:
     if data is None:
         raise UpliftError(

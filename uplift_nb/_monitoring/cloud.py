@@ -15,7 +15,7 @@ from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.hardware import CLOUD, Device
 from uplift_nb._core.measurements import Run
 from uplift_nb._monitoring import cloud_client, cloud_series
-from uplift_nb._monitoring.cloud_client import NotFound, Reader, Series
+from uplift_nb._monitoring.cloud_client import NotFound, Reader, TimeSeries
 from uplift_nb._monitoring.cloud_metrics import DELAY_S, PERIOD_S, VM, Metric, chosen
 
 SUBJECT = "Cloud Monitoring"
@@ -92,7 +92,7 @@ def _machines(hosts: set[str], instance: object) -> dict[str, _Machine]:
 
 def _listed(
     reader: Reader, metric: str, label: str, values: set[str], *times: float, **options: bool
-) -> Iterator[Series]:
+) -> Iterator[TimeSeries]:
     ordered = sorted(values)
     for first in range(0, len(ordered), _MOST_IN_FILTER):
         where = cloud_client.one_of(label, ordered[first : first + _MOST_IN_FILTER])
@@ -126,7 +126,7 @@ def _fetch(
     is_own: bool,
 ) -> None:
     lacking = [machine for machine in machines if not _has(machine, metric)]
-    found: list[Series] = []
+    found: list[TimeSeries] = []
     unit = metric.unit
     with suppress(NotFound):
         if metric.type.startswith(VM):
@@ -136,7 +136,7 @@ def _fetch(
             found = reader.series(metric.type, "", start_s, end_s)
         if found and unit is None:
             unit = found[0].unit or reader.unit(metric.type)
-    index: dict[str, list[Series]] = {}
+    index: dict[str, list[TimeSeries]] = {}
     for series in found:
         for name in set(_names(series)):
             index.setdefault(name, []).append(series)
@@ -157,12 +157,12 @@ def _fetch(
             machine.other_tpus = sorted({name for s in found for name in _names(s)[:1]})
 
 
-def _names(series: Series) -> list[str]:
+def _names(series: TimeSeries) -> list[str]:
     labels = {**series.labels, **series.resource}
     return [labels[key] for key in _NAMING if labels.get(key)]
 
 
-def _of_host(found: list[Series], host: str) -> list[Series]:
+def _of_host(found: list[TimeSeries], host: str) -> list[TimeSeries]:
     """The hosts of a TPU slice share its name, and end in -w- and their number."""
     number = re.search(r"-w-(\d+)(?:\.|$)", host)
     ours = [s for s in found if number and s.resource.get("worker_id") == number[1]]

@@ -31,7 +31,7 @@ class NotFound(Exception):
 
 
 @dataclass(frozen=True)
-class Series:
+class TimeSeries:
     resource: Mapping[str, str]
     labels: Mapping[str, str]
     kind: str  # "gauge", "delta" or "cumulative"
@@ -91,7 +91,7 @@ class Reader:
 
     def series(
         self, metric: str, where: str, start_s: float, end_s: float, *, has_points: bool = True
-    ) -> list[Series]:
+    ) -> list[TimeSeries]:
         """A series may go on from one page to the next."""
         request = {
             "name": f"projects/{self._project}",
@@ -103,7 +103,7 @@ class Reader:
             "view": "FULL" if has_points else "HEADERS",
             "page_size": PAGE_POINTS,
         }
-        found: dict[object, Series] = {}
+        found: dict[object, TimeSeries] = {}
         while True:
             # The client's own paging would give each page a new deadline.
             page = next(iter(self._call(self._client.list_time_series, request).pages))
@@ -119,14 +119,14 @@ class Reader:
         name = f"projects/{self._project}/metricDescriptors/{metric}"
         return str(self._call(self._client.get_metric_descriptor, {"name": name}).unit)
 
-    def _add(self, found: dict[object, Series], raw: Any) -> None:
+    def _add(self, found: dict[object, TimeSeries], raw: Any) -> None:
         self._points += len(raw.points)
         if self._points > MOST_POINTS:
             raise self._failure(f"has more than {MOST_POINTS:,} points for this recording")
         resource, labels = dict(raw.resource.labels), dict(raw.metric.labels)
         series = found.setdefault(
             (frozenset(resource.items()), frozenset(labels.items())),
-            Series(resource, labels, _KINDS.get(raw.metric_kind, "gauge"), raw.unit),
+            TimeSeries(resource, labels, _KINDS.get(raw.metric_kind, "gauge"), raw.unit),
         )
         for point in raw.points:
             times = point.interval.start_time, point.interval.end_time

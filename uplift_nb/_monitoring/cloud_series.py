@@ -7,7 +7,7 @@ import numpy as np
 
 from uplift_nb._core.hardware import ACCELERATORS, CLOUD, About, Device, Floats
 from uplift_nb._core.measurements import Flags
-from uplift_nb._monitoring.cloud_client import Series
+from uplift_nb._monitoring.cloud_client import TimeSeries
 from uplift_nb._monitoring.cloud_metrics import PERIOD_S, Metric
 
 _PART_LABELS = ("accelerator_id", "gpu_number", "device_name", "device")
@@ -27,7 +27,9 @@ class Points(NamedTuple):
 Figures = dict[str, dict[str, list[Points]]]
 
 
-def add(figures: Figures, metric: Metric, found: Sequence[Series], unit: str, scale: float) -> None:
+def add(
+    figures: Figures, metric: Metric, found: Sequence[TimeSeries], unit: str, scale: float
+) -> None:
     is_counted = metric.is_rate and not unit.endswith("/s")
     for series, part in zip(found, _parts(metric, found), strict=True):
         points = _points(series, is_counted)
@@ -37,7 +39,7 @@ def add(figures: Figures, metric: Metric, found: Sequence[Series], unit: str, sc
             figures.setdefault(name, {}).setdefault(metric.column, []).append(scaled)
 
 
-def _parts(metric: Metric, found: Sequence[Series]) -> list[str]:
+def _parts(metric: Metric, found: Sequence[TimeSeries]) -> list[str]:
     """Which chip or disk each series is of. A chip's ID is its machine's, a dash, and a number."""
     if metric.device not in (*ACCELERATORS, "disk"):
         return [""] * len(found)
@@ -47,7 +49,7 @@ def _parts(metric: Metric, found: Sequence[Series]) -> list[str]:
     return numbers if are_numbers and metric.device in ACCELERATORS else names
 
 
-def _points(series: Series, is_counted: bool) -> Points:
+def _points(series: TimeSeries, is_counted: bool) -> Points:
     rows = [(start, end, value) for end, (start, value) in sorted(series.points.items())]
     start, end, values = np.array(rows, dtype=float).reshape(-1, 3).T
     before = np.concatenate([[-np.inf], end])[:-1]

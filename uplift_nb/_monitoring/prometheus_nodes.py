@@ -25,7 +25,7 @@ _LAYERED_NETWORKS = 'device!~"lo|(veth|docker|br-|cni|cali|flannel|lxc|tun|bond|
 
 
 @dataclass(frozen=True)
-class Node:
+class Machine:
     """The figures of its cards are in the driver's order."""
 
     has_node_exporter: bool = False
@@ -51,7 +51,7 @@ class _Source(NamedTuple):
         return _Source(labels.get("instance", ""), name, labels.get("node", ""))
 
 
-def read_nodes(server: Prometheus, workers: Sequence[Scraped]) -> list[Node]:
+def read_nodes(server: Prometheus, workers: Sequence[Scraped]) -> list[Machine]:
     """One for each worker. Only their machines' series are fetched: the cluster may be vast."""
     any_dcgm = " or ".join(name for name, *_ in _DCGM.values())
     any_host = "node_uname_info or on(instance) node_memory_MemTotal_bytes"
@@ -104,7 +104,7 @@ def _host_queries(where: str) -> dict[str, str]:
     }
 
 
-def _node(host: Mapping[str, float] | None, cards: Mapping[str, Mapping[str, float]]) -> Node:
+def _node(host: Mapping[str, float] | None, cards: Mapping[str, Mapping[str, float]]) -> Machine:
     ordered = [cards[number] for number in sorted(cards, key=lambda n: (len(n), n))]
 
     def of_cards(*keys: str) -> tuple[float, ...]:
@@ -117,7 +117,7 @@ def _node(host: Mapping[str, float] | None, cards: Mapping[str, Mapping[str, flo
         value = (host or {}).get(key, nan)
         return value if 0 <= value < 1e15 else nan
 
-    return Node(
+    return Machine(
         host is not None,
         cpu=of_host("cpu"),
         memory=of_host("memory"),

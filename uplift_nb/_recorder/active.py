@@ -21,7 +21,7 @@ from uplift_nb._recorder.events import (
 )
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.log import RunLog
-from uplift_nb._recorder.probes import AsyncDevice, Probes, Site
+from uplift_nb._recorder.probes import AsyncDevice, ModelLocation, Probes
 from uplift_nb._recorder.sampling import Opener, Sampler, Sampling
 from uplift_nb._recorder.ticker import slowing
 from uplift_nb._recorder.tracker import Follow, Update
@@ -55,7 +55,7 @@ class ActiveRun:
         self.on_close: list[Callable[[], None]] = []
         self._faults = faults
         self._frameworks = frameworks
-        self._site: Site | None = None
+        self._location: ModelLocation | None = None
         self._epoch_first_row = self._feed_first_batch = 0
         self._poll_pace = slowing(0.04, POLL_INTERVAL_S)
         self._snapshot_pace = slowing(0.1, STAGE_SNAPSHOT_INTERVAL_S)
@@ -73,17 +73,19 @@ class ActiveRun:
             log.sampling.open(name, opener)
         self.fence = Fence(log.completions, device, self._faults) if device else None
 
-    def locate(self, find: Callable[[], Site | None]) -> None:
+    def locate(self, find: Callable[[], ModelLocation | None]) -> None:
         """Looks where the model is, once in a run."""
         if self.is_located:
             return
         self.is_located = True
-        self._site = site = self._faults.guard("placement", find)
-        if site and self.log.sampling:
-            self.facts.placement = site.placement
-            if site.allocators:
+        self._location = location = self._faults.guard("placement", find)
+        if location and self.log.sampling:
+            self.facts.placement = location.placement
+            if location.allocators:
                 self.log.sampling.poll(
-                    Sampler("allocator sampling", site.allocators, ALLOCATOR_BUDGET, overdraws=True)
+                    Sampler(
+                        "allocator sampling", location.allocators, ALLOCATOR_BUDGET, overdraws=True
+                    )
                 )
 
     def apply(self, update: Update) -> None:
@@ -155,7 +157,7 @@ class ActiveRun:
             "reading the error", read_out_of_memory, self._frameworks, error
         )
         if is_out_of_memory:
-            self.locate(lambda: ask(self._frameworks, lambda each: each.usual_site()))
+            self.locate(lambda: ask(self._frameworks, lambda each: each.locate_default()))
         log.open, log.stall = False, None
         sampling, log.sampling = log.sampling, None
         if sampling:
@@ -175,5 +177,7 @@ class ActiveRun:
         on_cpu = self.facts.placement is not None and self.facts.placement.kind == "cpu"
         if found := read_out_of_memory(self._frameworks, error, on_cpu=on_cpu):
             self.log.out_of_memory = replace(found, steps=steps)
-            if self._site and self._site.allocators:
-                self.log.devices.add(perf_counter(), 0.0, self._site.allocators())  # their peaks
+            if self._location and self._location.allocators:
+                self.log.devices.add(
+                    perf_counter(), 0.0, self._location.allocators()
+                )  # their peaks

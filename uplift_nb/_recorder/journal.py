@@ -19,7 +19,7 @@ from uplift_nb._files.destination import Destination
 from uplift_nb._files.records import Header, Record
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.log import RunLog
-from uplift_nb._recorder.shelf import Shelf
+from uplift_nb._recorder.store import RunStore
 from uplift_nb._recorder.ticker import Ticker, slowing
 
 FIRST_INTERVAL_S, INTERVAL_S = 0.5, 2.0
@@ -54,15 +54,15 @@ class Journal:
         self._length = self._appended = 0
         self._process = os.getpid()
 
-    def start(self, shelf: Shelf, aim: Callable[[], Aim], faults: Faults) -> None:
-        self._shelf, self._aim, self._faults = shelf, aim, faults
+    def start(self, store: RunStore, aim: Callable[[], Aim], faults: Faults) -> None:
+        self._store, self._aim, self._faults = store, aim, faults
         self._ended = threading.Event()
         pace = slowing(FIRST_INTERVAL_S, INTERVAL_S)
         if self.path:
             self._attempt(self._rewrite)
 
         def tick() -> float:
-            if shelf.count:
+            if store.count:
                 self._attempt(self._update)
             return pace()
 
@@ -115,7 +115,7 @@ class Journal:
 
     def _rewrite(self, *, is_over: bool = False) -> None:
         entries = [
-            (n, _is_over(entry), self._shelf.run(entry)) for n, entry in self._shelf.numbered()
+            (n, _is_over(entry), self._store.run(entry)) for n, entry in self._store.numbered()
         ]
         runs = [run for *_, run in entries]
         worker = next((run.worker for run in runs if run.worker), None) or cluster.this_worker()
@@ -142,13 +142,13 @@ class Journal:
 
     def _append(self, *, is_over: bool = False) -> None:
         written, new = {}, list[Record]()
-        for number, entry in self._shelf.numbered():
+        for number, entry in self._store.numbered():
             before = self._written.get(number, _Written())
             if before.is_over:
                 continue
             over, done = _is_over(entry), before.totals.step_count if before.totals else 0
             calls = (entry.batches - done) if isinstance(entry, RunLog) else 0
-            run = self._shelf.run(entry, 2 * calls + CONTEXT_CALLS)
+            run = self._store.run(entry, 2 * calls + CONTEXT_CALLS)
             if run.first_step > done or run.pooled > 1:  # those steps are summarised by now
                 return self._rewrite(is_over=is_over)
             settled = _settled(run, over)

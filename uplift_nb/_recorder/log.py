@@ -19,7 +19,7 @@ from uplift_nb._core.measurements import (
     Compile,
     Eager,
     Floats,
-    Past,
+    OldSteps,
     Stage,
     StageMark,
     Work,
@@ -81,7 +81,7 @@ class _Held(NamedTuple):
 
     first_row: int
     values: "array[float]"
-    past: Past | None  # it overlaps the first rows, which are only their followers' context
+    past: OldSteps | None  # it overlaps the first rows, which are only their followers' context
 
 
 @dataclass
@@ -162,7 +162,7 @@ class RunLog:
 
     def rows(
         self, last: int | None = None, until: int | None = None
-    ) -> tuple[int, Rows, Past | None]:
+    ) -> tuple[int, Rows, OldSteps | None]:
         """Returns the number of the first row, the columns, and what came before them."""
         offset, values, past = self._held
         stop = len(values) // WIDTH if until is None else until - offset
@@ -177,7 +177,7 @@ class RunLog:
         rows = range(self._held.first_row, self.calls)
         return rows.start + max(bisect_right(rows, step, key=self.step_of) - 1, 0)
 
-    def forget(self, row: int, past: Past) -> None:
+    def forget(self, row: int, past: OldSteps) -> None:
         """`past` takes the place of the rows before this one."""
         offset, values, _ = self._held
         # Another thread may still be reading the rows that go now. So their host times, compiles

@@ -15,7 +15,7 @@ Wait = Callable[[], float | None]
 Role = Literal["input", "step", "model", "worker"]
 
 
-class Site(NamedTuple):
+class ModelLocation(NamedTuple):
     """Where the model is, and how to read the framework's allocators there."""
 
     placement: Placement
@@ -82,7 +82,7 @@ class Probes:
     def device_fence(self) -> AsyncDevice | None:
         return None
 
-    def usual_site(self) -> Site | None:
+    def locate_default(self) -> ModelLocation | None:
         """Where the framework puts a model, for a run that failed before its own was seen."""
         return None
 

@@ -25,7 +25,7 @@ class Session:
         self.recorders: list[Listener] = []
         self.threads: dict[int, Events] = {}
         self.frameworks: dict[str, Probes] = {}  # those that are hooked, by module
-        self.subject: Any = None  # what the latest run trained, for experiments
+        self.last_job: Any = None  # what the latest run trained, for experiments
         self._openers = openers
         if hasattr(os, "register_at_fork"):
             # A child has none of the threads that take events in, and maybe a lock of theirs.
@@ -93,7 +93,7 @@ class Session:
             self.end_run(events, error)
 
     def _start_run(self, run: ActiveRun, device: AsyncDevice | None) -> None:
-        self.subject = None
+        self.last_job = None
         for recorder in self.recorders:
             recorder.add_run(run.log)
         run.start(self._openers, self.find_async_device() if run.log.kind == "loop" else device)

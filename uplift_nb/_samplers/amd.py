@@ -11,13 +11,13 @@ from typing import Any
 
 from uplift_nb._core.reasons import Reason, Reasons
 from uplift_nb._samplers import amd_smi, amd_sysfs
-from uplift_nb._samplers.card import Card, Missing, visible
+from uplift_nb._samplers.card import Gpu, Missing, visible
 
 _LIBRARY = "libamd_smi.so"
 
 
-def cards(unavailable: Reasons) -> list[Card]:
-    found: dict[Card, str] = {}  # with the id by which a setting can name each
+def cards(unavailable: Reasons) -> list[Gpu]:
+    found: dict[Gpu, str] = {}  # with the id by which a setting can name each
     try:
         found, reason = amd_smi.cards(_binding(), unavailable), Reason("amdsmi lists no GPU")
     except Missing as missing:
@@ -26,7 +26,7 @@ def cards(unavailable: Reasons) -> list[Card]:
     if not found:
         return []
 
-    def find(entry: str) -> list[Card]:
+    def find(entry: str) -> list[Gpu]:
         return [card for card, uuid in found.items() if uuid == entry]
 
     # ROCm's runtime filters first. HIP then numbers what is left, and takes CUDA's setting too.

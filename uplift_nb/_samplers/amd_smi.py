@@ -6,7 +6,7 @@ from typing import Any
 
 from uplift_nb._core.hardware import About
 from uplift_nb._core.reasons import ReasonCode, Reasons
-from uplift_nb._samplers.card import PCIE_GENERATIONS, SELDOM_S, Card, Missing, Values, every, once
+from uplift_nb._samplers.card import PCIE_GENERATIONS, SELDOM_S, Gpu, Missing, Values, every, once
 from uplift_nb._samplers.counters import Rates
 
 _LASTING = (2, 3, 5, 10)  # not supported, not implemented, no such symbol, no permission
@@ -28,7 +28,7 @@ def _call(binding: Any, name: str, *arguments: Any) -> Any:
         raise Missing("this version of amdsmi cannot read it") from None
 
 
-def cards(binding: Any, unavailable: Reasons) -> dict[Card, str]:
+def cards(binding: Any, unavailable: Reasons) -> dict[Gpu, str]:
     """In HIP's order, each with its id."""
     _call(binding, "init")
     found = []
@@ -52,7 +52,7 @@ def _number(info: Any, *keys: str) -> float:
     raise Missing("amdsmi says: N/A")
 
 
-class AmdCard(Card):
+class AmdCard(Gpu):
     def __init__(
         self, name: str, about: About, unavailable: Reasons, binding: Any, handle: Any
     ) -> None:

@@ -8,17 +8,17 @@ from pathlib import Path
 from uplift_nb._core.hardware import About
 from uplift_nb._core.reasons import Reason, Reasons
 from uplift_nb._samplers import counters
-from uplift_nb._samplers.card import PCIE_GENERATIONS, Card, Missing, Reader, Values, once
+from uplift_nb._samplers.card import PCIE_GENERATIONS, Gpu, Missing, Reader, Values, once
 from uplift_nb._samplers.counters import Rates, read, why_unread
 
 AMD = "0x1002"
 
 
-def cards(unavailable: Reasons, why_no_amdsmi: Reason) -> dict[Card, str]:
+def cards(unavailable: Reasons, why_no_amdsmi: Reason) -> dict[Gpu, str]:
     """In the order of the bus, each with its id."""
     entries = (counters.ROOT / "sys/class/drm").glob("card*")
     folders = sorted((e / "device").resolve() for e in entries if re.fullmatch(r"card\d+", e.name))
-    found: dict[Card, str] = {}
+    found: dict[Gpu, str] = {}
     for folder in folders:
         if _word(folder / "vendor") == AMD:
             about = About(_word(folder / "product_name"), vendor="amd")
@@ -54,7 +54,7 @@ def _number(*paths: Path) -> float:
     raise Missing("the driver does not know it", for_good=False)
 
 
-class SysfsCard(Card):
+class SysfsCard(Gpu):
     def __init__(self, name: str, about: About, unavailable: Reasons, folder: Path) -> None:
         super().__init__(name, about, unavailable)
         self._folder = folder

@@ -36,7 +36,7 @@ class NoGpu(Missing):
     """There is a driver, and still nothing to sample."""
 
 
-class Card:
+class Gpu:
     """`readers` are keyed by what each reads, in words."""
 
     def __init__(self, name: str, about: About, unavailable: Reasons) -> None:

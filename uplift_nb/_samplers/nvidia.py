@@ -12,7 +12,7 @@ import pynvml
 
 from uplift_nb._core.hardware import About
 from uplift_nb._core.reasons import Reasons
-from uplift_nb._samplers.card import SELDOM_S, Card, Missing, NoGpu, Values, every, once
+from uplift_nb._samplers.card import SELDOM_S, Gpu, Missing, NoGpu, Values, every, once
 from uplift_nb._samplers.counters import Rates
 from uplift_nb._samplers.cuda_order import Slot, slots
 from uplift_nb._samplers.nvml import NOT_FOUND, NOT_SUPPORTED, Refusal, call, fields, first
@@ -41,7 +41,7 @@ GPM_INTERVAL_S = 0.11  # it refuses samples that are closer than 100 ms
 _NO_TENSOR_CORES = re.compile(r"GTX|\bMX\d|\bT(400|5\d0|600|1\d00|2000)\b")
 
 
-def cards(unavailable: Reasons) -> list[Card]:
+def cards(unavailable: Reasons) -> list[Gpu]:
     """None without a driver. NVML counts its users, so starting it disturbs no other."""
     try:
         call("Init")
@@ -52,7 +52,7 @@ def cards(unavailable: Reasons) -> list[Card]:
         raise NoGpu(refusal.reason.text, refusal.reason.code) from None
     if not found:
         raise NoGpu("the NVIDIA driver lists no GPU that can be opened")
-    made: list[Card] = []
+    made: list[Gpu] = []
     for ordinal, slot in enumerate(found):
         further = sum(earlier.index == slot.index for earlier in found[:ordinal])
         name = f"gpu:{slot.index}.{further}" if further else f"gpu:{slot.index}"
@@ -60,7 +60,7 @@ def cards(unavailable: Reasons) -> list[Card]:
     return made
 
 
-class NvidiaCard(Card):
+class NvidiaCard(Gpu):
     """Under MIG, memory and processes are the instance's, and the rest is the whole card's."""
 
     def __init__(self, name: str, ordinal: int, slot: Slot, unavailable: Reasons) -> None:

@@ -9,7 +9,7 @@ from uplift_nb._core.targets import Aim
 from uplift_nb._core.workers import ClusterDiagnosis, slowest_first
 from uplift_nb._views.report import Report
 from uplift_nb._views.view import Page
-from uplift_nb._views.workers import Workers
+from uplift_nb._views.workers import WorkerTable
 
 _FIGURES = ("step_s", "local_s", "input_wait_s", "compute_s", "host_s", "sync_s")
 
@@ -17,7 +17,7 @@ _FIGURES = ("step_s", "local_s", "input_wait_s", "compute_s", "host_s", "sync_s"
 class ClusterReport(Report):
     def __init__(self, _diagnosis: ClusterDiagnosis, _aim: Aim | None = None) -> None:
         super().__init__(_diagnosis, _aim)
-        self._workers = Workers(_diagnosis.workers, _diagnosis.notes)
+        self._workers = WorkerTable(_diagnosis.workers, _diagnosis.notes)
 
     def to_dict(self) -> dict[str, Any]:
         def plain(value: float) -> float | None:

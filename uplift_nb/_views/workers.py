@@ -30,7 +30,7 @@ _ON_ITS_OWN = (
 
 
 @dataclass(frozen=True)
-class Workers:
+class WorkerTable:
     """A section of a page. The rows may come in any order."""
 
     rows: tuple[WorkerRow, ...]

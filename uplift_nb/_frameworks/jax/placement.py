@@ -8,7 +8,7 @@ import jax
 
 from uplift_nb._core.hardware import About, Placement
 from uplift_nb._recorder.devices import Reading
-from uplift_nb._recorder.probes import Site
+from uplift_nb._recorder.probes import ModelLocation
 
 _STATISTICS = {
     "memory_bytes": "bytes_in_use",
@@ -17,7 +17,7 @@ _STATISTICS = {
 }
 
 
-def site_of(model: Any, *, is_float32: bool) -> Site:
+def locate(model: Any, *, is_float32: bool) -> ModelLocation:
     # During an epoch the weights are taken out of their variables.
     state = getattr(model, "_jax_state", None) or [v._value for v in model.trainable_variables]
     arrays = [leaf for leaf in jax.tree_util.tree_leaves(state) if isinstance(leaf, jax.Array)]
@@ -26,12 +26,14 @@ def site_of(model: Any, *, is_float32: bool) -> Site:
     used = [n for n, device in enumerate(local) if device in holders and device.platform != "cpu"]
     if not used:
         seen = 0 if local[0].platform == "cpu" else len(local)
-        return Site(Placement("JAX", "cpu", seen=seen, obstacle="scope" if seen else obstacle()))
+        return ModelLocation(
+            Placement("JAX", "cpu", seen=seen, obstacle="scope" if seen else obstacle())
+        )
     kind = "tpu" if local[0].platform == "tpu" else "gpu"
     grows = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0")
     grows |= os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") == "platform" or kind == "tpu"
     placement = Placement("JAX", kind, tuple(used), len(local), None, not grows, is_float32)
-    return Site(placement, lambda: [_allocator(number, local[number]) for number in used])
+    return ModelLocation(placement, lambda: [_allocator(number, local[number]) for number in used])
 
 
 def obstacle() -> Any:

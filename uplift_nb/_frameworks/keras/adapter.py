@@ -16,7 +16,7 @@ from uplift_nb._experiments.trainer import Backend
 from uplift_nb._frameworks.base import Experiment, Framework
 from uplift_nb._frameworks.keras.experiments import borrowing, workers
 from uplift_nb._frameworks.keras_versions import is_on_jax
-from uplift_nb._frameworks.subject import Subject
+from uplift_nb._frameworks.recorded_job import RecordedJob
 from uplift_nb._frameworks.tensorflow.code_facts import is_variable_or_graph
 from uplift_nb._recorder.patching import Patches
 from uplift_nb._recorder.probes import Role
@@ -82,7 +82,7 @@ class Keras(Framework):
             return "model"
         return _ROLES.get(code.co_name)
 
-    def borrow_model(self, model: Any, recorded: Subject | None) -> JobModel | None:
+    def borrow_model(self, model: Any, recorded: RecordedJob | None) -> JobModel | None:
         return borrowing.borrow_model(model, recorded)
 
     def backend_for(self, step: Reachable) -> Backend | None:
@@ -90,7 +90,12 @@ class Keras(Framework):
         return borrowing.load_backend("jax") if is_own else None
 
     def borrow_data(
-        self, data: Any, recorded: Subject | None, *, for_fit: bool, is_pure: Callable[[Any], bool]
+        self,
+        data: Any,
+        recorded: RecordedJob | None,
+        *,
+        for_fit: bool,
+        is_pure: Callable[[Any], bool],
     ) -> JobData | None:
         return borrowing.borrow_data(data, recorded) if for_fit else None
 

@@ -11,13 +11,13 @@ from uplift_nb._core.measurements import Stage
 from uplift_nb._core.risks import StageRisks
 from uplift_nb._core.source import Source, innermost, is_user_file, source_of, user_stack
 from uplift_nb._experiments.purity.analysis import risk_of_threads
-from uplift_nb._frameworks import keras_versions, subject
+from uplift_nb._frameworks import keras_versions, recorded_job
 from uplift_nb._frameworks.user_functions import user_source
 from uplift_nb._recorder.events import HostTime, StepsEnded
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.fit import FitTracker
 from uplift_nb._recorder.log import RunLog
-from uplift_nb._recorder.probes import AsyncDevice, Site
+from uplift_nb._recorder.probes import AsyncDevice, ModelLocation
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 
@@ -30,7 +30,12 @@ class KerasFit:
     has_own_loader = False
 
     def __init__(
-        self, session: Session, events: Events, model: Any, log: RunLog, trained: subject.Subject
+        self,
+        session: Session,
+        events: Events,
+        model: Any,
+        log: RunLog,
+        trained: recorded_job.RecordedJob,
     ) -> None:
         self.session = session
         self.events = events
@@ -39,7 +44,7 @@ class KerasFit:
         self.callback_list: Any = None
         self.batch = 0  # the number of the step's first, where a call trains on several
         self.first_callback_at = self.launched_at = self.validating_since = 0.0
-        self._subject = trained
+        self._job = trained
         self._own_callbacks: Any = None
         self._is_asynchronous = False
 
@@ -57,7 +62,7 @@ class KerasFit:
             has_own_loader=self.has_own_loader,
         )
         self.events.begin_fit(self.log, tracker, self._device())
-        self.session.subject = self._subject
+        self.session.last_job = self._job
 
     @property
     def needs_arguments(self) -> bool:
@@ -107,12 +112,12 @@ class KerasFit:
     def note_late_failure(self) -> None:
         """Called when the run has ended, for an error that Keras did not raise."""
 
-    def site(self) -> Site | None:
+    def locate_model(self) -> ModelLocation | None:
         if keras_versions.backend_of(self.model) != "tensorflow":
             return None
         from uplift_nb._frameworks.tensorflow import placement
 
-        return placement.site_of(self.model.weights, is_float32=is_float32(self.model))
+        return placement.locate(self.model.weights, is_float32=is_float32(self.model))
 
     def _device(self) -> AsyncDevice | None:
         return self.session.find_async_device()
@@ -188,7 +193,7 @@ def _loader(arguments: dict[str, Any], fit_call: Source | None, faults: Faults) 
     """
     data = arguments.get("x")
     data = getattr(data, "_made_from", data)  # by an experiment, for Keras 2
-    workers = subject.workers_of(data, arguments)
+    workers = recorded_job.workers_of(data, arguments)
 
     def in_python(kind: str, users: Any) -> Stage:
         source = user_source(users) or Source(type(users).__qualname__)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from uplift_nb._core.source import innermost, user_stack
-from uplift_nb._frameworks import subject
+from uplift_nb._frameworks import recorded_job
 from uplift_nb._frameworks.keras.fit import KerasFit, plan
 from uplift_nb._frameworks.keras_versions import method_cell
 from uplift_nb._recorder.events import (
@@ -65,11 +65,11 @@ def _updating(
         events.emit_work(EagerWork(start, end, UPDATE))
         if not (events.is_learning and events.run) or events.fit:
             return
-        subject.note_eager_work(session, events)
+        recorded_job.note_eager_work(session, events)
         if keras.backend.backend() == "tensorflow":
             from uplift_nb._frameworks.tensorflow import placement
 
-            events.run.locate(lambda: placement.site_of(variables_of(args[0])))
+            events.run.locate(lambda: placement.locate(variables_of(args[0])))
 
     return observer(session, updated)
 
@@ -90,7 +90,7 @@ def _hook_fit(session: Session, patches: Patches, keras: Any, kind: type[KerasFi
         except TypeError:
             return None  # Keras will say what is wrong
         log = plan(args[0], arguments, session.faults)
-        fit = kind(session, events, args[0], log, subject.of_fit(log, args[0], arguments))
+        fit = kind(session, events, args[0], log, recorded_job.of_fit(log, args[0], arguments))
         session.end_run(events, None)
         events.fit = fit
         return fit
@@ -137,7 +137,7 @@ def _hook_fit(session: Session, patches: Patches, keras: Any, kind: type[KerasFi
         result_at = fit.first_callback_at if fit.first_callback_at >= start else end
         events.emit(StepEnded(fit.launched_at, result_at, end))
         if events.is_learning and events.run:
-            events.run.locate(fit.site)
+            events.run.locate(fit.locate_model)
 
     def steps_end(events: Events, args: Args, kwargs: Any) -> KerasFit | None:
         if fit := fits.get(id(args[0])):

@@ -12,7 +12,7 @@ from uplift_nb._frameworks.keras.fit import KerasFit, is_float32
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.events import Batches, Fetch
 from uplift_nb._recorder.loader import LoaderTimings
-from uplift_nb._recorder.probes import AsyncDevice, Site, Wait
+from uplift_nb._recorder.probes import AsyncDevice, ModelLocation, Wait
 
 
 class Results:
@@ -59,8 +59,8 @@ class JaxFit(KerasFit):
         super().begin(callback_list)
         self._run = self.events.run
 
-    def site(self) -> Site | None:
-        return placement.site_of(self.model, is_float32=is_float32(self.model))
+    def locate_model(self) -> ModelLocation | None:
+        return placement.locate(self.model, is_float32=is_float32(self.model))
 
     def loaded(self, data: Any, start: float, end: float, cpu_s: float) -> None:
         """Keras has taken a batch from the user's input, perhaps for a later step."""

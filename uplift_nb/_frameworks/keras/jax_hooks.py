@@ -104,7 +104,7 @@ def _hook_single_steps(session: Session, patches: Patches) -> None:
     def ended(events: Events, args: Args, result: Any, start: float, end: float) -> None:
         events.end_mark(end, has_failed=isinstance(result, BaseException))
         if events.run:
-            events.run.locate(lambda: placement.site_of(args[0], is_float32=is_float32(args[0])))
+            events.run.locate(lambda: placement.locate(args[0], is_float32=is_float32(args[0])))
 
     observed = observer(session, ended, before=begins, failed=ended)
     patches.wrap(keras.Model, "train_on_batch", observed)

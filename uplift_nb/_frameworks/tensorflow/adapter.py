@@ -16,10 +16,10 @@ from uplift_nb._experiments.job import Job, JobData
 from uplift_nb._experiments.trainer import Backend
 from uplift_nb._frameworks import allocation_errors
 from uplift_nb._frameworks.base import Experiment, Framework
-from uplift_nb._frameworks.subject import Subject
+from uplift_nb._frameworks.recorded_job import RecordedJob
 from uplift_nb._frameworks.tensorflow.code_facts import CODE_FACTS, is_dataset
 from uplift_nb._recorder.patching import Patches
-from uplift_nb._recorder.probes import AsyncDevice, InputProbe, Role, Site
+from uplift_nb._recorder.probes import AsyncDevice, InputProbe, ModelLocation, Role
 from uplift_nb._recorder.session import Session
 
 _ROLES: dict[str, Role] = {
@@ -77,10 +77,10 @@ class TensorFlow(Framework):
 
         return async_device.find()
 
-    def usual_site(self) -> Site | None:
+    def locate_default(self) -> ModelLocation | None:
         from uplift_nb._frameworks.tensorflow import placement
 
-        return placement.site_of(())
+        return placement.locate(())
 
     def read_out_of_memory(self, error: BaseException, on_cpu: bool) -> OutOfMemory | None:
         if type(error).__name__ not in ("ResourceExhaustedError", "InternalError"):
@@ -108,7 +108,12 @@ class TensorFlow(Framework):
         return TensorFlowBackend()
 
     def borrow_data(
-        self, data: Any, recorded: Subject | None, *, for_fit: bool, is_pure: Callable[[Any], bool]
+        self,
+        data: Any,
+        recorded: RecordedJob | None,
+        *,
+        for_fit: bool,
+        is_pure: Callable[[Any], bool],
     ) -> JobData | None:
         if not is_dataset(data):
             return None
@@ -116,7 +121,7 @@ class TensorFlow(Framework):
 
         return borrow_pipeline(data, recorded, is_pure)
 
-    def obstacle_to_training(self, replayed: Subject | None) -> str | None:
+    def obstacle_to_training(self, replayed: RecordedJob | None) -> str | None:
         from uplift_nb._frameworks.tensorflow.distribute import strategies
 
         return strategies.obstacle(replayed.log if replayed else None)

@@ -12,7 +12,7 @@ from tensorflow.python.eager.polymorphic_function import tracing_compilation
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function as TfFunction
 
-from uplift_nb._frameworks import subject
+from uplift_nb._frameworks import recorded_job
 from uplift_nb._frameworks.tensorflow import placement, python_calls
 from uplift_nb._frameworks.tensorflow.compiles import CompileWatcher, GraphCall, may_compile
 from uplift_nb._frameworks.tensorflow.distribute.strategies import Strategies
@@ -153,13 +153,13 @@ class GraphCalls:
         if tracker.cycle and tracker.calls <= 1:
             self._strategies.describe(run, tracker.cycle)
         if facts.level == UPDATE and not events.fit:
-            run.locate(lambda: placement.site_of_graph(concrete.graph))
-        if tracker.calls == subject.NOTED_STEP and facts.level and not events.fit:
+            run.locate(lambda: placement.locate_graph(concrete.graph))
+        if tracker.calls == recorded_job.NOTED_STEP and facts.level and not events.fit:
             (function, *arguments), keywords, _ = given
             if not isinstance(function, TfFunction):
                 arguments, keywords = arguments[:2]
             noted = (function, tuple(arguments), keywords, facts.level == UPDATE)
-            guard("noting the step", subject.note_graph_call, self._session, events, *noted)
+            guard("noting the step", recorded_job.note_graph_call, self._session, events, *noted)
         if tracker.calls or not tracker.cycle:
             return False
         if tracker.cycle.work_end in (0.0, end):

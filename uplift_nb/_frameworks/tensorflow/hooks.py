@@ -10,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.data.ops import dataset_ops
 from tensorflow.python.ops import resource_variable_ops, script_ops
 
-from uplift_nb._frameworks import subject
+from uplift_nb._frameworks import recorded_job
 from uplift_nb._frameworks.tensorflow import eager_ops, placement, python_calls
 from uplift_nb._frameworks.tensorflow.distribute.strategies import Strategies
 from uplift_nb._frameworks.tensorflow.graph_calls import GraphCalls
@@ -37,7 +37,7 @@ def install(session: Session, patches: Patches) -> None:
 def _hook_eager_training(session: Session, patches: Patches) -> None:
     def tape_opened(events: Events, args: Args, result: Any, start: float, end: float) -> None:
         events.emit(EagerBegan(start))
-        subject.note_eager_work(session, events)
+        recorded_job.note_eager_work(session, events)
 
     def differentiating(events: Events, args: Args, kwargs: Any) -> Args | None:
         if not tf.executing_eagerly():
@@ -47,7 +47,7 @@ def _hook_eager_training(session: Session, patches: Patches) -> None:
 
     def differentiated(events: Events, args: Args, result: Any, start: float, end: float) -> None:
         events.emit_work(EagerWork(start, end, GRADIENT))
-        subject.note_eager_work(session, events)
+        recorded_job.note_eager_work(session, events)
 
     def if_trainable(events: Events, args: Args, kwargs: Any) -> Args | None:
         return args if args[0].trainable and tf.executing_eagerly() else None
@@ -55,8 +55,8 @@ def _hook_eager_training(session: Session, patches: Patches) -> None:
     def assigned(events: Events, args: Args, result: Any, start: float, end: float) -> None:
         events.emit_work(EagerWork(start, end, UPDATE))
         if events.is_learning and events.run and not events.fit:
-            events.run.locate(lambda: placement.site_of(args[:1]))
-            subject.note_eager_work(session, events)
+            events.run.locate(lambda: placement.locate(args[:1]))
+            recorded_job.note_eager_work(session, events)
 
     tape, variable = tf.GradientTape, resource_variable_ops.ResourceVariable
     patches.wrap(tape, "__enter__", observer(session, tape_opened, before=if_eager))

@@ -14,12 +14,12 @@ from tensorflow.python.eager import context
 from uplift_nb._core.hardware import About, Placement
 from uplift_nb._frameworks.tensorflow.graph_facts import nodes_in
 from uplift_nb._recorder.devices import Reading
-from uplift_nb._recorder.probes import Site
+from uplift_nb._recorder.probes import ModelLocation
 
 _PRODUCTS = ("MatMul", "BatchMatMul", "Conv", "Einsum")
 
 
-def site_of(variables: Iterable[Any], *, is_float32: bool = False) -> Site | None:
+def locate(variables: Iterable[Any], *, is_float32: bool = False) -> ModelLocation | None:
     """With no variables, the model is taken to be where TensorFlow puts things unless told."""
     if not context.context()._initialized:
         return None  # listing devices would fix their settings before the user has made them
@@ -29,9 +29,9 @@ def site_of(variables: Iterable[Any], *, is_float32: bool = False) -> Site | Non
     numbers = {place.device_index for place in places if place.device_type == kind}
     numbers = numbers if places or not logical else {0}
     if not numbers:
-        return Site(Placement("TensorFlow", "cpu", seen=len(logical), obstacle=obstacle()))
+        return ModelLocation(Placement("TensorFlow", "cpu", seen=len(logical), obstacle=obstacle()))
     if kind == "TPU":
-        return Site(Placement("TensorFlow", "tpu", tuple(sorted(numbers)), len(logical)))
+        return ModelLocation(Placement("TensorFlow", "tpu", tuple(sorted(numbers)), len(logical)))
 
     cards = tf.config.get_visible_devices("GPU")
     splits = [tf.config.get_logical_device_configuration(card) for card in cards]
@@ -48,7 +48,7 @@ def site_of(variables: Iterable[Any], *, is_float32: bool = False) -> Site | Non
     placement = Placement("TensorFlow", "gpu", used, len(cards), None, not grows, is_float32)
     limits = _memory_limits()
     held = [(n, ordinals[n], limits.get(logical[n].name, nan)) for n in sorted(numbers)]
-    return Site(placement, lambda: [_allocator(*each) for each in held])
+    return ModelLocation(placement, lambda: [_allocator(*each) for each in held])
 
 
 def obstacle() -> Any:
@@ -61,13 +61,13 @@ def obstacle() -> Any:
     return "libraries" if tf.test.is_built_with_gpu_support() else "build"
 
 
-def site_of_graph(graph: Any) -> Site | None:
+def locate_graph(graph: Any) -> ModelLocation | None:
     types = {
         getattr(node, "node_def", node).attr["T"].type
         for kind, _, node in nodes_in(graph)
         if kind.startswith(_PRODUCTS)
     }
-    return site_of(graph.variables, is_float32=types == {tf.float32.as_datatype_enum})
+    return locate(graph.variables, is_float32=types == {tf.float32.as_datatype_enum})
 
 
 def _parts(variable: Any) -> Any:

@@ -9,11 +9,11 @@ import numpy as np
 from uplift_nb._core import units
 from uplift_nb._core.workers import WorkerRow
 from uplift_nb._diagnosis.stragglers import Straggler, pick, usual
-from uplift_nb._monitoring.prometheus_nodes import Node
+from uplift_nb._monitoring.prometheus_nodes import Machine
 from uplift_nb._monitoring.prometheus_workers import MEMORY_MINUTES, Scraped
 from uplift_nb._views import html, text
 from uplift_nb._views.view import GREEN, GREY, VERMILLION, Card
-from uplift_nb._views.workers import Workers
+from uplift_nb._views.workers import WorkerTable
 
 # Two and a half of Prometheus's default intervals.
 STALE_SCRAPE_S = 150.0
@@ -32,7 +32,7 @@ _NEXT = "Record the workers with `uplift-nb run --save DIR/`: the report on `DIR
 class Frame:
     headline: Card
     colour: str
-    workers: Workers
+    workers: WorkerTable
     trouble: str = ""  # why it is not the present moment
 
     @property
@@ -56,7 +56,7 @@ class Frame:
 
 def frame(
     workers: Sequence[Scraped],
-    nodes: Sequence[Node] | None,
+    nodes: Sequence[Machine] | None,
     address: str,
     matchers: str,
     notes: Sequence[str] = (),
@@ -67,8 +67,8 @@ def frame(
             f"Prometheus at {address} has seen {which} in the last {MEMORY_MINUTES} minutes. "
             "Start each with `uplift-nb run --expose HOST:PORT`, and add it to the scrape targets."
         )
-        return Frame(Card("No workers yet", summary), GREY, Workers(()))
-    machines = nodes or [Node()] * len(workers)
+        return Frame(Card("No workers yet", summary), GREY, WorkerTable(()))
+    machines = nodes or [Machine()] * len(workers)
     rows = [_row(worker, node) for worker, node in zip(workers, machines, strict=True)]
     doubt = _doubt(workers, rows)
     stragglers = [] if doubt else pick([r.step_s for r in rows], _comparable(rows))
@@ -76,7 +76,7 @@ def frame(
         rows[straggler.position] = replace(rows[straggler.position], is_straggler=True)
     headline, colour = _headline(workers, rows, stragglers, doubt)
     notes = (*notes, *(_node_notes(rows, nodes) if nodes else ()))
-    return Frame(headline, colour, Workers(tuple(rows), notes))
+    return Frame(headline, colour, WorkerTable(tuple(rows), notes))
 
 
 def _state(worker: Scraped) -> str:
@@ -94,7 +94,7 @@ def _plain(label: str) -> str:
     return " ".join(label.replace("`", "'").split())
 
 
-def _row(worker: Scraped, node: Node) -> WorkerRow:
+def _row(worker: Scraped, node: Machine) -> WorkerRow:
     """Old figures are left out, so that they are not taken for present ones."""
     state = _state(worker)
     name = _plain(worker.name or worker.labels.get("instance", "") or worker.host)
@@ -121,7 +121,7 @@ def _span(seconds: float) -> str:
     return f"{seconds / 60:,.0f} min" if seconds >= 120 else f"{seconds:.0f} s"
 
 
-def _extras(node: Node) -> dict[str, str]:
+def _extras(node: Machine) -> dict[str, str]:
     def most(values: Sequence[float]) -> float:
         return max((value for value in values if value >= 0), default=nan)
 
@@ -140,7 +140,7 @@ def _extras(node: Node) -> dict[str, str]:
     return cells
 
 
-def _node_notes(rows: Sequence[WorkerRow], nodes: Sequence[Node]) -> Iterator[str]:
+def _node_notes(rows: Sequence[WorkerRow], nodes: Sequence[Machine]) -> Iterator[str]:
     for exporter, has in (
         ("dcgm-exporter", [bool(node.gpu_use) for node in nodes]),
         ("node_exporter", [node.has_node_exporter for node in nodes]),

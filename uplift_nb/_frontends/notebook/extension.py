@@ -138,7 +138,7 @@ class _Extension:
         on, self._on = self._on, None
         with on or ExitStack():
             self._finish(None)
-        process.session.subject = None
+        process.session.last_job = None
 
     def _began(self, info: Any) -> None:
         self._depth += 1

@@ -31,15 +31,15 @@ class Choices:
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         self._namespace = namespace
         self._example: dict[str, Any] = {}
-        self._subject: Any = None
+        self._last_job: Any = None
         self.models: list[str] = []
         self.data: list[str] = []
         self.look()
 
     def look(self) -> None:
         """The likeliest comes first: the last run's, or else the one that was made last."""
-        subject = process.session.subject
-        self._subject = subject and weakref.ref(subject)
+        last_job = process.session.last_job
+        self._last_job = last_job and weakref.ref(last_job)
         names = {
             name: value
             for name, value in reversed(list(self._namespace.items()))
@@ -49,8 +49,8 @@ class Choices:
         data = [n for n, v in names.items() if is_dataset(v) or is_loader(v)]
         data += [f"{x}, {y}" for x in names if (y := _labels_of(x, names))]
         data.sort(key=lambda name: bool(re.search("val|test", name)))
-        self.models = [LAST_MODEL] * bool(subject) + models
-        self.data = [LAST_DATA] * bool(subject) + data
+        self.models = [LAST_MODEL] * bool(last_job) + models
+        self.data = [LAST_DATA] * bool(last_job) + data
         self.models = [*self.models, EXAMPLE] if self.data else [EXAMPLE, *self.models]
 
     def get(self, model: str, data: str | None) -> Picked:
@@ -62,8 +62,8 @@ class Choices:
                 "This notebook has no tf.data dataset, `PyDataset` or pair of arrays."
             )
         if model == LAST_MODEL or data == LAST_DATA:
-            subject = process.session.subject
-            if not (subject and self._subject and subject is self._subject()):
+            last_job = process.session.last_job
+            if not (last_job and self._last_job and last_job is self._last_job()):
                 raise UpliftError("Another run has been made since. Go back, and choose again.")
         parts = [] if data == LAST_DATA else [self._named(name) for name in data.split(", ")]
         return Picked(

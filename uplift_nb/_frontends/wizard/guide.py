@@ -47,7 +47,7 @@ class Answer:
     excuse: str = ""  # why there is no result
 
 
-class Setting(NamedTuple):
+class FasterSetting(NamedTuple):
     """One that an experiment measured to be faster."""
 
     experiment: str
@@ -124,7 +124,7 @@ class Path:
         )
 
     @property
-    def setting(self) -> Setting | None:
+    def setting(self) -> FasterSetting | None:
         """The one to recommend. What cures the diagnosed fault comes before a larger gain."""
         found = [s for a in self.answers if (s := _fastest(a.step, self._outcomes(a.step)))]
         named = self.problem and self.problem.experiment
@@ -190,10 +190,10 @@ class Path:
         return result._outcomes[1:] if isinstance(result, Comparison) else ()
 
 
-def _fastest(experiment: str, outcomes: tuple[Outcome, ...]) -> Setting | None:
+def _fastest(experiment: str, outcomes: tuple[Outcome, ...]) -> FasterSetting | None:
     """Arms come mildest first."""
     faster = [
-        Setting(experiment, value, outcome)
+        FasterSetting(experiment, value, outcome)
         for outcome in outcomes
         if outcome.verdict == "faster"
         and outcome.speedup >= SMALLEST_GAIN

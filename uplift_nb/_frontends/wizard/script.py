@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from uplift_nb._frontends.wizard import guide
-from uplift_nb._frontends.wizard.guide import Job, Path, Setting
+from uplift_nb._frontends.wizard.guide import FasterSetting, Job, Path
 
 # Budgets suit steps up to this long. Slower ones get more time, up to this many times as much.
 USUAL_STEP_S, LONGEST_STRETCH = 0.1, 8.0
@@ -142,7 +142,9 @@ def lines(path: Path, step: str) -> Lines:
     return STEPS[step]._replace(budget_s=STEPS[step].budget_s * stretch)
 
 
-def code_for(setting: Setting, job: Job, model: str | None = None, data: str | None = None) -> str:
+def code_for(
+    setting: FasterSetting, job: Job, model: str | None = None, data: str | None = None
+) -> str:
     """It sets one thing on the user's objects, by their names, and so keeps all other arguments.
 
     Where there is no such name, or nothing to set, a comment says what to pass.

@@ -19,7 +19,7 @@ from uplift_nb._experiments.errors import describe_error
 from uplift_nb._frameworks.keras_versions import is_legacy
 from uplift_nb._frontends.wizard import guide, script
 from uplift_nb._frontends.wizard.choices import Choices, Picked
-from uplift_nb._frontends.wizard.guide import Job, Path, Setting
+from uplift_nb._frontends.wizard.guide import FasterSetting, Job, Path
 from uplift_nb._recorder.assemble import assemble
 from uplift_nb._views.comparison import Comparison, Tuning
 from uplift_nb._views.report import Report
@@ -146,7 +146,7 @@ class Session:
         return Aim(self.path.targets and replace(self.path.targets, speedup=None))
 
     def _recorded(self) -> Report:
-        run = assemble(process.session.subject.log, 0.0)
+        run = assemble(process.session.last_job.log, 0.0)
         return Report(judge([replace(run, trials=())]), self._baseline_aim())
 
     def _result(self, step: str, show: Show | None) -> Report | Comparison | Tuning:
@@ -171,7 +171,7 @@ class Session:
         return experimenting.experiment(step, *job, None, budget_s, show)
 
     def _confirmed(
-        self, setting: Setting, picked: Picked, budget_s: float, show: Show | None
+        self, setting: FasterSetting, picked: Picked, budget_s: float, show: Show | None
     ) -> Tuning:
         job = picked.model, picked.data
         comparison = experimenting.experiment(

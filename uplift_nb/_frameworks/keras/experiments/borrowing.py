@@ -20,7 +20,7 @@ from uplift_nb._frameworks.keras_versions import (
     is_on_jax,
     keras_of,
 )
-from uplift_nb._frameworks.subject import Arrays, Subject
+from uplift_nb._frameworks.recorded_job import Arrays, RecordedJob
 
 # The user's methods that Keras calls by itself.
 _KERAS_METHODS = (
@@ -41,7 +41,7 @@ def load_backend(name: str) -> KerasBackend:
     return OnTensorFlow()
 
 
-def borrow_model(model: Any, recorded: Subject | None) -> JobModel | None:
+def borrow_model(model: Any, recorded: RecordedJob | None) -> JobModel | None:
     if not is_model(model):
         if comes_from(model, "keras", "tf_keras") and isinstance(
             model, keras_of(model).layers.Layer
@@ -80,7 +80,7 @@ def borrow_model(model: Any, recorded: Subject | None) -> JobModel | None:
     return JobModel("fit", model, find_reachable(roots, _KERAS_METHODS), backend, make_trainer)
 
 
-def borrow_data(data: Any, recorded: Subject | None) -> JobData | None:
+def borrow_data(data: Any, recorded: RecordedJob | None) -> JobData | None:
     if isinstance(data, tuple) and 0 < len(data) <= 3:
         data = Arrays((*data, None, None)[:3])
 

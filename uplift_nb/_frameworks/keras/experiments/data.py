@@ -13,7 +13,7 @@ from uplift_nb._experiments.arms import NotRun
 from uplift_nb._experiments.batches import UNSEEN, WARM, Batches, Data
 from uplift_nb._frameworks.keras.experiments.backend import KerasBackend
 from uplift_nb._frameworks.keras_versions import is_legacy
-from uplift_nb._frameworks.subject import Arrays, Workers, workers_of
+from uplift_nb._frameworks.recorded_job import Arrays, LoaderWorkers, workers_of
 
 # Keras copies its arrays at the start of every `fit`, so a turn gets only this many batches.
 MOST_ARRAY_BATCHES, MOST_ARRAY_BYTES = 256, 256e6
@@ -112,7 +112,7 @@ class _Window(keras.utils.PyDataset):  # type: ignore[misc]
 
 class LoaderData(_FitData):
     def __init__(
-        self, loader: Any, backend: KerasBackend, batches_read: int, workers: Workers | None
+        self, loader: Any, backend: KerasBackend, batches_read: int, workers: LoaderWorkers | None
     ) -> None:
         self.backend = backend
         self.loader = loader

@@ -15,7 +15,7 @@ from tensorflow.python.distribute import (
 )
 
 from uplift_nb._core.workers import UNTIMED_SYNC
-from uplift_nb._frameworks import subject
+from uplift_nb._frameworks import recorded_job
 from uplift_nb._frameworks.tensorflow import eager_ops, markers, placement
 from uplift_nb._frameworks.tensorflow.distribute import marking
 from uplift_nb._frameworks.tensorflow.distribute.marking import PROBE, this_worker
@@ -236,8 +236,8 @@ class Strategies:
                 if tracker.calls <= 1:
                     self.describe(run, tracker.cycle)
                 if not events.fit:
-                    subject.note_eager_work(session, events)
-                    run.locate(lambda: placement.site_of(()))
+                    recorded_job.note_eager_work(session, events)
+                    run.locate(lambda: placement.locate(()))
 
         inside = partial(observer, session, is_inner=True, probe=PROBE)
         replica_thread = mirrored_run._MirroredReplicaThread

@@ -11,7 +11,7 @@ from uplift_nb._experiments.batches import Batches, FirstBatches
 from uplift_nb._experiments.errors import describe_error
 from uplift_nb._experiments.trainer import Backend
 from uplift_nb._frameworks.tensorflow import async_device
-from uplift_nb._frameworks.tensorflow.tfdata.elements import Sample, examples_in, in_memory
+from uplift_nb._frameworks.tensorflow.tfdata.elements import ElementSample, examples_in, in_memory
 
 
 class TensorFlowBackend(Backend):
@@ -57,7 +57,7 @@ def explaining_read_errors() -> Iterator[None]:
         raise UpliftError(f"The dataset fails when it is read: {describe_error(error)}") from error
 
 
-def first_of(batches: Sample) -> FirstBatches:
+def first_of(batches: ElementSample) -> FirstBatches:
     sizes = [examples_in(batch) or 1 for batch in batches.elements]
     whole = len(sizes) - (batches.is_all and len(sizes) > 1)  # the last of all may be short
 

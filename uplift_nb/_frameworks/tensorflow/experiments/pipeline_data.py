@@ -15,7 +15,7 @@ from uplift_nb._experiments.borrowing.reachable import find_reachable
 from uplift_nb._experiments.harness import Harness
 from uplift_nb._experiments.job import JobData
 from uplift_nb._experiments.trainer import Backend
-from uplift_nb._frameworks.subject import Subject
+from uplift_nb._frameworks.recorded_job import RecordedJob
 from uplift_nb._frameworks.tensorflow.experiments.backend import explaining_read_errors, first_of
 from uplift_nb._frameworks.tensorflow.experiments.caches import (
     Caches,
@@ -27,7 +27,7 @@ from uplift_nb._frameworks.tensorflow.experiments.caches import (
 from uplift_nb._frameworks.tensorflow.experiments.rotation import Rotation
 from uplift_nb._frameworks.tensorflow.tfdata.building import build
 from uplift_nb._frameworks.tensorflow.tfdata.checking import require_rebuildable
-from uplift_nb._frameworks.tensorflow.tfdata.elements import Sample, examples_in, sample
+from uplift_nb._frameworks.tensorflow.tfdata.elements import ElementSample, examples_in, sample
 from uplift_nb._frameworks.tensorflow.tfdata.reading import class_name, read
 from uplift_nb._frameworks.tensorflow.tfdata.rewrites import batching, final_batches
 from uplift_nb._frameworks.tensorflow.tfdata.tree import BATCHES, READERS, WORKING, Node
@@ -74,7 +74,7 @@ class _Place:
 
 
 def borrow_pipeline(
-    dataset: Any, recorded: Subject | None, is_pure: Callable[[Any], bool]
+    dataset: Any, recorded: RecordedJob | None, is_pure: Callable[[Any], bool]
 ) -> JobData:
     tree = read(dataset)
     reachable = find_reachable(tree.all_functions(), is_pure=is_pure)
@@ -169,7 +169,7 @@ class PipelineData(Data):
         self._rotation.advance(0)
         return copy
 
-    def head(self, tree: Node, most: int) -> Sample:
+    def head(self, tree: Node, most: int) -> ElementSample:
         return sample(build(self.readable(tree)), most, self.sample_s)
 
     def skip_on(self, batches: int) -> None:
@@ -191,7 +191,7 @@ class PipelineData(Data):
         notes = [note for key, note in _NOTES.items() if key in self._noted]
         return [*notes, self._rotation.note()] if self._reads else notes
 
-    def _first_batches(self, tree: Node) -> Sample:
+    def _first_batches(self, tree: Node) -> ElementSample:
         # Where sizes vary, as with buckets, their mean takes more than a few to learn.
         is_even = final_batches(tree) and tree.chain()[-1].method != "filter"
         most = SHORTEST_PASS + 1 if is_even else 32
@@ -280,7 +280,7 @@ def _reads(node: Node) -> bool:
     return node.method in READERS or effects.reads_files or effects.python
 
 
-def _require_batches(tree: Node, sampled: Sample) -> None:
+def _require_batches(tree: Node, sampled: ElementSample) -> None:
     if tree.has(*BATCHES, "group_by_window", "rebatch") and tree.method != "unbatch":
         return
     parts = tf.nest.flatten(sampled.elements[0])

@@ -16,7 +16,7 @@ from uplift_nb._experiments.batches import Batches
 from uplift_nb._experiments.harness import Harness
 from uplift_nb._frameworks.tensorflow.experiments.pipeline_data import PipelineData, pipeline_of
 from uplift_nb._frameworks.tensorflow.tfdata.building import build
-from uplift_nb._frameworks.tensorflow.tfdata.elements import Sample, sample, source
+from uplift_nb._frameworks.tensorflow.tfdata.elements import ElementSample, sample, source
 from uplift_nb._frameworks.tensorflow.tfdata.tree import BATCHES, PASSING, READERS, Node
 
 # Python takes elements in groups, so that its own cost for each fetch does not set the pace.
@@ -105,7 +105,7 @@ def _is_reader(node: Node) -> bool:
     )
 
 
-def _files_alone(mapping: Node, inputs: Sample) -> Node | None:
+def _files_alone(mapping: Node, inputs: ElementSample) -> Node | None:
     """For a function that both reads and decodes: the reading, if its input names the files."""
     parts = tf.nest.flatten(inputs.elements[0])
     for index, part in enumerate(parts):

@@ -49,7 +49,7 @@ class Host:
 
 
 @dataclass
-class Device:
+class DevicePlane:
     kind: str
     ops: list[Event] = field(default_factory=list)
     copies: list[Transfer] = field(default_factory=list)
@@ -177,12 +177,12 @@ class _Threads:
             self._are_plain.add(name)
 
 
-def devices(space: Any) -> list[Device]:
+def devices(space: Any) -> list[DevicePlane]:
     """Those that did something."""
     found = []
     for raw in space.planes:
         if match := _DEVICE.fullmatch(raw.name):
-            device, plane = Device(match[1]), _Plane(raw)
+            device, plane = DevicePlane(match[1]), _Plane(raw)
             for line in plane.lines:
                 if line.name.startswith("Stream #"):
                     _read_stream(plane, line, device)
@@ -192,7 +192,7 @@ def devices(space: Any) -> list[Device]:
     return found
 
 
-def _read_stream(plane: _Plane, line: Any, device: Device) -> None:
+def _read_stream(plane: _Plane, line: Any, device: DevicePlane) -> None:
     for start, end, name, event in plane.events(line):
         stats = plane.stats(event)
         direction = _DIRECTIONS.get(name.removeprefix("Memcpy"))
@@ -211,7 +211,7 @@ def _read_stream(plane: _Plane, line: Any, device: Device) -> None:
             device.ops.append(Event(start, end, op * (op != kind), kind or name, None, launch))
 
 
-def _read_core(plane: _Plane, line: Any, device: Device) -> None:
+def _read_core(plane: _Plane, line: Any, device: DevicePlane) -> None:
     events = list(plane.events(line))
     for (start, end, name, event), following in zip(events, [*events[1:], None], strict=True):
         if following and following[0] < end - 1e-9:

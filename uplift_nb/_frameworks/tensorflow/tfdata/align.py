@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from uplift_nb._frameworks.tensorflow.tfdata.describe import Op
+from uplift_nb._frameworks.tensorflow.tfdata.describe import DatasetOp
 
 _FUSIONS = {"MapAndBatch": ("batch", "map"), "ShuffleAndRepeat": ("repeat", "shuffle")}
 # These make further datasets as they go, whose nodes stand beside that of their input.
@@ -18,7 +18,7 @@ _NESTING_KINDS = {"interleave", "generator", "reader", "window", "other"}
 
 @dataclass
 class Match:
-    ops: tuple[Op, ...]  # several if they were fused, the last in the pipeline first
+    ops: tuple[DatasetOp, ...]  # several if they were fused, the last in the pipeline first
     node: Any
     inner: list[Any] = field(default_factory=list)  # the top nodes of the datasets that it made
     counts: bool = True  # false for a further node of the same ops, which adds only time
@@ -27,9 +27,11 @@ class Match:
 class Aligner:
     """For one iterator."""
 
-    def __init__(self, root: Op) -> None:
+    def __init__(self, root: DatasetOp) -> None:
         self._root = root
-        self._branches: dict[int, Op] = {}  # by node id: inputs shift when one of them runs out
+        self._branches: dict[
+            int, DatasetOp
+        ] = {}  # by node id: inputs shift when one of them runs out
         self._nodes: Any = None
 
     def matches(self, model: Any) -> list[Match]:
@@ -45,7 +47,7 @@ class Aligner:
     def _inputs(self, node: Any) -> list[Any]:
         return [self._nodes[child] for child in node.inputs if child in self._nodes]
 
-    def _match(self, op: Op, node: Any) -> Iterator[Match]:
+    def _match(self, op: DatasetOp, node: Any) -> Iterator[Match]:
         children = self._inputs(node)
         is_injected = node.name == "Prefetch" and op.kind != "prefetch" and not op.may_vanish
         if is_injected or (op.kind == "cache" and children and node.name.endswith("Cache")):
@@ -78,7 +80,7 @@ class Aligner:
             if children:
                 yield from self._match(sources[0], children[0])
 
-    def _claim(self, op: Op, node: Any) -> tuple[Op, ...]:
+    def _claim(self, op: DatasetOp, node: Any) -> tuple[DatasetOp, ...]:
         """The ops, from `op` upstream, that this node runs."""
         if node.name in _FUSIONS:
             last, first = _FUSIONS[node.name]
@@ -92,7 +94,7 @@ class Aligner:
             return ()
         return self._share(op, node)
 
-    def _share(self, op: Op, node: Any) -> tuple[Op, ...]:
+    def _share(self, op: DatasetOp, node: Any) -> tuple[DatasetOp, ...]:
         """Which of a row of maps, or of filters, the row's last node runs: none if `op` is gone."""
         if op.kind not in ("map", "filter"):
             return (op,)
@@ -110,7 +112,9 @@ class Aligner:
         # that ends in nothing has only run out.
         return tuple(working) if nodes < len(working) and children else (op,)
 
-    def _match_branches(self, sources: list[Op], node: Any, children: list[Any]) -> Iterator[Match]:
+    def _match_branches(
+        self, sources: list[DatasetOp], node: Any, children: list[Any]
+    ) -> Iterator[Match]:
         if len(children) == len(sources):
             self._branches.update(zip((child.id for child in children), sources, strict=True))
         for child in children:

@@ -29,6 +29,6 @@ class _Stopwatch:
             self._report(self._started[0], perf_counter())
 
 
-def time(iterator: Any, report: Callable[[float, float], object]) -> None:
+def time_closing(iterator: Any, report: Callable[[float, float], object]) -> None:
     """`report` gets the start and the end, on the thread that drops the iterator."""
     iterator._uplift_nb_stopwatch = _Stopwatch(iterator, report)

@@ -61,13 +61,13 @@ class _Origin:
 
 
 @dataclass(eq=False)
-class Op:
+class DatasetOp:
     """One dataset object. Several may make up one stage, as in `list_files`."""
 
     kind: str
     pattern: str
     stage: int = -1
-    inputs: list["Op"] = field(default_factory=list)
+    inputs: list["DatasetOp"] = field(default_factory=list)
     may_vanish: bool = False  # it does nothing, so TensorFlow may drop it
     size: float = nan
 
@@ -76,7 +76,7 @@ class Op:
 class Pipeline:
     """Holds nothing of the dataset, so it keeps no data alive."""
 
-    root: Op
+    root: DatasetOp
     stages: list[Stage]  # sources first
     tokens: dict[str, int]  # the stage of each Python function
     codes: dict[CodeType, int]
@@ -167,10 +167,10 @@ class _Reader:
         self._stages: list[Stage] = []
         self._origins: list[_Origin | None] = []
         self._functions: list[tuple[StageFunction, int]] = []
-        self._ops: list[Op] = []
+        self._ops: list[DatasetOp] = []
         self._datasets: list[weakref.ref[Any]] = []
 
-    def read(self, dataset: Any, consumer: int | None, hidden: bool = False) -> Op:
+    def read(self, dataset: Any, consumer: int | None, hidden: bool = False) -> DatasetOp:
         """A `hidden` dataset, with all its inputs, is only an ingredient of the consumer."""
         while bare_class_name(dataset) in _WITHOUT_NODE:
             dataset = dataset._inputs()[0]
@@ -213,14 +213,14 @@ class _Reader:
             self._datasets.append(weakref.ref(dataset))
         self._functions.append((function, index))
 
-        op = Op(kind, pattern, index, may_vanish=_does_nothing(dataset, kind, function))
+        op = DatasetOp(kind, pattern, index, may_vanish=_does_nothing(dataset, kind, function))
         op.size = self._stages[index].size
         self._ops.append(op)
         for position, source in enumerate(inputs):
             op.inputs.append(self.read(source, index, hidden or position < ingredients))
         return op
 
-    def in_pipeline_order(self, root: Op) -> Pipeline:
+    def in_pipeline_order(self, root: DatasetOp) -> Pipeline:
         order: list[int] = []
 
         def visit(index: int) -> None:

@@ -20,7 +20,7 @@ _as_it_is = tf.autograph.experimental.do_not_convert
 
 
 @dataclass(frozen=True)
-class Sample:
+class ElementSample:
     elements: Sequence[Any]
     spec: Any
     is_all: bool  # the dataset has no more
@@ -47,7 +47,7 @@ def source(dataset: Any) -> Node:
     return Node("source", (), {}, dataset)
 
 
-def sample(dataset: Any, most: int, seconds: float, fewest: int = 2) -> Sample:
+def sample(dataset: Any, most: int, seconds: float, fewest: int = 2) -> ElementSample:
     elements: list[Any] = []
     is_all, held = True, 0.0
     opened = perf_counter()
@@ -66,7 +66,7 @@ def sample(dataset: Any, most: int, seconds: float, fewest: int = 2) -> Sample:
                 break
     later = max(len(elements) - 1, 1)
     wall_s, cpu_s = (last[0] - first[0]) / later, (last[1] - first[1]) / later
-    return Sample(elements, dataset.element_spec, is_all, wall_s, cpu_s, first[0] - opened)
+    return ElementSample(elements, dataset.element_spec, is_all, wall_s, cpu_s, first[0] - opened)
 
 
 def in_memory(elements: Sequence[Any], spec: Any) -> Any:

@@ -10,7 +10,7 @@ from tensorflow.python.data.ops import optional_ops
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.eager import context
 
-from uplift_nb._frameworks import subject
+from uplift_nb._frameworks import recorded_job
 from uplift_nb._frameworks.tensorflow.tfdata import closing
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed, Feeds
 from uplift_nb._recorder.events import Fetch, FirstUse, IteratorClosed, IteratorCreated, Unwrap
@@ -58,7 +58,7 @@ class Fetches:
         if context._context._thread_local_data.is_eager:
             events.emit(Fetch(start, end, feed, feed.examples_in(batch), fixed_s))
             if events.is_learning:
-                is_needed = not events.fit and events.tracker.calls <= subject.NOTED_STEP
+                is_needed = not events.fit and events.tracker.calls <= recorded_job.NOTED_STEP
                 events.batch = batch if is_needed else None
 
     def fetched_optional(
@@ -82,7 +82,9 @@ class Fetches:
 
     def created(self, events: Events, args: Args, iterator: Any, start: float, end: float) -> None:
         events.emit(IteratorCreated(start, end))
-        closing.time(iterator, partial(self._session.faults.guard, "step timing", self._closed))
+        closing.time_closing(
+            iterator, partial(self._session.faults.guard, "step timing", self._closed)
+        )
 
     def _closed(self, start: float, end: float) -> None:
         events = self._session.threads.get(threading.get_ident())

@@ -13,7 +13,7 @@ from uplift_nb._core.source import frames_from
 from uplift_nb._core.summary import ratio
 from uplift_nb._frameworks.tensorflow.python_calls import Clock
 from uplift_nb._frameworks.tensorflow.tfdata.align import Aligner, Match
-from uplift_nb._frameworks.tensorflow.tfdata.describe import Op, Pipeline
+from uplift_nb._frameworks.tensorflow.tfdata.describe import DatasetOp, Pipeline
 
 # A line is named only if this many stack samples, and this share of them, fell on it.
 FEWEST_LINE_SAMPLES = 5
@@ -26,7 +26,7 @@ _MAP_NODE = re.compile("(Parallel)?Map")
 class _Totals:
     """Of one op, or of ops that were fused."""
 
-    ops: tuple[Op, ...]
+    ops: tuple[DatasetOp, ...]
     own_s: float = 0.0
     elements: float = 0.0
     produced_bytes: float = 0.0
@@ -53,7 +53,7 @@ class StageTimer:
         self.pipeline = pipeline
         self.clocks: dict[int, Clock] = defaultdict(Clock)  # by stage
         self.batches = 0
-        self._totals: dict[Op, _Totals] = {}
+        self._totals: dict[DatasetOp, _Totals] = {}
         self._lines: dict[int, Counter[int]] = defaultdict(Counter)
 
     def add(self, state: IteratorState, model: Any, now: float) -> None:
@@ -114,7 +114,7 @@ class StageTimer:
                 )
         return stages
 
-    def _fill(self, stages: list[Stage], op: Op, scale: float, needed: float) -> None:
+    def _fill(self, stages: list[Stage], op: DatasetOp, scale: float, needed: float) -> None:
         """Walks upstream from `op`, which must have given `needed` elements.
 
         A node that is replaced between two polls takes its counts with it. `scale` makes up for

@@ -16,7 +16,7 @@ from uplift_nb._frameworks.tensorflow.experiments.pipeline_data import PipelineD
 from uplift_nb._frameworks.tensorflow.tfdata import rewrites
 from uplift_nb._frameworks.tensorflow.tfdata.building import build
 from uplift_nb._frameworks.tensorflow.tfdata.elements import (
-    Sample,
+    ElementSample,
     are_same,
     sample,
     serial,
@@ -71,7 +71,7 @@ class Probe:
         self.budget = budget
         self.left_s = SHARE * budget.seconds
         self._data = data
-        self._outputs: dict[Node, Sample] = {}
+        self._outputs: dict[Node, ElementSample] = {}
 
     @_once(True)
     def has_several(self, node: Node) -> bool:
@@ -140,13 +140,13 @@ class Probe:
     def _fetch_s(self) -> float:
         return self._observed(source(tf.data.Dataset.range(ELEMENTS).map(lambda i: i))).each_s
 
-    def _output(self, node: Node) -> Sample:
+    def _output(self, node: Node) -> ElementSample:
         """Of a stage that is worth timing, the time is its own."""
         if node not in self._outputs:
             self._outputs[node] = self._take_output(node)
         return self._outputs[node]
 
-    def _take_output(self, node: Node) -> Sample:
+    def _take_output(self, node: Node) -> ElementSample:
         if node.method in PASSING and node.method not in ("take", "skip", "shard"):
             found = self._output(node.inputs[0])
             if node.method == "repeat" and found.is_all:
@@ -162,7 +162,7 @@ class Probe:
             return spread(node, ELEMENTS)
         return rewrites.in_series(node).on(self._output(node.inputs[0]).in_memory())
 
-    def _observed(self, tree: Node) -> Sample:
+    def _observed(self, tree: Node) -> ElementSample:
         tree = tree.then("ignore_errors") if self._data.tree.has("ignore_errors") else tree
         return sample(serial(build(tree)), ELEMENTS, self._data.sample_s, FEWEST_ELEMENTS)
 

@@ -38,7 +38,7 @@ class OneShot:
 
 
 @dataclass(frozen=True)
-class Workers:
+class LoaderWorkers:
     """Those that call a loader's `__getitem__`."""
 
     count: int
@@ -46,11 +46,13 @@ class Workers:
     queue_size: int
 
 
-def workers_of(loader: Any, fit_arguments: Mapping[str, Any]) -> Workers:
+def workers_of(loader: Any, fit_arguments: Mapping[str, Any]) -> LoaderWorkers:
     """Keras 3 has these settings in the loader, and Keras 2 among the arguments of `fit`."""
     usual = {"workers": 1, "use_multiprocessing": False, "max_queue_size": 10}
     own = getattr(loader, "__dict__", {}) if is_loader(loader) and not is_legacy(loader) else {}
-    return Workers(*(own.get(f"_{k}", fit_arguments.get(k, value)) for k, value in usual.items()))
+    return LoaderWorkers(
+        *(own.get(f"_{k}", fit_arguments.get(k, value)) for k, value in usual.items())
+    )
 
 
 @dataclass(frozen=True)
@@ -61,13 +63,13 @@ class Call:
 
 
 @dataclass
-class Subject:
+class RecordedJob:
     log: RunLog
     data: Any = None
     model: Callable[[], Any] | None = None  # a weak reference
     class_weight: Any = None
     has_whole_epochs: bool = False
-    workers: Workers | None = None
+    workers: LoaderWorkers | None = None
     # For a custom loop: its step's calls, or else the step that the user would have to pass.
     calls: list[Call] = field(default_factory=list)
     to_pass: str | None = None
@@ -75,7 +77,7 @@ class Subject:
     frame: tuple[int, CodeType] | None = None  # tells the call of an eager step
 
 
-def of_fit(log: RunLog, model: Any, arguments: Mapping[str, Any]) -> Subject:
+def of_fit(log: RunLog, model: Any, arguments: Mapping[str, Any]) -> RecordedJob:
     data = arguments.get("x")
     if log.facts.loader and log.facts.loader.kind == "arrays":
         parts = (data, arguments.get("y"), arguments.get("sample_weight"))
@@ -84,7 +86,9 @@ def of_fit(log: RunLog, model: Any, arguments: Mapping[str, Any]) -> Subject:
         data = OneShot(log.facts.loader.label)
     is_whole = arguments.get("steps_per_epoch") is None
     workers = workers_of(data, arguments) if is_legacy(data) else None
-    return Subject(log, data, weakref.ref(model), arguments.get("class_weight"), is_whole, workers)
+    return RecordedJob(
+        log, data, weakref.ref(model), arguments.get("class_weight"), is_whole, workers
+    )
 
 
 def note_graph_call(
@@ -95,12 +99,12 @@ def note_graph_call(
     keywords: Any,
     updates: bool,
 ) -> None:
-    subject = _of_loop(session, events)
-    if subject and subject.frame is None:
-        subject.updates |= updates
+    last_job = _of_loop(session, events)
+    if last_job and last_job.frame is None:
+        last_job.updates |= updates
         frame = next(_user_frames(), None)
         name = frame and _name_of(function, frame)
-        _add(subject, events, function, name or getattr(function, "_name", "step"), args, keywords)
+        _add(last_job, events, function, name or getattr(function, "_name", "step"), args, keywords)
 
 
 def note_eager_work(session: Session, events: Events) -> None:
@@ -110,17 +114,17 @@ def note_eager_work(session: Session, events: Events) -> None:
 
 def _note_eager_step(session: Session, events: Events) -> None:
     """The step is the outermost function that the loop calls, if the work is inside one."""
-    subject = _of_loop(session, events)
-    if subject is None:
+    last_job = _of_loop(session, events)
+    if last_job is None:
         return
     cycle = events.tracker.cycle
     around = {code for feed in cycle.feeds for code, _ in feed.site} if cycle else set()
     frames = [frame for frame in _user_frames() if frame.f_code not in around]
-    if frames and (id(frames[-1]), frames[-1].f_code) == subject.frame:
+    if frames and (id(frames[-1]), frames[-1].f_code) == last_job.frame:
         return
     function = _function_of(frames[-1]) if frames and around else None
-    if function is None or subject.frame is not None:
-        subject.to_pass = subject.to_pass or "lambda batch: train_step(*batch)"
+    if function is None or last_job.frame is not None:
+        last_job.to_pass = last_job.to_pass or "lambda batch: train_step(*batch)"
         return
     frame, code = frames[-1], frames[-1].f_code
     names = code.co_varnames[isinstance(function, MethodType) : code.co_argcount]
@@ -129,24 +133,29 @@ def _note_eager_step(session: Session, events: Events) -> None:
     values = {name: frame.f_locals.get(name) for name in names}
     args = [value for name, value in values.items() if value is not parameters[name].default]
     caller = frame.f_back and _name_of(function, frame.f_back)
-    subject.frame, subject.updates, subject.calls = (id(frame), code), True, []
-    _add(subject, events, function, caller or code.co_name, tuple(args), {})
+    last_job.frame, last_job.updates, last_job.calls = (id(frame), code), True, []
+    _add(last_job, events, function, caller or code.co_name, tuple(args), {})
 
 
-def _of_loop(session: Session, events: Events) -> Subject | None:
+def _of_loop(session: Session, events: Events) -> RecordedJob | None:
     if events.run is None or events.fit:
         return None
     log, cycle = events.run.log, events.tracker.cycle
-    if session.subject is None or session.subject.log is not log:
+    if session.last_job is None or session.last_job.log is not log:
         feeds: Any = cycle.feeds if cycle else ()
         iterator = feeds[0].iterator() if len(feeds) == 1 else None
-        session.subject = Subject(log, getattr(iterator, "_dataset", None))
-    subject: Subject = session.subject
-    return subject
+        session.last_job = RecordedJob(log, getattr(iterator, "_dataset", None))
+    last_job: RecordedJob = session.last_job
+    return last_job
 
 
 def _add(
-    subject: Subject, events: Events, function: Any, name: str, args: tuple[Any, ...], keywords: Any
+    last_job: RecordedJob,
+    events: Events,
+    function: Any,
+    name: str,
+    args: tuple[Any, ...],
+    keywords: Any,
 ) -> None:
     parts = dict(_parts(events.batch)) if events.batch is not None else {}
 
@@ -162,7 +171,7 @@ def _add(
     named = {key: path(value) for key, value in keywords.items()}
     if None not in (*paths, *named.values()) and (paths or named):
         weakly = weakref.WeakMethod if isinstance(function, MethodType) else weakref.ref
-        subject.calls.append(Call(weakly(function), tuple(paths), named))  # type: ignore[arg-type]
+        last_job.calls.append(Call(weakly(function), tuple(paths), named))  # type: ignore[arg-type]
         return
 
     def text(value: Any) -> str:
@@ -175,9 +184,9 @@ def _add(
     words = [*map(text, args), *(f"{key}={text(value)}" for key, value in keywords.items())]
     if not any(word.startswith("batch") or "=batch" in word for word in words):
         words = ["*batch"]
-    subject.to_pass = f"lambda batch: {name}({', '.join(words)})"
+    last_job.to_pass = f"lambda batch: {name}({', '.join(words)})"
     if name.startswith(("one_step_on_", "multi_step_on_")):
-        subject.to_pass = "lambda batch: model.train_on_batch(*batch)"
+        last_job.to_pass = "lambda batch: model.train_on_batch(*batch)"
 
 
 def _parts(value: Any, path: Path = ()) -> Iterator[tuple[int, Path]]:

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from time import perf_counter
 
 from uplift_nb._core.measurements import Run
-from uplift_nb._core.slimming import fitted, weight
+from uplift_nb._core.slimming import fit_into, weight
 from uplift_nb._recorder.assemble import assemble
 from uplift_nb._recorder.log import RunLog
 
 ROOM_BYTES = 20e6
 
 
-class Shelf:
+class RunStore:
     """A log becomes a `Run` when the next one begins. Any thread may read."""
 
     def __init__(self) -> None:
@@ -37,7 +37,7 @@ class Shelf:
                 runs = [*self._held[0], assemble(self.logs[0], self.origin)]
                 self._weight += weight(runs[-1])
                 if self._weight > ROOM_BYTES:
-                    runs = fitted(runs, int(ROOM_BYTES))
+                    runs = fit_into(runs, int(ROOM_BYTES))
                     self._weight = sum(map(weight, runs))
                 self._held = (tuple(runs), self.logs[1:])
 
