@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from uplift_nb._core.workers import Scraped
 from uplift_nb._frontends.notebook.cluster_frame import frame
 from uplift_nb._monitoring.prometheus import Sample
 from uplift_nb._monitoring.prometheus_nodes import Machine, _matched
-from uplift_nb._monitoring.prometheus_workers import Scraped, _without_replaced
+from uplift_nb._monitoring.prometheus_workers import _without_replaced
 
 
 def worker(number, wait=0.01, compute=0.04, step_s=0.2, has_sync=True, **facts):

@@ -20,12 +20,13 @@ from system import program
 
 from uplift_nb import UpliftError
 from uplift_nb._core.cluster import Worker
+from uplift_nb._core.workers import Scraped
 from uplift_nb._frontends.notebook import cluster, extension
 from uplift_nb._monitoring import promql
 from uplift_nb._monitoring.exporter import exposed
 from uplift_nb._monitoring.prometheus import Prometheus
 from uplift_nb._monitoring.prometheus_nodes import read_nodes
-from uplift_nb._monitoring.prometheus_workers import Scraped, read_workers
+from uplift_nb._monitoring.prometheus_workers import read_workers
 from uplift_nb._recorder.faults import Faults
 
 HOST = socket.gethostname()

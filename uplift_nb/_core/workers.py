@@ -11,6 +11,22 @@ UNTIMED_SYNC = "waiting for other workers"
 
 
 @dataclass(frozen=True)
+class Scraped:
+    """One worker's latest figures, from Prometheus. A figure that it does not serve is NaN."""
+
+    labels: Mapping[str, str]  # that Prometheus gave its target
+    host: str
+    name: str = ""  # in its cluster, if it has one
+    cluster_size: int = 0
+    is_up: bool = True
+    scrape_age_s: float = math.nan
+    step_age_s: float = math.nan  # at that scrape
+    steps: float = math.nan
+    step_s: float = math.nan
+    parts: Mapping[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class WorkerRow:
     """Mean seconds of one step, NaN where unknown. The four parts add up to `step_s`.
 

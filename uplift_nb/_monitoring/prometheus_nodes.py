@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from math import nan
 from typing import NamedTuple
 
+from uplift_nb._core.workers import Scraped
 from uplift_nb._monitoring import promql
 from uplift_nb._monitoring.prometheus import Prometheus, Sample
-from uplift_nb._monitoring.prometheus_workers import Scraped
 
 # For each figure of a card: its name, its scale, and the most that is believable. DCGM marks a
 # missing value with a huge one.

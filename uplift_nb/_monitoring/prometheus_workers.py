@@ -1,31 +1,15 @@
 """The workers that a Prometheus server has scraped."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from math import inf, nan
 
+from uplift_nb._core.workers import Scraped
 from uplift_nb._monitoring import exposed_names as names
 from uplift_nb._monitoring.prometheus import Prometheus, Sample
 
 # A worker that has gone is still listed for this long.
 MEMORY_MINUTES = 10
 _IDENTITY = ("host", "worker", "workers")
-
-
-@dataclass(frozen=True)
-class Scraped:
-    """One worker. A figure that it does not serve is NaN."""
-
-    labels: Mapping[str, str]  # that Prometheus gave its target
-    host: str
-    name: str = ""  # in its cluster, if it has one
-    cluster_size: int = 0
-    is_up: bool = True
-    scrape_age_s: float = nan
-    step_age_s: float = nan  # at that scrape
-    steps: float = nan
-    step_s: float = nan
-    parts: Mapping[str, float] = field(default_factory=dict)
 
 
 def read_workers(server: Prometheus, matchers: str) -> list[Scraped]:
