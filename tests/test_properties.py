@@ -162,7 +162,7 @@ def test_users_text_stays_text(name):
 )
 def test_frames_slow_down_only_where_they_would_slow_the_steps(frame_s, step_s, pause_s):
     assert pause_after(frame_s, step_s, 60) == pause_s
-    assert pause_after(frame_s, step_s, 0.5) == 0.5
+    assert pause_after(frame_s, step_s, 0.5) == min(pause_s, 1.5)
 
 
 def test_unrelated_readings_are_rarely_said_to_line_up():

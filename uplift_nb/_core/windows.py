@@ -89,7 +89,7 @@ def window(run: Run, first: int, stop: int | None = None) -> Run:
 
 
 def join_runs(runs: Sequence[Run]) -> Run:
-    """One after the other. Stage timings and device samples are those of the last."""
+    """One after the other. Stage timings are the last one's, and device samples the latest."""
     if len(runs) == 1:
         return runs[0]
     renumbered, epochs = [], 0
@@ -100,8 +100,11 @@ def join_runs(runs: Sequence[Run]) -> Run:
     held = max((number for number, run in enumerate(runs) if run.past), default=0)
     earlier = [*renumbered[:held], cut_off(renumbered[held])]
     steps, costs = with_costs(renumbered[held:])
+    sampled = next((run for run in reversed(runs) if run.devices), runs[-1])
     return replace(
         runs[-1],
+        devices=sampled.devices,
+        cores=sampled.cores,
         pooled=sum(run.pooled for run in runs),
         steps=steps,
         step_count=sum(run.step_count for run in runs),

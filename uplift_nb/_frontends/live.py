@@ -21,6 +21,8 @@ INTERVAL_S, LONGEST_INTERVAL_S = 0.5, 5.0
 QUICK_STEP_S = 0.01
 # Frames may cost training this part of its time.
 BUDGET = 0.003
+# While they overdraw that, a pause lasts this many times as long as the run has.
+AGE_FACTOR = 3
 # A stall lasts this many times as long as the slow ones among the latest steps.
 STALL_FACTOR = 5
 
@@ -37,7 +39,7 @@ def pause_after(frame_s: float, step_s: float, age_s: float) -> float:
 
     A young run is being looked at, so it may overdraw the budget.
     """
-    pause_s = min(frame_s / BUDGET, age_s) * min(1.0, QUICK_STEP_S / step_s)
+    pause_s = min(frame_s / BUDGET, AGE_FACTOR * age_s) * min(1.0, QUICK_STEP_S / step_s)
     return min(max(pause_s, INTERVAL_S), LONGEST_INTERVAL_S)
 
 

@@ -31,6 +31,10 @@ T = TypeVar("T")
 POLL_INTERVAL_S = 0.2
 STAGE_SNAPSHOT_INTERVAL_S = 2.0
 SHORTEST_STALL_S = 2.0
+# After this many steps a run has evidence enough, however young it is, and is polled at leisure.
+SETTLED_STEPS = 300
+# Starting the samplers takes a few milliseconds, which a run this brief would feel.
+BRIEF_RUN_S = 0.1
 ALLOCATOR_BUDGET = 0.001
 
 
@@ -52,26 +56,36 @@ class ActiveRun:
         self.facts = log.facts
         self.fence: Fence | None = None
         self.is_located = False
+        self.began = perf_counter()
         self.on_close: list[Callable[[], None]] = []
         self._faults = faults
         self._frameworks = frameworks
+        self._unopened: dict[str, Opener] = {}
         self._location: ModelLocation | None = None
         self._epoch_first_row = self._feed_first_batch = 0
         self._poll_pace = slowing(0.04, POLL_INTERVAL_S)
         self._snapshot_pace = slowing(0.1, STAGE_SNAPSHOT_INTERVAL_S)
-        self._poll_due = self._snapshot_due = 0.0
+        self._poll_due = self._input_due = self._snapshot_due = 0.0
         self._progress = (0, perf_counter())  # the steps of either kind so far, and since when
 
-    def start(self, openers: Mapping[str, Opener], device: AsyncDevice | None) -> None:
+    def start(
+        self, openers: Mapping[str, Opener], device: AsyncDevice | None, *, is_likely_brief: bool
+    ) -> None:
+        """The samplers of a run that is likely to be brief start only once it proves not to be."""
         log, guard = self.log, self._faults.guard
         log.age = lambda log: guard("summarising old steps", age, log)
         log.input_probe = log.input_probe or guard(
             "stage timing", ask, self._frameworks, lambda each: each.input_probe(log.facts.loader)
         )
         log.sampling = Sampling(log.devices, log.facts.unavailable, self._faults)
-        for name, opener in openers.items():
-            log.sampling.open(name, opener)
+        self._unopened = dict(openers)
+        if not is_likely_brief:
+            self._open_samplers()
         self.fence = Fence(log.completions, device, self._faults) if device else None
+
+    def _open_samplers(self) -> None:
+        while self._unopened and (sampling := self.log.sampling):
+            sampling.open(*self._unopened.popitem())
 
     def locate(self, find: Callable[[], ModelLocation | None]) -> None:
         """Looks where the model is, once in a run."""
@@ -121,9 +135,13 @@ class ActiveRun:
     def sample(self) -> float:
         """Does what is due, and returns the seconds until something is again."""
         now, log = perf_counter(), self.log
+        if now - self.began > BRIEF_RUN_S:
+            self._open_samplers()
         if now >= self._poll_due:
             self._poll_due = now + self._poll_pace()
-            self.poll_input()
+            if now >= self._input_due:
+                self._input_due = now + POLL_INTERVAL_S if log.calls > SETTLED_STEPS else now
+                self.poll_input()
             self._faults.guard("stack sampling", self._sample_all_stacks, now)
             if now >= self._snapshot_due:
                 self._snapshot_due = now + self._snapshot_pace()

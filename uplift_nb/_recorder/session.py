@@ -4,14 +4,15 @@ import os
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from math import inf
 from typing import Any, Protocol
 
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._recorder.active import ActiveRun, ask
+from uplift_nb._recorder.active import BRIEF_RUN_S, ActiveRun, ask
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.probes import AsyncDevice, Probes
-from uplift_nb._recorder.sampling import Opener
+from uplift_nb._recorder.sampling import INTERVAL_S, Opener
 from uplift_nb._recorder.stream import Events
 
 
@@ -27,6 +28,7 @@ class Session:
         self.frameworks: dict[str, Probes] = {}  # those that are hooked, by module
         self.last_job: Any = None  # what the latest run trained, for experiments
         self._openers = openers
+        self._began = self._sampled_at = -inf  # of the latest run, and the latest sampled at once
         if hasattr(os, "register_at_fork"):
             # A child has none of the threads that take events in, and maybe a lock of theirs.
             os.register_at_fork(after_in_child=self.threads.clear)
@@ -41,6 +43,7 @@ class Session:
     def add(self, recorder: Listener) -> None:
         self._end_loop(self.events(), None)
         self.recorders = [*self.recorders, recorder]
+        self._began = -inf
 
     def remove(self, recorder: Listener, error: BaseException | None) -> None:
         """A custom loop gives no sign that it is over, so it ends with its recorder."""
@@ -96,4 +99,11 @@ class Session:
         self.last_job = None
         for recorder in self.recorders:
             recorder.add_run(run.log)
-        run.start(self._openers, self.find_async_device() if run.log.kind == "loop" else device)
+        # In a loop of brief runs, one in each interval is sampled.
+        is_likely_brief = (
+            run.began - self._began < BRIEF_RUN_S and run.began - self._sampled_at < INTERVAL_S
+        )
+        self._began = run.began
+        self._sampled_at = self._sampled_at if is_likely_brief else run.began
+        device = self.find_async_device() if run.log.kind == "loop" else device
+        run.start(self._openers, device, is_likely_brief=is_likely_brief)

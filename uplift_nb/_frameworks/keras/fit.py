@@ -76,13 +76,14 @@ class KerasFit:
         callbacks = self.callback_list.callbacks
         if not isinstance(callbacks, _Callbacks):
             return  # the user has put another list there
-        opening = [
-            getattr_static(callback, name, None)
+        names = ["on_batch_begin", "on_train_batch_begin"]
+        if not getattr(self.callback_list, "_async_train", False):
+            names += ["on_batch_end", "on_train_batch_end"]
+        are_idle = during_steps and all(
+            getattr(getattr_static(callback, name, None), "_is_default", False)
             for callback in list.__iter__(callbacks)
-            for name in ("on_batch_begin", "on_train_batch_begin")
-        ]
-        are_idle = during_steps and getattr(self.callback_list, "_async_train", False)
-        are_idle = are_idle and all(getattr(method, "_is_default", False) for method in opening)
+            for name in names
+        )
         callbacks.__class__ = _Callbacks if are_idle else _TimedCallbacks
 
     def take_results(self, results: Any) -> None:

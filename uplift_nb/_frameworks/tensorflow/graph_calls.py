@@ -25,6 +25,9 @@ from uplift_nb._recorder.patching import Args, Patches, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 
+# No call that is quicker than this has compiled, so its shapes need not be read.
+QUICK_CALL_S = 0.003
+
 # A call's positional and keyword arguments, and the iterator among them.
 Context = tuple[Args, dict[str, Any], Feed | None]
 
@@ -116,7 +119,8 @@ class GraphCalls:
         if not (run := events.run):
             return
         is_first = events.is_learning and self._inspect(events, run, given, concrete, end)
-        if is_first or trace_s or (facts.xla and may_compile(facts, graph_args[1], end - start)):
+        is_slow_xla = facts.xla and end - start > QUICK_CALL_S
+        if is_first or trace_s or (is_slow_xla and may_compile(facts, graph_args[1], end - start)):
             trains = bool(facts.level or events.fit)
             seen = GraphCall(
                 args[0], concrete, graph_args[1], feed, start, end, trace_s or 0.0, trains
@@ -163,6 +167,10 @@ class GraphCalls:
         if tracker.calls or not tracker.cycle:
             return False
         if tracker.cycle.work_end in (0.0, end):
-            estimate = guard("work estimate", estimate_work, concrete)
-            run.facts.work.append(estimate or (lambda examples: None))
+            facts.work = facts.work or guard("work estimate", estimate_work, concrete) or _no_work
+            run.facts.work.append(facts.work)
         return bool(facts.level or events.fit)
+
+
+def _no_work(examples: float) -> None:
+    return None

@@ -2,10 +2,11 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from uplift_nb._core.measurements import Work
 from uplift_nb._frameworks.tensorflow import markers, python_calls
 from uplift_nb._recorder.events import FORWARD, GRADIENT, UPDATE
 
@@ -25,6 +26,7 @@ class Facts:
     times_fetches: bool  # it has markers for them
     times_collectives: bool
     hides_collectives: bool  # some have no marker
+    work: Callable[[float], Work | None] | None = None  # by the batch size, once it is estimated
     compiled_for: set[Any] = field(default_factory=set)
     latest_shapes: Any = None
     latest_output: Any = None
