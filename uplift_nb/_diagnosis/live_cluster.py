@@ -12,6 +12,7 @@ import numpy as np
 
 from uplift_nb._core import units
 from uplift_nb._core.workers import Scraped, WorkerRow
+from uplift_nb._diagnosis.advice import NO_LAUNCHER
 from uplift_nb._diagnosis.stragglers import Straggler, pick, usual
 
 # Two and a half of Prometheus's default intervals.
@@ -100,7 +101,7 @@ def _doubt(workers: Sequence[Scraped], rows: Sequence[WorkerRow]) -> str:
     if len(training) < 2:
         return "It takes two that train to find a straggler."
     if not training[0].cluster_size:
-        return "With no `TF_CONFIG` they are not known to train in step, so none is blamed."
+        return NO_LAUNCHER
     if min(worker.steps for worker in training) < FEWEST_STEPS:
         return "It is too early to compare them."
     lengths = sorted(worker.step_s for worker in training)

@@ -15,6 +15,7 @@ NO_TRAINING = (
     "No training was seen: no Keras `fit`, and no loop that updates TensorFlow variables. "
     "Mark the steps of any other loop with `uplift_nb.step()`."
 )
+NO_LAUNCHER = "With no `TF_CONFIG` they are not known to train in step, so none is blamed."
 
 
 def advice_for(framework: str) -> Advice:
