@@ -3,6 +3,7 @@
 import pytest
 
 from uplift_nb._experiments.purity.analysis import analyse
+from uplift_nb._frameworks import registry  # noqa: F401  (it tells the analysis of each framework)
 
 PRELUDE = """\
 import functools, itertools, json, math, os, random, time, types
@@ -163,6 +164,13 @@ def test_a_buffer_that_is_given_out_again_is_told_from_other_state(program):
         "def g():\n    order.reverse()\n    yield np.ones(2)"
     )
     assert [analyse(names[name]).reuses_buffer for name in "fg"] == [True, False]
+
+
+def test_a_compiled_function_whose_class_names_no_module_is_a_question(program):
+    names = program("def f(x):\n    return compiled(x)")
+    members = {"__slots__": (), "__module__": vars(slice)["start"], "__call__": abs}
+    names["compiled"] = type("cython_function_or_method", (), members)()
+    assert [risk.kind for risk in analyse(names["f"]).risks] == ["unknown"]
 
 
 def test_a_file_that_was_edited_since_is_not_believed(program, tmp_path):

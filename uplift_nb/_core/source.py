@@ -71,10 +71,15 @@ def is_users_code(code: CodeType) -> bool:
     return is_generated(name) or (is_user_file(name) and name != "<string>")
 
 
+def module_of(kind: type) -> str:
+    """Empty where the class names none: Cython's function type has a descriptor in that place."""
+    return kind.__module__ if isinstance(kind.__module__, str) else ""
+
+
 def is_users_class(kind: type) -> bool:
     codes = (getattr(member, "__code__", None) for member in list(vars(kind).values()))
     is_written = any(isinstance(code, CodeType) and is_users_code(code) for code in codes)
-    return is_written or is_users_module(sys.modules.get(kind.__module__))
+    return is_written or is_users_module(sys.modules.get(module_of(kind)))
 
 
 def is_users_module(module: Any) -> bool:

@@ -11,9 +11,11 @@ from collections.abc import Iterator
 from types import CellType, FunctionType
 from typing import Any
 
+from uplift_nb._core.source import module_of
+
 
 def is_legacy(value: Any) -> bool:
-    return any(str(kind.__module__).startswith("tf_keras.") for kind in type(value).__mro__)
+    return any(module_of(kind).startswith("tf_keras.") for kind in type(value).__mro__)
 
 
 def keras_of(value: Any) -> Any:

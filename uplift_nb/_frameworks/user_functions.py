@@ -7,7 +7,7 @@ from contextlib import suppress
 from types import CodeType, FunctionType
 from typing import Any
 
-from uplift_nb._core.source import Source, is_generated, is_user_file, source_of
+from uplift_nb._core.source import Source, is_generated, is_user_file, module_of, source_of
 
 _DEEPEST = 8
 # Where TensorFlow's wrappers keep what they wrap.
@@ -41,7 +41,7 @@ def user_code(target: Any, depth: int = 0) -> tuple[CodeType, str | None] | None
         method = getattr(getattr(kind, name, None), "__code__", None)
         if method and is_user_file(method.co_filename):
             return method, kind.__qualname__
-    if kind.__module__.startswith("tensorflow") and kind is not target:
+    if module_of(kind).startswith("tensorflow") and kind is not target:
         return _first([inspect.getattr_static(target, name, None) for name in _WRAPPED], depth)
     return None
 

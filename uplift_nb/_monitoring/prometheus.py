@@ -17,6 +17,7 @@ from requests import Request
 from requests.adapters import HTTPAdapter
 
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.source import module_of
 from uplift_nb._monitoring import promql
 
 TOKEN_VARIABLE = "UPLIFT_NB_PROMETHEUS_TOKEN"
@@ -169,7 +170,7 @@ def _credentials(user: str | None, password: str | None) -> tuple[str, list[str]
 
 def _describe(error: BaseException) -> str:
     """An error's own words may quote what the server sent, so only the system's are used."""
-    while type(error).__module__.startswith(("requests.", "urllib3.")) and error.__context__:
+    while module_of(type(error)).startswith(("requests.", "urllib3.")) and error.__context__:
         error = error.__context__
     if isinstance(error, TimeoutError):
         return f"gave no answer within {DEADLINE_S:g} s"

@@ -10,6 +10,7 @@ from contextlib import suppress
 from types import MethodDescriptorType, SimpleNamespace, WrapperDescriptorType
 from typing import Any
 
+from uplift_nb._core.source import module_of
 from uplift_nb._experiments import facts
 from uplift_nb._experiments.purity.libraries import words
 
@@ -44,7 +45,7 @@ _OTHER_MODELS = words("sklearn xgboost lightgbm flax jax jaxlib")
 
 
 def packages_of(value: Any) -> set[str]:
-    modules = (str(kind.__module__) for kind in type(value).__mro__)
+    modules = (module_of(kind) for kind in type(value).__mro__)
     names = [value.__name__] if type(value) is type(sys) else modules
     return {name.partition(".")[0].lstrip("_") for name in names}
 
@@ -63,7 +64,7 @@ def is_inert(value: Any) -> bool:
     if framework := framework_of(value):
         return framework.is_inert(value)
     kind = type(value)
-    package = kind.__module__.partition(".")[0].lstrip("_")  # a user's subclass is not inert
+    package = module_of(kind).partition(".")[0].lstrip("_")  # a user's subclass is not inert
     return (package in _INERT and kind is not threading.local) or isinstance(value, io.IOBase)
 
 
@@ -88,7 +89,7 @@ def obstacle_in(value: Any, *, is_step: bool) -> str | None:
     if not is_object or is_inert(value) or framework_of(value):
         return None
     natives = [base for base in kind.__mro__ if base not in _TRANSPARENT and _is_native(base)]
-    is_hidden = any(base.__module__.partition(".")[0] not in _COMPUTING for base in natives)
+    is_hidden = any(module_of(base).partition(".")[0] not in _COMPUTING for base in natives)
     return HIDDEN if is_hidden or kind.__name__.startswith(("Video", "SeedSequence")) else None
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from uplift_nb._core.source import is_users_class
+from uplift_nb._core.source import is_users_class, module_of
 from uplift_nb._experiments.borrowing import kinds
 from uplift_nb._experiments.borrowing.reachable import Reachable, slots_of
 
@@ -59,7 +59,7 @@ class Arrays:
         self._tables = [
             (v, v._mgr)
             for _, v in found
-            if type(v).__module__.startswith("pandas") and hasattr(v, "_mgr")
+            if module_of(type(v)).startswith("pandas") and hasattr(v, "_mgr")
         ]
 
     def lock(self) -> None:

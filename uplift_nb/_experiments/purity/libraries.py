@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from uplift_nb._core.risks import CHANGING, RANDOM, STATE, UNKNOWN
+from uplift_nb._core.source import module_of
 
 
 def words(text: str) -> frozenset[str]:
@@ -118,7 +119,7 @@ IMMUTABLE = (
 def path_of(function: Any) -> str:
     """Such as "numpy.random.rand". A module written in C goes by its public name."""
     owner = getattr(function, "__self__", None)
-    module = getattr(function, "__module__", None) or type(owner or function).__module__
+    module = getattr(function, "__module__", None) or module_of(type(owner or function))
     if module == "builtins" and getattr(sys.modules.get("cv2"), function.__name__, 0) is function:
         module = "cv2"  # its functions name no module
     return f"{module.lstrip('_')}.{function.__name__}"
@@ -163,7 +164,7 @@ def is_data(value: Any) -> bool:
         return are_all(is_data, value)
     if kind in (np.ndarray, np.memmap):
         return not value.dtype.hasobject or are_all(is_data, list(value.flat))
-    is_table = kind.__name__ in ("DataFrame", "Series") and kind.__module__.startswith("pandas")
+    is_table = kind.__name__ in ("DataFrame", "Series") and module_of(kind).startswith("pandas")
     return is_table or is_immutable(value)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.risks import StageRisks
-from uplift_nb._core.source import Source, innermost, is_user_file, source_of, user_stack
+from uplift_nb._core.source import Source, innermost, is_user_file, module_of, source_of, user_stack
 from uplift_nb._experiments.purity.analysis import risk_of_threads
 from uplift_nb._frameworks import keras_versions, recorded_job
 from uplift_nb._frameworks.user_functions import user_source
@@ -216,12 +216,12 @@ def _loader(arguments: dict[str, Any], fit_call: Source | None, faults: Faults) 
         risks = faults.guard("pipeline analysis", _risks_of, loader)
         return replace(in_python("pydataset", loader), risks=risks or StageRisks())
     if any(
-        "Dataset" in kind.__name__ and kind.__module__.startswith(("tensorflow", "tf_keras"))
+        "Dataset" in kind.__name__ and module_of(kind).startswith(("tensorflow", "tf_keras"))
         for kind in type(data).__mro__
     ):
         return None
     if hasattr(data, "__next__") or any(
-        part in type(data).__module__ for part in ("torch.utils", "grain")
+        part in module_of(type(data)) for part in ("torch.utils", "grain")
     ):
         return in_python("loader", data)
     return Stage(None, "arrays in memory", "arrays", parallelism=1)

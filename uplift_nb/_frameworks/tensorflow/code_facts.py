@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from uplift_nb._core.source import is_users_code
+from uplift_nb._core.source import is_users_code, module_of
 from uplift_nb._experiments.facts import CodeFacts
 
 # Layers keep their lists of weights in the wrappers of these modules.
@@ -20,13 +20,13 @@ def is_variable_or_graph(value: Any) -> bool:
 
 
 def _is_inert(value: Any) -> bool:
-    is_holder = any(word in kind.__module__ for kind in type(value).__mro__ for word in _HOLDERS)
-    is_data = "tensorflow.python.data." in type(value).__module__
+    is_holder = any(word in module_of(kind) for kind in type(value).__mro__ for word in _HOLDERS)
+    is_data = "tensorflow.python.data." in module_of(type(value))
     return is_variable_or_graph(value) or is_data or not is_holder
 
 
 def _unwrap(function: Any) -> Any | None:
-    if type(function).__module__.startswith("tensorflow"):
+    if module_of(type(function)).startswith("tensorflow"):
         return getattr(function, "_python_function", getattr(function, "_func", None))
     code = getattr(function, "__code__", None)
     is_converted = code and "autograph" in code.co_filename and not is_users_code(code)

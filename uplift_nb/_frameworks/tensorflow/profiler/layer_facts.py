@@ -7,7 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from uplift_nb._core.capture import Layer
-from uplift_nb._core.source import Source, is_user_file, source_of
+from uplift_nb._core.source import Source, is_user_file, module_of, source_of
 from uplift_nb._frameworks.user_functions import user_source
 
 # What cuDNN's kernel computes.
@@ -46,7 +46,7 @@ def _is_built_in(layer: Any) -> bool:
 
 
 def _is_keras(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] in ("keras", "tf_keras")
+    return module_of(kind).partition(".")[0] in ("keras", "tf_keras")
 
 
 def _is_a(layer: Any, *names: str) -> bool:

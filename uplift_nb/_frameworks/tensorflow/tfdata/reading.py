@@ -6,6 +6,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.core.framework import graph_pb2
 
+from uplift_nb._core.source import module_of
 from uplift_nb._frameworks.tensorflow.tfdata.describe import bare_class_name
 from uplift_nb._frameworks.tensorflow.tfdata.stage_functions import read_function
 from uplift_nb._frameworks.tensorflow.tfdata.tree import AUTOTUNE, READERS, Node
@@ -73,7 +74,7 @@ def read(dataset: Any) -> Node:
     name = class_name(dataset)
     if name == "DatasetV1Adapter":
         return read(dataset._dataset)
-    is_tensorflows = type(dataset).__module__.startswith("tensorflow.")
+    is_tensorflows = module_of(type(dataset)).startswith("tensorflow.")
     if name not in _CALLS or not is_tensorflows:
         inputs = tuple(map(read, dataset._inputs()))
         return Node("opaque" if inputs else "source", inputs, {}, dataset)
