@@ -167,9 +167,9 @@ def test_a_buffer_that_is_given_out_again_is_told_from_other_state(program):
 
 
 def test_a_compiled_function_whose_class_names_no_module_is_a_question(program):
-    names = program("def f(x):\n    return compiled(x)")
+    names = program("def f(x):\n    return cythonised(x)")
     members = {"__slots__": (), "__module__": vars(slice)["start"], "__call__": abs}
-    names["compiled"] = type("cython_function_or_method", (), members)()
+    names["cythonised"] = type("cython_function_or_method", (), members)()
     assert [risk.kind for risk in analyse(names["f"]).risks] == ["unknown"]
 
 
