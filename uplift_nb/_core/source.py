@@ -71,9 +71,10 @@ def is_users_code(code: CodeType) -> bool:
     return is_generated(name) or (is_user_file(name) and name != "<string>")
 
 
-def module_of(kind: type) -> str:
-    """Empty where the class names none: Cython's function type has a descriptor in that place."""
-    return kind.__module__ if isinstance(kind.__module__, str) else ""
+def module_of(value: Any) -> str:
+    """Of a class or a function, or "" if it names none. Cython's function type has a descriptor."""
+    module = getattr(value, "__module__", None)
+    return module if isinstance(module, str) else ""
 
 
 def is_users_class(kind: type) -> bool:

@@ -119,7 +119,7 @@ IMMUTABLE = (
 def path_of(function: Any) -> str:
     """Such as "numpy.random.rand". A module written in C goes by its public name."""
     owner = getattr(function, "__self__", None)
-    module = getattr(function, "__module__", None) or module_of(type(owner or function))
+    module = module_of(function) or module_of(type(owner or function))
     if module == "builtins" and getattr(sys.modules.get("cv2"), function.__name__, 0) is function:
         module = "cv2"  # its functions name no module
     return f"{module.lstrip('_')}.{function.__name__}"

@@ -11,6 +11,7 @@ from tensorflow.python.data.ops import structured_function
 from tensorflow.python.data.util import nest
 
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.source import module_of
 from uplift_nb._frameworks.tensorflow.tfdata.tree import READERS, Node, is_function
 from uplift_nb._recorder.patching import Function, Patches
 
@@ -108,6 +109,6 @@ def _traces_reused() -> Iterator[None]:
 def _wrapped_by(func: Any) -> Any:
     """`group_by_window` puts an adapter around two of its functions. The traces hold theirs."""
     cells = getattr(func, "__closure__", None) or ()
-    is_adapter = str(getattr(func, "__module__", "")).endswith("group_by_window_op")
+    is_adapter = module_of(func).endswith("group_by_window_op")
     found = (c.cell_contents for c in cells if is_adapter and is_function(c.cell_contents))
     return next(found, None)

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorflow.python.ops import script_ops
 
-from uplift_nb._core.source import Source, source_of
+from uplift_nb._core.source import Source, module_of, source_of
 from uplift_nb._frameworks.tensorflow.graph_facts import nodes_in
 from uplift_nb._frameworks.tensorflow.python_calls import token_of
 from uplift_nb._frameworks.user_functions import callees, library_name, user_code
@@ -45,7 +45,7 @@ def read_function(wrapper: Any) -> StageFunction:
     # Of several Python functions in one stage, none is known to be the slow one.
     found = inner.pop() if len(inner) == 1 else outer
     named = outer or found
-    is_library = str(getattr(function, "__module__", "")).startswith(_LIBRARIES)
+    is_library = module_of(function).startswith(_LIBRARIES)
     maker = getattr(function, "__qualname__", "").partition(".<locals>")[0] if is_library else ""
     source = source_of(found[0], function=found[1]) if found else Source()
     name = source_of(named[0], function=named[1]).name if named else library_name(function)
