@@ -15,6 +15,7 @@ FEWEST_NEW_SHAPES = 5
 CALL_S = 2e-3
 # Compiling a step with XLA takes many times as long as running it: at least this part of the call.
 XLA_SHARE = 0.8
+RECOMPILED = "the model was compiled again, which throws its traced step away"
 
 
 def steps_of(compiles: Sequence[Compile], start_s: Floats) -> Ints:
@@ -34,7 +35,7 @@ def recurring(compiles: Sequence[Compile], start_s: Floats) -> list[Compile]:
             len(steps) > MOST_ONE_OFFS
             or (len(steps) >= FEWEST_NEW_SHAPES and late >= 2)
             or len(steps) >= max(3, len(start_s) / 2)
-            or (late and sum(event.cause in ("value", "recreated") for event in events) >= 2)
+            or (late and sum(event.cause != "shape" for event in events) >= 2)
         ):
             found += events
     return found

@@ -26,6 +26,7 @@ class Finding:
     line: int | None = None
     worker: int | None = None
     estimated_speedup: float | None = None
+    estimated_saving_s: float | None = None
     outcome: Literal["confirmed", "refuted"] | None = None
     layer: str | None = None
     host: str | None = None
@@ -33,6 +34,7 @@ class Finding:
     since_step: int | None = None
     since_s: float | None = None
     _stage_index: int | None = field(default=None, compare=False)
+    _bound: Literal["about", "up to", "at least"] = field(default="up to", compare=False)
     _proof: str = field(default="", compare=False)
 
 
@@ -43,3 +45,5 @@ class Diagnosis:
     findings: Sequence[Finding] = ()  # worst first
     runs: Sequence[Run] = ()
     shown: Run | None = None  # the run that the verdict is about
+    title: str = ""  # in place of the headline of its cause
+    calls: Sequence[Run] = ()  # the runs before short ones were pooled, if that is known

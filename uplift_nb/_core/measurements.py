@@ -11,12 +11,16 @@ from numpy.typing import NDArray
 from uplift_nb._core.cluster import Worker
 from uplift_nb._core.hardware import Device, OutOfMemory, Placement
 from uplift_nb._core.hardware import Floats as Floats
+from uplift_nb._core.observations import CodeProfile, Stall, StepPart
 from uplift_nb._core.outcome import Trial
 from uplift_nb._core.risks import StageRisks
 from uplift_nb._core.source import Source
 
 Ints = NDArray[np.int64]
 Flags = NDArray[np.bool_]
+CompileCause = Literal["first", "shape", "value", "recreated", "recompiled"]
+RunKind = Literal["fit", "loop", "evaluate", "predict"]
+TRAINING = ("fit", "loop")
 
 
 @dataclass(frozen=True)
@@ -105,9 +109,10 @@ class Stage:
     written_at: Source = field(default_factory=Source)  # the line that added it
     consumer: int | None = None  # the index of the stage that it feeds
     framework: str = ""  # the one that runs it; empty for a loader of the user's
-    size: float = nan  # its batch or buffer size; NaN where the framework tunes that
+    size: float = nan  # its batch or buffer size, or the elements that a repeat repeats
     parallel: bool = False  # the user asked for parallel calls or workers
     fit_starts_workers: bool = False  # so they are asked for there, and not of the loader
+    in_processes: bool = False  # those workers are processes
     python: bool = False
     random: bool = False  # its function is seen to draw random numbers
     reads_files: bool = False
@@ -125,7 +130,7 @@ class Stage:
     hides_work: bool = False  # its inner datasets were too short-lived to time
     python_per_batch_s: float = nan
     python_cpu_per_batch_s: float = nan
-    busiest_line: int | None = None
+    busiest_line: int | None = None  # in files that have no `Run.profile`
 
     risks: StageRisks = field(default_factory=StageRisks)
     arguments: tuple[str, ...] | None = None  # as code: the first one, and then keywords
@@ -148,7 +153,7 @@ class Compile:
     time_s: float
     kind: Literal["trace", "xla"]
     source: Source
-    cause: Literal["first", "shape", "value", "recreated"]
+    cause: CompileCause
     change: str  # what differed from the call before, in words
     argument: str | None
     call_s: float
@@ -203,9 +208,9 @@ class Setting:
 
 @dataclass(frozen=True)
 class Run:
-    """One `fit` call, or one custom loop."""
+    """One `fit` call or custom loop, its validation, or one long `evaluate` or `predict` call."""
 
-    kind: Literal["fit", "loop"]
+    kind: RunKind
     source: Source
     steps: Steps
     step_count: int  # above len(steps) where only the latest are held: live, or in a long run
@@ -230,6 +235,16 @@ class Run:
     out_of_memory: OutOfMemory | None = None
     validation_steps: int = 0
     validation_s: float = 0.0
+    validation: "Run | None" = None  # its steps, with an epoch for each pass
+    start_s: float = nan  # of the call, where one was seen. It lies before the first step
+    end_s: float = nan
+    between_s: float = 0.0  # between the calls that it stands for, if it is pooled
+    profile: CodeProfile = field(default_factory=CodeProfile)
+    profile_before: CodeProfile = field(default_factory=CodeProfile)  # since the run before
+    stall: Stall | None = None  # that it ended in
+    compiled_at: Source = field(default_factory=Source)  # the line that compiled its model
+    step_parts: tuple[StepPart, ...] = ()
+    is_step_opaque: bool = False  # nothing inside its step was seen
     gil_wait_s: float = nan  # how long a thread waited for the GIL, as a mean of the latest samples
     # The estimated part of the input wait. It is 0 as recorded, and above 0 only in some files of
     # format 1 and in the copy that the rules judge.
@@ -248,6 +263,15 @@ class Run:
     def first_step(self) -> int:
         """The number of the first of `steps`."""
         return self.step_count - len(self.steps)
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether its earlier steps are left out, as in a live view."""
+        return bool(self.first_step) and self.past is None
+
+    @property
+    def trains(self) -> bool:
+        return self.kind in TRAINING
 
     def devices_of(self, kind: str) -> list[Device]:
         return [device for device in self.devices if device.kind == kind]

@@ -20,7 +20,9 @@ def weight(run: Run) -> int:
     """Roughly the bytes that it takes."""
     stretches = len(run.past.stretches.count) if run.past else 0
     objects = len(run.compiles) + len(run.stages) + len(run.stage_marks) + 10
+    objects += len(run.profile.lines) + len(run.profile_before.lines)
     samples = sum((2 + len(d.metrics)) * (8 * len(d.time_s) + ARRAY_BYTES) for d in run.devices)
+    samples += weight(run.validation) if run.validation else 0
     samples += 16 * len(run.buffered_bytes[0]) if run.buffered_bytes else 0
     return (
         len(run.steps) * STEP_BYTES + stretches * STRETCH_BYTES + objects * OBJECT_BYTES + samples
@@ -47,6 +49,7 @@ def slim(run: Run, room: int = 0) -> Run:
         run,
         devices=tuple(_thinned(device, samples) for device in run.devices),
         buffered_bytes=buffered,
+        validation=run.validation and slim(run.validation),
         stage_marks=run.stage_marks[:: -(-len(run.stage_marks) // samples) or 1][:-1]
         + run.stage_marks[-1:],
     )

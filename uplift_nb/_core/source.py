@@ -91,11 +91,15 @@ def is_users_module(module: Any) -> bool:
 
 def source_of(code: CodeType, line: int | None = None, function: str | None = None) -> Source:
     name = function or getattr(code, "co_qualname", code.co_name)
-    cell = cell_number(code.co_filename) if cell_number else None
+    return source_at(code.co_filename, line or code.co_firstlineno, name)
+
+
+def source_at(filename: str, line: int, function: str) -> Source:
+    cell = cell_number(filename) if cell_number else None
     return Source(
-        None if code.co_name.startswith(("<module>", "<cell line")) else name,
-        anonymise(code.co_filename) if cell is None else f"cell {cell}",
-        line or code.co_firstlineno,
+        None if function.startswith(("<module>", "<cell line")) else function,
+        anonymise(filename) if cell is None else f"cell {cell}",
+        line,
     )
 
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from math import inf
+from itertools import pairwise
+from math import inf, nan
 
 import numpy as np
 
 from uplift_nb._core.measurements import Flags, Floats, HostCost, Run, Stage, Steps
+from uplift_nb._core.observations import merge_profiles
 from uplift_nb._core.past import as_past
 from uplift_nb._core.summary import ratio
 
@@ -88,6 +90,21 @@ def window(run: Run, first: int, stop: int | None = None) -> Run:
     return replace(part, stages=tuple(sampled(s) if s.source in loaders else s for s in stages))
 
 
+def span(run: Run) -> tuple[float, float]:
+    """When it began and ended, or NaN if nothing tells. Of a part, only that part counts."""
+    steps = run.steps
+    first_s = (run.past.stretches.means if run.past else steps).start_s.min(initial=inf)
+    last_s = (steps.start_s + steps.duration_s + steps.closing_s).max(initial=-inf)
+    start_s = np.fmin(first_s, nan if run.is_partial else run.start_s)
+    end_s = np.fmax(last_s, nan if run.is_cut_short else run.end_s)
+    return (float(start_s), float(end_s)) if start_s <= end_s else (nan, nan)
+
+
+def gap_s(before: Run, run: Run) -> float:
+    """From the end of one to the start of the next. Runs on several threads may overlap."""
+    return float(np.fmax(span(run)[0] - span(before)[1], 0))
+
+
 def join_runs(runs: Sequence[Run]) -> Run:
     """One after the other. Stage timings are the last one's, and device samples the latest."""
     if len(runs) == 1:
@@ -101,8 +118,17 @@ def join_runs(runs: Sequence[Run]) -> Run:
     earlier = [*renumbered[:held], cut_off(renumbered[held])]
     steps, costs = with_costs(renumbered[held:])
     sampled = next((run for run in reversed(runs) if run.devices), runs[-1])
+    validations = [run.validation for run in runs if run.validation]
+    gaps_s = sum(gap_s(before, run) for before, run in pairwise(runs))
     return replace(
         runs[-1],
+        start_s=span(runs[0])[0],
+        end_s=span(runs[-1])[1],
+        between_s=gaps_s + sum(run.between_s for run in runs),
+        compiles=tuple(event for run in runs[held:] for event in run.compiles),
+        validation=join_runs(validations) if validations else None,
+        profile=merge_profiles(run.profile for run in runs),
+        profile_before=merge_profiles(run.profile_before for run in runs),
         devices=sampled.devices,
         cores=sampled.cores,
         pooled=sum(run.pooled for run in runs),

@@ -56,7 +56,7 @@ def judge_cluster(runs: Sequence[Run], cluster: Cluster) -> ClusterDiagnosis:
     totals = [_totals(each, cluster.size) for each in judged]
     shown = next(run for run, each in zip(totals, judged, strict=True) if each is main)
     rows, notes = tuple(_rows(main, fates, workers)), (*cluster.notes, *_notes(main, cluster))
-    return ClusterDiagnosis(cause, summary, findings, totals, shown, rows, notes)
+    return ClusterDiagnosis(cause, summary, findings, totals, shown, workers=rows, notes=notes)
 
 
 def _judged(all_rounds: list[Lockstep]) -> list[_Round]:

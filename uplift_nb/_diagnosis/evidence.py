@@ -18,6 +18,8 @@ LARGEST_SHARE = 0.995
 SATURATED_CPU = 0.85
 # What Python may take around a fetch and a call, outside the parts of them that are timed.
 CALLING_S = 1e-3
+# Host time that nothing of the user's explains, up to this much a step, is the framework's own.
+FRAMEWORK_S = 2e-3
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,9 @@ class Evidence:
     def waits_at_epoch_starts(self) -> bool:
         """Whether most of the input wait falls on the first step of each epoch."""
         wait, starts = self.steps.input_wait_s, self.epoch_starts
-        return bool(starts.mean() < 0.5 and wait[starts].sum() > 0.6 * wait.sum())
+        if self.run.interference_s:  # which includes the work at the end of the epoch before
+            starts = starts | np.append(starts[1:], False)
+        return bool(self.epoch_starts.mean() < 0.5 and wait[starts].sum() > 0.6 * wait.sum())
 
 
 def is_one_off(seconds: Floats) -> bool:
@@ -124,6 +128,11 @@ def speedup_without(share: float) -> float:
 def at(source: Source) -> dict[str, Any]:
     """The fields of a finding that point to code."""
     return {"function": source.function, "file": source.file, "line": source.line}
+
+
+def as_subject(source: Source) -> str:
+    """To begin a sentence with."""
+    return f"{source}{',' if source.place and source.name else ''}" or "The step"
 
 
 def at_stage(run: Run, index: int) -> dict[str, Any]:

@@ -6,20 +6,26 @@ from dataclasses import replace
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.measurements import HostCost
-from uplift_nb._core.past import whole
+from uplift_nb._core.source import Source
 from uplift_nb._core.summary import ratio
-from uplift_nb._diagnosis.evidence import Evidence, at, is_one_off, speedup_without
+from uplift_nb._diagnosis.evidence import (
+    FRAMEWORK_S,
+    Evidence,
+    at,
+    at_stage,
+    is_one_off,
+    speedup_without,
+)
 from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.layers import writes_between_steps
+from uplift_nb._diagnosis.lines import hottest, point_at_line
 
 PROBLEM_SHARE = 0.2
 ADVICE_SHARE = 0.1
 # A named culprit is a problem from this share on, where host time as a whole is one.
 CULPRIT_SHARE = 0.15
-# Host time that nothing of the user's explains, up to this much a step, is the framework's own.
-FRAMEWORK_S = 2e-3
 # Fewer pauses to close an iterator than this may be bad luck that the next run does not have.
-FEWEST_CLOSINGS = 8
+FEWEST_CLOSINGS, FEWEST_FOR_ADVICE = 8, 3
 
 
 def findings(evidence: Evidence) -> Iterator[Finding]:
@@ -28,7 +34,6 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         found[0] = replace(found[0], layer="storage", evidence=(*found[0].evidence, fact))
     yield from found
     yield from _closing(evidence)
-    yield from _validation(evidence)
 
 
 def _between_steps(evidence: Evidence) -> Iterator[Finding]:
@@ -45,7 +50,7 @@ def _between_steps(evidence: Evidence) -> Iterator[Finding]:
     if is_large and not is_one_off(evidence.steps.host_s):
         epochs = evidence.steps.host_s[:-1][evidence.epoch_starts[1:]].sum()
         short_epochs = epochs > 0.6 * evidence.steps.host_s.sum()
-        yield make_finding(
+        yield (short_epochs and _loader_at_epoch_end(evidence, rest)) or make_finding(
             "short-epochs" if short_epochs else "host-time",
             severity="problem",
             summary=f"{units.percent(rest)} of the time passes "
@@ -59,26 +64,34 @@ def _between_steps(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
-def _validation(evidence: Evidence) -> Iterator[Finding]:
+def _loader_at_epoch_end(evidence: Evidence, share: float) -> Finding | None:
+    """A loader's own work between epochs, such as shuffling its files, is a wait for input."""
     run = evidence.run
-    rows = whole(run)
-    training_s = rows.total(rows.means.duration_s)
-    if run.validation_s > training_s:
-        share = run.validation_s / (run.validation_s + training_s)
-        yield make_finding(
-            "long-validation",
-            severity="advice",
-            summary=f"Validation takes {units.seconds(run.validation_s)}, more than training.",
-            fix=evidence.advice.validate_less,
-            estimated_speedup=speedup_without(share),
-            **at(run.source),
-        )
+    lines = (line for line in run.profile.lines if any(map(_is_epoch_hook, line.within)))
+    profile = replace(run.profile, lines=tuple(lines))
+    for index, stage in enumerate(run.stages):
+        if stage.kind == "pydataset" and hottest(profile, stage.source):
+            finding = make_finding(
+                "loader-epoch-end",
+                severity="problem",
+                summary=f"{units.percent(share)} of the time passes between epochs, in "
+                f"`{stage.label}`.",
+                fix="Do there only what has to change, such as shuffling an array of indices.",
+                estimated_speedup=speedup_without(share),
+                **at_stage(run, index),
+            )
+            return point_at_line(finding, profile, stage.source, evidence.advice)
+    return None
+
+
+def _is_epoch_hook(function: Source) -> bool:
+    return str(function.function).endswith(("on_epoch_begin", "on_epoch_end"))
 
 
 def _closing(evidence: Evidence) -> Iterator[Finding]:
     pauses = evidence.steps.closing_s[evidence.steps.closing_s > 0]
     share = ratio(pauses.sum(), pauses.sum() + evidence.summary.total_s)
-    if share >= ADVICE_SHARE:
+    if share >= ADVICE_SHARE and len(pauses) >= FEWEST_FOR_ADVICE:
         is_problem = share >= PROBLEM_SHARE and len(pauses) >= FEWEST_CLOSINGS
         yield make_finding(
             "iterator-closing",
@@ -87,7 +100,7 @@ def _closing(evidence: Evidence) -> Iterator[Finding]:
             f"{evidence.advice.closing_pause}",
             fix=evidence.advice.keep_iterator(evidence.run),
             evidence=(f"Pauses: {len(pauses)}. The longest: {units.seconds(pauses.max())}.",),
-            estimated_speedup=speedup_without(share),
+            estimated_saving_s=float(pauses.sum()),
             **at(evidence.run.source),
         )
 
@@ -110,7 +123,7 @@ def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
         subject = str(source)
         fix = evidence.advice.host_code
         each = f"It takes {units.seconds(cost.seconds / summary.count)} a step, by stack samples."
-    return make_finding(
+    finding = make_finding(
         "slow-callback" if cost.kind == "callback" else "slow-host-code",
         severity="problem" if is_problem else "advice",
         summary=f"The model stands still {units.percent(share)} of the time for {subject}.",
@@ -119,3 +132,6 @@ def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
         estimated_speedup=speedup_without(share),
         **at(source),
     )
+    if cost.kind != "callback":
+        return finding
+    return point_at_line(finding, evidence.run.profile, source, evidence.advice)

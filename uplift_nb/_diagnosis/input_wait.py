@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding, Severity
-from uplift_nb._core.measurements import Stage
+from uplift_nb._core.measurements import Run, Stage
 from uplift_nb._core.summary import (
     busy_per_batch_s,
     fused_label,
@@ -17,6 +17,7 @@ from uplift_nb._diagnosis.blame import Blame, blame, mechanism
 from uplift_nb._diagnosis.evidence import Evidence, at, at_stage, is_one_off, named, speedup_without
 from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.layers import Limit, limit_on_input
+from uplift_nb._diagnosis.lines import point_at_line
 
 PROBLEM_SHARE = 0.15
 ADVICE_SHARE = 0.08
@@ -29,6 +30,10 @@ PREFETCH_CURES = 0.6
 CROWDING = 0.2
 # When a stage last worked is known only this closely.
 POLL_LAG_S = 0.5
+# Later epochs that wait less than this part of the first one's wait find their data in memory.
+WARM_WAIT = 0.2
+# A `skip` that drops this much of a slow stage's work is what has to move.
+SKIPPED = 0.5
 
 _MECHANISMS = {
     "gil": ": Python code under the GIL",
@@ -46,14 +51,18 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     if restart:
         yield restart
         return
-    cached = _after_first_pass(evidence)
-    if cached:
-        yield _cache_fill(evidence, cached)
-        evidence = cached
+    if later := _after_first_pass(evidence):
+        yield _cache_fill(evidence, later)
+    elif later := _after_cold_epoch(evidence):
+        yield _cold_epoch(evidence, later)
+    evidence = later or evidence
     share = evidence.summary.input_wait_fraction
     if not share >= ADVICE_SHARE:
         return
-    finding = _waiting(evidence, share)
+    finding = explain_wait(evidence, share)
+    if later:
+        gain = 1 - 1 / (finding.estimated_speedup or 1)
+        finding = replace(finding, estimated_saving_s=gain * later.summary.total_s)
     if is_one_off(evidence.steps.input_wait_s) and not evidence.waits_at_epoch_starts:
         once = f"Most of it was one stall of {units.seconds(evidence.steps.input_wait_s.max())}."
         severity: Severity = "problem" if share >= 0.5 else "advice"
@@ -100,6 +109,31 @@ def _after_first_pass(evidence: Evidence) -> Evidence | None:
     return None
 
 
+def _after_cold_epoch(evidence: Evidence) -> Evidence | None:
+    """The later epochs, if the first waited far longer, as it does for files not yet in memory."""
+    run, steps = evidence.run, evidence.run.steps
+    is_first = steps.epoch == 0
+    if run.first_step or not evidence.summary.input_wait_fraction >= ADVICE_SHARE:
+        return None
+    later_steps = replace(steps, warmup=steps.warmup | is_first)
+    later = Evidence(replace(run, steps=later_steps, interference_s=0.0))
+    first = steps.input_wait_s[is_first & ~steps.warmup]
+    if later.summary.count < 5 or not len(first):
+        return None
+    return later if later.steps.input_wait_s.mean() < WARM_WAIT * first.mean() else None
+
+
+def _cold_epoch(evidence: Evidence, later: Evidence) -> Finding:
+    waited_s = evidence.steps.input_wait_s.sum() - later.steps.input_wait_s.sum()
+    return make_finding(
+        "cold-first-epoch",
+        severity="advice",
+        summary=f"The first epoch waited {units.seconds(waited_s)} for input, once. Later ones "
+        f"wait {units.percent(later.summary.input_wait_fraction)} of the time.",
+        fix="Nothing, for a long run. Files that were read once usually stay in memory.",
+    )
+
+
 def _cache_fill(evidence: Evidence, later: Evidence) -> Finding:
     index = next(i for i, stage in enumerate(evidence.run.stages) if stage.kind == "cache")
     waited_s = evidence.steps.input_wait_s.sum() - later.steps.input_wait_s.sum()
@@ -114,7 +148,7 @@ def _cache_fill(evidence: Evidence, later: Evidence) -> Finding:
     )
 
 
-def _waiting(evidence: Evidence, share: float) -> Finding:
+def explain_wait(evidence: Evidence, share: float) -> Finding:
     run, step_s = evidence.run, evidence.mean_step_s
     opening = _opening(evidence)
     culprit = blame(evidence, share * step_s)
@@ -190,14 +224,38 @@ def _slow_stage(
     if culprit.runner_up_s < 0.6 * min(culprit.cost_s, step_s):
         share = min(share, 1 - culprit.runner_up_s / step_s)  # the next stage sets the pace then
     slow = SlowStage(run, culprit.stage, why, evidence.cpu_is_saturated, limit.fix if limit else "")
+    slow = replace(slow, at_epoch_starts=evidence.waits_at_epoch_starts)
     noun = "stage" if stage.method else "part"
-    return replace(
+    finding = replace(
         finding,
         id="slow-stage",
         summary=f"{opening} The slow {noun} is {named(stage)}{_MECHANISMS[why]}.",
         fix=evidence.advice.slow_stage(slow),
         estimated_speedup=speedup_without(share),
         **at_stage(run, culprit.stage),
+    )
+    if stage.python:
+        finding = point_at_line(finding, run.profile, stage.source, evidence.advice)
+    return _skipped(run, finding, culprit.stage, opening) or finding
+
+
+def _skipped(run: Run, finding: Finding, index: int, opening: str) -> Finding | None:
+    stage, consumer = run.stages[index], run.stages[index].consumer
+    while consumer is not None and run.stages[consumer].kind != "skip":
+        index, consumer = consumer, run.stages[consumer].consumer
+    if consumer is None:
+        return None
+    skip = run.stages[consumer]
+    dropped = 1 - ratio(skip.elements, run.stages[index].elements)
+    if not dropped >= SKIPPED:
+        return None
+    return replace(
+        finding,
+        summary=f"{opening} {named(skip)}, throws away {units.percent(dropped)} of what "
+        f"`{stage.label}` has loaded.",
+        fix=f"Split first: apply `{skip.label}` to the file names or indices, and only then "
+        f"`{stage.label}`.",
+        **at_stage(run, consumer),
     )
 
 

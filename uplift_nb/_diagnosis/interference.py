@@ -10,6 +10,7 @@ import numpy as np
 
 from uplift_nb._core.measurements import Flags, Floats, Run
 from uplift_nb._core.summary import busy_per_batch_s, ratio
+from uplift_nb._diagnosis.evidence import FRAMEWORK_S
 
 FEWEST_STEPS = 10
 # The quickest step may be quick by chance, so it is used only in a run that stalls this much.
@@ -35,6 +36,7 @@ def charge_to_input(run: Run) -> Run:
     busy_s = steps.compute_s + steps.host_s
     gil_share = min(ratio(_lost_to_gil(run, steady), np.median(busy_s[steady])), LARGEST_LOSS)
     from_host = _share_of_usual(steps.host_s, steady, gil_share)
+    from_host = np.maximum(from_host, _lost_to_workers(run, steady))
     from_compute = np.maximum(
         _share_of_usual(steps.compute_s, steady, gil_share),
         _share_of_usual(steps.compute_s, steady, _share_lost_in_compute(run, steady)),
@@ -54,6 +56,16 @@ def _share_of_usual(seconds: Floats, steady: Flags, share: float) -> Floats:
     return np.asarray(np.minimum(seconds, 1.5 * np.median(seconds[steady])) * np.nan_to_num(share))
 
 
+def _lost_to_workers(run: Run, steady: Flags) -> Floats:
+    """Between steps, a loader's workers are stopped and started, and its threads take the GIL."""
+    host_s = run.steps.host_s
+    if not any(stage.kind == "pydataset" and stage.parallel for stage in run.stages):
+        return 0 * host_s
+    beyond = np.maximum(host_s - FRAMEWORK_S, 0)
+    named_s = sum(cost.seconds for cost in run.host_costs)
+    return beyond * max(1 - np.nan_to_num(ratio(named_s, beyond[steady].sum()), nan=1.0), 0)
+
+
 def _lost_to_gil(run: Run, steady: Flags) -> float:
     """Seconds a step: its waits to get the GIL back, for as long as the pipeline runs Python."""
     if not run.gil_wait_s > 0:
@@ -68,7 +80,12 @@ def _lost_to_gil(run: Run, steady: Flags) -> float:
         return 0.0
     # What the pipeline does while a step waits for it is in the measured wait.
     beside_s = max(python_s - float(run.steps.input_wait_s[steady].mean()), 0.0)
-    return min(beside_s, GIL_HANDOVERS[run.kind] * run.gil_wait_s / run.batches_per_call)
+    return min(
+        beside_s,
+        GIL_HANDOVERS["loop" if run.kind == "loop" else "fit"]
+        * run.gil_wait_s
+        / run.batches_per_call,
+    )
 
 
 def _share_lost_in_compute(run: Run, steady: Flags) -> float:

@@ -22,6 +22,7 @@ CAUSES = {
     "retracing": "Compiling again and again",
     "eager": "Running op by op",
     "host": "Losing time between steps",
+    "validation": "Validation takes the time",
     "small_batch": "Batches too small",
     "memory": "Memory at risk",
     "placement": "Training on the CPU",
@@ -80,8 +81,10 @@ def _rank_above_input(finding: Finding, evidence: Evidence) -> float:
 
 _DANGER, _LEAK = _rank_as(1.5), _rank_as(2.0)
 _HOST_CODE = ("slow-host-code", "host-time")
+# What takes a step's time looks like its fixed cost, and leaves an accelerator idle.
+_FILLS_STEP: dict[str, Explains] = dict.fromkeys(("small-batch", "idle-device"), _always)
 # Compiled graphs pile up in memory, and a helper that compiles between steps looks like host time.
-_RECOMPILING = {"small-batch": _always, "memory-growth": _always}
+_RECOMPILING = _FILLS_STEP | {"memory-growth": _always}
 _RECOMPILING |= dict.fromkeys(_HOST_CODE, _compiles_between_steps)
 _RESTARTING = dict.fromkeys((*_HOST_CODE, "short-epochs", "iterator-closing"), _is_on_same_line)
 
@@ -92,15 +95,39 @@ KINDS = {
     "shuffle-refill": Kind("input", "synthetic-input"),
     "iterator-per-step": Kind("input", explains=_RESTARTING),
     "cache-filling": Kind("input"),
+    "cold-first-epoch": Kind("input"),
+    "loader-epoch-end": Kind("input"),
     "retracing": Kind("retracing", explains=_RECOMPILING),
     "xla-recompiles": Kind("retracing", "xla", explains=_RECOMPILING),
-    "eager-step": Kind("eager", "graph", explains={"small-batch": _always}),
+    "rebuilt-models": Kind("retracing"),
+    "eager-step": Kind("eager", "graph", explains=_FILLS_STEP),
     "slow-callback": Kind("host", "callbacks"),
     "slow-host-code": Kind("host"),
     "host-time": Kind("host"),
     "short-epochs": Kind("host"),
     "iterator-closing": Kind("host"),
-    "long-validation": Kind("host"),
+    "call-setup": Kind("host", title="Setting up call after call"),
+    "between-runs": Kind("host", title="Losing time between runs"),
+    "python-in-step": Kind("host", title="Python inside the step", explains=_FILLS_STEP),
+    "cpu-ops-in-step": Kind("host", title="CPU work inside the step", explains=_FILLS_STEP),
+    "long-validation": Kind("validation"),
+    "repeated-validation": Kind("validation"),
+    "validation-input": Kind("validation"),
+    "eager-validation": Kind("validation"),
+    "validation-overhead": Kind("validation"),
+    "idle-in-loop": Kind(
+        "small_batch",
+        title="Many tiny kernels",
+        explains=_FILLS_STEP | {"per-example-loop": _always},
+    ),
+    "idle-in-rnn": Kind("configuration", title="Many tiny kernels", explains=_FILLS_STEP),
+    "float16-on-cpu": Kind("configuration", explains=_FILLS_STEP, ranks_like=_rank_as_accelerated),
+    "host-copies": Kind("interconnect", explains=_FILLS_STEP),
+    "idle-device": Kind("unknown", "batch-size", title="Cannot tell why the accelerator idles"),
+    "interrupted-stall": Kind(None, title="Stalled", is_fatal=True),
+    "dense-embedding": Kind(
+        "compute", title="A large table is updated whole", explains=_FILLS_STEP
+    ),
     "small-batch": Kind("small_batch", "batch-size"),
     "shuffle-buffer": Kind(
         "memory", explains={"shuffle-refill": _always}, ranks_like=_rank_above_input
@@ -120,8 +147,8 @@ KINDS = {
     "memory-growth-off": Kind("configuration"),
     "float32": Kind("configuration", "mixed-precision"),
     "cpu-quota": Kind("configuration"),
-    "pcie-saturated": Kind("interconnect"),
-    "pcie-degraded": Kind("interconnect"),
+    "pcie-saturated": Kind("interconnect", explains=_FILLS_STEP | {"host-copies": _always}),
+    "pcie-degraded": Kind("interconnect", explains=_FILLS_STEP | {"host-copies": _always}),
     "pcie-replays": Kind("interconnect"),
     "link-saturated": Kind("interconnect"),
     "link-errors": Kind("interconnect"),
@@ -140,7 +167,7 @@ KINDS = {
     "dominant-layer": Kind("compute", title="One layer takes most of the step"),
     "unfused-rnn": Kind("compute", title="A recurrent layer runs as many small ops"),
     "op-loop": Kind("compute", title="A loop runs many small ops"),
-    "per-example-loop": Kind("compute", title="A layer loops over the batch"),
+    "per-example-loop": Kind("compute", title="A layer loops over the batch", explains=_FILLS_STEP),
 }
 
 

@@ -1,18 +1,25 @@
-"""Cause `retracing`: tracing or XLA compilation recurs after warm-up."""
+"""Cause `retracing`: tracing or XLA compilation recurs after a function's first."""
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from uplift_nb._core import units
 from uplift_nb._core.compiles import recurring, seconds_compiling
 from uplift_nb._core.findings import Finding
+from uplift_nb._core.measurements import Compile
 from uplift_nb._core.summary import ratio
+from uplift_nb._diagnosis.account import FEWEST_REPEATS, Account
 from uplift_nb._diagnosis.advice import advice_for
-from uplift_nb._diagnosis.evidence import Evidence, at, speedup_without
+from uplift_nb._diagnosis.evidence import Evidence, as_subject, at, speedup_without
 from uplift_nb._diagnosis.kinds import make_finding
 
 PROBLEM_SHARE = 0.15
 ADVICE_SHARE = 0.03
+# A short last batch compiles once. This many shapes are no accident.
+FEWEST_SHAPES = 4
+# What is paid only once in a run has to take more of it.
+EARLY_PROBLEM_SHARE, EARLY_ADVICE_SHARE = 0.3, 0.15
 
 
 def findings(evidence: Evidence) -> Iterator[Finding]:
@@ -22,27 +29,83 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         events = [event for event in again if event.source == source]
         lost_s = seconds_compiling(run, events)[~run.steps.warmup].sum()
         share = ratio(lost_s, evidence.summary.total_s)
-        if not share >= ADVICE_SHARE:
-            continue
-        usual = Counter((e.kind, e.cause, e.argument) for e in events).most_common(1)[0][0]
-        example = next(e for e in reversed(events) if (e.kind, e.cause, e.argument) == usual)
-        advice = advice_for(example.framework or evidence.framework)
-        verb = "was traced" if example.kind == "trace" else "was compiled by XLA"
-        facts = [f"Each time cost about {units.seconds(lost_s / len(events))}."]
-        if len(events) >= evidence.summary.count:
-            facts.append("No step ran without compiling, so the gain is only a rough estimate.")
-        if any(event.suspected for event in events):
-            facts.append("Some are inferred from their length: the graph fetches its own batches.")
-        yield make_finding(
-            "retracing" if example.kind == "trace" else "xla-recompiles",
-            severity="problem" if share >= PROBLEM_SHARE else "advice",
-            summary=f"Compiling takes {units.percent(share)} of the time. {source or 'The step'}"
-            f"{',' if source.place and source.name else ''} {verb} "
-            f"{units.count(len(events), 'more time')} in {units.count(len(run.steps), 'step')}: "
-            f"{example.change}.",
-            fix=advice.stop_recompiling(run, example),
-            evidence=tuple(facts),
-            experiment="xla" if example.kind == "xla" and advice.try_xla else None,
-            estimated_speedup=speedup_without(share),
-            **at(source),
-        )
+        if share >= ADVICE_SHARE:
+            finding = _describe(evidence, events, lost_s, share, PROBLEM_SHARE)
+            yield replace(finding, estimated_speedup=speedup_without(share))
+
+
+def outside_steady_steps(account: Account) -> Iterator[Finding]:
+    yield from _early_shapes(account)
+    yield from _rebuilds(account)
+
+
+def _early_shapes(account: Account) -> Iterator[Finding]:
+    """Compiles that end once every shape has been seen, which the steps count as warm-up."""
+    for run, entry in zip(account.runs, account.entries, strict=True):
+        for part in filter(None, (run, run.validation)) if entry.recompile_s else ():
+            again = recurring(run.compiles, run.steps.start_s)
+            events = [e for e in part.compiles if e.cause != "first" and e not in again]
+            if len(events) + 1 < FEWEST_SHAPES:
+                continue
+            lost_s = seconds_compiling(run, events).sum() if part is run else 0.0
+            lost_s = float(lost_s or sum(event.call_s for event in events))
+            if (share := account.share(lost_s)) >= EARLY_ADVICE_SHARE:
+                finding = _describe(Evidence(part), events, lost_s, share, EARLY_PROBLEM_SHARE)
+                once = "Each shape compiles once, so a longer run loses no more for these."
+                yield replace(
+                    finding,
+                    evidence=(*finding.evidence, once),
+                    experiment=None,
+                    estimated_saving_s=lost_s,
+                )
+
+
+def _rebuilds(account: Account) -> Iterator[Finding]:
+    """A search that makes a model for each trial, or a `compile` before each `fit`."""
+    paying = [(run, entry) for run, entry in account.repeated if entry.recompile_s]
+    rebuilt = [pair for pair in paying if any(e.cause == "first" for e in pair[0].compiles)]
+    count, lost_s = sum(r.pooled for r, _ in rebuilt), sum(e.recompile_s for _, e in rebuilt)
+    if count + 1 < FEWEST_REPEATS or (share := account.share(lost_s)) < EARLY_ADVICE_SHARE:
+        return
+    run = rebuilt[-1][0]
+    source = run.compiled_at if run.compiled_at.file else run.source
+    yield make_finding(
+        "rebuilt-models",
+        severity="problem" if share >= EARLY_PROBLEM_SHARE else "advice",
+        summary=f"Compiling takes {units.percent(share)} of the time. {units.count(count, 'run')} "
+        f"after the first had a new or newly compiled model, from {source}.",
+        fix=Evidence(run).advice.reuse_model,
+        evidence=(f"Each time cost about {units.seconds(lost_s / count)}.",),
+        estimated_saving_s=lost_s,
+        _bound="at least",
+        **at(source),
+    )
+
+
+def _describe(
+    evidence: Evidence, events: list[Compile], lost_s: float, share: float, problem_share: float
+) -> Finding:
+    run = evidence.run
+    usual = Counter((e.kind, e.cause, e.argument) for e in events).most_common(1)[0][0]
+    example = next(e for e in reversed(events) if (e.kind, e.cause, e.argument) == usual)
+    advice, source = advice_for(example.framework or evidence.framework), example.source
+    verb = "was traced" if example.kind == "trace" else "was compiled by XLA"
+    is_recompiled = example.cause == "recompiled"
+    facts = [f"Each time cost about {units.seconds(lost_s / len(events))}."]
+    if is_rough := len(events) >= evidence.summary.count:
+        facts.append("No step ran without compiling, so what a step alone takes is not known.")
+    if any(event.suspected for event in events):
+        facts.append("Some are inferred from their length: the graph fetches its own batches.")
+    return make_finding(
+        "retracing" if example.kind == "trace" or is_recompiled else "xla-recompiles",
+        severity="problem" if share >= problem_share else "advice",
+        summary=f"Compiling takes {units.percent(share)} of the time. "
+        f"{'The step' if is_recompiled else as_subject(source)} {verb} "
+        f"{units.count(len(events), 'more time')} in {units.count(len(run.steps), 'step')}: "
+        f"{f'at {source}, ' * is_recompiled}{example.change}.",
+        fix=advice.compile_once if is_recompiled else advice.stop_recompiling(run, example),
+        evidence=tuple(facts),
+        experiment="xla" if example.kind == "xla" and advice.try_xla else None,
+        _bound="at least" if is_rough else "up to",
+        **at(source),
+    )

@@ -10,7 +10,7 @@ from uplift_nb._core.measurements import Floats, Ints, Run, StepBins
 from uplift_nb._core.past import whole
 from uplift_nb._core.summary import known_mean, ratio
 from uplift_nb._core.windows import stages_between
-from uplift_nb._diagnosis.evidence import at, at_stage, named, speedup_without
+from uplift_nb._diagnosis.evidence import at, at_stage, named
 from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.rare import busiest_function, place_of
 
@@ -190,9 +190,7 @@ def unexplained(run: Run, slow: Slowdown) -> Finding | None:
         severity="problem" if is_problem else "advice",
         summary=why if slow.part else "Steps are not split, so it is not known which part grew.",
         fix=_FIXES[cause],
-        estimated_speedup=speedup_without(
-            slow.lost_share if slow.has_ended else 1 - slow.quick_s / slow.slow_s
-        ),
+        estimated_saving_s=slow.seconds * (1 - slow.quick_s / slow.slow_s),
         **place,
     )
     return slow.dated(finding, run)

@@ -28,7 +28,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     compute_s = float(np.median(steps.compute_s))
     work_s = run.work.seconds(on_gpu=evidence.accelerator_use > 0.02)
     fixed_s = compute_s - work_s
-    if not 0 < fixed_s <= _most_fixed_s(run.work):
+    if not 0 < fixed_s <= most_fixed_s(run.work):
         return  # the step holds something that the count of its arithmetic does not see
 
     # A busy machine's delays strike once a step, so larger batches spread them too.
@@ -46,7 +46,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         severity="problem" if batch <= PROBLEM_BATCH and speedup >= PROBLEM_SPEEDUP else "advice",
         summary=f"With {units.count(round(batch), 'example')} in a batch, about "
         f"{units.percent(fixed_s / step_s)} of a step is the fixed cost of running it at all.",
-        fix=_fix(evidence, target),
+        fix=enlarge(evidence, target),
         evidence=(
             f"A step takes {units.seconds(step_s)}. Its arithmetic, counted from the graph, needs "
             f"about {units.seconds(work_s)}.",
@@ -56,12 +56,12 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
-def _most_fixed_s(work: Work) -> float:
+def most_fixed_s(work: Work) -> float:
     """What the call, its ops and the optimizer's update cost on a slow and busy machine."""
     return 7e-3 + 20e-6 * work.ops + 10e-9 * work.parameters
 
 
-def _fix(evidence: Evidence, target: int) -> str:
+def enlarge(evidence: Evidence, target: int) -> str:
     run = evidence.run
     stage = next((s for s in reversed(run.stages) if s.kind == "batch"), None)
     if stage and (call := spell_call(stage, first=str(target))):
@@ -70,6 +70,8 @@ def _fix(evidence: Evidence, target: int) -> str:
         change = f"Change `{stage.label}` to a size of {target}."
     else:
         change = evidence.advice.larger_batches(run, target)
+    if not run.trains:
+        return change
     return (
         f"{change}\nBatch size changes learning, so check the learning rate. To keep the size, "
         f"try {evidence.advice.cheaper_calls(run)}."

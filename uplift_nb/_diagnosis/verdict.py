@@ -1,7 +1,10 @@
 """Runs the rules, ranks what they find, and says when the evidence is not enough."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,16 +12,20 @@ from uplift_nb._core import units
 from uplift_nb._core.findings import Diagnosis, Finding
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.past import whole
-from uplift_nb._core.summary import ratio, summarise_runs
+from uplift_nb._core.source import Source
+from uplift_nb._core.summary import ratio
 from uplift_nb._core.windows import window
 from uplift_nb._core.workers import UNTIMED_SYNC
 from uplift_nb._diagnosis import (
+    between_runs,
     configuration,
     contention,
     device_memory,
     eager,
     host,
+    idle_device,
     input_wait,
+    inside_step,
     interconnect,
     memory,
     placement,
@@ -26,8 +33,11 @@ from uplift_nb._diagnosis import (
     retracing,
     slowdown,
     small_batch,
+    stalls,
     throttling,
+    validation,
 )
+from uplift_nb._diagnosis.account import Account, saving_of, steady_s
 from uplift_nb._diagnosis.advice import NO_TRAINING
 from uplift_nb._diagnosis.evidence import Evidence
 from uplift_nb._diagnosis.handover import discount_handover
@@ -48,6 +58,8 @@ _RULES = (
     input_wait.findings,
     eager.findings,
     host.findings,
+    inside_step.findings,
+    idle_device.findings,
     small_batch.findings,
     memory.buffers,
     memory.growth,
@@ -58,41 +70,95 @@ _RULES = (
     throttling.findings,
     contention.findings,
 )
+_RULES_ON_ALL_RUNS = (
+    stalls.findings,
+    retracing.outside_steady_steps,
+    validation.findings,
+    between_runs.findings,
+)
+
+
+class _Ranked(NamedTuple):
+    finding: Finding
+    run: int  # the index of the run that it was found in
+    weight_s: float  # the time that it costs, or that it ranks like
 
 
 def judge(runs: Sequence[Run]) -> Diagnosis:
     if not runs:
         return Diagnosis("unknown", NO_TRAINING)
-    measured = pooled(runs, _has_few_steps)
+    account, measured = Account(runs), pooled(runs, _has_few_steps)
     runs = pooled([discount_handover(run) for run in runs], _has_few_steps)
     seconds = [rows.total(rows.means.duration_s) for rows in map(whole, runs)]
     longest, *others = sorted(range(len(runs)), key=lambda index: -seconds[index])[:MOST_RUNS]
-    shortest_s = SHORTEST_RUN_SHARE * summarise_runs([runs[longest]]).total_s
-    others = [index for index in others if summarise_runs([runs[index]]).total_s >= shortest_s]
+    shortest_s = SHORTEST_RUN_SHARE * steady_s(runs[longest])
+    others = [index for index in others if steady_s(runs[index]) >= shortest_s]
     latest = {index: _latest(runs[index]) for index in (longest, *others)}
-    found = [
-        (finding, basis, index)
-        for index, evidence in latest.items()
-        for finding, basis in _over_time(runs[index], evidence)
-    ]
-    found.sort(key=lambda item: _rank(*item[:2]))
+
+    found = _in_steps(account, runs, latest)
+    for finding in (finding for rule in _RULES_ON_ALL_RUNS for finding in rule(account)):
+        saving_s, is_fatal = finding.estimated_saving_s, KINDS[finding.id].is_fatal
+        index, weight_s = (len(runs) - 1, inf) if is_fatal else (longest, saving_s or 0.0)
+        found.append(_Ranked(account.with_gain(finding, saving_s), index, weight_s))
+    found.sort(key=lambda each: (each.finding.severity != "problem", -each.weight_s))
     # An error that a later run got past is no longer the problem.
-    last = Evidence(runs[-1])
-    found[:0] = [(finding, last, len(runs) - 1) for finding in device_memory.after_error(last)]
-    distinct: dict[object, Finding] = {}
-    for finding, _, index in found:
+    errors = device_memory.after_error(Evidence(runs[-1]))
+    found[:0] = [_Ranked(finding, len(runs) - 1, inf) for finding in errors]
+    findings = [each.finding for each in found]
+    if not runs[-1].trains:  # every experiment trains
+        findings = [replace(finding, experiment=None) for finding in findings]
+
+    evidence, title, shown = latest[longest], "", longest
+    doubt = _too_short(evidence) or _unseen(evidence) or _refuted(findings)
+    # Waste in the model is not the limit of an accelerator that idles.
+    idle = idle_device.doubt(evidence)
+    if (
+        findings
+        and findings[0].severity == "problem"
+        and not (idle and findings[0].cause == "compute")
+    ):
+        cause, summary, shown = findings[0].cause, findings[0].summary, found[0].run
+    elif doubt := doubt or idle:
+        cause, summary = "unknown", doubt
+    else:
+        cause, (title, summary) = "compute", _without_problem(evidence, findings)
+    return Diagnosis(cause, summary, findings, measured, measured[shown], title, account.runs)
+
+
+def _in_steps(account: Account, runs: Sequence[Run], latest: dict[int, Evidence]) -> list[_Ranked]:
+    """A finding that several runs share stands once, with what it costs in all of them."""
+    # The runs that were judged also stand for the others from their line.
+    judged_s, all_s = defaultdict[Source, float](float), defaultdict[Source, float](float)
+    for index, run in enumerate(runs):
+        all_s[run.source] += steady_s(run)
+        judged_s[run.source] += steady_s(run) * (index in latest)
+
+    alike: dict[object, list[_Ranked]] = {}
+    for index, evidence in latest.items():
+        run = runs[index]
+        scale = all_s[run.source] / judged_s[run.source] if judged_s[run.source] else 1.0
+        for finding, basis in _over_time(run, evidence):
+            saving_s = saving_of(finding, run)
+            like_s = steady_s(run) * (1 - 1 / KINDS[finding.id].ranks_like(finding, basis))
+            finding = replace(finding, estimated_saving_s=saving_s and saving_s * scale)
+            key = finding.id, finding.stage, finding.function, finding.line
+            alike.setdefault(key, []).append(
+                _Ranked(finding, index, scale * max(saving_s or 0.0, like_s))
+            )
+
+    found = []
+    for cases in alike.values():
+        finding, index, _ = min(cases, key=lambda c: (c.finding.severity != "problem", -c.weight_s))
+        each = {case.run: case for case in sorted(cases, key=lambda c: c.weight_s)}.values()
         if len(runs) > 1:
             where = f"Found in run {index + 1} of {len(runs)} ({runs[index].source.place})."
             finding = replace(finding, evidence=(*finding.evidence, where))
-        distinct.setdefault((finding.id, finding.stage, finding.function, finding.line), finding)
-    findings = list(distinct.values())
-    if findings and findings[0].severity == "problem":
-        shown = measured[found[0][2]]
-        return Diagnosis(findings[0].cause, findings[0].summary, findings, measured, shown)
-    evidence = latest[longest]
-    doubt = _too_short(evidence) or _unseen(evidence) or _refuted(findings)
-    cause, summary = ("unknown", doubt) if doubt else ("compute", _healthy(evidence, findings))
-    return Diagnosis(cause, summary, findings, measured, measured[longest])
+        saving_s = finding.estimated_saving_s and sum(
+            c.finding.estimated_saving_s or 0 for c in each
+        )
+        weight_s = sum(case.weight_s for case in each)
+        found.append(_Ranked(account.with_gain(finding, saving_s), index, weight_s))
+    return found
 
 
 def _has_few_steps(run: Run) -> bool:
@@ -210,10 +276,24 @@ def _refuted(findings: list[Finding]) -> str | None:
     return None
 
 
+def _without_problem(evidence: Evidence, advice: list[Finding]) -> tuple[str, str]:
+    """A title in place of "Healthy" where the evidence for that is missing, and a summary."""
+    run, summary = evidence.run, _healthy(evidence, advice)
+    loops = [part for part in run.step_parts if part.kind in ("loop", "example loop")]
+    if evidence.accelerator_use >= idle_device.BUSY or not (run.is_step_opaque or loops):
+        return "", summary
+    unseen = "The kit cannot see inside this step."
+    if loops:
+        unseen = f"The step holds a loop ({loops[0].source}), whose time the kit cannot see."
+    return "The time is inside the step", f"{summary} {unseen} {evidence.advice.look_inside}"
+
+
 def _healthy(evidence: Evidence, advice: list[Finding]) -> str:
     summary = evidence.summary
     if any(finding.id == "cache-filling" for finding in advice):
         return "Once the cache is full, steps no longer wait long for their input."
+    if any(finding.id == "cold-first-epoch" for finding in advice):
+        return "After the first epoch, steps no longer wait for their input."
     if slow := next((finding for finding in advice if finding.id == "turned-slow"), None):
         return (
             f"No fault was found, but steps became slower at step {slow.since_step:,}: see below."

@@ -90,7 +90,24 @@ def facts(run: Run) -> Run:
         require(run.placement.seen, "no such accelerator")
     if run.past:
         _past(run.past)
+    _observations(run)
+    if inner := run.validation:
+        require(not (inner.validation or inner.devices), "validation holds more than its steps")
+        old = int(inner.past.stretches.count.sum()) if inner.past else inner.first_step
+        require(0 <= old == inner.first_step, "steps are missing")
+        _within(steps(facts(inner).steps).host_cost, -1, len(inner.host_costs) - 1)
     return run
+
+
+def _observations(run: Run) -> None:
+    _within([run.start_s, run.end_s], -LONGEST_S, LONGEST_S)
+    _within([run.between_s, run.stall.seconds if run.stall else 0], 0, LONGEST_S, may_lack=False)
+    for profile in (run.profile, run.profile_before):
+        _within([line.samples for line in profile.lines], 1, LARGEST)
+        for calls in profile.calls:
+            _within([calls.count - 1, calls.seconds], 0, LONGEST_S, may_lack=False)
+    for part in run.step_parts:
+        _within([part.ops, part.size, part.wall_s, part.cpu_s], 0, LARGEST)
 
 
 def _past(past: OldSteps) -> None:

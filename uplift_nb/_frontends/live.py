@@ -8,10 +8,10 @@ from time import perf_counter, thread_time
 from uplift_nb._api import process
 from uplift_nb._core import units
 from uplift_nb._core.measurements import Run
-from uplift_nb._core.summary import summarise
+from uplift_nb._core.observations import Stall
+from uplift_nb._diagnosis import stalls
 from uplift_nb._diagnosis.verdict import FEWEST_STEPS, judge
 from uplift_nb._recorder.active import SHORTEST_STALL_S
-from uplift_nb._recorder.stacks import Stall
 from uplift_nb._recorder.ticker import Ticker
 from uplift_nb._views.report import Report
 from uplift_nb._views.view import Card, Page
@@ -23,15 +23,6 @@ QUICK_STEP_S = 0.01
 BUDGET = 0.003
 # While they overdraw that, a pause lasts this many times as long as the run has.
 AGE_FACTOR = 3
-# A stall lasts this many times as long as the slow ones among the latest steps.
-STALL_FACTOR = 5
-
-_ACTIVITIES = {
-    "input": "waiting for its next batch",
-    "step": "inside one call of the step",
-    "validation": "in validation",
-    "host": "outside the step",
-}
 
 
 def pause_after(frame_s: float, step_s: float, age_s: float) -> float:
@@ -44,10 +35,7 @@ def pause_after(frame_s: float, step_s: float, age_s: float) -> float:
 
 
 def _stalled(page: Page, stall: Stall, run: Run) -> Page:
-    summary = f"Since step {run.step_count:,}, the run has been {_ACTIVITIES[stall.activity]}"
-    summary += f", at {stall.source}." if stall.source.file else "."
-    if stall.elsewhere:
-        summary += f" {run.framework or 'The framework'} is running your code at {stall.elsewhere}."
+    summary = stalls.describe(run, stall, "has been")
     seconds = units.duration(stall.seconds)
     # Validation may be compiling, and a custom loop gives no sign that it is over.
     if stall.activity == "validation" or (run.kind == "loop" and stall.activity == "host"):
@@ -111,9 +99,7 @@ class LiveView:
             self._finished = None if log.open else log
             run = self._runs.live()
             page = Report(judge([run]), self._runs.live_aim())._page()
-            slow_call_s = summarise(run.steps).p95_s * run.batches_per_call
-            # That is NaN during warm-up, when compiling may take any time.
-            if (stall := log.stall) and stall.seconds >= STALL_FACTOR * slow_call_s:
+            if (stall := log.stall) and stalls.is_stalled(run, stall):
                 page = _stalled(page, stall, run)
             elif page.tone == "unknown" and log.open and log.calls <= 2 * FEWEST_STEPS:
                 page = replace(page, headline=replace(page.headline, title="Measuring…"))

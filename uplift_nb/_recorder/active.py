@@ -7,7 +7,7 @@ from types import CodeType
 from typing import TypeVar
 
 from uplift_nb._core.hardware import OutOfMemory
-from uplift_nb._core.source import read_other_threads
+from uplift_nb._core.source import innermost, read_other_threads
 from uplift_nb._recorder import stacks
 from uplift_nb._recorder.ageing import MOST_NUMBERS, age
 from uplift_nb._recorder.completion import Fence
@@ -16,15 +16,15 @@ from uplift_nb._recorder.events import (
     EpochEnded,
     HostTime,
     IteratorClosed,
+    ModelCalled,
     StepsEnded,
-    Validated,
 )
 from uplift_nb._recorder.faults import Faults
-from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.log import END, EPOCH, RunLog
 from uplift_nb._recorder.probes import AsyncDevice, ModelLocation, Probes
 from uplift_nb._recorder.sampling import Opener, Sampler, Sampling
 from uplift_nb._recorder.ticker import slowing
-from uplift_nb._recorder.tracker import Follow, Update
+from uplift_nb._recorder.tracker import Follow, Update, Validated
 
 T = TypeVar("T")
 
@@ -58,6 +58,11 @@ class ActiveRun:
         self.is_located = False
         self.began = perf_counter()
         self.on_close: list[Callable[[], None]] = []
+        self.validation: ActiveRun | None = None
+        self._training: ActiveRun | None = None  # the run that this one validates
+        self._pass: tuple[float, float] | None = None  # the latest one's start and end so far
+        self._passes = 0
+        self._has_validated = False  # since its latest step
         self._faults = faults
         self._frameworks = frameworks
         self._unopened: dict[str, Opener] = {}
@@ -107,6 +112,13 @@ class ActiveRun:
         match update:
             case list():
                 log.append(update)
+                if self._training:
+                    self.extend_pass(update[END])
+                elif self._has_validated and log.input_probe:
+                    self._has_validated = False
+                    self._faults.guard("stage timing", log.input_probe.resume)
+            case ModelCalled():
+                log.profiler.add_call(update.call)
             case HostTime():
                 owner = log.owner(update.kind, update.source or log.source)
                 log.host_times.fromlist([update.start, owner, update.seconds])
@@ -119,7 +131,7 @@ class ActiveRun:
             case IteratorClosed():
                 log.closings.fromlist([update.start, update.end])
             case Validated():
-                log.add_validation(update.start, update.end, update.steps)
+                self._validate_in_loop(update)
             case EpochEnded():
                 log.extend_last(update.time)
             case StepsEnded() if self._epoch_first_row < log.calls:
@@ -127,6 +139,39 @@ class ActiveRun:
                 surplus = 0 if update.batches is None else counted - update.batches
                 log.correct_epoch(self._epoch_first_row, surplus, update.examples)
                 self._epoch_first_row = log.calls
+
+    def begin_validation(
+        self, log: RunLog, start: float, device: AsyncDevice | None
+    ) -> "ActiveRun":
+        """Begins a pass. `log` and `device` count only for the first."""
+        if self.validation is None:
+            inner = ActiveRun(log, self._faults, self._frameworks)
+            inner._training, inner.is_located = self, True
+            inner.start({}, device, is_likely_brief=False)
+            self.validation, self.log.validation = inner, log
+        inner, self._has_validated = self.validation, True
+        if inner._pass:
+            inner.log.set_apart(inner._pass[1], start)
+        inner._pass, inner._passes = (start, start), inner._passes + 1
+        if inner.log.input_probe:
+            self._faults.guard("stage timing", inner.log.input_probe.resume)
+        return inner
+
+    def extend_pass(self, end: float) -> None:
+        if self._training and self._pass:
+            self._pass = (self._pass[0], end)
+            self._training.log.set_apart(*self._pass)
+            self.log.extend_last(end)
+
+    def _validate_in_loop(self, step: Validated) -> None:
+        inner = self.validation
+        if not (inner and self._has_validated and inner._pass and step.start <= inner._pass[1]):
+            log = inner.log if inner else RunLog("evaluate", innermost(step.feed.site))
+            inner = self.begin_validation(log, step.start, None)
+            inner.apply(Follow(step.feed, step.in_graph))
+            inner.poll_input()
+        step.row[EPOCH] = inner._passes - 1
+        inner.apply(step.row)
 
     def poll_input(self) -> None:
         if self.log.input_probe:
@@ -142,6 +187,8 @@ class ActiveRun:
             if now >= self._input_due:
                 self._input_due = now + POLL_INTERVAL_S if log.calls > SETTLED_STEPS else now
                 self.poll_input()
+                if self.validation and self._has_validated:
+                    self.validation.poll_input()
             self._faults.guard("stack sampling", self._sample_all_stacks, now)
             if now >= self._snapshot_due:
                 self._snapshot_due = now + self._snapshot_pace()
@@ -150,12 +197,13 @@ class ActiveRun:
 
     def _sample_all_stacks(self, now: float) -> None:
         log, frames = self.log, read_other_threads()
-        if log.input_probe:
-            log.input_probe.sample_lines(frames.values())
-        if (steps := log.calls + log.validation_steps) != self._progress[0]:
+        log.profiler.sample(frames.values())
+        if (steps := log.calls + (log.validation.calls if log.validation else 0)) != self._progress[
+            0
+        ]:
             self._progress = (steps, now)
         seconds = now - self._progress[1]
-        is_stalled = log.calls and seconds >= SHORTEST_STALL_S
+        is_stalled = seconds >= SHORTEST_STALL_S
         stall = (seconds, frames, log.thread, self._frameworks)
         log.stall = stacks.describe_stall(*stall) if is_stalled else None
 
@@ -176,7 +224,15 @@ class ActiveRun:
         )
         if is_out_of_memory:
             self.locate(lambda: ask(self._frameworks, lambda each: each.locate_default()))
-        log.open, log.stall = False, None
+        if log.stall and isinstance(error, KeyboardInterrupt):
+            log.end = perf_counter()
+            log.stall = replace(log.stall, seconds=log.end - self._progress[1])
+        else:
+            log.stall = None
+        log.open = False
+        if self.validation:
+            self.validation.close(None if error is None else InterruptedError())
+            self.validation = None  # which refers back to this run
         sampling, log.sampling = log.sampling, None
         if sampling:
             sampling.stop()

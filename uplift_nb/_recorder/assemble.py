@@ -12,12 +12,14 @@ from uplift_nb._core.measurements import (
     Floats,
     HostCost,
     Run,
+    Setting,
     Stage,
     Steps,
     Work,
 )
 from uplift_nb._core.privacy import anonymise
 from uplift_nb._core.reasons import codes_of
+from uplift_nb._core.slimming import FEWEST_STEPS, slim
 from uplift_nb._core.summary import known_mean
 from uplift_nb._core.windows import cut
 from uplift_nb._recorder.graph_wait import wait_from_gaps
@@ -28,6 +30,7 @@ from uplift_nb._recorder.split import split, summarise_fetches
 
 # A call that is only suspected of compiling must compute this many times longer than the median.
 SUSPECT_FACTOR = 5
+VALIDATION_BYTES = 200_000
 # Stages that cost next to nothing, so that Python's time is all there is to wait for beside them.
 _CHEAP_KINDS = {"source", "batch", "repeat", "take", "skip", "shard", "zip", "enumerate"}
 
@@ -80,7 +83,16 @@ def assemble(
         worker=log.facts.worker,
         setting=setting(log.unix_s + origin),
         out_of_memory=log.out_of_memory,
-        validation_steps=log.validation_steps,
+        validation_steps=log.validation.batches if log.validation else 0,
+        validation=None if until_row else _validation(log.validation, origin, last),
+        start_s=log.start - origin,
+        end_s=float(np.fmax.reduce([log.end, *validations[-1:, 1]])) - origin,
+        profile=log.profiler.read(),
+        profile_before=log.profiler_before.read(),
+        stall=None if log.open else log.stall,
+        compiled_at=log.facts.compiled_at,
+        step_parts=tuple(part for read in log.facts.step_parts[:] for part in read(batches)),
+        is_step_opaque=log.facts.is_step_opaque or not log.facts.is_splittable,
         validation_s=float(np.diff(validations).sum()),
         ended_by=log.ended_by,
         trials=tuple(log.trials),
@@ -95,6 +107,15 @@ def assemble(
     means = replace(old.means, start_s=old.means.start_s - origin)
     past = replace(past, stretches=replace(old, means=means))
     return replace(cut(run, int(old.count.sum())), past=past)
+
+
+def _validation(log: RunLog | None, origin: float, last: int | None) -> Run | None:
+    """It is written with every update of a file, so it holds few steps, and summarises the rest."""
+    if log is None or not log.calls:
+        return None
+    run = slim(assemble(log, origin, last and min(last, FEWEST_STEPS)), VALIDATION_BYTES)
+    compiles = (replace(e, time_s=e.time_s - origin) for e in log.compiles[:] if not e.suspected)
+    return replace(run, compiles=tuple(compiles), validation_s=0.0, end_s=nan, setting=Setting())
 
 
 def _with_steps(
@@ -128,9 +149,9 @@ def _with_steps(
         wait, compute, host_s = np.full((3, len(duration)), nan)
     elif np.isnan(rows.fetch_s).all() and not host.loader_s.any():
         wait = np.full(len(duration), nan)
-        if in_graph or log.kind == "fit":
+        if in_graph or log.kind != "loop":
             compute = wait
-        unavailable["input_wait"] = _NO_GAPS if in_graph or log.kind == "fit" else _NO_FETCH
+        unavailable["input_wait"] = _NO_GAPS if in_graph or log.kind != "loop" else _NO_FETCH
 
     # A call that trained on several batches becomes that many equal steps.
     batches = rows.batches.astype(int)

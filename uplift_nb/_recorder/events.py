@@ -8,6 +8,7 @@ from math import nan
 from typing import Literal, Protocol
 
 from uplift_nb._core.measurements import Compile
+from uplift_nb._core.observations import ModelCalls
 from uplift_nb._core.source import Source, Stack
 
 # How far a piece of work goes toward training.
@@ -140,6 +141,13 @@ class HostTime:
 
 
 @dataclass(slots=True)
+class ModelCalled:
+    """The user's code called `predict` or `evaluate`, during a run or between two."""
+
+    call: ModelCalls
+
+
+@dataclass(slots=True)
 class Compiled:
     compile: Compile
     replaces_latest: bool = False
@@ -195,13 +203,6 @@ class StepsEnded:
 
 
 @dataclass(slots=True)
-class Validated:
-    start: float
-    end: float
-    steps: int
-
-
-@dataclass(slots=True)
 class EpochEnded:
     time: float
 
@@ -219,6 +220,7 @@ Event = (
     | Collective
     | Caller
     | HostTime
+    | ModelCalled
     | Compiled
     | MarkBegan
     | MarkEnded
@@ -226,6 +228,5 @@ Event = (
     | StepBegan
     | StepEnded
     | StepsEnded
-    | Validated
     | EpochEnded
 )

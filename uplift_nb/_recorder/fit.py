@@ -13,7 +13,6 @@ from uplift_nb._recorder.events import (
     StepEnded,
     StepsEnded,
     Unwrap,
-    Validated,
 )
 from uplift_nb._recorder.tracker import Cycle, Follow, Tracker
 
@@ -61,7 +60,7 @@ class FitTracker(Tracker):
             case EpochEnded():
                 self.epoch += 1
                 self.updates.append(event)
-            case HostTime() | Validated():
+            case HostTime():
                 self.updates.append(event)
             case _:
                 super().take(event)

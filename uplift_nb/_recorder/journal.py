@@ -51,6 +51,7 @@ class Journal:
         self.may_be_empty = False  # set once the program has ended well, trained or not
         self._has_failed = False
         self._written: dict[int, _Written] = {}
+        self._kind = ""  # of the first run in the file
         self._length = self._appended = 0
         self._process = os.getpid()
 
@@ -135,6 +136,7 @@ class Journal:
                 if not destination.is_folder:
                     raise
         self.path, self._length, self._appended = path, sum(map(len, parts)), 0
+        self._kind = runs[0].kind if runs else ""
         self._written = {
             number: _written(cut_off(run, _settled(run, over)), run, over)
             for number, over, run in entries
@@ -142,6 +144,8 @@ class Journal:
 
     def _append(self, *, is_over: bool = False) -> None:
         written, new = {}, list[Record]()
+        if any(entry.kind != self._kind for number, entry in self._store.numbered() if not number):
+            return self._rewrite(is_over=is_over)
         for number, entry in self._store.numbered():
             before = self._written.get(number, _Written())
             if before.is_over:

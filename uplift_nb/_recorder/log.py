@@ -3,12 +3,12 @@
 from array import array
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from math import nan
 from threading import get_ident
 from time import perf_counter, time
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,10 +20,12 @@ from uplift_nb._core.measurements import (
     Eager,
     Floats,
     OldSteps,
+    RunKind,
     Stage,
     StageMark,
     Work,
 )
+from uplift_nb._core.observations import Stall, StepPart
 from uplift_nb._core.outcome import Trial
 from uplift_nb._core.reasons import Reasons
 from uplift_nb._core.source import Source
@@ -31,7 +33,7 @@ from uplift_nb._recorder.devices import DeviceLog
 from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.probes import InputProbe
 from uplift_nb._recorder.sampling import Sampling
-from uplift_nb._recorder.stacks import Stall
+from uplift_nb._recorder.stacks import Profiler
 
 
 class Rows(NamedTuple):
@@ -59,8 +61,8 @@ class Rows(NamedTuple):
 
 
 WIDTH = len(Rows._fields)
-_START, _END, _EXAMPLES, _BATCHES, _FIRST = map(
-    Rows._fields.index, ("start", "end", "examples", "batches", "first_fetch")
+_START, END, _EXAMPLES, _BATCHES, EPOCH, _FIRST = map(
+    Rows._fields.index, ("start", "end", "examples", "batches", "epoch", "first_fetch")
 )
 # A step on an asynchronous device can be timed only beside those that were queued before it.
 CONTEXT_ROWS, CONTEXT_STEPS = 64, 4096
@@ -100,14 +102,19 @@ class RunFacts:
     eager: Eager | None = None
     # For each call of the first step: its arithmetic, given the batch size.
     work: list[Callable[[float], Work | None]] = field(default_factory=list)
+    # Each gives what it has found in the step, given the steps so far.
+    step_parts: list[Callable[[int], Iterable[StepPart]]] = field(default_factory=list)
+    is_step_opaque: bool = False
+    compiled_at: Source = field(default_factory=Source)
     unavailable: Reasons = field(default_factory=dict)
 
 
 class RunLog:
-    def __init__(self, kind: Literal["fit", "loop"], source: Source) -> None:
+    def __init__(self, kind: RunKind, source: Source) -> None:
         self.kind = kind
         self.source = source
         self.facts = RunFacts(source)
+        self.start = self.end = nan  # of the call that it stands for, if there is one
         self.calls = 0
         self.batches = 0
         self.open = True
@@ -122,7 +129,7 @@ class RunLog:
         self.stage_marks: list[StageMark] = []
         self.completions = array("d")  # (time of a launch, time at which it was finished)
         self.validations = array("d")  # (start, end)
-        self.validation_steps = 0
+        self.validation: RunLog | None = None  # its own `validations` are the training between
         self.closings = array("d")  # (start, end) of each long pause to close an iterator
         self.host_times = array("d")  # (time, owner, seconds): host time that was timed
         self.host_samples = array("d")  # (time, owner, weight): host time that was sampled
@@ -137,6 +144,7 @@ class RunLog:
         self.out_of_memory: OutOfMemory | None = None
         self.gil_waits: deque[float] = deque(maxlen=GIL_SAMPLES)
         self.stall: Stall | None = None
+        self.profiler, self.profiler_before = Profiler(), Profiler()
 
     def append(self, row: list[float]) -> None:
         row[_FIRST] = self.batches
@@ -149,15 +157,15 @@ class RunLog:
 
     def extend_last(self, end: float) -> None:
         if self.calls:
-            self._held.values[_END - WIDTH] = end
+            self._held.values[END - WIDTH] = end
 
-    def add_validation(self, start: float, end: float, steps: int) -> None:
-        self.validation_steps += steps
+    def set_apart(self, start: float, end: float) -> None:
+        """Notes time between two of its steps that belongs to the other kind of step."""
         if self.validations and start <= self.validations[-1]:
             self.validations[-1] = end
         else:
             self.validations.fromlist([start, end])
-        if self.kind == "fit":
+        if self.kind != "loop":
             self.extend_last(end)
 
     def rows(

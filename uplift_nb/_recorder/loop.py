@@ -25,9 +25,8 @@ from uplift_nb._recorder.events import (
     MarkBegan,
     MarkEnded,
     Unwrap,
-    Validated,
 )
-from uplift_nb._recorder.tracker import Cycle, Follow, LoopBegan, Tracker
+from uplift_nb._recorder.tracker import Cycle, Follow, LoopBegan, Tracker, Validated
 
 # Fetches from two iterators that follow each other this closely belong together, as with `zip`.
 ZIPPED_S = 1e-3
@@ -48,12 +47,13 @@ class LoopTracker(Tracker):
         self._newest_feed = -1
         self._created: tuple[float, float] | None = None
         self._eager_since: float | None = None
+        self.has_marks = False
         self._mark: tuple[float, float] | None = None  # its start, and the fetch time before it
-        self._marks_are_opaque = True  # no work has been seen inside them
+        self.marks_are_opaque = True  # no work has been seen inside them
 
     @property
     def is_in_step(self) -> bool:
-        return bool(self._eager_since or (self._mark and self._marks_are_opaque))
+        return bool(self._eager_since or (self._mark and self.marks_are_opaque))
 
     def take(self, event: Event) -> None:
         cycle = self.cycle
@@ -135,10 +135,10 @@ class LoopTracker(Tracker):
         mark, cycle, self._mark = self._mark, self.cycle, None
         if not mark or not cycle:
             return
-        self._marks_are_opaque = not cycle.level
-        if event.has_failed and self._marks_are_opaque:
+        self.has_marks, self.marks_are_opaque = True, not cycle.level
+        if event.has_failed and self.marks_are_opaque:
             self.cycle = None
-        elif self._marks_are_opaque:
+        elif self.marks_are_opaque:
             fetch_inside_s = cycle.fetch_s - mark[1] if cycle.fetch_end else 0.0
             start = mark[0] + fetch_inside_s
             cycle.fetch_end = min(cycle.fetch_end, start)
@@ -226,4 +226,7 @@ class LoopTracker(Tracker):
             self._commit(cycle, end)
         elif not ours:
             start = cycle.created[0] if cycle.created else cycle.start
-            self.updates.append(Validated(start, end, cycle.batches))
+            if not cycle.work_end:  # it called no compiled function
+                cycle.work_start = cycle.work_end = cycle.fetch_end
+            row, in_graph = self._make_row(cycle, end), cycle.graph_fetch is not None
+            self.updates.append(Validated(start, row, cycle.feeds[0], in_graph))

@@ -1,7 +1,7 @@
 """What the recorder asks of a framework's adapter."""
 
-from collections.abc import Callable, Collection
-from types import CodeType, FrameType
+from collections.abc import Callable
+from types import CodeType
 from typing import Any, Literal, NamedTuple, Protocol
 
 from uplift_nb._core.hardware import OutOfMemory, Placement
@@ -49,8 +49,8 @@ class InputProbe:
     def poll(self) -> None:
         """Called a few times a second, off the training thread."""
 
-    def sample_lines(self, stacks: Collection[FrameType]) -> None:
-        """Gets the stacks of all threads after each poll."""
+    def resume(self) -> None:
+        """Called when its run goes on, after another probe has timed the validation."""
 
     def buffered_bytes(self) -> tuple[Floats, Floats] | None:
         return None

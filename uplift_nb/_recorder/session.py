@@ -8,6 +8,7 @@ from math import inf
 from typing import Any, Protocol
 
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.measurements import TRAINING
 from uplift_nb._recorder.active import BRIEF_RUN_S, ActiveRun, ask
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.log import RunLog
@@ -27,6 +28,7 @@ class Session:
         self.threads: dict[int, Events] = {}
         self.frameworks: dict[str, Probes] = {}  # those that are hooked, by module
         self.last_job: Any = None  # what the latest run trained, for experiments
+        self.has_trained = False  # since the newest recorder was added
         self._openers = openers
         self._began = self._sampled_at = -inf  # of the latest run, and the latest sampled at once
         if hasattr(os, "register_at_fork"):
@@ -43,13 +45,15 @@ class Session:
     def add(self, recorder: Listener) -> None:
         self._end_loop(self.events(), None)
         self.recorders = [*self.recorders, recorder]
-        self._began = -inf
+        self._began, self.has_trained = -inf, False
 
     def remove(self, recorder: Listener, error: BaseException | None) -> None:
         """A custom loop gives no sign that it is over, so it ends with its recorder."""
         is_last = self.recorders == [recorder]
         for events in list(self.threads.values()) if is_last else [self.events()]:
             self._end_loop(events, error)
+            if is_last:
+                events.stop_sampling()
         self.recorders = [other for other in self.recorders if other is not recorder]
 
     def catch_up(self) -> None:
@@ -60,6 +64,7 @@ class Session:
     def reset(self) -> None:
         for events in list(self.threads.values()):
             self.end_run(events, None)
+            events.stop_sampling()
         self.threads.clear()
         self.frameworks.clear()
         self.faults.off.clear()
@@ -96,7 +101,8 @@ class Session:
             self.end_run(events, error)
 
     def _start_run(self, run: ActiveRun, device: AsyncDevice | None) -> None:
-        self.last_job = None
+        if run.log.kind in TRAINING:
+            self.last_job, self.has_trained = None, True
         for recorder in self.recorders:
             recorder.add_run(run.log)
         # In a loop of brief runs, one in each interval is sampled.

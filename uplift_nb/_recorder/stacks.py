@@ -1,27 +1,67 @@
 """Says from a thread's stack what it is doing."""
 
 import inspect
-from collections.abc import Mapping, Set
+from collections import Counter
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import replace
 from types import CodeType, FrameType
-from typing import Literal, NamedTuple
 
+from uplift_nb._core.observations import Activity, CodeProfile, HotLine, ModelCalls, Stall
 from uplift_nb._core.source import Source, frames_from, is_user_file, source_of
 from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.probes import Probes, Role
 
 _LOADER_METHODS = {"__getitem__", "__next__"}
 
-Activity = Literal["input", "step", "validation", "host"]
+# The usual names of the functions that decorators put around the one that the user meant to call.
+_DECORATORS = {"wrapper", "error_handler", "inner_f"}
+MOST_LINES, KEPT_LINES, DEEPEST = 1024, 32, 8
+
 Frameworks = Mapping[str, Probes]  # by module
 
 
-class Stall(NamedTuple):
-    """A run that has made no step for a while."""
+class Profiler:
+    """Counts the lines at which the user's code is found, and its calls of a model."""
 
-    seconds: float
-    activity: Activity
-    source: Source  # the user's innermost code on the training thread
-    elsewhere: Source | None  # the user's code that the framework runs for it on another thread
+    def __init__(self) -> None:
+        self._samples = Counter[tuple[tuple[CodeType, ...], int, str, str]]()
+        self._calls: dict[tuple[Source, str, bool], ModelCalls] = {}
+
+    def sample(self, stacks: Iterable[FrameType]) -> None:
+        for top in stacks:
+            own: list[FrameType] = []
+            callee = None
+            for frame in frames_from(top):
+                if is_user_file(frame.f_code.co_filename):
+                    own.append(frame)
+                elif not own and frame.f_code.co_name not in _DECORATORS:
+                    callee = frame
+            if own:
+                called = (_package(callee), callee.f_code.co_name) if callee else ("", "")
+                codes = tuple(frame.f_code for frame in own[:DEEPEST])
+                key = (codes, own[0].f_lineno or 0, *called)
+                if key in self._samples or len(self._samples) < MOST_LINES:
+                    self._samples[key] += 1
+
+    def add_call(self, call: ModelCalls) -> None:
+        key = call.source, call.method, call.is_single_batch
+        if before := self._calls.get(key):
+            call = replace(call, count=before.count + 1, seconds=before.seconds + call.seconds)
+        if before or len(self._calls) < MOST_LINES:
+            self._calls[key] = call
+
+    def read(self) -> CodeProfile:
+        lines = (
+            HotLine(source_of(codes[0], line), tuple(map(source_of, codes)), library, callee, count)
+            for (codes, line, library, callee), count in self._samples.copy().most_common(
+                KEPT_LINES
+            )
+        )
+        return CodeProfile(tuple(lines), tuple(self._calls.copy().values()))
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def find_host_owner(
@@ -58,10 +98,9 @@ def describe_stall(
 
 
 def _roles(stack: list[FrameType], frameworks: Frameworks) -> set[Role | None]:
-    modules = (str(frame.f_globals.get("__name__")).partition(".")[0] for frame in stack)
     return {
         frameworks[module].role_of(frame.f_code)
-        for module, frame in zip(modules, stack, strict=True)
+        for module, frame in zip(map(_package, stack), stack, strict=True)
         if module in frameworks
     }
 

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterator
 from time import perf_counter
 
-from uplift_nb._core.measurements import Run
+from uplift_nb._core.measurements import TRAINING, Run
 from uplift_nb._core.slimming import fit_into, weight
 from uplift_nb._recorder.assemble import assemble
 from uplift_nb._recorder.log import RunLog
@@ -27,7 +27,12 @@ class RunStore:
         return self._held[1]
 
     def add(self, log: RunLog) -> None:
+        """An `evaluate` or `predict` is a run only for as long as nothing has trained."""
         with self._lock:
+            if log.kind not in TRAINING and self.logs and self.logs[-1].kind in TRAINING:
+                return
+            if log.kind in TRAINING and self.logs and self.logs[-1].kind not in TRAINING:
+                self._held, self.count, self._weight = ((), ()), 0, 0
             self._held = (self._held[0], (*self.logs, log))
             self.count += 1
 

@@ -13,26 +13,28 @@ from math import inf
 from time import perf_counter
 from typing import Any
 
-from uplift_nb._core.source import Source, Stack, innermost, user_stack
-from uplift_nb._recorder.active import ActiveRun, read_out_of_memory
+from uplift_nb._core.source import Source, Stack, innermost, read_other_threads, user_stack
+from uplift_nb._recorder.active import POLL_INTERVAL_S, ActiveRun, read_out_of_memory
 from uplift_nb._recorder.events import (
     UPDATE,
     Call,
     Caller,
     EagerWork,
+    EpochEnded,
     Event,
     LoopEnded,
     MarkBegan,
     MarkEnded,
-    Validated,
+    ModelCalled,
 )
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.fit import FitTracker
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.loop import PAUSE_S, YOUNG_RUN_STEPS, LoopTracker
 from uplift_nb._recorder.probes import AsyncDevice, Probes
+from uplift_nb._recorder.stacks import Profiler
 from uplift_nb._recorder.ticker import Ticker, slowing
-from uplift_nb._recorder.tracker import LoopBegan, Tracker, build_steps
+from uplift_nb._recorder.tracker import LoopBegan, Tracker, Validated, build_steps
 
 HOST_SAMPLE_INTERVAL_S = 0.1
 # Marks around next to nothing come faster than another thread can take them in.
@@ -50,8 +52,9 @@ class Events:
         self.is_learning = True
         self.is_muted = False  # inside a hooked call, so the calls that it makes are not events
         self.is_marking = False
-        self.is_validating = False
         self.fit: Any = None  # an adapter's own account of the `fit` call in progress
+        # The lines that compiled a model again, which its next step will pay for.
+        self.recompiles: deque[Source] = deque(maxlen=8)
         self.batch: Any = None  # a young loop's latest, to tell whether its step is called on it
         # Both are up to date only while learning, or after `catch_up`.
         self.tracker: Tracker = LoopTracker()
@@ -70,6 +73,10 @@ class Events:
         self._after_step: Callable[[], None] | None = None
         self._callers: set[Stack] = set()
         self._latest_update = 0.0
+        self._training: tuple[Tracker, ActiveRun] | None = None  # set aside during validation
+        self._validating: Tracker | None = None  # set aside during training
+        self._between: Profiler | None = None  # since the latest run ended
+        self._between_ticker: Ticker | None = None
 
     def emit_work(self, event: Call | EagerWork | MarkEnded) -> None:
         """For work that may be a loop's step, which then has to be placed and waited for."""
@@ -161,11 +168,37 @@ class Events:
             elif self.run:
                 self.run.apply(update)
                 self._steps_to_learn -= isinstance(update, (list, Validated))
+            elif self._between and isinstance(update, ModelCalled):
+                self._between.add_call(update.call)
+        if self.run and isinstance(self.tracker, LoopTracker) and self.tracker.has_marks:
+            self.run.facts.is_step_opaque = self.tracker.marks_are_opaque
 
     def begin_fit(self, log: RunLog, tracker: FitTracker, device: AsyncDevice | None) -> None:
         self.end_run()
+        self.recompiles.clear()
         self.tracker = tracker
         self._open_run(log, device)
+
+    def begin_validation(
+        self, log: RunLog, tracker: FitTracker, device: AsyncDevice | None, start: float
+    ) -> None:
+        """Until `end_validation`, events go to the run's validation, which its first pass makes."""
+        self.catch_up()
+        with self._building:
+            if run := self.run:
+                self._training = self.tracker, run
+                self.tracker = self._validating or tracker
+                self.run = run.begin_validation(log, start, device)
+        self.learn()
+
+    def end_validation(self, end: float) -> None:
+        self.emit(EpochEnded(end))
+        self.catch_up()
+        with self._building:
+            if self._training and self.run:
+                self.run.extend_pass(end)
+                self._validating = self.tracker
+                (self.tracker, self.run), self._training = self._training, None
 
     def end_run(self, error: BaseException | None = None) -> None:
         """It ends the run even where taking in its last events fails."""
@@ -173,14 +206,35 @@ class Events:
             self._pending.append(LoopEnded(bool(read_out_of_memory(self._frameworks, error))))
             self.catch_up()
         finally:
+            if self._training:
+                self.run = self._training[1]
+            self._training = self._validating = None
             self._close_run(error)
             self._pending.clear()
             self.batch = None
             self.tracker, self.emit = LoopTracker(), self._emit_and_build
-            self.is_learning, self.is_marking, self.is_validating = True, False, False
+            self.is_learning, self.is_marking = True, False
+
+    def sample_between_runs(self) -> None:
+        """From now until the next run begins. Its thread serves every such gap of a recording."""
+        self._between, pace = Profiler(), slowing(0.02, POLL_INTERVAL_S)
+
+        def tick() -> float:
+            profiler, frame = self._between, read_other_threads().get(self._thread)
+            if profiler and frame:
+                self._faults.guard("stack sampling", profiler.sample, [frame])
+            return pace()
+
+        self._between_ticker = self._between_ticker or Ticker("between", tick, faults=self._faults)
+
+    def stop_sampling(self) -> None:
+        ticker, self._between_ticker, self._between = self._between_ticker, None, None
+        if ticker:
+            ticker.stop()
 
     def _open_run(self, log: RunLog, device: AsyncDevice | None) -> None:
         log.thread = self._thread
+        log.profiler_before, self._between = self._between or log.profiler_before, None
         self._callers = set()
         self.run = run = ActiveRun(log, self._faults, self._frameworks)
         self._start(run, device)

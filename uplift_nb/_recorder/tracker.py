@@ -18,8 +18,8 @@ from uplift_nb._recorder.events import (
     GraphFetch,
     HostTime,
     IteratorClosed,
+    ModelCalled,
     StepsEnded,
-    Validated,
 )
 
 # Closing an iterator usually takes a few milliseconds, which are plain host time.
@@ -44,12 +44,25 @@ class Follow:
 
 
 Row = list[float]  # one call of the step, in the columns of `log.Rows`
+
+
+@dataclass(slots=True)
+class Validated:
+    """A loop took a batch of other data, and computed no gradient."""
+
+    start: float  # of that batch, or of making its iterator
+    row: Row
+    feed: Feed
+    in_graph: bool
+
+
 # What a run has to take in. Some events pass through as they are.
 Update = (
     Row
     | LoopBegan
     | Follow
     | HostTime
+    | ModelCalled
     | Compiled
     | IteratorClosed
     | StepsEnded
@@ -123,6 +136,8 @@ class Tracker:
                 )
             case Collective() if cycle:
                 self._add_collective(cycle, event)
+            case ModelCalled():
+                self.updates.append(event)
             case Compiled() if self.is_open:
                 self.updates.append(event)
             case IteratorClosed() if self.is_open and not self.is_in_step:
@@ -145,6 +160,10 @@ class Tracker:
         self.feeds = cycle.feeds
 
     def _commit(self, cycle: Cycle, end: float) -> None:
+        self.calls += 1
+        self.updates.append(self._make_row(cycle, end))
+
+    def _make_row(self, cycle: Cycle, end: float) -> Row:
         in_graph: tuple[float, ...] = _NO_GRAPH_FETCH
         if fetch := cycle.graph_fetch:
             python_s, self._python_clock = (
@@ -160,24 +179,21 @@ class Tracker:
                 fetch.model_s,
             )
         before_s, after_s = cycle.work_in_fetch_s, cycle.work_in_host_s
-        self.calls += 1
-        self.updates.append(
-            [
-                cycle.start,
-                end,
-                cycle.fetch_s - before_s,
-                cycle.fetch_end - before_s,
-                cycle.work_start - before_s,
-                cycle.work_end + after_s,
-                cycle.work_s + before_s + after_s,
-                cycle.examples,
-                cycle.batches,
-                self.epoch,
-                nan if cycle.hides_sync else cycle.sync_s,
-                cycle.last_launch,
-                *in_graph,
-            ]
-        )
+        return [
+            cycle.start,
+            end,
+            cycle.fetch_s - before_s,
+            cycle.fetch_end - before_s,
+            cycle.work_start - before_s,
+            cycle.work_end + after_s,
+            cycle.work_s + before_s + after_s,
+            cycle.examples,
+            cycle.batches,
+            self.epoch,
+            nan if cycle.hides_sync else cycle.sync_s,
+            cycle.last_launch,
+            *in_graph,
+        ]
 
 
 T = TypeVar("T", bound=Tracker)

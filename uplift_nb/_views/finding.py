@@ -20,7 +20,9 @@ def card_of(finding: findings.Finding) -> Card:
     title = KINDS[finding.id].title if finding.id in KINDS else None
     title = title or (CAUSES[finding.cause] if finding.severity == "problem" else "Advice")
     if finding.estimated_speedup and finding.estimated_speedup >= 1.05:
-        title += f": up to {units.factor(finding.estimated_speedup)} faster once fixed"
+        title += f": {finding._bound} {units.factor(finding.estimated_speedup)} faster once fixed"
+        if finding.estimated_saving_s:
+            title += f" ({units.duration(finding.estimated_saving_s)} less)"
     proof = finding._proof
     if finding.outcome == "refuted":
         return Card("Refuted by experiment", finding.summary, "", finding.evidence, proof)

@@ -7,7 +7,6 @@ import numpy as np
 
 from uplift_nb._core import units
 from uplift_nb._core.measurements import Run, Stage
-from uplift_nb._core.past import whole
 from uplift_nb._core.summary import Summary, leads, ratio, stage_shares, summarise_runs
 from uplift_nb._core.targets import Targets
 from uplift_nb._views.charts import charts, whole_parts
@@ -89,16 +88,8 @@ def _notes(run: Run) -> Iterator[str]:
         yield f"The run was cut short by {run.ended_by}. This covers the steps until then."
     if run.pooled > 1:
         yield f"{run.pooled:,} `fit` calls or loops are taken together. Stages are of the last."
-    apart, rows = [], whole(run)
-    if rows.means.warmup.any():
-        warmup_s = rows.total(rows.means.duration_s * rows.means.warmup)
-        apart.append(f"warm-up {units.seconds(warmup_s)}")
-    if run.validation_s:
-        apart.append(f"validation {units.duration(run.validation_s)}")
-    if closing_s := rows.total(rows.means.closing_s):
-        apart.append(f"TensorFlow closing iterators {units.duration(closing_s)}")
-    if apart:
-        yield f"Kept apart: {', '.join(apart)}."
+    if not run.trains:
+        yield f"This is a call of `{run.kind}`. Its steps were watched once it had proved long."
     if run.wait_is_lower_bound:
         yield "The input wait counts only the pipeline's Python code, so it may be higher."
     has_tpu = bool(run.devices_of("tpu"))

@@ -10,8 +10,9 @@ from uplift_nb._core.outcome import Tone
 from uplift_nb._core.past import whole
 from uplift_nb._core.summary import summarise_runs
 from uplift_nb._core.targets import Aim
+from uplift_nb._diagnosis.account import Account
 from uplift_nb._diagnosis.kinds import CAUSES
-from uplift_nb._views import html, text
+from uplift_nb._views import elapsed, html, text
 from uplift_nb._views.finding import Finding, card_of
 from uplift_nb._views.overview import missing, overview
 from uplift_nb._views.target_checks import check
@@ -36,6 +37,7 @@ class Report:
         self._findings = tuple(Finding(**vars(finding)) for finding in _diagnosis.findings)
         self._runs = tuple(_diagnosis.runs)
         self._shown = _diagnosis.shown
+        self._account = Account(_diagnosis.calls or self._runs)
         self._targets = aim.targets
         self._checks = tuple(check(aim, self._runs))
 
@@ -62,6 +64,7 @@ class Report:
                 | {"evidence": list(filter(None, [*finding.evidence, finding._proof]))}
                 for finding in self._findings
             ],
+            "time": elapsed.to_dict(self._account.ledger, self._runs),
             "steps": steps,
             "warmup_steps": sum(int(part.count[part.means.warmup].sum()) for part in rows),
             "validation_steps": sum(run.validation_steps for run in self._runs),
@@ -83,10 +86,11 @@ class Report:
 
     def _page(self) -> Page:
         cards = [card_of(finding) for finding in self._findings]
-        tone: Tone = "problem"
-        if not self._findings or self._findings[0].severity != "problem":
-            tone = "healthy" if self._cause == "compute" else "unknown"
-            cards.insert(0, Card(CAUSES[self._cause], self._summary))
+        top, title = next(iter(self._findings), None), self._diagnosis.title
+        tone: Tone = "unknown" if top and top.id == "idle-device" else "problem"
+        if not (top and top.severity == "problem" and top.cause == self._cause):
+            tone = "healthy" if self._cause == "compute" and not title else "unknown"
+            cards.insert(0, Card(title or CAUSES[self._cause], self._summary))
         goals = tuple(item.goal() for item in self._checks)
         if self._shown is None:
             return Page(tone, cards[0], (), Measurements(goals=goals))
@@ -94,7 +98,16 @@ class Report:
             cards[0] = replace(cards[0], title=f"Simulated. {cards[0].title}", proof="")
         culprit = self._findings[0]._stage_index if tone == "problem" else None
         measured = overview(self._shown, culprit, self._notes(self._shown), self._targets)
-        return Page(tone, cards[0], tuple(cards[1:]), replace(measured, goals=goals))
+        account = self._account
+        is_search = any(finding.id == "rebuilt-models" for finding in self._findings)
+        return Page(
+            tone,
+            cards[0],
+            tuple(cards[1:]),
+            replace(measured, goals=goals),
+            elapsed=elapsed.bars(account.ledger),
+            trials=elapsed.trials(account.runs, account.entries) if is_search else None,
+        )
 
     def _notes(self, shown: Run) -> list[str]:
         if len(self._runs) == 1:

@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Sequence
 
 from uplift_nb._core import units
-from uplift_nb._views.view import Card, Goal, Measurements, Page, Result, Table, Timeline
+from uplift_nb._views.view import Bar, Card, Goal, Measurements, Page, Result, Table, Timeline
 
 WIDTH = 100
 
@@ -17,7 +17,9 @@ def printable(text: str) -> str:
 
 
 def page(view: Page) -> str:
-    blocks = [card(view.headline), *(printable(section.text()) for section in view.sections)]
+    blocks = [_elapsed(view.elapsed)] if view.elapsed else []
+    blocks += [card(view.headline), *(printable(section.text()) for section in view.sections)]
+    blocks += [table(view.trials)] if view.trials else []
     blocks += [*map(card, view.others), *_measurements(view.measurements)]
     return "\n\n".join(blocks)
 
@@ -55,6 +57,12 @@ def status(view: Page) -> str:
     """The provisional verdict in one line."""
     parts = ["uplift-nb", view.headline.title, _split(view.measurements)]
     return printable(" | ".join(filter(None, [*parts, *view.measurements.figures[:2]])))
+
+
+def _elapsed(parts: Sequence[Bar]) -> str:
+    each = (f"{part.label.lower()} {units.duration(part.value)}" for part in parts)
+    total = units.duration(sum(part.value for part in parts))
+    return wrapped(f"{total} in all: {', '.join(each)}", "")
 
 
 def _split(view: Measurements) -> str:

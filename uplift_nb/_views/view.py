@@ -144,6 +144,8 @@ class Page:
     others: tuple[Card, ...]
     measurements: Measurements
     sections: tuple[Section, ...] = ()
+    elapsed: tuple[Bar, ...] = ()  # the parts of the whole run, in seconds
+    trials: Table | None = None  # the runs of a search
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ class JaxAdvice(KerasAdvice):
         f"{KerasAdvice.grow_memory} Before it is imported:\n"
         '    import os\n    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"'
     )
+    look_inside = "`jax.profiler.trace(logdir)` shows the time by op."
     packages: ClassVar = {"nvidia": '"jax[cuda12]"', "amd": '"jax[rocm]"', "tpu": '"jax[tpu]"'}
 
     def compile_step(self, run: Run, step: Source) -> str:

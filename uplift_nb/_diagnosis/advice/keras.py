@@ -43,6 +43,24 @@ class KerasAdvice(Advice):
         'Set this before the model is built, and give its last layer `dtype="float32"`:\n'
         '    keras.mixed_precision.set_global_policy("mixed_float16")'
     )
+    full_precision = (
+        "Set this before the model is built, in place of the float16 policy:\n"
+        '    keras.mixed_precision.set_global_policy("float32")'
+    )
+    predict_together = (
+        "`predict` builds a pipeline for every call. Stack the inputs and predict once, or call "
+        "`predict_on_batch`."
+    )
+    fit_once = "Pass `epochs` to one `fit`, and move the work between the calls into a callback."
+    compile_once = (
+        "Call `compile` once for each model, before the loop, with `trainable` set as that model "
+        "needs it. To change the learning rate, assign `model.optimizer.learning_rate`."
+    )
+    reuse_model = (
+        "Where trials share an architecture, compile once, and for each trial restore the weights "
+        "and the optimizer's variables, and assign `model.optimizer.learning_rate`. Otherwise try "
+        "fewer, longer trials."
+    )
     loop_remedy = "For a recurrence, `LSTM` and `GRU` have a fused kernel on a GPU."
     callbacks: ClassVar = {
         "ModelCheckpoint": "Save less often. A number in `save_freq` counts batches; use "
@@ -61,6 +79,22 @@ class KerasAdvice(Advice):
             )
         return tfdata.fix_stage(slow)
 
+    def validate_once(self, run: Run, steps: int) -> str:
+        if run.kind != "fit":
+            return super().validate_once(run, steps)
+        return f"`validation_steps` counts batches, not examples. Pass `validation_steps={steps}`."
+
+    def validate_in_batches(self, run: Run, size: int) -> str:
+        how = f" For arrays, pass `validation_batch_size={size}`."
+        return super().validate_in_batches(run, size) + how * (
+            run.stages[0].kind == "arrays" if run.stages else 0
+        )
+
+    def compile_validation(self, run: Run) -> str:
+        if run.kind == "fit":
+            return self.compile_step(run, run.step_source)
+        return "Move the validation step, with its metrics, into a function under `@tf.function`."
+
     def prefetch(self, run: Run) -> str:
         return tfdata.add_prefetch(run)
 
@@ -78,7 +112,7 @@ class KerasAdvice(Advice):
 
     def larger_batches(self, run: Run, size: int) -> str:
         if run.stages and run.stages[0].kind == "arrays":
-            return f"Train on larger batches: pass `batch_size={size}` to `fit`."
+            return f"Use larger batches: pass `batch_size={size}` to `{run.kind}`."
         return super().larger_batches(run, size)
 
     def cheaper_calls(self, run: Run) -> str:
@@ -111,15 +145,25 @@ def _add_workers(slow: SlowStage) -> str:
             f"{name} makes one batch at a time. Turn it into a `keras.utils.PyDataset` whose "
             f"batches do not depend on each other, with {setting}, or into a tf.data pipeline."
         )
+    if stage.parallel and slow.at_epoch_starts:
+        threads = ", or use threads, which start sooner" if stage.in_processes else ""
+        return (
+            f"The workers of {name} start anew for each epoch, with nothing loaded ahead. Make "
+            f"epochs longer, with several passes over the data in each{threads}."
+        )
+    if not stage.source.file and stage.written_at.file and stage.label.endswith("Iterator"):
+        return (
+            "`ImageDataGenerator` changes one picture at a time, in Python. Load them with "
+            "tf.data, and `map` layers such as `RandomRotation` over whole batches."
+        )
     if stage.parallel:
-        fix = f"give {name} more workers, and processes if `__getitem__` computes in Python."
+        more = f"give {name} more than its {stage.parallelism:.0f} workers"
+        gil = "" if stage.in_processes else ", and processes if `__getitem__` computes in Python"
+        fix = f"{more}{gil}."
     elif stage.fit_starts_workers:
         fix = f"load several batches of {name} at once: pass {setting} to `fit`."
     else:
-        fix = (
-            f"load several batches at once: pass {setting} to {name}, whose `__init__` must pass "
-            "`**kwargs` on to `super().__init__`."
-        )
+        fix = f"load several batches at once: before `fit`, set {setting} on your {name} object."
     if risk is None:
         return fix[0].upper() + fix[1:]
     if risk.kind == RANDOM:

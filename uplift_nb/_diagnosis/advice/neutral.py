@@ -6,8 +6,11 @@ from typing import ClassVar
 from uplift_nb._core.capture import Layer
 from uplift_nb._core.hardware import Placement
 from uplift_nb._core.measurements import Compile, Run
+from uplift_nb._core.observations import HotLine
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.advice.stages import UNDER_GIL, SlowStage
+
+_ROW_ACCESS = {"__getitem__", "__getattr__", "iterrows", "itertuples", "apply", "xs"}
 
 
 class Advice:
@@ -31,6 +34,16 @@ class Advice:
     grow_memory = "Have it take memory as it needs it."
     mixed_precision = "Train in mixed precision, and keep the model's last layer in float32."
     defragment = "Pad batches to a few fixed shapes, and restart the kernel."
+    full_precision = "Train in float32 on this machine."
+    predict_together = "Predict all of them in one call, or call the model itself on each batch."
+    fit_once = "Train for all epochs in one call."
+    compile_once = "Compile each model once, before the loop."
+    reuse_model = "Build and compile the model once, and reset its weights for each trial."
+    sparse_update = (
+        "Shrink the table, train on larger batches, or give it an optimizer that writes only the "
+        "rows in use. Each of these changes what is learnt."
+    )
+    look_inside = "`uplift_nb.profile()` shows the time by layer."
     loop_remedy = ""  # a further sentence on a loop of small ops
     try_xla = ""  # empty where the `xla` experiment cannot run
 
@@ -44,6 +57,27 @@ class Advice:
             f"Give {slow.name} less to do. If its batches do not depend on each other, load "
             f"several at once, in worker {workers}."
         )
+
+    def fix_line(self, line: HotLine) -> str | None:
+        """For a line whose library call says what is wrong with it."""
+        if line.library == "pandas" and line.callee in _ROW_ACCESS:
+            return (
+                "Each lookup of a row builds a pandas object, under the GIL, so more threads will "
+                "not help. Take the columns out once with `.to_numpy()`, and index those arrays "
+                "with all of a batch's rows."
+            )
+        if line.library == "pandas" and line.callee.startswith("read_"):
+            return "It parses a file each time. Read that once, and keep its columns as arrays."
+        return None
+
+    def validate_once(self, run: Run, steps: int) -> str:
+        return f"Stop each pass after {steps} batches."
+
+    def validate_in_batches(self, run: Run, size: int) -> str:
+        return f"Validate in batches of {size}. That does not change what is learnt."
+
+    def compile_validation(self, run: Run) -> str:
+        return "Compile the validation step, with its metrics, as the training step is."
 
     def prefetch(self, run: Run) -> str:
         return "If no step changes what the pipeline reads, load the next batch while one trains."

@@ -18,6 +18,7 @@ class SlowStage:
     mechanism: Mechanism
     cpu_is_saturated: bool = False
     instead_of_threads: str = ""  # the fix where the host has no room for more threads
+    at_epoch_starts: bool = False  # most of the wait is for each epoch's first batch
 
     @property
     def stage(self) -> Stage:

@@ -2,12 +2,14 @@
 
 import re
 import weakref
+from collections import deque
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any, Literal
 
+from uplift_nb._core.compiles import RECOMPILED
 from uplift_nb._core.measurements import Compile, Work
-from uplift_nb._core.source import innermost, user_stack
+from uplift_nb._core.source import Source, innermost, user_stack
 from uplift_nb._recorder.events import Compiled
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.tracker import Cycle
@@ -31,7 +33,7 @@ class _History:
 _histories: "weakref.WeakKeyDictionary[RunLog, _History]" = weakref.WeakKeyDictionary()
 
 
-def describe(log: RunLog, cycle: Cycle, program: Any) -> Compiled:
+def describe(log: RunLog, cycle: Cycle, program: Any, recompiles: deque[Source]) -> Compiled:
     """Call when `program` has been compiled. All that one step compiles is one event."""
     history = _histories.setdefault(log, _History())
     name = str(program.operation.attributes["sym_name"])
@@ -42,11 +44,13 @@ def describe(log: RunLog, cycle: Cycle, program: Any) -> Compiled:
 
     now = perf_counter()
     seconds = now - max(cycle.start, cycle.fetch_end, cycle.work_start)
-    source = log.facts.step_source if log.kind == "fit" else innermost(user_stack())
+    source = log.facts.step_source if log.kind != "loop" else innermost(user_stack())
     event = Compile(now, "xla", source, cause, change, None, seconds, seconds, framework="JAX")
     earlier = history.latest[1] if history.latest and history.latest[0] == log.calls else None
     if earlier and earlier.cause != "first":
         event = replace(earlier, call_s=seconds, trace_s=seconds)
+    elif recompiles and log.kind == "loop":
+        event = replace(event, source=recompiles.popleft(), cause="recompiled", change=RECOMPILED)
     history.latest = (log.calls, event)
     return Compiled(event, replaces_latest=earlier is not None)
 

@@ -1,4 +1,4 @@
-"""What is kept about one call of `fit`: its model, its input and what each callback took."""
+"""What is kept about one call of `fit`, `evaluate` or `predict`: its model, input and callbacks."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -7,12 +7,14 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
-from uplift_nb._core.measurements import Stage
+from uplift_nb._core.measurements import RunKind, Stage
 from uplift_nb._core.risks import StageRisks
 from uplift_nb._core.source import Source, innermost, is_user_file, module_of, source_of, user_stack
 from uplift_nb._experiments.purity.analysis import risk_of_threads
-from uplift_nb._frameworks import keras_versions, recorded_job
+from uplift_nb._frameworks import keras_layers, keras_versions, recorded_job
+from uplift_nb._frameworks.keras.origins import origin_of
 from uplift_nb._frameworks.user_functions import user_source
+from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.events import HostTime, StepsEnded
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.fit import FitTracker
@@ -35,34 +37,56 @@ class KerasFit:
         events: Events,
         model: Any,
         log: RunLog,
-        trained: recorded_job.RecordedJob,
+        trained: recorded_job.RecordedJob | None = None,
     ) -> None:
         self.session = session
         self.events = events
         self.model = model
         self.log = log
+        self.trains = log.kind == "fit"
+        self.run: ActiveRun | None = None
         self.callback_list: Any = None
         self.batch = 0  # the number of the step's first, where a call trains on several
-        self.first_callback_at = self.launched_at = self.validating_since = 0.0
+        self.first_callback_at = self.launched_at = 0.0
+        self.validation: KerasFit | None = None
+        self.training: KerasFit | None = None  # the `fit` that this call validates
+        self.validation_arguments: dict[str, Any] = {}
         self._job = trained
         self._own_callbacks: Any = None
         self._is_asynchronous = False
 
     def begin(self, callback_list: Any) -> None:
-        self.callback_list, self._own_callbacks = callback_list, callback_list.callbacks
+        tracker = self._prepare(callback_list)
+        if self.trains:
+            self._own_callbacks = callback_list.callbacks
+            callback_list.callbacks = _TimedCallbacks(self._own_callbacks, self)
+        self.events.begin_fit(self.log, tracker, self._device())
+        self.run = self.events.run
+        self.session.last_job = self._job or self.session.last_job
+
+    def begin_validation(self, start: float) -> "KerasFit":
+        self.end_steps()
+        if self.validation is None:
+            log = plan("evaluate", self.model, self.validation_arguments, self.session.faults)
+            self.validation = type(self)(self.session, self.events, self.model, log)
+            self.validation.training, self.validation_arguments = self, {}
+        inner = self.validation
+        tracker = inner._prepare(self.callback_list)
+        self.events.begin_validation(inner.log, tracker, inner._device(), start)
+        return inner
+
+    def _prepare(self, callback_list: Any) -> FitTracker:
+        self.callback_list, facts = callback_list, self.log.facts
         # Keras 2 leaves a step's results on the device until a callback wants them.
+        flag = {"fit": "_async_train", "evaluate": "_async_test"}.get(self.log.kind)
         is_legacy = keras_versions.is_legacy(callback_list)
-        self._is_asynchronous = getattr(callback_list, "_async_train", is_legacy)
-        callback_list.callbacks = _TimedCallbacks(self._own_callbacks, self)
-        facts = self.log.facts
-        tracker = FitTracker(
-            (callback_list.params or {}).get("steps"),
+        self._is_asynchronous = getattr(callback_list, flag, is_legacy) if flag else True
+        return FitTracker(
+            None if self.training else (callback_list.params or {}).get("steps"),
             facts.batches_per_call,
             facts.batch_size,
             has_own_loader=self.has_own_loader,
         )
-        self.events.begin_fit(self.log, tracker, self._device())
-        self.session.last_job = self._job
 
     @property
     def needs_arguments(self) -> bool:
@@ -94,24 +118,36 @@ class KerasFit:
 
     def end_steps(self) -> None:
         """The epoch's iterator and metrics are still there, but not for long."""
-        self.time_callbacks(during_steps=False)
+        if self.trains:
+            self.time_callbacks(during_steps=False)
         self.events.learn()
         tracker, ended = self.events.tracker, StepsEnded()
         if self._poll_graph_fetches():
             if self.log.facts.batches_per_call > 1:
                 ended.batches = tracker.feeds[0].taken()
-            ended.examples = keras_versions.examples_this_epoch(self.model)
+            if self.trains:
+                ended.examples = keras_versions.examples_this_epoch(self.model)
         self.events.emit(ended)
 
     def finish(self) -> None:
-        if self.callback_list is not None:
+        if self._own_callbacks is not None:
             self._own_callbacks[:] = list.__iter__(self.callback_list.callbacks)
             self.callback_list.callbacks = self._own_callbacks
+        self.validation = None  # which refers back to this call
+        if self.callback_list is not None:
             self.events.catch_up()
             self._poll_graph_fetches()
 
     def note_late_failure(self) -> None:
         """Called when the run has ended, for an error that Keras did not raise."""
+
+    def inspect(self) -> None:
+        """Call after the first step, when the model is built."""
+        if self.run and not self.run.is_located:
+            self.run.locate(self.locate_model)
+            read = keras_layers.read_layers(self.model, self.trains)
+            parts = self.session.faults.guard("reading the step", lambda: list(read))
+            self.log.facts.step_parts.append(lambda steps: parts or ())
 
     def locate_model(self) -> ModelLocation | None:
         if keras_versions.backend_of(self.model) != "tensorflow":
@@ -151,7 +187,7 @@ class _TimedCallbacks(_Callbacks):
     """The time between two of its items is what a callback took."""
 
     def __iter__(self) -> Iterator[Any]:
-        if get_ident() != self._thread or self._fit.events.is_validating:
+        if get_ident() != self._thread or self._fit.events.fit is not self._fit:
             return list.__iter__(self)  # off the training thread, a callback holds nothing up
         return self._timed()
 
@@ -203,8 +239,9 @@ def _loader(arguments: dict[str, Any], fit_call: Source | None, faults: Faults) 
             source.name or "",
             kind,
             source,
-            written_at=fit_call or Source(),
+            written_at=origin_of(users) if origin_of(users).file else fit_call or Source(),
             fit_starts_workers=fit_call is not None,
+            in_processes=bool(workers.are_processes),
             python=True,
             parallel=workers.count > 1 or bool(workers.count and workers.are_processes),
             parallelism=max(workers.count, 1),
@@ -227,12 +264,14 @@ def _loader(arguments: dict[str, Any], fit_call: Source | None, faults: Faults) 
     return Stage(None, "arrays in memory", "arrays", parallelism=1)
 
 
-def plan(model: Any, arguments: dict[str, Any], faults: Faults) -> RunLog:
-    log = RunLog("fit", innermost(user_stack()))
+def plan(kind: RunKind, model: Any, arguments: dict[str, Any], faults: Faults) -> RunLog:
+    log = RunLog(kind, innermost(user_stack()))
     facts, backend = log.facts, keras_versions.backend_of(model)
+    step = {"fit": "train_step", "evaluate": "test_step"}.get(kind, "predict_step")
+    facts.compiled_at = origin_of(model)
     facts.framework = _FRAMEWORK_OF_BACKEND.get(backend, "Keras")
-    facts.step_source = user_source(model.train_step) or replace(
-        log.source, function=f"{type(model).__name__}.train_step"
+    facts.step_source = user_source(getattr(model, step)) or replace(
+        log.source, function=f"{type(model).__name__}.{step}"
     )
     facts.batches_per_call = keras_versions.batches_per_call(model)
     fit_call = log.source if keras_versions.is_legacy(model) else None
@@ -243,3 +282,13 @@ def plan(model: Any, arguments: dict[str, Any], faults: Faults) -> RunLog:
         facts.is_splittable = False
         facts.unavailable["input_wait"] = f"steps are not split on Keras's {backend} backend"
     return log
+
+
+def validation_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
+    """From those of `fit`: the ones that describe the data of its `evaluate` calls."""
+    data = arguments.get("validation_data")
+    size = arguments.get("validation_batch_size") or arguments.get("batch_size")
+    return arguments | {
+        "x": data[0] if isinstance(data, tuple | list) else data,
+        "batch_size": size,
+    }

@@ -1,22 +1,24 @@
-"""Reports the course of `fit`. It adds no callback, which would change how Keras runs others."""
+"""Reports the course of `fit`, and of `evaluate` and `predict`.
+
+It adds no callback, which would change how Keras runs others.
+"""
 
 import inspect
 from collections.abc import Callable
 from functools import partial
+from time import perf_counter
 from typing import Any
 
-from uplift_nb._core.source import innermost, user_stack
 from uplift_nb._frameworks import recorded_job
-from uplift_nb._frameworks.keras.fit import KerasFit, plan
+from uplift_nb._frameworks.keras import inference, origins
+from uplift_nb._frameworks.keras.fit import KerasFit, plan, validation_arguments
 from uplift_nb._frameworks.keras_versions import method_cell
 from uplift_nb._recorder.events import (
     UPDATE,
     EagerWork,
     EpochEnded,
-    HostTime,
     StepBegan,
     StepEnded,
-    Validated,
 )
 from uplift_nb._recorder.patching import Args, Function, Patches, observer
 from uplift_nb._recorder.session import Session
@@ -33,7 +35,7 @@ def install(session: Session, patches: Patches, keras: Any) -> None:
         kind = jax_fit.JaxFit
         jax_hooks.install(session, patches)
     _hook_fit(session, patches, keras, kind)
-    _hook_predict(session, patches, keras)
+    origins.install(session, patches, keras)
     updating = _updating(session, keras, lambda optimizer: optimizer._trainable_variables)
     for optimizer in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer):
         patches.wrap(optimizer, "apply", updating)
@@ -42,20 +44,11 @@ def install(session: Session, patches: Patches, keras: Any) -> None:
 def install_legacy(session: Session, patches: Patches, keras: Any) -> None:
     """For `tf_keras`."""
     _hook_fit(session, patches, keras, KerasFit)
-    _hook_predict(session, patches, keras)
+    origins.install(session, patches, keras)
     updating = _updating(session, keras, lambda optimizer: optimizer.variables())
     scaling = keras.mixed_precision.LossScaleOptimizer.__subclasses__()
     for optimizer in (keras.optimizers.Optimizer, keras.optimizers.legacy.Optimizer, *scaling):
         patches.wrap(optimizer, "apply_gradients", updating)
-
-
-def _hook_predict(session: Session, patches: Patches, keras: Any) -> None:
-    def predicted(events: Events, args: Args, result: Any, start: float, end: float) -> None:
-        """Inside a custom loop, a prediction is host time, and its fetches are not the loop's."""
-        if events.run and not events.fit:
-            events.emit(HostTime(start, end - start, "predict", innermost(user_stack())))
-
-    patches.wrap(method_cell(keras, "predict"), "cell_contents", observer(session, predicted))
 
 
 def _updating(
@@ -75,6 +68,7 @@ def _updating(
 
 
 def _hook_fit(session: Session, patches: Patches, keras: Any, kind: type[KerasFit]) -> None:
+    inference.install(session, patches, keras, kind)
     cell = method_cell(keras, "fit")
     signature = inspect.signature(cell.cell_contents)
     # The fits in progress by the id of their callback list, and those of them whose hooks need no
@@ -89,14 +83,17 @@ def _hook_fit(session: Session, patches: Patches, keras: Any, kind: type[KerasFi
             arguments = signature.bind(*args, **kwargs).arguments
         except TypeError:
             return None  # Keras will say what is wrong
-        log = plan(args[0], arguments, session.faults)
+        start = perf_counter()
+        log = plan("fit", args[0], arguments, session.faults)
+        log.start = start
         fit = kind(session, events, args[0], log, recorded_job.of_fit(log, args[0], arguments))
+        fit.validation_arguments = validation_arguments(arguments)
         session.end_run(events, None)
         events.fit = fit
         return fit
 
     def ended(events: Events, fit: KerasFit, outcome: Any, start: float, end: float) -> None:
-        events.fit = None
+        events.fit, fit.log.end = None, end
         for known in (fits, plain_fits):
             known.pop(id(fit.callback_list), None)
         error = outcome if isinstance(outcome, BaseException) else None
@@ -105,10 +102,12 @@ def _hook_fit(session: Session, patches: Patches, keras: Any, kind: type[KerasFi
         finally:
             session.end_run(events, error)
         fit.note_late_failure()
+        if session.recorders:
+            events.sample_between_runs()
 
     def train_begins(events: Events, args: Args, kwargs: Any) -> KerasFit | None:
         fit: KerasFit | None = events.fit
-        if fit is None or fit.callback_list is not None:
+        if fit is None or not fit.trains or fit.callback_list is not None:
             return None
         fits[id(args[0])] = fit
         fit.begin(args[0])
@@ -136,23 +135,13 @@ def _hook_fit(session: Session, patches: Patches, keras: Any, kind: type[KerasFi
         # Handing the results to Keras's callback thread is part of the step's fixed cost.
         result_at = fit.first_callback_at if fit.first_callback_at >= start else end
         events.emit(StepEnded(fit.launched_at, result_at, end))
-        if events.is_learning and events.run:
-            events.run.locate(fit.locate_model)
+        if events.is_learning:
+            fit.inspect()
 
     def steps_end(events: Events, args: Args, kwargs: Any) -> KerasFit | None:
         if fit := fits.get(id(args[0])):
             fit.end_steps()
         return fit
-
-    def test_began(events: Events, fit: KerasFit, result: Any, start: float, end: float) -> None:
-        events.is_validating, fit.validating_since = True, start
-
-    def tested_batch(events: Events, fit: KerasFit, result: Any, start: float, end: float) -> None:
-        events.emit(Validated(fit.validating_since, end, 1))
-
-    def test_ended(events: Events, fit: KerasFit, result: Any, start: float, end: float) -> None:
-        events.is_validating = False
-        events.emit(Validated(fit.validating_since, end, 0))
 
     def epoch_ended(events: Events, fit: KerasFit, result: Any, start: float, end: float) -> None:
         events.emit(EpochEnded(end))
@@ -165,9 +154,6 @@ def _hook_fit(session: Session, patches: Patches, keras: Any, kind: type[KerasFi
         "on_epoch_begin": ours(epoch_began),
         "on_train_batch_begin": observe(step_began, before=step_begins, known=plain_fits),
         "on_train_batch_end": observe(step_ended, before=step_returned, known=plain_fits),
-        "on_test_begin": observe(test_began, before=steps_end),
-        "on_test_batch_end": ours(tested_batch),
-        "on_test_end": ours(test_ended),
         "on_epoch_end": observe(epoch_ended, before=steps_end),
     }.items():
         patches.wrap(keras.callbacks.CallbackList, name, wrapper)

@@ -9,7 +9,6 @@ import jax
 from uplift_nb._core.measurements import Eager
 from uplift_nb._frameworks.jax import placement
 from uplift_nb._frameworks.keras.fit import KerasFit, is_float32
-from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.events import Batches, Fetch
 from uplift_nb._recorder.loader import LoaderTimings
 from uplift_nb._recorder.probes import AsyncDevice, ModelLocation, Wait
@@ -49,15 +48,10 @@ class JaxFit(KerasFit):
         self.is_eager = bool(self.model.run_eagerly or not self.model.jit_compile)
         self.compiled_at = 0.0  # when XLA last did
         self._results = Results()
-        self._run: ActiveRun | None = None
         loader = self.log.facts.loader
         self._loader = self.log.input_probe = LoaderTimings(loader) if loader else None
         self._cpu_s = self._wall_s = 0.0
         self._clocks = (0.0, 0.0)
-
-    def begin(self, callback_list: Any) -> None:
-        super().begin(callback_list)
-        self._run = self.events.run
 
     def locate_model(self) -> ModelLocation | None:
         return placement.locate(self.model, is_float32=is_float32(self.model))
@@ -96,9 +90,9 @@ class JaxFit(KerasFit):
 
     def note_late_failure(self) -> None:
         """Keras lets the error of an asynchronous step pass, and goes on with its broken result."""
-        if self._run and self._results.failure:
+        if self.run and self._results.failure:
             failure, calls = self._results.failure
-            self._run.note_failure(failure, calls * self.log.facts.batches_per_call)
+            self.run.note_failure(failure, calls * self.log.facts.batches_per_call)
 
     def _device(self) -> AsyncDevice | None:
         return self._results if self._is_asynchronous else None

@@ -29,22 +29,21 @@ def install(session: Session, patches: Patches) -> None:
     _hook_single_steps(session, patches)
 
 
-def _training_fit(events: Events) -> JaxFit | None:
-    """None in validation, and inside a callback, which may evaluate or predict."""
-    is_training = isinstance(events.fit, JaxFit) and not (events.is_muted or events.is_validating)
-    return events.fit if is_training else None
+def _watched_fit(events: Events) -> JaxFit | None:
+    """None inside a callback, which may evaluate or predict."""
+    return events.fit if isinstance(events.fit, JaxFit) and not events.is_muted else None
 
 
 def _hook_batches(session: Session, patches: Patches) -> None:
     def taking(events: Events, args: Args, kwargs: Any) -> tuple[JaxFit, float] | None:
-        fit = _training_fit(events)
+        fit = _watched_fit(events)
         return (fit, thread_time()) if fit and events.run else None
 
     def observe(
         report_for: Callable[[Any], Report], owner: Any, batches: Any
     ) -> Iterator[Any] | None:
         """The same batches, each of which is reported."""
-        if not _training_fit(session.events()):
+        if not _watched_fit(session.events()):
             return None
         report = report_for(owner)
 
@@ -74,17 +73,17 @@ def _hook_batches(session: Session, patches: Patches) -> None:
 
 def _hook_compiler(session: Session, patches: Patches) -> None:
     def compiled(events: Events, args: Args, executable: Any, start: float, end: float) -> None:
-        fit = _training_fit(events)
+        fit = _watched_fit(events)
         if not events.run or (events.fit and not fit):
             return
         events.catch_up()
         tracker, run = events.tracker, events.run
         if not (tracker.cycle and tracker.is_in_step):
             return
-        events.emit(compiles.describe(run.log, tracker.cycle, args[1]))
+        events.emit(compiles.describe(run.log, tracker.cycle, args[1], events.recompiles))
         if fit:
             fit.compiled_at = end
-        if fit and not (tracker.calls or fit.is_eager):
+        if fit and fit.trains and not (tracker.calls or fit.is_eager):
             counted = args[1], executable, fit.model.count_params()
             work = session.faults.guard("work estimate", compiles.work_of, *counted)
             run.facts.work.append(lambda examples: work)

@@ -6,7 +6,8 @@ from typing import Any, Literal, NamedTuple
 import tensorflow as tf
 from tensorflow.python.util import nest
 
-from uplift_nb._core.measurements import Compile
+from uplift_nb._core.compiles import RECOMPILED
+from uplift_nb._core.measurements import Compile, CompileCause
 from uplift_nb._core.source import Source
 from uplift_nb._frameworks.tensorflow.graph_facts import Facts, facts_of
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed
@@ -17,8 +18,6 @@ from uplift_nb._recorder.stream import Events
 
 # XLA takes longer than this for even the smallest training step.
 SHORTEST_XLA_COMPILE_S = 0.05
-
-Cause = Literal["first", "shape", "value", "recreated"]
 
 
 class _Argument(NamedTuple):
@@ -57,10 +56,11 @@ class CompileWatcher:
 
     def note(self, events: Events, run: ActiveRun, call: GraphCall) -> None:
         function, concrete, inputs, feed, start, end, trace_s, trains = call
+        own = user_source(getattr(function, "python_function", None))
 
         def add(
             kind: Literal["trace", "xla"],
-            cause: Cause,
+            cause: CompileCause,
             change: str,
             argument: str | None,
             suspected: bool = False,
@@ -70,7 +70,7 @@ class CompileWatcher:
             events.emit(Compiled(event))
 
         def source() -> Source:
-            return user_source(getattr(function, "python_function", None)) or run.facts.step_source
+            return own or run.facts.step_source
 
         if trains and not events.tracker.calls and run.facts.step_source.function is None:
             run.facts.step_source = source()
@@ -80,7 +80,13 @@ class CompileWatcher:
             before, now = signatures.get(source()), _signature(concrete)
             signatures[source()] = now
             is_new = function.experimental_get_tracing_count() <= 2
-            add("trace", *_difference(before, now, is_new))
+            if own or events.fit or not is_new:
+                add("trace", *_difference(before, now, is_new))
+            elif trains and events.recompiles:
+                own = events.recompiles.popleft()
+                add("trace", "recompiled", RECOMPILED, None)
+            else:  # a library's step, for another model
+                add("trace", *_difference(None, now, is_new))
         if not facts.xla:
             return
         if feed is None and facts.varying_inputs:
@@ -115,7 +121,7 @@ def _describe(value: Any) -> _Argument:
 
 def _difference(
     before: dict[str, _Argument] | None, now: dict[str, _Argument], is_new_function: bool
-) -> tuple[Cause, str, str | None]:
+) -> tuple[CompileCause, str, str | None]:
     if before is None:
         return "first", "its first call", None
     for name, new in now.items():
@@ -126,7 +132,7 @@ def _difference(
         if old != new and old.text == new.text:
             return "value", f"`{name}`, a Python {new.text}, changed its value", name
         if old != new:
-            cause: Cause = "shape" if new.is_tensor and old.is_tensor else "value"
+            cause: CompileCause = "shape" if new.is_tensor and old.is_tensor else "value"
             return cause, f"`{name}` changed from {old.text} to {new.text}", name
     if is_new_function:
         return "recreated", "the tf.function itself is created anew", None

@@ -1,6 +1,7 @@
 """Reports the calls of `tf.function`s, and inspects those of a run's first steps."""
 
 import threading
+import weakref
 from functools import partial
 from typing import Any
 
@@ -12,12 +13,14 @@ from tensorflow.python.eager.polymorphic_function import tracing_compilation
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function as TfFunction
 
+from uplift_nb._core.source import user_stack
 from uplift_nb._frameworks import recorded_job
 from uplift_nb._frameworks.tensorflow import placement, python_calls
 from uplift_nb._frameworks.tensorflow.compiles import CompileWatcher, GraphCall, may_compile
 from uplift_nb._frameworks.tensorflow.distribute.strategies import Strategies
 from uplift_nb._frameworks.tensorflow.graph_facts import Facts, facts_by_id, facts_of
 from uplift_nb._frameworks.tensorflow.graph_work import estimate_work
+from uplift_nb._frameworks.tensorflow.step_parts import read_step
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed, Feeds
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.events import UPDATE, Call, Collective, FirstUse, GraphFetch
@@ -30,6 +33,9 @@ QUICK_CALL_S = 0.003
 
 # A call's positional and keyword arguments, and the iterator among them.
 Context = tuple[Args, dict[str, Any], Feed | None]
+
+
+_keys: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
 
 class _Inside(threading.local):
@@ -102,20 +108,22 @@ class GraphCalls:
     ) -> None:
         inside = self._inside
         graph, trace_s, inside.graph, inside.trace_s = inside.graph, inside.trace_s, None, None
-        if graph is None or events.is_validating:
+        if graph is None:
             self._strategies.is_stale = True
             return
         (args, _, feed), (graph_args, graph_start) = given, graph
         concrete = graph_args[0]
         facts = facts_by_id.get(id(concrete)) or facts_of(concrete)
+        if not facts.key:
+            facts.key = _identify(args[0])
         if facts.fetches or facts.has_collectives:
             feed = (feed or self._strategies.captured_feed(concrete)) if facts.fetches else None
-            call = Call(start, end, facts.level, id(args[0]))
+            call = Call(start, end, facts.level, facts.key)
             self._emit_with_inner_work(events, call, facts, feed, graph_start)
         else:
             feed = None
             if not events.fit:  # which announces its steps itself
-                events.emit_work(Call(start, end, facts.level, id(args[0])))
+                events.emit_work(Call(start, end, facts.level, facts.key))
         if not (run := events.run):
             return
         is_first = events.is_learning and self._inspect(events, run, given, concrete, end)
@@ -169,7 +177,18 @@ class GraphCalls:
         if tracker.cycle.work_end in (0.0, end):
             facts.work = facts.work or guard("work estimate", estimate_work, concrete) or _no_work
             run.facts.work.append(facts.work)
+            if read := guard("reading the step", read_step, concrete):
+                run.facts.step_parts.append(read)
+            run.facts.is_step_opaque |= not read
         return bool(facts.level or events.fit)
+
+
+def _identify(function: Any) -> int:
+    """The same for a function that is made anew for each call from one line."""
+    if function not in _keys:
+        code = getattr(getattr(function, "python_function", None), "__code__", id(function))
+        _keys[function] = hash((code, user_stack()))
+    return _keys[function]
 
 
 def _no_work(examples: float) -> None:

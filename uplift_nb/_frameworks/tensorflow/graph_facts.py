@@ -26,6 +26,7 @@ class Facts:
     times_fetches: bool  # it has markers for them
     times_collectives: bool
     hides_collectives: bool  # some have no marker
+    key: int = 0  # of its function, once that has been called
     work: Callable[[float], Work | None] | None = None  # by the batch size, once it is estimated
     compiled_for: set[Any] = field(default_factory=set)
     latest_shapes: Any = None
@@ -42,6 +43,11 @@ def is_gradient(name: str) -> bool:
 def inner_definitions(graph: Any) -> list[Any]:
     """The functions that the graph calls, at any depth."""
     return [function.cached_definition for function in graph._functions.values()]
+
+
+def inner_graph(op: Any, attribute: str) -> Any:
+    """The graph of a function that the op calls, or None if only its definition is kept."""
+    return getattr(op.graph._get_function(op.get_attr(attribute).name), "_cached_graph", None)
 
 
 def nodes_in(graph: Any) -> Iterator[tuple[str, str, Any]]:

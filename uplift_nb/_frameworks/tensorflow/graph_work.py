@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from uplift_nb._core.measurements import Work
 from uplift_nb._frameworks.tensorflow import markers
-from uplift_nb._frameworks.tensorflow.graph_facts import is_gradient, nodes_in
+from uplift_nb._frameworks.tensorflow.graph_facts import inner_graph, is_gradient, nodes_in
 
 # The backward pass costs about twice the forward pass.
 PASSES = 3
@@ -143,8 +143,7 @@ def _einsum_dims(operands: list[str], shapes: list[list[int | None]]) -> list[in
 
 
 def _callee(op: Any, attribute: str) -> Any:
-    function = op.graph._get_function(op.get_attr(attribute).name)
-    graph = getattr(function, "_cached_graph", None)
+    graph = inner_graph(op, attribute)
     if graph is None:
         raise _Opaque
     return graph

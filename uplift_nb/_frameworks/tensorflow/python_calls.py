@@ -1,4 +1,4 @@
-"""Times the Python functions that a watched pipeline calls: generators, `py_function` and its kin.
+"""Times the Python functions that a pipeline or a step calls, such as a `py_function`.
 
 TensorFlow's own timings cannot tell computing from waiting, and are missing with autotuning off.
 """
@@ -14,10 +14,10 @@ from uplift_nb._recorder.stream import Events
 
 
 class Clock:
-    __slots__ = ("__weakref__", "cpu_s", "wall_s")
+    __slots__ = ("__weakref__", "cpu_s", "taken_s", "wall_s")
 
     def __init__(self) -> None:
-        self.wall_s = self.cpu_s = 0.0
+        self.wall_s = self.cpu_s = self.taken_s = 0.0
 
 
 # By TensorFlow's token for the function.
@@ -32,10 +32,10 @@ def token_of(op_type: str, node: Any) -> str | None:
 
 
 def take_longest_s(some: list[Clock]) -> float:
-    """Resets the clocks. Their functions may have run side by side, so times are not added."""
-    longest_s = max((clock.wall_s for clock in some), default=0.0)
+    """Since the call before. The functions may have run side by side, so times are not added."""
+    longest_s = max((clock.wall_s - clock.taken_s for clock in some), default=0.0)
     for clock in some:
-        clock.wall_s = 0.0
+        clock.taken_s = clock.wall_s
     return longest_s
 
 

@@ -1,5 +1,6 @@
 """Turns a session into what is shown."""
 
+import re
 from dataclasses import replace
 
 from uplift_nb._api.front_end import can_click
@@ -67,7 +68,7 @@ def _shown(path: Path, answer: Answer) -> Page | Result | None:
 
 def _without_estimate(card: Card) -> Card:
     """The wizard measures the gain, and a second figure would confuse."""
-    return replace(card, title=card.title.partition(": up to")[0])
+    return replace(card, title=re.split(": (?:up to|about|at least) ", card.title)[0])
 
 
 def _card(tone: Tone, title: str, summary: str) -> Page:

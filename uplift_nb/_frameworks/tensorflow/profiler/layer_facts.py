@@ -7,12 +7,9 @@ from typing import Any
 import tensorflow as tf
 
 from uplift_nb._core.capture import Layer
-from uplift_nb._core.source import Source, is_user_file, module_of, source_of
+from uplift_nb._core.source import Source, is_user_file, source_of
+from uplift_nb._frameworks.keras_layers import is_a, is_keras, unfused_by
 from uplift_nb._frameworks.user_functions import user_source
-
-# What cuDNN's kernel computes.
-_FUSED = {"activation": "tanh", "recurrent_activation": "sigmoid", "recurrent_dropout": 0}
-_FUSED |= {"unroll": False, "use_bias": True, "reset_after": True}
 
 
 def described(layer: Any, parent: int | None, inputs: Any) -> Layer:
@@ -24,14 +21,14 @@ def described(layer: Any, parent: int | None, inputs: Any) -> Layer:
         source=_source(layer),
         shape=tuple(shapes[0]) if shapes and shapes[0].rank is not None else (),
         has_weights=bool(layer.weights),
-        is_model=_is_a(layer, "Model"),
-        unfused_by=_unfused_by(layer),
+        is_model=is_a(layer, "Model"),
+        unfused_by=unfused_by(layer),
     )
 
 
 def is_part_of(layer: Any, parent: Any) -> bool:
     """Keras builds some layers from others, as attention from projections. Those count as one."""
-    return _is_built_in(parent) and _is_built_in(layer) and not _is_a(parent, "Model")
+    return _is_built_in(parent) and _is_built_in(layer) and not is_a(parent, "Model")
 
 
 def variables_of(layer: Any) -> Iterator[Any]:
@@ -42,35 +39,14 @@ def variables_of(layer: Any) -> Iterator[Any]:
 
 
 def _is_built_in(layer: Any) -> bool:
-    return _is_keras(type(layer)) and not _is_a(layer, "Lambda")
-
-
-def _is_keras(kind: type) -> bool:
-    return module_of(kind).partition(".")[0] in ("keras", "tf_keras")
-
-
-def _is_a(layer: Any, *names: str) -> bool:
-    return any(kind.__name__ in names and _is_keras(kind) for kind in type(layer).__mro__)
+    return is_keras(type(layer)) and not is_a(layer, "Lambda")
 
 
 def _source(layer: Any) -> Source:
-    if _is_a(layer, "Lambda"):
+    if is_a(layer, "Lambda"):
         return user_source(layer.function) or Source()
     call = inspect.getattr_static(type(layer), "call")
     code = getattr(inspect.unwrap(getattr(call, "python_function", call)), "__code__", None)
     if code is None or not is_user_file(code.co_filename):
         return Source()
     return source_of(code, function=f"{type(layer).__qualname__}.call")
-
-
-def _unfused_by(layer: Any) -> tuple[str, ...] | None:
-    if _is_a(layer, "Bidirectional"):
-        layer = layer.forward_layer
-    if not _is_a(layer, "RNN") or _is_a(layer, "ConvRNN", "ConvLSTM"):
-        return None
-    if not _is_a(layer, "LSTM", "GRU"):
-        return ()
-    settings = {name: getattr(layer, name, usual) for name, usual in _FUSED.items()}
-    settings = {name: getattr(value, "__name__", value) for name, value in settings.items()}
-    found = [f"{name}={value!r}" for name, value in settings.items() if value != _FUSED[name]]
-    return (*found, *["use_cudnn=False"] * (getattr(layer, "use_cudnn", True) is False))

@@ -5,7 +5,6 @@ import sys
 import weakref
 from dataclasses import dataclass, field, replace
 from math import nan
-from types import CodeType
 from typing import Any
 
 import tensorflow as tf
@@ -79,7 +78,6 @@ class Pipeline:
     root: DatasetOp
     stages: list[Stage]  # sources first
     tokens: dict[str, int]  # the stage of each Python function
-    codes: dict[CodeType, int]
     inner_maps: dict[int, Source]  # by stage
     datasets: list["weakref.ref[Any]"]  # for each stage, the last of the objects that make it up
 
@@ -238,7 +236,6 @@ class _Reader:
             root,
             [s if s.consumer is None else replace(s, consumer=place[s.consumer]) for s in stages],
             {token: place[index] for f, index in self._functions for token in f.tokens},
-            {f.code: place[index] for f, index in self._functions if f.code and f.tokens},
             {place[index]: f.inner_map for f, index in self._functions if f.inner_map},
             [self._datasets[old] for old in order],
         )
@@ -258,6 +255,8 @@ def _stage(
     argument = function.name or ""
     if size is not None:
         argument = f"{size:.0f}" if size >= 0 else "AUTOTUNE" if kind == "prefetch" else "all"
+    if kind == "repeat":
+        size = float(dataset._input_dataset.cardinality())
     calls = _number(dataset, "_num_parallel_calls", "_num_parallel_reads")
     specs = tf.nest.flatten(dataset.element_spec)
     stage = Stage(

@@ -2,11 +2,9 @@
 
 import threading
 from array import array
-from collections.abc import Collection
 from dataclasses import dataclass, replace
 from math import nan
 from time import perf_counter
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -64,8 +62,8 @@ class RunPipelines(InputProbe):
                 pipeline = replace(pipeline, stages=stages or pipeline.stages)
             self._timers[key] = StageTimer(pipeline)
         timer = self._timers[key]
-        for token, stage in pipeline.tokens.items():
-            python_calls.clocks[token] = timer.clocks[stage]
+        timer.tokens = pipeline.tokens
+        timer.start_clocks()
         offset = fetches - (feed.first_count or 0) if in_graph else None
         state = IteratorState(Aligner(timer.pipeline.root))
         self._followed[feed.serial] = _Followed(feed, timer, state, offset)
@@ -89,10 +87,10 @@ class RunPipelines(InputProbe):
             if buffered is not None:
                 self._buffered.append(perf_counter(), 0.0, {"memory_bytes": buffered})
 
-    def sample_lines(self, stacks: Collection[FrameType]) -> None:
+    def resume(self) -> None:
+        """Training and validation may share a Python function, as after `take` and `skip`."""
         for timer in list(self._timers.values()):
-            if timer.pipeline.codes:
-                timer.sample_lines(stacks)
+            timer.start_clocks()
 
     def _note_timings(self, feed: Feed) -> None:
         if not feed.has_timings:

@@ -1,7 +1,6 @@
 """What a stage's function is and does: whose it is, and whether it runs Python or reads files."""
 
 from dataclasses import dataclass, field
-from types import CodeType
 from typing import Any
 
 from tensorflow.python.ops import script_ops
@@ -20,7 +19,6 @@ class StageFunction:
     name: str | None = None  # as it stands between the brackets
     maker: str = ""  # the library function that defined it, if one did
     source: Source = field(default_factory=Source)
-    code: CodeType | None = None
     inner_map: Source | None = None  # the one function that the datasets it makes are mapped with
     tokens: tuple[str, ...] = ()  # of the Python functions that it calls
     reads_files: bool = False
@@ -55,7 +53,6 @@ def read_function(wrapper: Any) -> StageFunction:
         name="lambda" if name == "<lambda>" else name,
         maker=maker,
         source=source,
-        code=found and found[0],
         inner_map=None if tokens else _inner_map(function, mapped),
         tokens=tuple(tokens),
         reads_files=any(op_type.startswith(READING_OPS) for op_type in types),

@@ -1,23 +1,17 @@
 """Adds up tf.data's counters for one pipeline, over polls and over epochs."""
 
 import re
-from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from math import nan
-from types import FrameType
 from typing import Any
 
 from uplift_nb._core.measurements import Stage
-from uplift_nb._core.source import frames_from
 from uplift_nb._core.summary import ratio
+from uplift_nb._frameworks.tensorflow import python_calls
 from uplift_nb._frameworks.tensorflow.python_calls import Clock
 from uplift_nb._frameworks.tensorflow.tfdata.align import Aligner, Match
 from uplift_nb._frameworks.tensorflow.tfdata.describe import DatasetOp, Pipeline
-
-# A line is named only if this many stack samples, and this share of them, fell on it.
-FEWEST_LINE_SAMPLES = 5
-BUSIEST_LINE_SHARE = 0.4
 
 _MAP_NODE = re.compile("(Parallel)?Map")
 
@@ -54,7 +48,7 @@ class StageTimer:
         self.clocks: dict[int, Clock] = defaultdict(Clock)  # by stage
         self.batches = 0
         self._totals: dict[DatasetOp, _Totals] = {}
-        self._lines: dict[int, Counter[int]] = defaultdict(Counter)
+        self.tokens = pipeline.tokens  # of the latest dataset, which may have been built again
 
     def add(self, state: IteratorState, model: Any, now: float) -> None:
         before, state.counters = state.counters, {}
@@ -86,25 +80,18 @@ class StageTimer:
                     totals.inner_elements += elements if node is top else 0
             _read_settings(totals, match, running=model.nodes[model.output].num_elements > 1)
 
-    def sample_lines(self, stacks: Iterable[FrameType]) -> None:
-        for stack in stacks:
-            for frame in frames_from(stack):
-                if frame.f_code in self.pipeline.codes:
-                    self._lines[self.pipeline.codes[frame.f_code]][frame.f_lineno] += 1
-                    break
+    def start_clocks(self) -> None:
+        for token, stage in self.tokens.items():
+            python_calls.clocks[token] = self.clocks[stage]
 
     def stages(self, fetches: int) -> list[Stage]:
         stages = list(self.pipeline.stages)
         self._fill(stages, self.pipeline.root, 1.0, 0.0)
         for index, clock in self.clocks.items():
-            lines = self._lines[index].copy()
-            line, hits = (lines.most_common(1) or [(0, 0)])[0]
-            clear = hits >= max(FEWEST_LINE_SAMPLES, BUSIEST_LINE_SHARE * lines.total())
             stages[index] = stage = replace(
                 stages[index],
                 python_per_batch_s=ratio(clock.wall_s, fetches),
                 python_cpu_per_batch_s=ratio(clock.cpu_s, fetches),
-                busiest_line=line if clear else None,
             )
             if stage.hides_work and stage.python_per_batch_s > stage.per_batch_s:
                 stages[index] = replace(
@@ -140,7 +127,8 @@ class StageTimer:
         # A cache stops reading its input, and a concatenation reads one input at a time.
         fixed = totals.ratio if last.kind not in ("cache", "branch") else 0.0
         for source in last.inputs:
-            inherited = 1.0 if last.kind == "cache" else scale
+            # These two read their input at the start, so a late miss says nothing about it.
+            inherited = 1.0 if last.kind in ("cache", "skip") else scale
             self._fill(stages, source, inherited, totals.elements * scale * fixed)
 
     def _timed(

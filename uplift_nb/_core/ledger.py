@@ -1,0 +1,162 @@
+"""Accounts for all the time from the start of the first run to the end of the last."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple, dataclass, replace
+from math import isnan
+
+import numpy as np
+
+from uplift_nb._core.compiles import seconds_compiling, steps_of
+from uplift_nb._core.measurements import Compile, Run
+from uplift_nb._core.observations import StepPart
+from uplift_nb._core.past import whole
+from uplift_nb._core.source import Source
+from uplift_nb._core.windows import gap_s, span
+
+# A Python function in the step that is on a core for less of its time than this mostly waits.
+ON_CPU = 0.5
+_STALLED_IN = {"input": "input_wait_s", "step": "compute_s", "validation": "validation_s"}
+
+
+@dataclass(frozen=True)
+class Ledger:
+    """Seconds that do not overlap."""
+
+    startup_s: float = 0.0
+    compute_s: float = 0.0
+    input_wait_s: float = 0.0
+    host_s: float = 0.0
+    setup_s: float = 0.0  # of calls, outside their steps. It is shown as host time
+    unsplit_s: float = 0.0  # steps whose parts are not known
+    recompile_s: float = 0.0
+    validation_s: float = 0.0
+    between_runs_s: float = 0.0
+
+    @property
+    def total_s(self) -> float:
+        return float(sum(astuple(self)))
+
+    @property
+    def running_s(self) -> float:
+        """What a gain is measured on, since a longer run pays for its start only once."""
+        return self.total_s - self.startup_s
+
+    def plus(self, part: str, seconds: float) -> "Ledger":
+        return replace(self, **{part: getattr(self, part) + float(seconds)})
+
+
+def add_up(entries: Iterable[Ledger]) -> Ledger:
+    return Ledger(*map(sum, zip(*map(astuple, entries), strict=True)))
+
+
+def ledger_of(runs: Sequence[Run]) -> Ledger:
+    return add_up(entries_of(runs))
+
+
+def entries_of(runs: Sequence[Run]) -> list[Ledger]:
+    """One for each run, with the time since the run before."""
+    entries, seen = [], set[object]()
+    for number, run in enumerate(runs):
+        entry = _entry(run, seen, is_first=not (number or run.is_partial))
+        entry = entry.plus("between_runs_s", number and gap_s(runs[number - 1], run))
+        calls = (each for each in run.profile_before.calls if each.method == "evaluate")
+        validating_s = min(sum(each.seconds for each in calls), entry.between_runs_s)
+        entries.append(
+            entry.plus("validation_s", validating_s).plus("between_runs_s", -validating_s)
+        )
+    return entries
+
+
+def uses_cpu(part: StepPart) -> bool:
+    return part.kind == "python" and part.cpu_s >= ON_CPU * part.wall_s > 0
+
+
+def _split_compiles(run: Run, seen: set[object]) -> tuple[list[Compile], list[Compile]]:
+    """Those that are their function's first, and the later ones. It adds to `seen`."""
+    first: list[Compile] = []
+    later: list[Compile] = []
+    own = set[Source]()  # XLA may compile several programs for one function in one run
+    for event in run.compiles:
+        key = run.trains, event.source
+        is_new = key not in seen or (run.pooled == 1 and event.source in own)
+        if event.cause == "first" and is_new:
+            own.add(event.source)
+            first.append(event)
+        else:
+            later.append(event)
+        seen.add(key)
+    return first, later
+
+
+def _entry(run: Run, seen: set[object], *, is_first: bool) -> Ledger:
+    first, later = _split_compiles(run, seen)
+    entry = _of_steps(run, first, later, is_first=is_first)
+    start_s, end_s = span(run)
+    if isnan(start_s):
+        return entry
+    entry = entry.plus("between_runs_s", run.between_s)
+    if run.is_partial:
+        rest_s = max(end_s - start_s - entry.total_s, 0)
+        return entry.plus("validation_s" if run.validation_steps else "setup_s", rest_s)
+    entry = add_up([entry, _of_validation(run, seen)])
+    rest_s = max(end_s - start_s - entry.total_s, 0)
+    if run.stall:
+        stalled_s = min(run.stall.seconds, rest_s)
+        entry = entry.plus(_STALLED_IN.get(run.stall.activity, "host_s"), stalled_s)
+        rest_s -= stalled_s
+    # Before its first step, a call builds what that step then compiles.
+    lead_s = min(whole(run).means.start_s.min(initial=end_s) - start_s, rest_s)
+    opening = [event for event in run.compiles[:1] if event.cause == "first"]
+    if is_first or (opening and first):
+        return entry.plus("startup_s", lead_s).plus("setup_s", rest_s - lead_s)
+    lead_s *= bool(opening)
+    return entry.plus("recompile_s", lead_s).plus("setup_s", rest_s - lead_s)
+
+
+def _of_steps(run: Run, first: list[Compile], later: list[Compile], *, is_first: bool) -> Ledger:
+    rows = whole(run)
+    means, old = rows.means, len(rows.count) - len(run.steps)
+    if not len(means):
+        return Ledger()
+    wait = np.nan_to_num(means.input_wait_s)
+    host = np.nan_to_num(means.host_s) * ~np.isnan(means.compute_s)
+    work = np.maximum(means.duration_s - wait - host, 0)
+
+    is_startup = (rows.first < run.batches_per_call) & is_first
+    for row in steps_of([event for event in first if event.trains], run.steps.start_s):
+        is_startup[old + row : old + row + run.batches_per_call] = True
+    startup = (wait + work) * is_startup
+    wait, work = wait * ~is_startup, work * ~is_startup
+
+    compiling = []
+    for events in ([event for event in first if not event.trains], later):
+        seconds = np.append(np.zeros(old), seconds_compiling(run, events))
+        # A helper compiles between the steps, and a step compiles inside itself.
+        is_helper = not any(event.trains for event in events)
+        from_work = np.minimum(np.maximum(seconds - host * is_helper, 0), work)
+        from_host = np.minimum(seconds - from_work, host)
+        work, host = work - from_work, host - from_host
+        compiling.append(from_work + from_host)
+
+    python = np.minimum(sum(part.wall_s for part in run.step_parts if uses_cpu(part)), work)
+    is_unsplit = np.isnan(means.compute_s)
+    return Ledger(
+        startup_s=rows.total(startup + compiling[0]),
+        compute_s=rows.total((work - python) * ~is_unsplit),
+        input_wait_s=rows.total(wait),
+        host_s=rows.total(host + python + means.closing_s),
+        unsplit_s=rows.total((work - python) * is_unsplit),
+        recompile_s=rows.total(compiling[1]),
+    )
+
+
+def _of_validation(run: Run, seen: set[object]) -> Ledger:
+    entry, inner = Ledger(validation_s=run.validation_s), run.validation
+    if inner is None:
+        return entry
+    for part, events in zip(
+        ("startup_s", "recompile_s"), _split_compiles(inner, seen), strict=True
+    ):
+        seconds = min(sum(event.call_s for event in events), entry.validation_s)
+        entry = entry.plus(part, seconds).plus("validation_s", -seconds)
+    return entry

@@ -1,0 +1,65 @@
+"""What the rules about a whole recording start from, and the gains of all findings."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from uplift_nb._core.findings import Finding
+from uplift_nb._core.ledger import Ledger, add_up, entries_of
+from uplift_nb._core.measurements import Run
+from uplift_nb._core.past import whole
+from uplift_nb._core.summary import ratio
+from uplift_nb._diagnosis.evidence import speedup_without
+
+# Less than this is not worth a finding, however large a part of a brief run it is.
+SHORTEST_LOSS_S = 0.5
+# A line that starts this many runs is in a loop.
+FEWEST_REPEATS = 3
+
+
+@dataclass(frozen=True)
+class Account:
+    runs: Sequence[Run]
+
+    @cached_property
+    def entries(self) -> list[Ledger]:
+        return entries_of(self.runs)
+
+    @cached_property
+    def ledger(self) -> Ledger:
+        return add_up(self.entries)
+
+    @cached_property
+    def repeated(self) -> list[tuple[Run, Ledger]]:
+        """The runs that a loop starts again and again."""
+        counts = Counter[object]()
+        for run in self.runs:
+            counts[run.source] += run.pooled
+        pairs = zip(self.runs, self.entries, strict=True)
+        return [pair for pair in pairs if counts[pair[0].source] >= FEWEST_REPEATS]
+
+    def share(self, seconds: float) -> float:
+        """Of the time after start-up. A loss that is too short to matter has none."""
+        return ratio(seconds, self.ledger.running_s) if seconds >= SHORTEST_LOSS_S else 0.0
+
+    def with_gain(self, finding: Finding, saving_s: float | None) -> Finding:
+        if saving_s is None or finding.outcome == "refuted" or not self.ledger.running_s > 0:
+            return replace(finding, estimated_speedup=None, estimated_saving_s=None)
+        saving_s = min(max(float(saving_s), 0.0), self.ledger.running_s)
+        speedup = speedup_without(saving_s / self.ledger.running_s)
+        return replace(finding, estimated_speedup=speedup, estimated_saving_s=round(saving_s, 3))
+
+
+def steady_s(run: Run, since_step: int | None = None) -> float:
+    """The time of its steps after warm-up."""
+    rows = whole(run)
+    counted = ~rows.means.warmup & (rows.first >= (since_step or 0))
+    return rows.total(rows.means.duration_s * counted)
+
+
+def saving_of(finding: Finding, run: Run) -> float | None:
+    """A rule about steps gives either the seconds, or how much quicker those steps would be."""
+    if finding.estimated_saving_s is not None or not finding.estimated_speedup:
+        return finding.estimated_saving_s
+    return steady_s(run, finding.since_step) * (1 - 1 / finding.estimated_speedup)

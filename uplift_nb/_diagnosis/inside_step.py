@@ -1,0 +1,105 @@
+"""Waste inside the step, from what was read of its graph and its layers."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from uplift_nb._core import units, usage
+from uplift_nb._core.findings import Finding
+from uplift_nb._core.ledger import uses_cpu
+from uplift_nb._core.observations import StepPart
+from uplift_nb._diagnosis.evidence import Evidence, as_subject, at, speedup_without
+from uplift_nb._diagnosis.kinds import make_finding
+
+PROBLEM_SHARE, ADVICE_SHARE = 0.2, 0.1
+# The least that a quick machine takes to run one small op of a loop, and to update one weight.
+OP_S = {"cpu": 1e-6, "accelerator": 3e-6}
+WEIGHT_S = {"cpu": 2e-9, "accelerator": 2e-11}
+# A smaller table is mostly read in every batch anyway.
+LARGE_TABLE = 2e6
+# A step that is shorter than this has too little arithmetic for its precision to matter.
+SHORTEST_FLOAT16_S = 3e-3
+# Whatever a part is estimated to take, the step has some other work.
+LARGEST_PART = 0.8
+
+
+def findings(evidence: Evidence) -> Iterator[Finding]:
+    run = evidence.run
+    device = "accelerator" if usage.in_use(run) else "cpu"
+    for part in run.step_parts:
+        if uses_cpu(part):
+            yield from _python(evidence, part)
+        elif part.kind == "example loop":
+            yield from _example_loop(evidence, part, OP_S[device])
+        elif part.kind == "dense update" and part.size >= LARGE_TABLE:
+            yield from _dense_update(evidence, part, WEIGHT_S[device])
+        elif part.kind == "float16" and run.placement and run.placement.kind == "cpu":
+            yield from _float16(evidence)
+
+
+def _share(evidence: Evidence, seconds: float, most: float) -> float:
+    return min(seconds / evidence.mean_step_s, most * evidence.computing)
+
+
+def _make(id: str, share: float, **fields: Any) -> Iterator[Finding]:
+    if share >= ADVICE_SHARE:
+        severity = "problem" if share >= PROBLEM_SHARE else "advice"
+        yield make_finding(
+            id, severity=severity, estimated_speedup=speedup_without(share), **fields
+        )
+
+
+def _python(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
+    share = _share(evidence, part.wall_s, 1.0)
+    yield from _make(
+        "python-in-step",
+        share,
+        summary=f"The Python function {as_subject(part.source)} runs inside every step, and takes "
+        f"{units.percent(share)} of the time.",
+        fix="If it is a metric, compute it once an epoch, from all predictions. Otherwise write it "
+        f"with {evidence.advice.native_ops}.",
+        evidence=(f"It takes {units.seconds(part.wall_s)} a step, on the host.",),
+        **at(part.source),
+    )
+
+
+def _example_loop(evidence: Evidence, part: StepPart, op_s: float) -> Iterator[Finding]:
+    examples = float(np.median(evidence.steps.examples))
+    if not examples * part.ops > 0:
+        return
+    yield from _make(
+        "per-example-loop",
+        _share(evidence, examples * part.ops * op_s, LARGEST_PART),
+        summary=f"{as_subject(part.source)} works on one example at a time, inside every step.",
+        fix=f"{evidence.advice.whole_batch}. {evidence.advice.look_inside}",
+        evidence=(f"Its loop runs {part.ops:.0f} ops for each of {examples:,.0f} examples.",),
+        _bound="at least",
+        **at(part.source),
+    )
+
+
+def _dense_update(evidence: Evidence, part: StepPart, weight_s: float) -> Iterator[Finding]:
+    yield from _make(
+        "dense-embedding",
+        _share(evidence, part.size * weight_s, LARGEST_PART),
+        summary=f"Every step updates all {part.size:,.0f} weights of `{part.source.name}`, though "
+        "a batch uses few of its rows.",
+        fix=evidence.advice.sparse_update,
+        _bound="at least",
+        **at(replace(evidence.run.compiled_at, function=part.source.function)),
+    )
+
+
+def _float16(evidence: Evidence) -> Iterator[Finding]:
+    compute_s = evidence.mean_step_s * evidence.computing
+    is_felt = compute_s >= SHORTEST_FLOAT16_S and evidence.computing >= 0.5
+    yield make_finding(
+        "float16-on-cpu",
+        severity="problem" if is_felt else "advice",
+        summary="The model computes in float16 on a CPU, where that is often many times slower "
+        "than float32.",
+        fix=evidence.advice.full_precision,
+        evidence=(f"A step computes for {units.seconds(compute_s)}.",),
+    )

@@ -1,0 +1,70 @@
+"""Finds the line that takes a function's time, from stack samples."""
+
+from collections import Counter
+from dataclasses import replace
+
+from uplift_nb._core import units
+from uplift_nb._core.findings import Finding
+from uplift_nb._core.observations import CodeProfile, HotLine, ModelCalls
+from uplift_nb._core.source import Source
+from uplift_nb._diagnosis.advice.neutral import Advice
+
+# A line is named only if this many samples, and this share of them, fell on it.
+FEWEST_SAMPLES, SMALLEST_SHARE = 4, 0.3
+
+
+def hottest(profile: CodeProfile, owner: Source | None = None) -> tuple[HotLine, float] | None:
+    """With its share of the samples. `owner` is a function or a class, with all that it calls."""
+    lines = [line for line in profile.lines if owner is None or _is_inside(line, owner)]
+    samples = Counter[Source]()
+    for line in lines:
+        samples[line.source] += line.samples
+    for source, count in samples.most_common(1):
+        if count >= max(FEWEST_SAMPLES, SMALLEST_SHARE * samples.total()):
+            same = (line for line in lines if line.source == source)
+            return max(same, key=lambda line: line.samples), count / samples.total()
+    return None
+
+
+def _is_inside(line: HotLine, owner: Source) -> bool:
+    return owner.file is not None and any(
+        function.file == owner.file
+        and (function.line == owner.line or str(function.function).startswith(f"{owner.function}."))
+        for function in line.within
+    )
+
+
+def single_predictions(profile: CodeProfile, line: Source | None = None) -> list[ModelCalls]:
+    """The calls of `predict` that are nearly all set-up, costliest first."""
+    found = [
+        calls
+        for calls in profile.calls
+        if calls.method == "predict" and calls.is_single_batch and line in (None, calls.source)
+    ]
+    return sorted(found, key=lambda calls: -calls.seconds)
+
+
+def point_at_line(
+    finding: Finding, profile: CodeProfile, owner: Source | None, advice: Advice
+) -> Finding:
+    """Moves a finding to the line that takes the time, and fits its fix to what that line does."""
+    if (found := hottest(profile, owner)) is None:
+        return finding
+    line, share = found
+    inside = f", inside `{line.library}`" if line.library else ""
+    fact = f"{units.percent(share)} of its stack samples are at {line.source.place}{inside}."
+    fix = advice.fix_line(line) or finding.fix
+    for calls in single_predictions(profile, line.source)[:1]:
+        fact += f" That line called `predict` {units.count(calls.count, 'time')}."
+        fix = advice.predict_together if calls.count > 1 else fix
+    return replace(
+        finding,
+        summary=f"{finding.summary} Its slowest line is {line.source.place}."
+        if owner and line.source.line != owner.line
+        else finding.summary,
+        fix=fix,
+        evidence=(*finding.evidence, fact),
+        function=finding.function if owner else line.source.function,
+        file=line.source.file,
+        line=line.source.line,
+    )

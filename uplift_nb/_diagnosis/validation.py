@@ -1,0 +1,197 @@
+"""Cause `validation`: it takes much of the run. Its steps say why."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from math import ceil
+
+import numpy as np
+
+from uplift_nb._core import units
+from uplift_nb._core.findings import Finding
+from uplift_nb._core.measurements import Run
+from uplift_nb._core.past import whole
+from uplift_nb._core.summary import ratio
+from uplift_nb._diagnosis import input_wait
+from uplift_nb._diagnosis.account import Account
+from uplift_nb._diagnosis.evidence import Evidence, at
+from uplift_nb._diagnosis.handover import discount_handover
+from uplift_nb._diagnosis.kinds import make_finding
+
+# Shares of the run: of validation as a whole, and of a part of it that a fix would remove.
+PROBLEM_SHARE, ADVICE_SHARE, WASTE_SHARE = 0.4, 0.3, 0.2
+# A part of validation that explains it.
+MOSTLY = 0.4
+# Going through the held-out data this often in one pass is no rounding of its last batch.
+FEWEST_ROUNDS = 1.8
+# A forward step this short, on a batch this small, is mostly the fixed cost of calling it.
+SHORT_STEP_S, SMALL_BATCH, LARGE_BATCH = 3e-3, 64, 512
+
+
+def findings(account: Account) -> Iterator[Finding]:
+    run, entry = max(
+        zip(account.runs, account.entries, strict=True), key=lambda p: p[1].validation_s
+    )
+    seconds, evidence = account.ledger.validation_s, Evidence(run)
+    found: Finding | None = None
+    if entry.validation_s > 0 and (inner := _look_inside(run)):
+        seconds *= 1 - _cold_share(inner.run)
+        wastes = (rule(evidence, inner) for rule in (_repeats, _waits, _runs_eagerly, _fixed_cost))
+        found = max(filter(None, wastes), key=lambda f: f.estimated_saving_s or 0, default=None)
+    share = account.share(seconds)
+    opening = f"Validation takes {units.duration(seconds)}, {units.percent(share)} of the time."
+    # The rules inside give their saving as a share of validation.
+    if (
+        found
+        and account.share(saving_s := seconds * (found.estimated_saving_s or 0)) >= WASTE_SHARE
+    ):
+        yield replace(
+            found,
+            severity="problem",
+            summary=f"{opening} {found.summary}",
+            estimated_saving_s=saving_s,
+        )
+    elif share >= ADVICE_SHARE:
+        calls = [each for each in run.profile_before.calls if each.method == "evaluate"]
+        steps = sum(each.validation_steps for each in account.runs)
+        trained = sum(each.step_count for each in account.runs)
+        yield make_finding(
+            "long-validation",
+            severity="problem" if share >= PROBLEM_SHARE else "advice",
+            summary=opening,
+            fix=evidence.advice.validate_less,
+            evidence=(f"It has {units.count(steps, 'step')}, and training {trained:,}.",)
+            if steps
+            else (),
+            estimated_saving_s=seconds,
+            **at(
+                calls[0].source
+                if calls
+                else run.validation.source
+                if run.validation
+                else run.source
+            ),
+        )
+
+
+def _look_inside(run: Run) -> Evidence | None:
+    """Its first step waits for input as that of any later pass does, so it counts too."""
+    inner = run.validation
+    if inner is None or not len(inner.steps):
+        return None
+    steps = inner.steps
+    usual_s = np.median(steps.compute_s[~steps.warmup]) if not steps.warmup.all() else 0.0
+    compiling_s = np.nan_to_num(np.maximum(steps.compute_s - usual_s, 0)) * steps.warmup
+    steps = replace(
+        steps,
+        duration_s=steps.duration_s - compiling_s,
+        compute_s=steps.compute_s - compiling_s,
+        warmup=np.zeros(len(steps), dtype=bool),
+    )
+    inner = replace(inner, steps=steps, devices=(), cores=run.cores, profile=run.profile)
+    return Evidence(discount_handover(replace(inner, framework=run.framework)))
+
+
+def _part(run: Run, column: str) -> float:
+    rows = whole(run)
+    return ratio(
+        rows.total(np.nan_to_num(getattr(rows.means, column))), rows.total(rows.means.duration_s)
+    )
+
+
+def _passes(run: Run) -> int:
+    return int(run.steps.epoch.max()) + 1
+
+
+def _cold_share(run: Run) -> float:
+    """The share that only the first pass waited, as for a cache to fill."""
+    rows, passes = whole(run), _passes(run)
+    wait = np.nan_to_num(rows.means.input_wait_s)
+    first_s = rows.total(wait * (rows.means.epoch == 0))
+    later_s = ratio(rows.total(wait) - first_s, passes - 1)
+    is_cold = later_s < input_wait.WARM_WAIT * first_s
+    return ratio(first_s - later_s, rows.total(rows.means.duration_s)) if is_cold else 0.0
+
+
+def _repeats(training: Evidence, inner: Evidence) -> Finding | None:
+    run = inner.run
+    steps = run.step_count / _passes(run)
+    for index, stage in enumerate(run.stages):
+        if stage.kind != "repeat" or not stage.size > 0:
+            continue
+        each = np.prod([later.size for later in run.downstream(index) if later.kind == "batch"])
+        is_plain = all(
+            s.kind not in ("filter", "other", "interleave") for s in run.downstream(index)
+        )
+        if is_plain and (rounds := steps * each / stage.size) >= FEWEST_ROUNDS:
+            needed = ceil(stage.size / each)
+            return make_finding(
+                "repeated-validation",
+                severity="problem",
+                summary=f"Each pass goes through the same data {units.number(rounds)} times.",
+                fix=training.advice.validate_once(training.run, needed),
+                evidence=(f"A pass has {steps:,.0f} steps, and the data fills {needed:,}.",),
+                estimated_saving_s=1 - needed / steps,
+                _bound="about",
+                **at(run.source),
+            )
+    return None
+
+
+def _waits(training: Evidence, inner: Evidence) -> Finding | None:
+    cold = _cold_share(inner.run)
+    share = ratio(_part(inner.run, "input_wait_s") - cold, 1 - cold)
+    if not (share >= MOSTLY and inner.summary.input_wait_fraction > 0):
+        return None
+    found = input_wait.explain_wait(inner, inner.summary.input_wait_fraction)
+    return replace(
+        found,
+        id="validation-input",
+        cause="validation",
+        summary=f"Its {found.summary[0].lower()}{found.summary[1:]}",
+        experiment=None,
+        estimated_speedup=None,
+        estimated_saving_s=share,
+        _stage_index=None,  # the report's table is of the training pipeline
+    )
+
+
+def _runs_eagerly(training: Evidence, inner: Evidence) -> Finding | None:
+    run = training.run
+    share = run.eager.overhead_fraction if run.eager and run.kind == "fit" else 0.0
+    share = share or (_part(inner.run, "host_s") if run.kind == "loop" else 0.0)
+    if not share >= MOSTLY:
+        return None
+    return make_finding(
+        "eager-validation",
+        severity="problem",
+        summary="Its step runs op by op from Python, outside any compiled function.",
+        fix=training.advice.compile_validation(run),
+        evidence=(f"A step takes {units.seconds(inner.mean_step_s)}.",),
+        estimated_saving_s=share,
+        **at(inner.run.source),
+    )
+
+
+def _fixed_cost(training: Evidence, inner: Evidence) -> Finding | None:
+    run, batch = inner.run, float(np.median(inner.steps.examples))
+    step_s, passes = inner.summary.median_s, _passes(inner.run)
+    opening_s = inner.summary.total_s - step_s * inner.summary.count
+    if _part(run, "host_s") >= MOSTLY and (share := opening_s / inner.summary.total_s) >= MOSTLY:
+        summary = f"Most of that is the set-up of {passes:,} passes, each with few steps."
+        fix = training.advice.validate_less
+    elif batch <= SMALL_BATCH and step_s <= SHORT_STEP_S:
+        share = (1 - batch / LARGE_BATCH) * (1 - _part(run, "input_wait_s"))
+        summary = f"With {units.count(round(batch), 'example')} in a batch, its steps are mostly "
+        summary += "the fixed cost of calling them."
+        fix = training.advice.validate_in_batches(run, LARGE_BATCH)
+    else:
+        return None
+    return make_finding(
+        "validation-overhead",
+        severity="problem",
+        summary=summary,
+        fix=fix,
+        evidence=(f"It has {units.count(run.step_count, 'step')} of {units.seconds(step_s)}.",),
+        estimated_saving_s=share,
+        **at(run.source),
+    )
