@@ -104,7 +104,8 @@ def test_columns(recording, empty):
     )
     assert " ".join(uplift_nb.diagnose(recording).to_frame()) == (
         "id cause severity summary fix evidence experiment stage function file line worker "
-        "estimated_speedup outcome layer host worker_cause since_step since_s"
+        "estimated_speedup "
+        "estimated_saving_s outcome layer host worker_cause since_step since_s"
     )
 
 
@@ -113,7 +114,7 @@ def test_json(recording):
     result = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert result == report.to_dict()
     assert " ".join(result) == (
-        "format_version cause summary findings steps warmup_steps validation_steps validation_s "
+        "format_version cause summary findings time steps warmup_steps validation_steps validation_s "
         "closing_s unavailable targets is_cut_short"
     )
     assert " ".join(result["steps"]) == (

@@ -114,7 +114,7 @@ def test_terminal_shows_a_live_status_and_then_only_the_output(tmp_path):
     scrolled = ["".join(row[x].data for x in range(80)) for row in screen.history.top]
     lines = [line.strip() for line in scrolled + screen.display]
     assert lines[:60] == [f"step {number}" for number in range(60)]
-    assert "Healthy: the model is the limit" in lines
+    assert "The time is inside the step" in lines
     assert not [line for line in lines if "uplift-nb |" in line]
 
 

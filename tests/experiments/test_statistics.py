@@ -19,6 +19,7 @@ from uplift_nb._experiments.trainer import StepTrainer
 
 class IdleMeter:
     is_short_of_memory = False
+    settling_s = 0.0
 
     def start(self, *, closely):
         pass

@@ -67,3 +67,9 @@ def expect(report, cause, finding, *says):
 
 def expect_nothing(report):
     assert (report.cause, found(report)) == ("compute", {}), str(report)
+
+
+def expect_no_fault(report):
+    """For a card that is idle or does not tell its use, which is no evidence of health."""
+    assert report.cause in ("compute", "unknown"), str(report)
+    assert set(found(report)) <= {"idle-device"}, str(report)

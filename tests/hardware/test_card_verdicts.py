@@ -8,7 +8,7 @@ import time
 import pytest
 import replay
 from nvidia_driver import BRAKE, GPM, IDLE, NVLINK, POWER_CAP, SLOWDOWN, SOFT_HEAT
-from scenarios import expect, expect_nothing, found, train
+from scenarios import expect, expect_no_fault, expect_nothing, found, train
 
 import uplift_nb
 from uplift_nb._samplers import nvidia as nvidia_sampler
@@ -96,7 +96,9 @@ def test_the_makers_own_power_limit_is_only_advice(nvidia):
 @pytest.mark.replayed
 def test_false_alarms(nvidia, values):
     nvidia.add(**values)
-    expect_nothing(verdict(samples=4))
+    report = verdict(samples=4)
+    expect_no_fault(report)
+    assert report.cause == ("unknown" if "utilization" in values else "compute")
 
 
 @pytest.mark.replayed
@@ -116,7 +118,7 @@ def test_a_full_pcie_link(nvidia):
 @pytest.mark.replayed
 def test_a_degraded_pcie_link_is_a_problem_once_it_is_full(nvidia):
     nvidia.add(utilization=45, generation=1, width=4, rx_kb=20e3)
-    assert found(verdict()) == {"pcie-degraded": "advice"}
+    assert found(verdict()) == {"idle-device": "problem", "pcie-degraded": "advice"}
     nvidia.set(0, rx_kb=780e3)
     expect(verdict(), "interconnect", "pcie-degraded", "generation 1 x4", "generation 4 x16")
 
@@ -185,7 +187,8 @@ def test_in_a_container_one_unknown_process_is_taken_for_this_run(nvidia):
     expect_nothing(verdict())
     nvidia.process(0, 0, STRANGER, 20e9, 56)
     nvidia.process(0, 1, ANOTHER, 10e9, 40)
-    expect(verdict(), "contention", "shared-gpu", f"process {ANOTHER}", "container")
+    top = expect(verdict(), "contention", "shared-gpu", "1 other program", "container")
+    assert "process 4" not in top.summary
 
 
 @pytest.mark.all_rules

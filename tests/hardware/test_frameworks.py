@@ -114,7 +114,7 @@ def test_idle_cards_count_only_beside_a_busy_one(nvidia):
     nvidia.add(**IDLE)
     expect(judged(replace(ON_GPU, seen=2)), "configuration", "idle-accelerators", "GPU 1 idle")
     expect_nothing(judged(replace(ON_GPU, seen=2, used=(0, 1))))
-    nvidia.set(0, utilization=40)
+    nvidia.set(0, utilization=60)
     expect_nothing(judged(replace(ON_GPU, seen=2)))
 
 

@@ -7,7 +7,7 @@ import threading
 import nvidia_driver
 import pytest
 from nvidia_driver import DRIVER, FIRST_INSTANCE, GPM, NVLINK, POWER_CAP, SOFT_HEAT
-from scenarios import expect_nothing, latest, samples_of, train, unavailable
+from scenarios import latest, samples_of, train, unavailable
 from system import program
 
 import uplift_nb
@@ -150,7 +150,7 @@ def test_a_mig_instance_has_its_own_memory(nvidia, monkeypatch, visible, total):
     gpu = latest(recording).loc["gpu:0"]
     assert (gpu.memory_limit_bytes, gpu.sm_activity, gpu.power_w) == (total, total / 100e9, 310)
     assert unavailable(recording)["gpu:0 utilization"] == "NVML says: Not Supported"
-    expect_nothing(uplift_nb.diagnose(recording))
+    assert "how busy the GPU is could not be read" in str(uplift_nb.diagnose(recording))
 
 
 @pytest.mark.parametrize(

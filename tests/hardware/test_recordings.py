@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 import pytest
 from amd_driver import add_to_sysfs
 from nvidia_driver import FIRST_INSTANCE
-from scenarios import expect, expect_nothing, found, latest, train_with_gpus
+from scenarios import expect, expect_no_fault, found, latest, train_with_gpus
 
 import uplift_nb
 
@@ -129,7 +129,7 @@ def replay(nvidia, name, section=None):
 def test_healthy_cards_raise_nothing(nvidia, name, section, count):
     recording = replay(nvidia, name, section)
     assert latest(recording).memory_limit_bytes.gt(8e9).sum() == count
-    expect_nothing(uplift_nb.diagnose(recording))
+    expect_no_fault(uplift_nb.diagnose(recording))
 
 
 def test_the_stress_test_is_healthy_and_its_two_idle_processes_are_noted(nvidia):
@@ -164,7 +164,7 @@ def test_healthy_amd_cards_raise_nothing(amd, root, name, through):
         amd.add(**values) if through == "amdsmi" else add_to_sysfs(root, number, **values)
     recording = train_with_gpus(len(cards))
     assert len(latest(recording)) == len(cards)
-    expect_nothing(uplift_nb.diagnose(recording))
+    expect_no_fault(uplift_nb.diagnose(recording))
 
 
 def test_dcgm_figures_of_an_idle_node_raise_nothing(nvidia):
@@ -184,4 +184,4 @@ def test_dcgm_figures_of_an_idle_node_raise_nothing(nvidia):
         nvidia.add("Replayed H100", base=values, ours=False)
     recording = train_with_gpus(8)
     assert latest(recording).temperature_c.notna().all()
-    expect_nothing(uplift_nb.diagnose(recording))
+    expect_no_fault(uplift_nb.diagnose(recording))

@@ -111,7 +111,10 @@ def test_many_runs_share_a_fixed_room(monkeypatch):
     assert (sum(run.pooled for run in runs), runs[0].pooled) == (60, 1)
     assert len(runs) < 60
     assert_alike(summarise_runs(runs), summarise_runs(every))
-    assert uplift_nb.diagnose(uplift_nb.Recording(runs)).cause == "compute"
+    kept, whole = (uplift_nb.diagnose(uplift_nb.Recording(r)).to_dict() for r in (runs, every))
+    assert kept["findings"][0]["id"] == "between-runs"  # the runs begin 100 s apart
+    assert kept["time"]["compute_s"] == pytest.approx(whole["time"]["compute_s"])
+    assert kept["time"]["total_s"] == pytest.approx(5900, abs=5)
 
 
 @pytest.mark.slow

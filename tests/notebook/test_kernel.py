@@ -207,7 +207,7 @@ def test_time_magic(kernel):
 def test_show_and_report(kernel):
     kernel.run(TRAIN)
     assert kernel.run("%uplift show").verdict.startswith("Recording 40 steps in 1 run.")
-    assert kernel.run("%uplift report").verdict.startswith("Waiting for input")
+    assert "Waiting for input" in kernel.run("%uplift report").verdict
     assert "No training has been recorded yet" in kernel.first_report.text
 
 

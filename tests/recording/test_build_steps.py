@@ -29,12 +29,11 @@ from uplift_nb._recorder.events import (
     StepBegan,
     StepEnded,
     StepsEnded,
-    Validated,
 )
 from uplift_nb._recorder.fit import FitTracker
 from uplift_nb._recorder.log import Rows
 from uplift_nb._recorder.loop import LoopTracker
-from uplift_nb._recorder.tracker import LoopBegan, build_steps
+from uplift_nb._recorder.tracker import LoopBegan, Validated, build_steps
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,7 @@ def test_one_untimed_collective_makes_the_steps_sync_time_unknown():
 
 
 STREAMS = {
-    FitTracker: [*fit(1, 4), StepsEnded(), Validated(5, 6, 2), EpochEnded(6), *fit(6, 3)],
+    FitTracker: [*fit(1, 4), StepsEnded(), EpochEnded(6), *fit(6, 3)],
     LoopTracker: [*loop(1, 5), *loop(6, 2, VALIDATION, FORWARD), *loop(8, 3, Feed(2)), LoopEnded()],
 }
 

@@ -178,7 +178,7 @@ def test_buckets_keep_every_example_and_the_users_padding():
 
 
 def test_a_larger_batch_keeps_the_other_arguments():
-    fix = small_batch._fix(watched(eval(f"{SOURCE}.batch(2, drop_remainder=True)")), 16)
+    fix = small_batch.enlarge(watched(eval(f"{SOURCE}.batch(2, drop_remainder=True)")), 16)
     assert snippets(fix) == [".batch(16, drop_remainder=True)"]
 
 

@@ -31,7 +31,7 @@ def test_callback_that_predicts_after_every_batch():
     callbacks = [keras.callbacks.TerminateOnNaN(), Preview()]
     report = diagnosed(fit, compiled(step_s=0.005), batches(20), callbacks=callbacks)
     top = expect(report, "host", None, Preview)
-    assert top.line == Preview.on_train_batch_end.__code__.co_firstlineno
+    assert top.line == Preview.on_train_batch_end.__code__.co_firstlineno + 1
 
 
 @pytest.mark.replayed
@@ -86,14 +86,6 @@ def test_fit_called_for_every_batch():
     report = diagnosed(lambda: [fit(model, *table(32)) for _ in range(4)])
     expect(report, "unknown")
     assert "train_on_batch" in report.to_dict()["summary"]
-
-
-@pytest.mark.replayed
-def test_long_validation_is_only_advice():
-    model = compiled(step_s=0.01)
-    report = diagnosed(fit, model, batches(12), validation_data=batches(100), epochs=2)
-    expect(report, "compute")
-    assert "long-validation" in [finding.id for finding in report.findings]
 
 
 def enlarge(x, y):

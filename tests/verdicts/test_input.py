@@ -57,7 +57,7 @@ def test_python_map_that_waits_is_told_to_run_in_parallel():
     report = slow_fit(examples(240).map(scale).map(fetch).batch(8).prefetch(2))
     fix = ".map(fetch, num_parallel_calls=tf.data.AUTOTUNE)"
     top = expect(report, "input", "map", download, says=["mostly waits", fix])
-    assert (top.file, top.line) == (anonymise(__file__), download.__code__.co_firstlineno)
+    assert (top.file, top.line) == (anonymise(__file__), download.__code__.co_firstlineno + 1)
 
 
 @pytest.mark.replayed

@@ -13,6 +13,7 @@ from typing import Any
 
 from uplift_nb._api import front_end, process
 from uplift_nb._api.progress import Progress, Show
+from uplift_nb._core import units
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.outcome import Outcome, Trial
@@ -48,7 +49,6 @@ def experiment(
         outcomes = compare(plan, harness.context)
     title = f"Experiment: {name}"
     notes = [*plan.notes, *harness.notes()]
-    notes += recorded.left_out(harness.run) if harness.run and name != "callbacks" else []
     if doubt := _doubt(harness, outcomes):
         return _withhold_verdicts(title, doubt, outcomes, notes)
     if harness.run and process.session.last_job:
@@ -56,8 +56,31 @@ def experiment(
         arms = tuple(replace(outcome, note="") for outcome in outcomes[1:])
         process.session.last_job.log.trials.append(Trial(name, arms, values is None))
     summary = plan.conclude(outcomes) or conclusion.general(outcomes)
-    tone = conclusion.tone_of([o for o in outcomes if o.name not in plan.not_gains])
-    return Comparison(tone, Card(title, summary), outcomes, notes)
+    gains = [outcome for outcome in outcomes if outcome.name not in plan.not_gains]
+    best = conclusion.fastest([arm for arm in gains if not arm.is_reference])
+    whole, lead = _gain_of_run(harness, best, with_host=name == "callbacks")
+    headline = Card(title, f"{lead}{summary}")
+    return Comparison(conclusion.tone_of(gains), headline, outcomes, notes, _whole_gain=whole)
+
+
+def _gain_of_run(
+    harness: Harness, arm: Outcome | None, *, with_host: bool = False, cold: Outcome | None = None
+) -> tuple[float | None, str]:
+    """What the recorded run would gain from the arm, and words to begin a summary with."""
+    if arm is None or harness.run is None or harness.run.steps.warmup.all():
+        return None, ""
+    latest = process.latest
+    is_latest = latest and latest.logs[-1:] == (process.session.last_job.log,)
+    runs = latest.snapshot() if latest and is_latest else [harness.run]
+    first_epoch = cold.speedup if cold and cold.speedup > 0 else None
+    gain, saving_s = recorded.in_whole_run(
+        runs, arm.speedup, with_host=with_host, first_epoch=first_epoch
+    )
+    saved = f", {units.duration(saving_s)} less" if saving_s > 0 else ""
+    return gain, (
+        f"With `{arm.name}`, your whole run would be about {units.speedup(gain)} as fast{saved}. "
+        "In the steps alone: "
+    )
 
 
 def tune(
@@ -73,20 +96,26 @@ def tune(
         if lack := lacks_pipeline(harness.job):
             raise UpliftError(f"`tune` {lack}")
         from uplift_nb._frameworks.tensorflow.experiments.tuning import tuner
+        from uplift_nb._frameworks.tensorflow.experiments.tuning.verdict import FIRST_EPOCH, TUNED
         from uplift_nb._frameworks.tensorflow.tfdata import code
 
         tuned = tuner.tune(harness, pure, namespace)
     original = harness.job.data.value
-    notes = [
-        *tuned.notes,
-        *harness.notes(),
-        *(recorded.left_out(harness.run) if harness.run else []),
-    ]
+    notes = [*tuned.notes, *harness.notes()]
     if doubt := _doubt(harness, tuned.outcomes):
         comparison = _withhold_verdicts("Cannot tell", doubt, tuned.outcomes, notes)
         return Tuning(dataset=original, code=code.UNCHANGED, comparison=comparison)
-    headline = Card(tuned.title, tuned.summary)
-    comparison = Comparison(tuned.tone, headline, tuned.outcomes, notes, _question=tuned.question)
+    arms = {outcome.name: outcome for outcome in tuned.outcomes if tuned.tone == "gain"}
+    whole, lead = _gain_of_run(harness, arms.get(TUNED), cold=arms.get(FIRST_EPOCH))
+    title = f"Tuned: the run is about {units.speedup(whole)} as fast" if whole else tuned.title
+    comparison = Comparison(
+        tuned.tone,
+        Card(title, f"{lead}{tuned.summary}"),
+        tuned.outcomes,
+        notes,
+        _question=tuned.question,
+        _whole_gain=whole,
+    )
     dataset = original if tuned.dataset is None else tuned.dataset
     return Tuning(dataset=dataset, code=tuned.code, comparison=comparison)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.source import frames_from, read_other_threads
+from uplift_nb._samplers.processes import read_parent_command
 
 # A cell that has just started a thread gets this long to end.
 LAST_CELL_S = 2.0
@@ -29,6 +30,11 @@ def in_notebook() -> bool:
 def can_click() -> bool:
     """nbconvert and papermill tell the kernel that nobody is there to answer."""
     return in_notebook() and bool(getattr(shell().kernel, "_allow_stdin", True))
+
+
+def drops_updates() -> bool:
+    """qtconsole, which Spyder builds on, ignores updates of an output."""
+    return "spyder_kernels" in sys.modules or "qtconsole" in read_parent_command()
 
 
 def show(html: str, text: str) -> None:

@@ -11,8 +11,9 @@ from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.findings import Diagnosis
 from uplift_nb._core.summary import summarise_runs
 from uplift_nb._diagnosis import model_layers
+from uplift_nb._diagnosis.account import Account, saving_of
 from uplift_nb._diagnosis.pooling import pooled
-from uplift_nb._diagnosis.verdict import judge
+from uplift_nb._diagnosis.verdict import has_enough_steps, judge
 from uplift_nb._frameworks.keras_versions import is_on_jax
 from uplift_nb._views.profile import Profile
 
@@ -44,7 +45,7 @@ def profile(
         # A model that is passed may have been compiled anew since it was recorded.
         if verdict is None and harness.run and model is None and dataset is None:
             latest = judge([harness.run])
-            verdict = None if latest.cause == "unknown" else latest
+            verdict = latest if has_enough_steps(harness.run) else None
         if verdict is None:
             verdict = judge(
                 pooled(experimenting.record_training(harness, BASELINE_S), lambda _: True)
@@ -53,7 +54,9 @@ def profile(
         batch = float(np.median(harness.data.first.sizes))
     computing = summarise_runs(verdict.runs).compute_fraction
     advice = model_layers.findings(capture, computing, batch)
-    verdict = model_layers.reconsidered(verdict, advice, batch)
+    verdict, advice = model_layers.reconsidered(verdict, advice, batch)
+    account = Account(verdict.calls or verdict.runs)
+    advice = [account.with_gain(each, saving_of(each, account.runs[-1])) for each in advice]
     return Profile(verdict, advice, capture, folder and keeping.keep(space, folder))
 
 

@@ -45,6 +45,8 @@ METRICS: Mapping[str, tuple[str, ...]] = {
     ),
 }
 ACCELERATORS = ("gpu", "tpu")
+# The longest time that one reading of its use looks back over.
+READING_S = {"gpu": 1.0, "tpu": 5.0}
 # The kind of every series from Cloud Monitoring, as in "cloud:tpu:0". They are too coarse for any
 # rule to judge by.
 CLOUD = "cloud"
@@ -96,9 +98,9 @@ class Placement:
     kind: str  # "cpu", "gpu" or "tpu"
     used: tuple[int, ...] = ()  # the ordinals of the accelerators that hold its weights
     seen: int = 0  # how many the framework could use
-    # Why it is on the CPU: a build with no GPU support, libraries that did not load,
-    # a setting that hides the accelerators from the framework, or a scope that put it there.
-    obstacle: Literal["build", "libraries", "setting", "scope", None] = None
+    # Why it is on the CPU: a build with no GPU support, or none for Windows; libraries that did not
+    # load; a setting that hides the accelerators; or a scope that put it there.
+    obstacle: Literal["build", "windows", "libraries", "setting", "scope", None] = None
     reserves_all: bool = False  # it takes a card's memory ahead of need
     is_float32: bool = False
 

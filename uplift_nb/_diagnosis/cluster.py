@@ -14,6 +14,7 @@ from uplift_nb._core.measurements import Run
 from uplift_nb._core.summary import known_mean, ratio, summarise_runs
 from uplift_nb._core.workers import UNTIMED_SYNC, ClusterDiagnosis, WorkerRow
 from uplift_nb._diagnosis import device_memory, holding_back, lost_workers, memory, slowdown
+from uplift_nb._diagnosis.account import Account, saving_of
 from uplift_nb._diagnosis.evidence import Evidence
 from uplift_nb._diagnosis.kinds import KINDS
 from uplift_nb._diagnosis.lockstep import Lockstep, by_worker, means, rounds
@@ -55,6 +56,7 @@ def judge_cluster(runs: Sequence[Run], cluster: Cluster) -> ClusterDiagnosis:
         cause, summary = _without_problem(main.together, ordinary)
     totals = [_totals(each, cluster.size) for each in judged]
     shown = next(run for run, each in zip(totals, judged, strict=True) if each is main)
+    findings = [Account(totals).with_gain(each, saving_of(each, shown)) for each in findings]
     rows, notes = tuple(_rows(main, fates, workers)), (*cluster.notes, *_notes(main, cluster))
     return ClusterDiagnosis(cause, summary, findings, totals, shown, workers=rows, notes=notes)
 

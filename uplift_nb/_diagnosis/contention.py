@@ -10,17 +10,17 @@ from uplift_nb._core.hardware import Device
 from uplift_nb._core.summary import busy_per_batch_s, ratio
 from uplift_nb._diagnosis.evidence import SATURATED_CPU, Evidence, speedup_without
 from uplift_nb._diagnosis.kinds import make_finding
-from uplift_nb._diagnosis.neighbours import described, on_card
+from uplift_nb._diagnosis.neighbours import IDLE, described, on_card
 from uplift_nb._diagnosis.signals import lasts, slowdown
 
 CORES_PROBLEM_SHARE, CARD_PROBLEM_SHARE, ADVICE_SHARE = 0.3, 0.2, 0.15
 FOREIGN_CORES = 0.3
-BUSY_CARD, IDLE_PROCESS = 0.7, 0.005
+BUSY_CARD = 0.7
 HELD_BYTES = 1e9
 
 _IN_A_CONTAINER = (
-    "The driver does not list this process under its own number, as happens in a container. The "
-    "busiest process was taken for this run."
+    "The driver does not give this process's figures under its own number, as happens in a "
+    "container. So others are not named, and take at least this much."
 )
 
 
@@ -77,7 +77,7 @@ def _card(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
     run = evidence.run
     others, is_recognised = on_card(run, gpu)
     doubt = () if is_recognised else (_IN_A_CONTAINER,)
-    busy = [other for other in others if other.use > IDLE_PROCESS]
+    busy = [other for other in others if other.use > IDLE]
     taken, use = sum(other.use for other in busy), usage.mean(run, gpu, "utilization")
     share = min(taken / use if use > 0 else 0.0, 0.9) * evidence.computing
     slower = _slower_beside(evidence, gpu) if is_recognised else np.nan
@@ -93,10 +93,14 @@ def _card(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
             "agree on turns with whoever runs that.",
             evidence=(*facts, *doubt),
             estimated_speedup=speedup_without(share),
+            _bound="up to" if is_recognised else "at least",
         )
-    idle = [other for other in others if other.use <= IDLE_PROCESS and other.memory_bytes > 0]
+    idle = [other for other in others if other.use <= IDLE and other.memory_bytes > 0]
     held = sum(other.memory_bytes for other in idle)
-    if held >= HELD_BYTES:
+    # Unless the busy processes account for the card's use, one that seems idle may not be.
+    clients = usage.clients_on(run, gpu)
+    accounted = np.nansum([usage.mean(run, client, "utilization") for client in clients])
+    if held >= HELD_BYTES and not accounted < 0.5 * use:
         yield make_finding(
             "idle-process",
             severity="advice",
@@ -105,7 +109,6 @@ def _card(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
             f"{units.listed(other.name for other in idle)}.",
             fix="That is often a forgotten notebook. If it is yours, shut its kernel down. The kit "
             "never stops a process.",
-            evidence=doubt,
         )
 
 

@@ -140,7 +140,8 @@ def after_error(evidence: Evidence) -> Iterator[Finding]:
     facts = [f"Its allocator held up to {units.size(peak, 3)}, of {units.size(limit, 3)}."] * (
         peak >= 0
     )
-    others = [other for other in on_card(run, card)[0] if other.memory_bytes > 0] if card else []
+    neighbours, is_recognised = on_card(run, card) if card else ([], True)
+    others = [other for other in neighbours if other.memory_bytes > 0]
     foreign = sum(other.memory_bytes for other in others)
     is_crowded = bool(card and foreign >= 0.1 * card.latest("memory_limit_bytes"))
     leaks = evidence.summary.count and allocator and _leak(evidence, title, allocator, limit)
@@ -150,7 +151,8 @@ def after_error(evidence: Evidence) -> Iterator[Finding]:
     if leaks:
         why, fix = " Memory had been growing with every step.", leaks.fix
     elif is_crowded:
-        why = f" Others hold {units.size(foreign)} of it: {units.listed(o.name for o in others)}."
+        amount = f"{'' if is_recognised else 'at least '}{units.size(foreign)}"
+        why = f" Others hold {amount} of it: {units.listed(other.name for other in others)}."
         fix = "Use a free card, or shut those down if they are yours. Then restart the kernel."
     elif request > limit:
         why = " That alone is more than there is."

@@ -27,6 +27,7 @@ FEWEST_CALLS = 4
 SIGNIFICANT = 2.5
 # Workers that fill the same cores do not get equal shares of them.
 CROWDED_FACTOR = 1.5
+ALIKE_FACTOR = 1.15
 ADVICE_SHARE, PROBLEM_SHARE = 0.25, 0.3
 
 # The causes that make a part of a step longer.
@@ -94,9 +95,14 @@ def stragglers(together: Lockstep) -> list[Straggler]:
         excess = excess[~np.isnan(excess)][:: together.longest.batches_per_call]
         if len(excess) < FEWEST_CALLS or is_one_off(np.maximum(excess, 0)):
             return False
+        part = _longer_part(together, position, reference)[0]
+        # Of equally slow pipelines, the one that happens to lag keeps the others' buffers full.
+        slow_s, usual_s = (_pipeline_s(together.runs[each]) for each in (position, reference))
+        if part == "input" and together.step_s / 2 < slow_s < ALIKE_FACTOR * usual_s:
+            return False
         if (
             local_s[position] < CROWDED_FACTOR * local_s[reference]
-            and _longer_part(together, position, reference)[0] == "compute"
+            and part == "compute"
             and _neighbours(together, position)
             and Evidence(together.runs[position]).cpu_is_saturated
         ):
@@ -104,6 +110,15 @@ def stragglers(together: Lockstep) -> list[Straggler]:
         return bool(excess.mean() * np.sqrt(len(excess)) >= needed * excess.std(ddof=1))
 
     return [s for s in pick([together.step_s] * len(local_s), local_s) if is_sure(s.position)]
+
+
+def _pipeline_s(run: Run) -> float:
+    """What its slowest stage needs for a batch, or NaN if none was timed."""
+    each = (
+        np.fmax(stage.per_batch_s, stage.python_per_batch_s) / np.fmax(stage.parallelism, 1)
+        for stage in run.stages
+    )
+    return float(np.fmax.reduce([np.nan, *each]))
 
 
 def findings(together: Lockstep, found: Sequence[Straggler], most: int) -> Iterator[Finding]:

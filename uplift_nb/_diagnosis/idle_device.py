@@ -9,26 +9,34 @@ import numpy as np
 from uplift_nb._core import units, usage
 from uplift_nb._core.capture import Layer
 from uplift_nb._core.findings import Finding
+from uplift_nb._core.hardware import READING_S
 from uplift_nb._core.measurements import Work
 from uplift_nb._diagnosis import small_batch
 from uplift_nb._diagnosis.evidence import Evidence, as_subject, at, speedup_without
 from uplift_nb._diagnosis.kinds import make_finding
 
 # Below this use, the model is not the limit.
-BUSY = 0.5
+BUSY, AT_WORK = 0.5, 0.05
 IDLE_IN_STEP = 0.25
-# The period of one reading. In less time than this, a reading is partly of the warm-up.
-READING_S = {"GPU": 1.0, "TPU": 10.0}
 # What a copy from the host's ordinary, pageable memory reaches at best.
 COPY_BYTES_PER_S = 8e9
 # A cause has to account for this part of the idle time.
 MOSTLY = 0.4
 
 
+def _has_accelerator(evidence: Evidence) -> bool:
+    """Where no framework says so, this process has to be on a card, or some work at least."""
+    run = evidence.run
+    if run.placement:
+        return run.placement.kind != "cpu" or bool(usage.in_use(run))
+    clients = (client for card in usage.in_use(run) for client in usage.clients_on(run, card))
+    return any(client.about.is_ours for client in clients) or evidence.accelerator_use >= AT_WORK
+
+
 def doubt(evidence: Evidence) -> str | None:
     """Why a run on an accelerator, in which nothing was found, still cannot be called healthy."""
-    run, use, name = evidence.run, evidence.accelerator_use, evidence.accelerator
-    if use >= BUSY or not (usage.in_use(run) or (run.placement and run.placement.kind != "cpu")):
+    use, name = evidence.accelerator_use, evidence.accelerator
+    if use >= BUSY or not _has_accelerator(evidence):
         return None
     if use >= 0:
         return f"The {name} is only {units.percent(use)} busy, and no one cause stands out."
@@ -38,14 +46,14 @@ def doubt(evidence: Evidence) -> str | None:
 def findings(evidence: Evidence) -> Iterator[Finding]:
     use, name, step_s = evidence.accelerator_use, evidence.accelerator, evidence.mean_step_s
     idle = evidence.computing - use
-    if not (use < BUSY and idle >= IDLE_IN_STEP):
+    if not (use < BUSY and idle >= IDLE_IN_STEP and _has_accelerator(evidence)):
         return
     opening = f"The {name} is only {units.percent(use)} busy."
     split = (
         f"Of a step's {units.seconds(step_s)}, it works for {units.seconds(use * step_s)}, and "
         f"idles for {units.seconds(idle * step_s)} while the step runs."
     )
-    is_read = evidence.summary.total_s >= READING_S[name]
+    is_read = evidence.summary.total_s >= READING_S[name.lower()]  # and not of the warm-up
     found = next(_causes(evidence, idle * step_s), None) if is_read else None
     if found:
         yield replace(

@@ -290,7 +290,10 @@ def _facts(evidence: Evidence, culprit: Blame | None) -> Iterator[str]:
     yield f"A step takes {units.seconds(step_s)} on average, {units.seconds(wait_s)} of it waiting."
     if evidence.interference_fraction >= NOTABLE_INTERFERENCE:
         lost = units.seconds(lost_s)
-        yield f"About {lost} more is lost inside the step, while the pipeline has the GIL or cores."
+        why = "inside the step, while the pipeline has the GIL or cores"
+        if any(stage.kind == "pydataset" and stage.parallel for stage in run.stages):
+            why = "while the loader's workers stop, start or hold the GIL"
+        yield f"About {lost} more is lost {why}."
     if culprit and culprit.basis == "elimination":
         yield "The stage was not timed. It is named as the only one that could take this long."
     elif culprit:

@@ -34,6 +34,8 @@ CAUSES = {
     "compute": "Healthy: the model is the limit",
     "unknown": "Cannot tell",
 }
+# In place of "Healthy", for a step that was not seen into.
+INSIDE_THE_STEP = "The time is inside the step"
 
 
 @dataclass(frozen=True)

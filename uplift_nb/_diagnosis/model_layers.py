@@ -16,7 +16,7 @@ from uplift_nb._core.measurements import Floats
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.advice import advice_for
 from uplift_nb._diagnosis.evidence import at, speedup_without
-from uplift_nb._diagnosis.kinds import make_finding
+from uplift_nb._diagnosis.kinds import INSIDE_THE_STEP, make_finding
 
 # Some layer is always the largest: the second convolution of a textbook network takes 70%, and
 # the first layer of a perceptron, which meets the whole input, 88%.
@@ -28,6 +28,7 @@ SMALL_OP_S, LARGE_OP_S = 200e-6, 1e-3
 FEWEST_UNEXPLAINED_TURNS = 48
 # From this size on, a batch is not to blame for a fixed cost that a loop explains.
 USUAL_BATCH = 16
+_EXPLAIN_A_LAYER = ("dense-embedding", "float16-on-cpu", "python-in-step")
 
 
 @dataclass(frozen=True)
@@ -51,20 +52,31 @@ def findings(capture: Capture, computing: float, batch: float) -> list[Finding]:
     return [*_dominant(capture, computing, explained), *ranked]
 
 
-def reconsidered(verdict: Diagnosis, advice: Sequence[Finding], batch: float) -> Diagnosis:
-    """From outside, a loop of small ops looks like the fixed cost of too small a batch."""
-    if batch < USUAL_BATCH or all(finding.id == "dominant-layer" for finding in advice):
-        return verdict
+def reconsidered(
+    verdict: Diagnosis, advice: list[Finding], batch: float
+) -> tuple[Diagnosis, list[Finding]]:
+    """Holds what the profiler saw against the verdict, so that each fault has one finding."""
+    # The graph has said why such a layer is slow. The profiler says only that it is.
+    if any(finding.id in _EXPLAIN_A_LAYER for finding in verdict.findings):
+        advice = [finding for finding in advice if finding.id != "dominant-layer"]
+    # From outside, a loop of small ops looks like the fixed cost of too small a batch.
+    has_loop = batch >= USUAL_BATCH and any(finding.id != "dominant-layer" for finding in advice)
+    timed = {finding.id for finding in advice}
     found = [
-        replace(f, severity="advice") if f.id == "small-batch" else f for f in verdict.findings
+        replace(f, severity="advice") if f.id == "small-batch" and has_loop else f
+        for f in verdict.findings
+        if f.id not in timed
     ]
     found.sort(key=lambda finding: finding.severity != "problem")
-    cause, summary = verdict.cause, verdict.summary
+    if found == list(verdict.findings):
+        return verdict, advice
+    cause, summary, title = verdict.cause, verdict.summary, verdict.title
     if found and found[0].severity == "problem":
         cause, summary = found[0].cause, found[0].summary
-    elif cause == "small_batch":
+    elif verdict.findings[0].severity == "problem":
         cause, summary = "compute", "The step's time goes to a loop inside the model."
-    return replace(verdict, cause=cause, summary=summary, findings=found)
+        title = INSIDE_THE_STEP
+    return replace(verdict, cause=cause, summary=summary, findings=found, title=title), advice
 
 
 def _seconds(capture: Capture, ops: Sequence[Op]) -> Floats:

@@ -76,8 +76,7 @@ def _rebuilds(account: Account) -> Iterator[Finding]:
         f"after the first had a new or newly compiled model, from {source}.",
         fix=Evidence(run).advice.reuse_model,
         evidence=(f"Each time cost about {units.seconds(lost_s / count)}.",),
-        estimated_saving_s=lost_s,
-        _bound="at least",
+        estimated_saving_s=lost_s + sum(entry.between_runs_s for _, entry in rebuilt),
         **at(source),
     )
 

@@ -34,7 +34,7 @@ def describe(run: Run, stall: Stall, verb: str) -> str:
     sentence = f"Since step {run.step_count:,}, the run {verb} {_ACTIVITIES[stall.activity][1]}"
     sentence += f", at {stall.source}." if stall.source.file else "."
     if stall.elsewhere:
-        sentence += f" Your code at {stall.elsewhere} {verb} running on another thread."
+        sentence += f" Another thread {verb} running your code at {stall.elsewhere}."
     return sentence
 
 

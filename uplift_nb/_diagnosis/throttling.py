@@ -15,8 +15,10 @@ from uplift_nb._diagnosis.neighbours import titles
 from uplift_nb._diagnosis.signals import lasts, slowdown
 
 SHORTEST_SHARE, PROBLEM_SHARE = 0.15, 0.1
-# At the maker's own limit, only this much lost clock is more than the card's way of working.
-GRAVE_POWER_LOSS = 0.35
+_AT_OWN_LIMIT = (
+    "That is how this card works at its maker's limit. Mixed precision does more work for each "
+    "watt."
+)
 
 _KINDS = {
     "brake": (
@@ -63,10 +65,14 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             f"{units.percent(lasts(evidence, worst.gpu, worst.when))} of the time: the clock is "
             f"{worst.clock_mhz:,.0f} MHz in place of {worst.full_mhz:,.0f}, "
             f"{units.percent(1 - worst.clock_mhz / worst.full_mhz)} less.",
-            fix=fix,
+            fix=_AT_OWN_LIMIT if kind == "power" and not _is_lowered(worst.gpu) else fix,
             evidence=tuple(_facts(evidence, worst, kind)),
             estimated_speedup=speedup_without(worst.share) if worst.share else None,
         )
+
+
+def _is_lowered(gpu: Device) -> bool:
+    return bool(usage.is_power_lowered(gpu).any())
 
 
 def _case(evidence: Evidence, gpu: Device, kind: str) -> _Case | None:
@@ -80,8 +86,7 @@ def _case(evidence: Evidence, gpu: Device, kind: str) -> _Case | None:
     clock_mhz = float(np.median(gpu["clock_mhz"][when]))
     loss = 1 - clock_mhz / held.full_mhz
     share = duration * loss * evidence.computing * is_ours
-    is_unusual = kind != "power" or loss >= GRAVE_POWER_LOSS or usage.is_power_lowered(gpu).any()
-    is_problem = share >= PROBLEM_SHARE and bool(is_unusual or slowdown(evidence, gpu, when) > 1)
+    is_problem = share >= PROBLEM_SHARE and (kind != "power" or _is_lowered(gpu))
     return _Case(share, gpu, when, clock_mhz, held.full_mhz, is_problem)
 
 
@@ -98,7 +103,7 @@ def _facts(evidence: Evidence, case: _Case, kind: str) -> Iterator[str]:
         if meanwhile(metric) >= 0:
             bound = f", against a limit of {meanwhile(limit):.0f}" if meanwhile(limit) > 0 else ""
             yield f"{gpu.title} was at {meanwhile(metric):.0f} {unit}{bound}."
-    if kind == "power" and usage.is_power_lowered(gpu).any():
+    if kind == "power" and _is_lowered(gpu):
         yield f"That limit is below the maker's {gpu.latest('default_power_limit_w'):.0f} W."
     if (slower := slowdown(evidence, gpu, case.when)) > 1:
         yield f"Steps compute {units.factor(slower)} as long meanwhile."

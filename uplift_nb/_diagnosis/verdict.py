@@ -42,7 +42,7 @@ from uplift_nb._diagnosis.advice import NO_TRAINING
 from uplift_nb._diagnosis.evidence import Evidence
 from uplift_nb._diagnosis.handover import discount_handover
 from uplift_nb._diagnosis.interference import charge_to_input
-from uplift_nb._diagnosis.kinds import KINDS
+from uplift_nb._diagnosis.kinds import INSIDE_THE_STEP, KINDS
 from uplift_nb._diagnosis.pooling import pooled
 from uplift_nb._diagnosis.trials import tested
 
@@ -159,6 +159,10 @@ def _in_steps(account: Account, runs: Sequence[Run], latest: dict[int, Evidence]
         weight_s = sum(case.weight_s for case in each)
         found.append(_Ranked(account.with_gain(finding, saving_s), index, weight_s))
     return found
+
+
+def has_enough_steps(run: Run) -> bool:
+    return not _too_short(Evidence(run))
 
 
 def _has_few_steps(run: Run) -> bool:
@@ -285,7 +289,7 @@ def _without_problem(evidence: Evidence, advice: list[Finding]) -> tuple[str, st
     unseen = "The kit cannot see inside this step."
     if loops:
         unseen = f"The step holds a loop ({loops[0].source}), whose time the kit cannot see."
-    return "The time is inside the step", f"{summary} {unseen} {evidence.advice.look_inside}"
+    return INSIDE_THE_STEP, f"{summary} {unseen} {evidence.advice.look_inside}"
 
 
 def _healthy(evidence: Evidence, advice: list[Finding]) -> str:

@@ -58,6 +58,10 @@ class Meter(Protocol):
 
     is_short_of_memory: bool
 
+    @property
+    def settling_s(self) -> float:
+        """A turn has to last this long for a reading of the GPU's use to be of that turn alone."""
+
     def start(self, *, closely: bool) -> None: ...
     def stop(self) -> Usage: ...
     def free_bytes(self) -> float: ...

@@ -1,11 +1,15 @@
 """What a recorded run expects of an experiment's baseline."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from uplift_nb._core import units
+from uplift_nb._core.ledger import ledger_of
 from uplift_nb._core.measurements import Run, Steps
 from uplift_nb._core.outcome import Outcome
-from uplift_nb._core.summary import summarise
+from uplift_nb._core.past import whole
+from uplift_nb._core.summary import ratio
 from uplift_nb._experiments.arms import TIMED_STEPS
 
 # The same job on the same machine differs this much from one minute to the next.
@@ -61,11 +65,20 @@ def mismatch(run: Run, baseline: Outcome, *, with_warmup: bool = False) -> str |
     )
 
 
-def left_out(run: Run) -> list[str]:
-    share = summarise(run.steps).host_fraction
-    if not share >= 0.1:
-        return []
-    return [
-        f"Your callbacks and the code between steps did not run. They took {units.percent(share)} "
-        "of the recorded time, so the whole run gains less than this."
-    ]
+def in_whole_run(
+    runs: Sequence[Run], speedup: float, *, with_host: bool, first_epoch: float | None = None
+) -> tuple[float, float]:
+    """The gain, and the seconds saved, if the last run's steps were this much faster.
+
+    An experiment runs no callbacks and no validation, so those stay as they were recorded.
+    `first_epoch` is the speedup of that epoch, where it differs.
+    """
+    saving_s = 0.0
+    for run in (run for run in runs if run.source == runs[-1].source):
+        rows = whole(run)
+        steps = rows.means
+        seconds = steps.duration_s - (0 if with_host else np.nan_to_num(steps.host_s))
+        factor = np.where(steps.epoch == 0, first_epoch or speedup, speedup)
+        saving_s += rows.total(seconds * ~steps.warmup * (1 - 1 / factor))
+    running_s = ledger_of(runs).running_s
+    return ratio(running_s, running_s - saving_s), saving_s

@@ -62,9 +62,12 @@ class Rounds:
 
     def round(self, arms: Sequence[Arm]) -> None:
         self.count += 1
+        timed_s, settling_s = self._timed_s, self._context.meter.settling_s
+        if self.count == 1 and settling_s * len(arms) <= self._context.budget.left_s / 4:
+            timed_s = max(timed_s, settling_s)
         for arm in self._random.sample(list(arms), len(arms)):
             self._context.announce(f"round {self.count}, {arm.name}")
-            rule = StopRule(self._timed_s, self._steps(arm), self._must_stop, self._clock)
+            rule = StopRule(timed_s, self._steps(arm), self._must_stop, self._clock)
             if arm.failure is None and (result := self._turn(arm, rule, is_first=False)):
                 self._turns[arm][self.count] = result
 

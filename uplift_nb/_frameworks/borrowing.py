@@ -14,7 +14,7 @@ from uplift_nb._experiments.job import Job, JobData, JobModel
 from uplift_nb._experiments.purity.outside import is_among, name_of
 from uplift_nb._experiments.trainer import Backend, RecordedStep, StepTrainer, functions_of
 from uplift_nb._frameworks.base import Framework
-from uplift_nb._frameworks.recorded_job import OneShot, RecordedJob
+from uplift_nb._frameworks.recorded_job import OneShot, RecordedJob, has_arrays
 from uplift_nb._frameworks.registry import FRAMEWORKS
 
 T = TypeVar("T")
@@ -57,7 +57,10 @@ def choose_job(
             "There is no recorded run to take the model and the dataset from. Train first, or "
             "pass both: `model` is a compiled Keras model or a function `step(batch)`."
         )
-    recorded = last_job if last_job and (dataset is None or dataset is last_job.data) else None
+    is_same = last_job and (
+        dataset is None or dataset is last_job.data or has_arrays(last_job, dataset)
+    )
+    recorded = last_job if is_same else None
     same_model = False
     if obstacle:
         model = RecordedStep()

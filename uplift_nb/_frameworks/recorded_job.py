@@ -5,6 +5,7 @@ import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
@@ -17,7 +18,9 @@ from uplift_nb._recorder.stream import Events
 
 # A loop's step is noted during its second round, when the loop is known to train.
 NOTED_STEP = 1
+DEFAULT_BATCH = 32  # of `fit`
 
+_batch_sizes: dict[int, int] = {}  # by the id of the first array that `fit` was given
 Path = tuple[Any, ...]  # the keys that lead from a batch to one of its parts
 
 
@@ -26,8 +29,9 @@ class Arrays:
     """What `fit` was given, if that was data in memory."""
 
     parts: tuple[Any, ...]  # inputs, targets and weights
-    batch_size: int = 32
+    batch_size: int = DEFAULT_BATCH
     shuffle: Any = True
+    is_size_assumed: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,11 +81,33 @@ class RecordedJob:
     frame: tuple[int, CodeType] | None = None  # tells the call of an eager step
 
 
+def as_trained(parts: tuple[Any, ...]) -> Arrays:
+    """Arrays that are passed by name, in batches of the size that `fit` last had them in."""
+    size = _batch_sizes.get(id(first_array(parts)))
+    return Arrays((*parts, None, None)[:3], size or DEFAULT_BATCH, is_size_assumed=not size)
+
+
+def has_arrays(job: RecordedJob, data: Any) -> bool:
+    if not (isinstance(job.data, Arrays) and isinstance(data, tuple)):
+        return False
+    return [*map(id, (*data, None, None)[:3])] == [*map(id, job.data.parts)]
+
+
+def first_array(parts: Any) -> Any:
+    while isinstance(parts, Mapping | tuple | list) and parts:
+        parts = next(iter(parts.values() if isinstance(parts, Mapping) else parts))
+    return parts
+
+
 def of_fit(log: RunLog, model: Any, arguments: Mapping[str, Any]) -> RecordedJob:
     data = arguments.get("x")
     if log.facts.loader and log.facts.loader.kind == "arrays":
         parts = (data, arguments.get("y"), arguments.get("sample_weight"))
         data = Arrays(parts, int(log.facts.batch_size), arguments.get("shuffle", True))
+        with suppress(TypeError):  # a list of numbers has no array
+            if id(first := first_array(parts)) not in _batch_sizes:
+                weakref.finalize(first, _batch_sizes.pop, id(first), None)
+            _batch_sizes[id(first)] = data.batch_size
     elif log.facts.loader and log.facts.loader.kind == "loader":
         data = OneShot(log.facts.loader.label)
     is_whole = arguments.get("steps_per_epoch") is None

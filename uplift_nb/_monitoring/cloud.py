@@ -138,6 +138,9 @@ def _fetch(
             unit = found[0].unit or reader.unit(metric.type)
     index: dict[str, list[TimeSeries]] = {}
     for series in found:
+        # Memory and disks have a series for each state, and the sum of all is their size.
+        if any(key.endswith("state") and word == "free" for key, word in series.labels.items()):
+            continue
         for name in set(_names(series)):
             index.setdefault(name, []).append(series)
 

@@ -177,7 +177,7 @@ class ActiveRun:
         if self.log.input_probe:
             self._faults.guard("stage timing", self.log.input_probe.poll)
 
-    def sample(self) -> float:
+    def sample(self, late_s: float) -> float:
         """Does what is due, and returns the seconds until something is again."""
         now, log = perf_counter(), self.log
         if now - self.began > BRIEF_RUN_S:
@@ -189,15 +189,15 @@ class ActiveRun:
                 self.poll_input()
                 if self.validation and self._has_validated:
                     self.validation.poll_input()
-            self._faults.guard("stack sampling", self._sample_all_stacks, now)
+            self._faults.guard("stack sampling", self._sample_all_stacks, now, late_s)
             if now >= self._snapshot_due:
                 self._snapshot_due = now + self._snapshot_pace()
                 self._faults.guard("stage timing", log.mark_stages)
         return self._poll_due - now
 
-    def _sample_all_stacks(self, now: float) -> None:
+    def _sample_all_stacks(self, now: float, late_s: float) -> None:
         log, frames = self.log, read_other_threads()
-        log.profiler.sample(frames.values())
+        log.profiler.sample(frames.values(), late_s)
         if (steps := log.calls + (log.validation.calls if log.validation else 0)) != self._progress[
             0
         ]:

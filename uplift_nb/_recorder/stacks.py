@@ -16,6 +16,7 @@ _LOADER_METHODS = {"__getitem__", "__next__"}
 # The usual names of the functions that decorators put around the one that the user meant to call.
 _DECORATORS = {"wrapper", "error_handler", "inner_f"}
 MOST_LINES, KEPT_LINES, DEEPEST = 1024, 32, 8
+MISSED_SAMPLE_S = 0.05
 
 Frameworks = Mapping[str, Probes]  # by module
 
@@ -27,7 +28,9 @@ class Profiler:
         self._samples = Counter[tuple[tuple[CodeType, ...], int, str, str]]()
         self._calls: dict[tuple[Source, str, bool], ModelCalls] = {}
 
-    def sample(self, stacks: Iterable[FrameType]) -> None:
+    def sample(self, stacks: Iterable[FrameType], late_s: float) -> None:
+        """A call that keeps the GIL makes a sample late, and it then counts for those missed."""
+        weight = 1 + int(late_s / MISSED_SAMPLE_S)
         for top in stacks:
             own: list[FrameType] = []
             callee = None
@@ -41,7 +44,7 @@ class Profiler:
                 codes = tuple(frame.f_code for frame in own[:DEEPEST])
                 key = (codes, own[0].f_lineno or 0, *called)
                 if key in self._samples or len(self._samples) < MOST_LINES:
-                    self._samples[key] += 1
+                    self._samples[key] += weight
 
     def add_call(self, call: ModelCalls) -> None:
         key = call.source, call.method, call.is_single_batch

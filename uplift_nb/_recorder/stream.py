@@ -217,15 +217,20 @@ class Events:
 
     def sample_between_runs(self) -> None:
         """From now until the next run begins. Its thread serves every such gap of a recording."""
-        self._between, pace = Profiler(), slowing(0.02, POLL_INTERVAL_S)
+        self._between = Profiler()
+        if self._between_ticker:
+            return
+        pace, due = slowing(0.02, POLL_INTERVAL_S), perf_counter()
 
         def tick() -> float:
-            profiler, frame = self._between, read_other_threads().get(self._thread)
-            if profiler and frame:
-                self._faults.guard("stack sampling", profiler.sample, [frame])
-            return pace()
+            nonlocal due
+            profiler, late_s = self._between, max(perf_counter() - due, 0.0)
+            if profiler and not self.fit and (frame := read_other_threads().get(self._thread)):
+                self._faults.guard("stack sampling", profiler.sample, [frame], late_s)
+            due = perf_counter() + (pause_s := pace())
+            return pause_s
 
-        self._between_ticker = self._between_ticker or Ticker("between", tick, faults=self._faults)
+        self._between_ticker = Ticker("between", tick, faults=self._faults)
 
     def stop_sampling(self) -> None:
         ticker, self._between_ticker, self._between = self._between_ticker, None, None
@@ -266,7 +271,7 @@ class Events:
                     guard("stack sampling", run.sample_host, loop, pause_s)
                 if run.fence:
                     run.fence.count_steps(tracker.calls + 1)
-            due_s = run.sample()
+            due_s = run.sample(max(late_s, 0.0))
             pause_s = due_s if pause_s == inf else pause_s
             wake_due = perf_counter() + pause_s
             return pause_s

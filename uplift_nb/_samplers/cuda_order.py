@@ -8,8 +8,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from uplift_nb._core.reasons import Reason, Reasons
-from uplift_nb._samplers.card import Missing, visible
-from uplift_nb._samplers.nvml import call
+from uplift_nb._samplers.card import Missing, NoGpu, visible
+from uplift_nb._samplers.nvml import call, processes_on
 
 # Starting CUDA would fix its settings and break `fork`, so another process is asked.
 _ASK_CUDA = """
@@ -59,9 +59,27 @@ def slots(unavailable: Reasons) -> list[Slot]:
             return [slot for slot in found if entry[:4] == "GPU-" and slot.uuid.startswith(entry)]
         return [i for s in found for i in _instances(s) if _is_named(i, s.uuid, entry)]
 
-    chosen = visible("CUDA_VISIBLE_DEVICES", found, find)
+    # CUDA reads the variable once. If it has changed since, the cards that we hold tell.
+    held = [slot for slot in found if _is_held(slot)]
+    try:
+        chosen = visible("CUDA_VISIBLE_DEVICES", found, find)
+    except NoGpu:
+        if not held:
+            raise
+        chosen = held
+    if (
+        not {slot.uuid for slot in held} <= {slot.uuid for slot in chosen}
+        and not chosen[0].instance
+    ):
+        chosen = held
     # Of a card that is split, a process gets the first instance.
     return [slot if slot.instance else next(iter(_instances(slot)), slot) for slot in chosen]
+
+
+def _is_held(slot: Slot) -> bool:
+    with suppress(Missing):
+        return os.getpid() in processes_on(slot.card)
+    return False
 
 
 def _text(what: str, handle: Any) -> str:

@@ -7,7 +7,7 @@ from time import perf_counter
 
 import psutil
 
-from uplift_nb._core.hardware import ACCELERATORS
+from uplift_nb._core.hardware import ACCELERATORS, READING_S
 from uplift_nb._core.summary import known_mean
 from uplift_nb._experiments.arms import Usage
 from uplift_nb._recorder.devices import DeviceLog
@@ -34,6 +34,11 @@ class MachineMeter:
         self._reserve = min(RESERVE * self._memory.limit_bytes, 1e9, self.free_bytes() / 2)
         self._ticker: Ticker | None = None
         self._peak = self._due = self._began = 0.0
+
+    @property
+    def settling_s(self) -> float:
+        kinds = {device.kind for device in self._accelerators.series(self._began, inf)}
+        return READING_S["gpu"] + 2 * INTERVAL_S if "gpu" in kinds else 0.0
 
     def free_bytes(self) -> float:
         return self._memory.free_bytes()
@@ -65,7 +70,7 @@ class MachineMeter:
             self._ticker.stop()
         self._sample()
         uses = [
-            known_mean(device["utilization"][device.time_s >= 0])
+            known_mean(device["utilization"][device.time_s >= READING_S[device.kind]])
             for device in self._accelerators.series(self._began, inf)
             if device.kind in ACCELERATORS
         ]

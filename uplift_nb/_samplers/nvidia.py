@@ -15,7 +15,15 @@ from uplift_nb._core.reasons import Reasons
 from uplift_nb._samplers.card import SELDOM_S, Gpu, Missing, NoGpu, Values, every, once
 from uplift_nb._samplers.counters import Rates
 from uplift_nb._samplers.cuda_order import Slot, slots
-from uplift_nb._samplers.nvml import NOT_FOUND, NOT_SUPPORTED, Refusal, call, fields, first
+from uplift_nb._samplers.nvml import (
+    NOT_FOUND,
+    NOT_SUPPORTED,
+    Refusal,
+    call,
+    fields,
+    first,
+    processes_on,
+)
 
 _NO_DRIVER = (9, 12)  # it is not loaded, or its library is not there
 _SM_CLOCK, _MEMORY_CLOCK = 1, 2
@@ -118,18 +126,20 @@ class NvidiaCard(Gpu):
         return {"memory_bytes": memory.used, "memory_limit_bytes": memory.total}
 
     def _processes(self) -> Values:
-        name = "DeviceGetComputeRunningProcesses"
-        held = {p.pid: p.usedGpuMemory for p in first(self._part, (name,), (f"{name}_v2",))}
+        held = processes_on(self._part)
         if None in held.values():
             self.note_missing("process memory", "the driver does not tell it")
         uses = self._process_use() if held and self._has_process_use else None
+        # In a container, samples may have the host's numbers while the list has the container's.
+        # Then the list's processes are not idle for lacking a sample.
+        idle = nan if uses is None or (uses and uses.keys().isdisjoint(held)) else 0.0
         clients = {
-            pid: {
-                "memory_bytes": nan if size is None else size,
-                "utilization": nan if uses is None else float(np.mean(uses.get(pid, [0]))) / 100,
-            }
+            pid: {"memory_bytes": nan if size is None else size, "utilization": idle}
             for pid, size in held.items()
         }
+        for pid, samples in (uses or {}).items():
+            client = clients.setdefault(pid, {"memory_bytes": nan})
+            client["utilization"] = float(np.mean(samples)) / 100
         self.report_clients(clients, {})
         return {}
 
@@ -140,7 +150,8 @@ class NvidiaCard(Gpu):
             for sample in call(
                 "DeviceGetProcessUtilization", self._part, int((time() - 1.1) * 1e6)
             ):
-                uses[sample.pid].append(sample.smUtil)
+                if sample.smUtil <= 100:  # some drivers leave rubbish in unused samples
+                    uses[sample.pid].append(sample.smUtil)
         except Refusal as refusal:
             if refusal.code != NOT_FOUND:
                 self.note_missing("process use", str(refusal))

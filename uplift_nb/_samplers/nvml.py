@@ -36,6 +36,10 @@ def call(name: str, *arguments: Any) -> Any:
         result = function(*arguments)
     except pynvml.NVMLError as error:
         raise Refusal(error.value) from None
+    except pynvml.NVMLLibraryMismatchError:
+        raise Refusal(NO_FUNCTION) from None
+    except UnicodeDecodeError:  # some drivers for WSL2 give such a name
+        raise Refusal(NOT_SUPPORTED) from None
     return result.decode() if isinstance(result, bytes) else result
 
 
@@ -50,6 +54,12 @@ def first(handle: Any, *ways: tuple[Any, ...]) -> Any:
         except TypeError:
             pass  # an older binding, with fewer arguments
     return call(ways[-1][0], handle, *ways[-1][1:])
+
+
+def processes_on(handle: Any) -> dict[int, int | None]:
+    """The bytes that each one holds, where the driver tells."""
+    name = "DeviceGetComputeRunningProcesses"
+    return {each.pid: each.usedGpuMemory for each in first(handle, (name,), (f"{name}_v2",))}
 
 
 def fields(handle: Any, wanted: Sequence[tuple[int, int]]) -> list[float]:

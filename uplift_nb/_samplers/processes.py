@@ -1,7 +1,6 @@
 """This process's children, who else is on its cores, and how long its threads queue for one."""
 
 import os
-from collections import defaultdict
 from contextlib import suppress
 from math import nan
 from time import perf_counter, process_time
@@ -27,7 +26,6 @@ helpers: set[int] = set()
 
 class _Entry(NamedTuple):
     process: psutil.Process
-    parent: int
     own_s: float
     cpu_s: float  # with that of its reaped children
 
@@ -47,10 +45,12 @@ class ProcessSampler:
         count = len(self._cores.usable)
         foreign = self._cores()[0] * count - self._own({"cores": process_time()})["cores"]
         is_crowded = foreign >= CROWDED_CORES
-        entries = _census() if is_crowded or _has_children() else {}
-        family = _descendants(entries)
+        # `children` takes one snapshot of all processes. On Windows, each `ppid` would take one.
+        children = psutil.Process().children(recursive=True) if _has_children() else []
+        family = {child.pid for child in children}
+        entries = _census(set(psutil.pids()) if is_crowded else family)
         span_s, self._time = perf_counter() - self._time, perf_counter()
-        readings = self._of_children({pid: entries[pid] for pid in family}, span_s)
+        readings = self._of_children({pid: entries[pid] for pid in family & set(entries)}, span_s)
         strangers = {p: e for p, e in entries.items() if p not in family and p != os.getpid()}
         readings += self._of_strangers(strangers)
         if is_crowded:
@@ -143,27 +143,23 @@ def _has_children() -> bool:
     return True
 
 
-def _census() -> dict[int, _Entry]:
+def _census(pids: set[int]) -> dict[int, _Entry]:
     """Not `psutil.process_iter`, whose cache the user's code shares."""
     entries = {}
-    for pid in set(psutil.pids()) - helpers:
+    for pid in pids - helpers:
         with suppress(psutil.Error):
             process = psutil.Process(pid)
-            with process.oneshot():
-                times = process.cpu_times()
-                own_s, reaped_s = sum(times[:2]), sum(times[2:4])
-                entries[pid] = _Entry(process, process.ppid(), own_s, own_s + reaped_s)
+            times = process.cpu_times()
+            own_s, reaped_s = sum(times[:2]), sum(times[2:4])
+            entries[pid] = _Entry(process, own_s, own_s + reaped_s)
     return entries
 
 
-def _descendants(entries: dict[int, _Entry]) -> set[int]:
-    children = defaultdict(list)
-    for pid, entry in entries.items():
-        children[entry.parent].append(pid)
-    found = list(children.pop(os.getpid(), ()))
-    for pid in found:
-        found += children.pop(pid, ())
-    return set(found)
+def read_parent_command() -> str:
+    """The program that started this one, with the module or script that it runs."""
+    with suppress(psutil.Error):
+        return " ".join(psutil.Process(os.getppid()).cmdline()[:3])
+    return ""
 
 
 def name_of(pid: int) -> str:
@@ -176,7 +172,10 @@ def name_of(pid: int) -> str:
 
 
 def is_ours(pid: int) -> bool:
+    """Under MPS, the driver books this process's work to the server that runs it."""
     with suppress(psutil.Error):
+        if psutil.Process(pid).name().startswith("nvidia-cuda-mps"):
+            return True
         while pid > 1 and pid != os.getpid():
             pid = psutil.Process(pid).ppid()
     return pid == os.getpid()

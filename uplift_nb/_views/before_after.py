@@ -1,6 +1,6 @@
 """Compares two recordings. They were not taken in turns, so anything may have differed."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from math import exp, isnan, nan, sqrt
 
@@ -8,12 +8,13 @@ import numpy as np
 
 from uplift_nb._core import units, usage
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.measurements import Floats, Run, Steps
+from uplift_nb._core.measurements import Floats, Ints, Steps
 from uplift_nb._core.outcome import Outcome, Tone
 from uplift_nb._core.past import whole
 from uplift_nb._core.source import Source
 from uplift_nb._core.summary import ratio
 from uplift_nb._core.targets import Targets
+from uplift_nb._core.windows import span
 from uplift_nb._experiments.paired import SAME_WITHIN, Estimate
 from uplift_nb._views.comparison import Comparison
 from uplift_nb._views.report import Report
@@ -29,6 +30,11 @@ _CAVEAT = (
     "differed too, and the interval covers only the noise within each run. To test one change, "
     "use `uplift_nb.experiment`."
 )
+_PARTS = {
+    "validation_s": "Validation",
+    "recompile_s": "Recompiling",
+    "between_runs_s": "Between runs",
+}
 _TONES: dict[str, Tone] = {"faster": "gain", "slower": "problem", "same": "healthy"}
 
 
@@ -36,9 +42,10 @@ def compare(before: Report, after: Report, targets: Targets | None) -> Compariso
     """`after` has checked the targets, but for `speedup`, which is over `before`."""
     old, new = _outcome("before", before), _outcome("after", after)
     by_examples = old.examples_per_s > 0 and new.examples_per_s > 0
-    speedup = new.examples_per_s / old.examples_per_s if by_examples else old.step_s / new.step_s
+    speedup = _rate(after, by_examples) / _rate(before, by_examples)
+    by_epochs = any(map(_has_costs_of_epochs, (before, after)))
     found = _estimate(
-        speedup, *(_log_rates(report._runs, by_examples) for report in (before, after))
+        speedup, *(_log_rates(each, by_examples, by_epochs) for each in (before, after))
     )
     new = replace(new, speedup=speedup, low=found.low, high=found.high, verdict=found.verdict)
     old = replace(old, speedup=1.0, low=1.0, high=1.0)
@@ -97,13 +104,46 @@ def _outcome(name: str, report: Report) -> Outcome:
     )
 
 
-def _log_rates(runs: Sequence[Run], by_examples: bool) -> Floats:
-    """Of blocks of steps, since neighbours are alike."""
-    parts = [whole(run) for run in runs]
-    steps = Steps.join([part.means for part in parts])
-    count = np.concatenate([part.count for part in parts]) * ~steps.warmup
-    seconds = steps.duration_s
-    work = steps.examples * count if by_examples else count.astype(float)
+def _rate(report: Report, by_examples: bool) -> float:
+    """Over all the time after start-up: with validation, recompiles and the time between runs."""
+    _, work, _ = _steps_of(report, by_examples)
+    return float(work.sum()) / report._account.ledger.running_s
+
+
+def _steps_of(report: Report, by_examples: bool) -> tuple[Steps, Floats, Ints]:
+    """With each row's work and count. The first call is start-up, and has none."""
+    parts = [whole(run) for run in report._runs]
+    epochs = np.cumsum([0, *(part.means.epoch.max(initial=-1) + 1 for part in parts)])
+    steps = Steps.join(
+        [replace(p.means, epoch=p.means.epoch + n) for p, n in zip(parts, epochs, strict=False)]
+    )
+    count = np.concatenate([part.count for part in parts])
+    count[: report._runs[0].batches_per_call] *= ~steps.warmup[: report._runs[0].batches_per_call]
+    return steps, np.nan_to_num(steps.examples * count) if by_examples else count * 1.0, count
+
+
+def _has_costs_of_epochs(report: Report) -> bool:
+    """Whether enough time passes once an epoch to make blocks of steps unlike each other."""
+    ledger, (steps, _, count) = report._account.ledger, _steps_of(report, False)
+    is_last = np.append(np.diff(steps.epoch) > 0, True)
+    ending_s = np.nansum((steps.host_s + steps.closing_s)[is_last & (count == 1)])
+    apart_s = ledger.validation_s + ledger.between_runs_s + ledger.setup_s + ending_s
+    return bool(apart_s >= SAME_WITHIN * ledger.running_s)
+
+
+def _log_rates(report: Report, by_examples: bool, by_epochs: bool) -> Floats:
+    """Of whole epochs, or of blocks of steps, since neighbours are alike."""
+    steps, work, count = _steps_of(report, by_examples)
+    if by_epochs and len(np.unique(steps.epoch[work > 0])) >= FEWEST_BLOCKS:
+        _, firsts, epoch = np.unique(steps.epoch[work > 0], return_index=True, return_inverse=True)
+        edges = np.append(steps.start_s[work > 0][firsts], span(report._runs[-1])[1])
+        taken_s = np.diff(edges)
+        taken_s[0] -= min(_late_startup_s(report, edges[0]), 0.9 * taken_s[0])
+        rates = np.bincount(epoch, work[work > 0]) / taken_s
+        return np.asarray(np.log(rates[rates > 0]))
+    # With too few epochs, only the steps show the noise, and an epoch's end would drown that.
+    is_last = np.append(np.diff(steps.epoch) > 0, True) & (count == 1) & by_epochs
+    work, seconds = work * ~(steps.warmup | is_last), steps.duration_s
     known = work > 0
     blocks = min(BLOCKS, int(count[known].sum()) // SHORTEST_BLOCK)
     if not blocks:
@@ -112,6 +152,12 @@ def _log_rates(runs: Sequence[Run], by_examples: bool) -> Floats:
     block = (ends - 1) * blocks // ends[-1]
     done, taken_s = np.bincount(block, work[known]), np.bincount(block, (seconds * count)[known])
     return np.asarray(np.log(done[taken_s > 0] / taken_s[taken_s > 0]))
+
+
+def _late_startup_s(report: Report, first_step_s: float) -> float:
+    """The start-up that came after training had begun, such as compiling for validation."""
+    before_s = first_step_s - span(report._runs[0])[0]
+    return max(report._account.ledger.startup_s - before_s, 0.0)
 
 
 def _estimate(speedup: float, before: Floats, after: Floats) -> Estimate:
@@ -141,6 +187,11 @@ def _changes(before: Report, after: Report) -> Iterator[tuple[str, str, str]]:
         gap = abs(ratio(second, first) - 1 if key == "median_s" else second - first)
         if gap >= SAME_WITHIN or isnan(first) != isnan(second):
             yield name, show(first), show(second)
+    ledgers = [report._account.ledger for report in (before, after)]
+    for key, name in _PARTS.items():
+        seconds = [getattr(ledger, key) for ledger in ledgers]
+        if np.ptp(seconds) >= SAME_WITHIN * min(ledger.running_s for ledger in ledgers):
+            yield name, units.duration(seconds[0]), units.duration(seconds[1])
 
 
 def _facts(report: Report) -> dict[str, str]:

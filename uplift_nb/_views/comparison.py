@@ -50,7 +50,9 @@ class Comparison:
         _changes: Table | None = None,
         _goals: Sequence[Goal] = (),
         _question: Question | None = None,
+        _whole_gain: float | None = None,
     ) -> None:
+        self._whole_gain = _whole_gain  # what the recorded run would gain from the best arm
         self._question = _question
         self._changes = _changes
         self._goals = tuple(_goals)

@@ -106,6 +106,7 @@ class Report:
             tuple(cards[1:]),
             replace(measured, goals=goals),
             elapsed=elapsed.bars(account.ledger),
+            is_simulated=self._shown.is_simulated,
             trials=elapsed.trials(account.runs, account.entries) if is_search else None,
         )
 

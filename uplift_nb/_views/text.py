@@ -17,7 +17,7 @@ def printable(text: str) -> str:
 
 
 def page(view: Page) -> str:
-    blocks = [_elapsed(view.elapsed)] if view.elapsed else []
+    blocks = [_elapsed(view.elapsed, is_simulated=view.is_simulated)] if view.elapsed else []
     blocks += [card(view.headline), *(printable(section.text()) for section in view.sections)]
     blocks += [table(view.trials)] if view.trials else []
     blocks += [*map(card, view.others), *_measurements(view.measurements)]
@@ -59,10 +59,10 @@ def status(view: Page) -> str:
     return printable(" | ".join(filter(None, [*parts, *view.measurements.figures[:2]])))
 
 
-def _elapsed(parts: Sequence[Bar]) -> str:
+def _elapsed(parts: Sequence[Bar], *, is_simulated: bool) -> str:
     each = (f"{part.label.lower()} {units.duration(part.value)}" for part in parts)
     total = units.duration(sum(part.value for part in parts))
-    return wrapped(f"{total} in all: {', '.join(each)}", "")
+    return wrapped(f"{'Simulated. ' * is_simulated}{total} in all: {', '.join(each)}", "")
 
 
 def _split(view: Measurements) -> str:

@@ -145,6 +145,7 @@ class Page:
     measurements: Measurements
     sections: tuple[Section, ...] = ()
     elapsed: tuple[Bar, ...] = ()  # the parts of the whole run, in seconds
+    is_simulated: bool = False
     trials: Table | None = None  # the runs of a search
 
 

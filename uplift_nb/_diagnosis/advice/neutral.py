@@ -126,6 +126,9 @@ class Advice:
         if placement.obstacle == "scope":
             fix = f"Build the model outside any {self.cpu_scope} block."
             return f"{name} sees it, but the model was built on the CPU", fix
+        if placement.obstacle == "windows":
+            fix = f"Run Jupyter under WSL2, and install {name} with its GPU libraries there."
+            return f"{name} has no GPU build for Windows itself", fix
         fix = f"Install a build of {name} for this hardware, and restart the kernel."
         if maker in self.packages:
             fix = f"Install this, and restart the kernel:\n    pip install {self.packages[maker]}"

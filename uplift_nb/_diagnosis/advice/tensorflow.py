@@ -72,6 +72,6 @@ class TensorFlowAdvice(KerasAdvice):
                 "Build and compile it inside `tf.distribute.TPUStrategy(resolver).scope()`, with "
                 "`tensorflow-tpu`. Or use Keras's JAX backend."
             )
-        if maker == "amd" and placement.obstacle not in ("setting", "scope"):
+        if maker == "amd" and placement.obstacle == "libraries":
             placement = replace(placement, obstacle="build")  # the usual build is for NVIDIA only
         return super().explain_cpu(placement, maker)

@@ -57,13 +57,11 @@ def batch_size(harness: Harness, values: Any) -> Plan:
             if not any(outcome.extras["batch_size"] > size for outcome in ran):
                 return None
             most = units.speedup(best)
-            return (
-                f"Your batch of {size:,} is at or past the knee: the best size is {most} as fast."
-            )
+            return f"A batch of {size:,} is at or past the knee: the best size is {most} as fast."
         if knee.verdict != "faster":
             return None
         shape = f"Throughput still rises at {at}" if knee is ran[-1] else f"The knee is at {at}"
-        return f"{shape}, {knee.gain} as fast as your {size:,}, but batch size changes learning."
+        return f"{shape}, {knee.gain} as fast as {size:,}, but batch size changes learning."
 
     return Plan([baseline, *map(sweep.arm, sizes)], conclude, [_LEARNING], 6, measures_memory=True)
 

@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import sys
 from typing import Any
 
 import jax
@@ -32,13 +33,17 @@ def locate(model: Any, *, is_float32: bool) -> ModelLocation:
     kind = "tpu" if local[0].platform == "tpu" else "gpu"
     grows = os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE", "").lower() in ("false", "0")
     grows |= os.environ.get("XLA_PYTHON_CLIENT_ALLOCATOR") == "platform" or kind == "tpu"
-    placement = Placement("JAX", kind, tuple(used), len(local), None, not grows, is_float32)
-    return ModelLocation(placement, lambda: [_allocator(number, local[number]) for number in used])
+    # `jax.distributed.initialize` hides cards from JAX and not from CUDA, whose numbers count.
+    held = {local[n].local_hardware_id if kind == "gpu" else n: local[n] for n in used}
+    placement = Placement("JAX", kind, tuple(held), len(local), None, not grows, is_float32)
+    return ModelLocation(placement, lambda: [_allocator(*each) for each in held.items()])
 
 
 def obstacle() -> Any:
     if jax.config.jax_platforms == "cpu" or os.environ.get("JAX_PLATFORM_NAME") == "cpu":
         return "setting"
+    if sys.platform == "win32":
+        return "windows"
     has_plugin = importlib.util.find_spec("jax_plugins") or importlib.util.find_spec("libtpu")
     return "libraries" if has_plugin else "build"
 

@@ -277,7 +277,7 @@ def plan(kind: RunKind, model: Any, arguments: dict[str, Any], faults: Faults) -
     fit_call = log.source if keras_versions.is_legacy(model) else None
     facts.loader = _loader(arguments, fit_call, faults)
     if facts.loader and facts.loader.kind == "arrays":
-        facts.batch_size = float(arguments.get("batch_size") or 32)
+        facts.batch_size = float(arguments.get("batch_size") or recorded_job.DEFAULT_BATCH)
     if backend not in ("tensorflow", "jax"):
         facts.is_splittable = False
         facts.unavailable["input_wait"] = f"steps are not split on Keras's {backend} backend"

@@ -13,6 +13,7 @@ from uplift_nb._core.observations import ModelCalls
 from uplift_nb._core.source import innermost, user_stack
 from uplift_nb._frameworks.keras.fit import KerasFit, plan
 from uplift_nb._frameworks.keras_versions import method_cell
+from uplift_nb._frameworks.recorded_job import DEFAULT_BATCH, first_array
 from uplift_nb._recorder.events import HostTime, ModelCalled, StepBegan, StepEnded
 from uplift_nb._recorder.patching import Args, Patches, observer
 from uplift_nb._recorder.session import Session
@@ -20,7 +21,6 @@ from uplift_nb._recorder.stream import Events
 
 # A call by itself becomes a run once its steps have gone on for this long.
 LONG_CALL_S = 1.0
-DEFAULT_BATCH = 32
 
 Method = Literal["evaluate", "predict"]
 
@@ -85,10 +85,7 @@ def _hook_call(
 
 
 def _is_single_batch(arguments: dict[str, Any]) -> bool:
-    data: Any = arguments.get("x")
-    while isinstance(data, list | tuple | dict) and data:
-        data = next(iter(data.values() if isinstance(data, dict) else data))
-    rows = tuple(getattr(data, "shape", ()))[:1]
+    rows = tuple(getattr(first_array(arguments.get("x")), "shape", ()))[:1]
     return bool(rows and (rows[0] or 0) <= (arguments.get("batch_size") or DEFAULT_BATCH))
 
 

@@ -56,8 +56,12 @@ class Streams:
                         # `SyncDevice` would spin on a core. This op queues a tiny kernel behind the
                         # others, and sleeps until TensorFlow's event manager reports its end.
                         tf.raw_ops.CheckNumerics(tensor=0.0, message="")
-                    else:
+                    elif ":GPU:" in device and tf.test.is_built_with_rocm():
                         tf.raw_ops.SyncDevice()
+                    else:
+                        # On a TPU or a plug-in device, `SyncDevice` does nothing. Reading a result
+                        # waits for all that was queued before it.
+                        tf.raw_ops.ZerosLike(x=0.0).numpy()
         return perf_counter()
 
 

@@ -1,6 +1,7 @@
 """Where TensorFlow has put a model, and what its allocators hold."""
 
 import os
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from math import nan
@@ -58,6 +59,8 @@ def obstacle() -> Any:
             return "scope"
         if tf.config.list_physical_devices(kind):
             return "setting"
+    if sys.platform == "win32":
+        return "windows"
     return "libraries" if tf.test.is_built_with_gpu_support() else "build"
 
 

@@ -93,7 +93,7 @@ class CellWatcher:
 
     def _show_verdict(self) -> None:
         verdict = process.session.faults.guard("the verdict", self._verdict)
-        in_place = verdict and self._output and not self._cleared
+        in_place = verdict and self._output and not (self._cleared or front_end.drops_updates())
         if self._output:
             self._output.update(verdict if in_place else {"text/plain": ""}, raw=True)
         if verdict and not in_place:

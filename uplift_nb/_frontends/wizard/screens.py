@@ -118,11 +118,17 @@ def _ending(session: Session) -> tuple[Page, Page | Result]:
     before, after = tuning.comparison._outcomes[:2]
     view = tuning.comparison._result(tuning.code)
     slow, quick = (units.number(outcome.examples_per_s) for outcome in (before, after))
-    summary = f"From {slow} to {quick} examples a second. {tuning.comparison._headline.summary}"
+    summary = f"{tuning.comparison._headline.summary} From {slow} to {quick} examples a second."
     kind = "Beside that, one change"
     if _cures(path):
         kind, verdict = "The fix", replace(verdict, headline=replace(verdict.headline, fix=""))
-    headline = Card(f"{kind}: {units.speedup(after.speedup)} as fast", summary)
+    whole = tuning.comparison._whole_gain
+    gain = (
+        f"the run is about {units.speedup(whole)}"
+        if whole
+        else f"steps are {units.speedup(after.speedup)}"
+    )
+    headline = Card(f"{kind}: {gain} as fast", summary)
     return verdict, replace(view, headline=headline, goals=check_outcome(path.targets, after))
 
 

@@ -13,7 +13,7 @@ from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.risks import Question
 from uplift_nb._core.targets import Aim, Targets
 from uplift_nb._diagnosis.pooling import pooled
-from uplift_nb._diagnosis.verdict import judge
+from uplift_nb._diagnosis.verdict import has_enough_steps, judge
 from uplift_nb._experiments import interrupts
 from uplift_nb._experiments.errors import describe_error
 from uplift_nb._frameworks.keras_versions import is_legacy
@@ -70,7 +70,8 @@ class Session:
         self.choices.look()  # "the last run" is the one at this moment
         picked = self._picked()
         choice = experimenting.choose_job(picked.model, picked.data)
-        is_recorded = choice.same_model and choice.same_data and self._recorded().cause != "unknown"
+        is_recorded = choice.same_model and choice.same_data
+        is_recorded = is_recorded and has_enough_steps(assemble(process.session.last_job.log, 0.0))
         is_keras, is_jax = choice.model.kind == "fit", choice.model.backend.name == "JAX"
         job = Job(choice.data.kind, is_keras, is_jax, is_recorded)
         job = replace(job, is_legacy=is_legacy(choice.model.value))

@@ -20,7 +20,7 @@ from uplift_nb._frameworks.keras_versions import (
     is_on_jax,
     keras_of,
 )
-from uplift_nb._frameworks.recorded_job import Arrays, RecordedJob
+from uplift_nb._frameworks.recorded_job import Arrays, RecordedJob, as_trained
 
 # The user's methods that Keras calls by itself.
 _KERAS_METHODS = (
@@ -82,7 +82,7 @@ def borrow_model(model: Any, recorded: RecordedJob | None) -> JobModel | None:
 
 def borrow_data(data: Any, recorded: RecordedJob | None) -> JobData | None:
     if isinstance(data, tuple) and 0 < len(data) <= 3:
-        data = Arrays((*data, None, None)[:3])
+        data = as_trained(data)
 
     def open_data(context: Context, backend: Backend, run: Run | None) -> Data:
         from uplift_nb._frameworks.keras.experiments.data import ArrayData, LoaderData

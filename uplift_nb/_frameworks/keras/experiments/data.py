@@ -68,6 +68,12 @@ class ArrayData(_FitData):
     def resized(self, batch_size: int) -> Batches:
         return self.batches(batch_size)
 
+    def notes(self) -> list[str]:
+        assumed = (
+            f"No `fit` on these arrays was seen, so a batch has the default {self.batch_size}."
+        )
+        return [assumed] * self._arrays.is_size_assumed
+
     def _head(self, rows: int) -> Arrays:
         return replace(self._arrays, parts=_each(lambda part: part[:rows], self._arrays.parts))
 

@@ -18,7 +18,10 @@ class TensorFlowBackend(Backend):
     name = "TensorFlow"
 
     def device_wait(self) -> Callable[[Any], object] | None:
-        return (lambda _: tf.test.experimental.sync_devices()) if async_device.find() else None
+        device = async_device.find()
+        if isinstance(device, async_device.Streams):
+            return lambda _: device.mark()()
+        return (lambda _: tf.test.experimental.sync_devices()) if device else None
 
     def has_accelerator(self) -> bool:
         return bool(_gpus())
