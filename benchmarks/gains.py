@@ -48,15 +48,20 @@ def measure(case: Path, rounds: int) -> str:
     )
     tops = [slow["findings"][0] for slow, _ in pairs if slow["findings"]]
     estimates = [top["estimated_speedup"] for top in tops if top["estimated_speedup"]]
-    bound = re.search(r": (about|up to|at least) [\d.,]+x", pairs[0][0]["text"])
+    bound = re.search(
+        r": (about|up to|at least|from) [\d.,]+x(?: to ([\d.]+)x)?", pairs[0][0]["text"]
+    )
     measured = slow_s / fixed_s if fixed_s > 0 else float("nan")
     if not (estimates and bound):
         return f"| `{case.stem}` | none | {measured:.1f}x | |"
     estimate = statistics.median(estimates)
     is_close = 1 / TOLERANCE <= estimate / measured <= TOLERANCE
-    holds = {"up to": measured <= estimate, "at least": measured >= estimate}.get(bound[1])
+    best = float(bound[2] or "inf")
+    holds = measured <= estimate if bound[1] == "up to" else estimate <= measured <= best
+    holds &= bound[1] != "about"
+    upper = f" to {best:.1f}x" if bound[2] else ""
     result = "within 30%" if is_close else "bound holds" if holds else "MISS"
-    return f"| `{case.stem}` | {bound[1]} {estimate:.1f}x | {measured:.1f}x | {result} |"
+    return f"| `{case.stem}` | {bound[1]} {estimate:.1f}x{upper} | {measured:.1f}x | {result} |"
 
 
 def main() -> None:

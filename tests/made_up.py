@@ -15,7 +15,7 @@ from uplift_nb._recorder.log import RunLog
 class Clockwork:
     def __init__(self, name="train", time=1000.0):
         self.log = RunLog("fit", Source(name, "train.py", 7))
-        self.log.age = age
+        self.log.age, self.epoch = age, 0
         self.origin = self.time = time
 
     def train(self, wait_s, compute_s, host_s=0.0, *, callback=None, batches=1, examples=32):
@@ -29,7 +29,7 @@ class Clockwork:
             if callback and host:
                 self.log.host_times.fromlist([done, owner, host])
             times = [start, self.time, wait, fetched, fetched, done, compute]
-            self.log.append([*times, examples * batches, batches, 0, *[nan] * 8])
+            self.log.append([*times, examples * batches, batches, self.epoch, *[nan] * 8])
         return self
 
     def run(self):

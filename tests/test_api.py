@@ -114,8 +114,8 @@ def test_json(recording):
     result = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert result == report.to_dict()
     assert " ".join(result) == (
-        "format_version cause summary findings time steps warmup_steps validation_steps validation_s "
-        "closing_s unavailable targets is_cut_short"
+        "format_version cause summary findings time steps warmup_steps validation_steps "
+        "validation_s closing_s unavailable targets is_cut_short"
     )
     assert " ".join(result["steps"]) == (
         "count total_s median_s p95_s p99_s variation examples_per_s input_wait_fraction "

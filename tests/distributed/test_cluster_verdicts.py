@@ -12,7 +12,7 @@ from made_up_workers import BATCH, HOT, workers
 import uplift_nb
 from uplift_nb._core.cluster import Cluster, Worker
 from uplift_nb._core.hardware import Device, OutOfMemory
-from uplift_nb._core.measurements import Setting, Steps
+from uplift_nb._core.measurements import Setting, Stage, Steps
 from uplift_nb._core.slimming import slim
 from uplift_nb._core.windows import cut
 from uplift_nb._core.workers import WorkerRow
@@ -256,3 +256,16 @@ def test_names_stay_text():
 def test_a_worker_without_figures_is_not_picked_nor_compared_with():
     assert pick([0.2] * 3, [np.nan, 0.19, np.nan]) == []
     assert [found.position for found in pick([0.2] * 3, [np.nan, 0.19, 0.1])] == [1]
+
+
+@pytest.mark.parametrize(("first_s", "expected"), [(0.13, []), (0.2, [("straggler", 0, "input")])])
+def test_equally_slow_pipelines_make_no_straggler(first_s, expected):
+    runs = [
+        replace(run, stages=(Stage("map", "map(load)", "map", per_batch_s=seconds),))
+        for run, seconds in zip(
+            workers(more={(0, "input"): 0.035, (1, "input"): 0.025}),
+            (first_s, 0.13, 0.13),
+            strict=True,
+        )
+    ]
+    assert [p for p in problems(verdict(runs)) if p[:2] == ("straggler", 0)] == expected

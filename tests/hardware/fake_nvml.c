@@ -162,6 +162,8 @@ nvmlReturn_t nvmlDeviceGetProcessUtilization(nvmlDevice_t device, nvmlProcessUti
     for (int i = 0; i < PROCESSES; i++) {
         double pid = numbered(device, "pid", i), sm = numbered(device, "sm", i);
         if (!(pid > 0 && sm > 0)) continue;
+        /* In a container, some drivers give samples the host's numbers. */
+        if (numbered(device, "sampled_as", i) > 0) pid = numbered(device, "sampled_as", i);
         if (busy < room) found[busy] = (nvmlProcessUtilizationSample_t){.pid = pid, .timeStamp = since + 1, .smUtil = sm};
         busy++;
     }

@@ -135,6 +135,12 @@ def test_exit_status(command, arguments, status):
     assert command(*arguments.split())[0] == status
 
 
+def rate(run):
+    """Examples a second, over all the time after start-up."""
+    seconds = uplift_nb.diagnose(uplift_nb.Recording([run])).to_dict()["time"]
+    return run.steps.examples[1:].sum() / (seconds["total_s"] - seconds["startup_s"])
+
+
 def test_compare_says_what_changed_and_what_it_cannot_prove():
     before = uplift_nb.load(FIXTURE)
     old = before._runs[1]
@@ -147,7 +153,7 @@ def test_compare_says_what_changed_and_what_it_cannot_prove():
     comparison = uplift_nb.compare(uplift_nb.Recording([old]), uplift_nb.Recording([new]))
     frame, text = comparison.to_frame(), " ".join(str(comparison).split())
     assert frame["verdict"].tolist() == ["baseline", "faster"]
-    assert frame["speedup"].iloc[1] == pytest.approx(3200 / frame["examples_per_s"].iloc[0], 0.02)
+    assert frame["speedup"].iloc[1] == pytest.approx(rate(new) / rate(old), 0.02)
     for words in (
         "not a controlled experiment",
         "→ cache()",
@@ -176,3 +182,25 @@ def test_noise_is_seldom_called_a_change_and_a_few_steps_never():
     verdicts = [verdict(noisy(seed), noisy(seed + 100)) for seed in range(40)]
     assert sum(found in ("faster", "slower") for found in verdicts) <= 3
     assert verdict(made_up.recording(5), made_up.recording(5, compute_s=0.02)) == "inconclusive"
+
+
+def in_epochs(ending_s=0.0, validation_s=0.0):
+    clock = made_up.Clockwork()
+    for epoch in range(5):
+        clock.epoch = epoch
+        host_s = np.append(np.zeros(39), ending_s)
+        clock.train(0.0, made_up.steady(40, 0.01, seed=epoch), host_s, callback="Save")
+        clock.log.set_apart(clock.time, clock.time + validation_s)
+        clock.time += validation_s
+    return clock.recording()
+
+
+@pytest.mark.parametrize("cost", ["ending_s", "validation_s"])
+def test_a_cost_that_comes_once_an_epoch_is_a_regression(command, cost):
+    in_epochs().save("before")
+    in_epochs(**{cost: 0.6}).save("after")
+    comparison = uplift_nb.compare(uplift_nb.load("before"), uplift_nb.load("after"))
+    after = comparison.to_frame().loc["after"]
+    assert after.verdict == "slower" and after.speedup == pytest.approx(0.4, abs=0.01)
+    assert command("compare", "before", "after")[0] == 3
+    assert command("compare", "after", "after")[0] == 0

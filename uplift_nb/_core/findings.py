@@ -35,6 +35,7 @@ class Finding:
     since_s: float | None = None
     _stage_index: int | None = field(default=None, compare=False)
     _bound: Literal["about", "up to", "at least"] = field(default="up to", compare=False)
+    _best_case: float = field(default=1.0, compare=False)  # a factor on the gain, for a range
     _proof: str = field(default="", compare=False)
 
 

@@ -232,6 +232,8 @@ def _slow_stage(
         summary=f"{opening} The slow {noun} is {named(stage)}{_MECHANISMS[why]}.",
         fix=evidence.advice.slow_stage(slow),
         estimated_speedup=speedup_without(share),
+        # The next stage was timed beside this one, and may be quicker by itself.
+        _best_case=speedup_without(evidence.summary.input_wait_fraction) / speedup_without(share),
         **at_stage(run, culprit.stage),
     )
     if stage.python:

@@ -14,9 +14,11 @@ from uplift_nb._diagnosis.evidence import Evidence, as_subject, at, speedup_with
 from uplift_nb._diagnosis.kinds import make_finding
 
 PROBLEM_SHARE, ADVICE_SHARE = 0.2, 0.1
-# The least that a quick machine takes to run one small op of a loop, and to update one weight.
-OP_S = {"cpu": 1e-6, "accelerator": 3e-6}
-WEIGHT_S = {"cpu": 2e-9, "accelerator": 2e-11}
+# What it usually takes to run one small op of a loop, and to update one weight.
+OP_S = {"cpu": 1.5e-6, "accelerator": 8e-6}
+WEIGHT_S = {"cpu": 6e-9, "accelerator": 5e-11}
+# These parts are not timed. So their gain is a bound, for a machine that is this much quicker.
+QUICKER = 4
 # A smaller table is mostly read in every batch anyway.
 LARGE_TABLE = 2e6
 # A step that is shorter than this has too little arithmetic for its precision to matter.
@@ -39,20 +41,25 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             yield from _float16(evidence)
 
 
-def _share(evidence: Evidence, seconds: float, most: float) -> float:
-    return min(seconds / evidence.mean_step_s, most * evidence.computing)
+def _untimed_shares(evidence: Evidence, usual_s: float) -> tuple[float, float]:
+    """The likely share of the time, and the least."""
+    share, most = usual_s / evidence.mean_step_s, LARGEST_PART * evidence.computing
+    return min(share, most), min(share / QUICKER, most)
 
 
-def _make(id: str, share: float, **fields: Any) -> Iterator[Finding]:
+def _make(id: str, share: float, least: float | None = None, **fields: Any) -> Iterator[Finding]:
     if share >= ADVICE_SHARE:
-        severity = "problem" if share >= PROBLEM_SHARE else "advice"
         yield make_finding(
-            id, severity=severity, estimated_speedup=speedup_without(share), **fields
+            id,
+            severity="problem" if share >= PROBLEM_SHARE else "advice",
+            estimated_speedup=speedup_without(least or share),
+            _bound="at least" if least else "up to",
+            **fields,
         )
 
 
 def _python(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
-    share = _share(evidence, part.wall_s, 1.0)
+    share = min(part.wall_s / evidence.mean_step_s, evidence.computing)
     yield from _make(
         "python-in-step",
         share,
@@ -71,11 +78,10 @@ def _example_loop(evidence: Evidence, part: StepPart, op_s: float) -> Iterator[F
         return
     yield from _make(
         "per-example-loop",
-        _share(evidence, examples * part.ops * op_s, LARGEST_PART),
+        *_untimed_shares(evidence, examples * part.ops * op_s),
         summary=f"{as_subject(part.source)} works on one example at a time, inside every step.",
         fix=f"{evidence.advice.whole_batch}. {evidence.advice.look_inside}",
         evidence=(f"Its loop runs {part.ops:.0f} ops for each of {examples:,.0f} examples.",),
-        _bound="at least",
         **at(part.source),
     )
 
@@ -83,11 +89,10 @@ def _example_loop(evidence: Evidence, part: StepPart, op_s: float) -> Iterator[F
 def _dense_update(evidence: Evidence, part: StepPart, weight_s: float) -> Iterator[Finding]:
     yield from _make(
         "dense-embedding",
-        _share(evidence, part.size * weight_s, LARGEST_PART),
+        *_untimed_shares(evidence, part.size * weight_s),
         summary=f"Every step updates all {part.size:,.0f} weights of `{part.source.name}`, though "
         "a batch uses few of its rows.",
         fix=evidence.advice.sparse_update,
-        _bound="at least",
         **at(replace(evidence.run.compiled_at, function=part.source.function)),
     )
 

@@ -13,6 +13,7 @@ IDLE = 0.005
 UNLISTED_USE, UNLISTED_BYTES = 0.25, 2e9
 CONTEXT_BYTES = 3e8  # the least that a process takes to work on a card
 UNLISTED = "programs that the driver does not list, as in another container"
+_LIST = ("processes", "process memory")
 
 
 class Neighbour(NamedTuple):
@@ -67,7 +68,8 @@ def _at_least(others: list[Neighbour], *, is_listed: bool) -> list[Neighbour]:
 
 def _unlisted(run: Run, gpu: Device, listed: list[Neighbour]) -> list[Neighbour]:
     """What the card's own figures show beyond all processes that the driver lists."""
-    if any(f"{gpu.name} {what}" in run.unavailable for what in ("processes", "process memory")):
+    lacks_list = any(f"{gpu.name} {what}" in run.unavailable for what in _LIST)
+    if gpu.kind != "gpu" or lacks_list:
         return []
     held = gpu.latest("memory_bytes") - np.nansum([each.memory_bytes for each in listed])
     used = np.nansum([each.use for each in listed])

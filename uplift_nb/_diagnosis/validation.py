@@ -150,6 +150,7 @@ def _waits(training: Evidence, inner: Evidence) -> Finding | None:
         summary=f"Its {found.summary[0].lower()}{found.summary[1:]}",
         experiment=None,
         estimated_speedup=None,
+        _best_case=1.0,
         estimated_saving_s=share,
         _stage_index=None,  # the report's table is of the training pipeline
     )

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from uplift_nb._core.reasons import Reason, Reasons
-from uplift_nb._samplers.card import Missing, NoGpu, visible
+from uplift_nb._samplers.card import Missing, visible
 from uplift_nb._samplers.nvml import call, processes_on
 
 # Starting CUDA would fix its settings and break `fork`, so another process is asked.
@@ -59,27 +59,20 @@ def slots(unavailable: Reasons) -> list[Slot]:
             return [slot for slot in found if entry[:4] == "GPU-" and slot.uuid.startswith(entry)]
         return [i for s in found for i in _instances(s) if _is_named(i, s.uuid, entry)]
 
-    # CUDA reads the variable once. If it has changed since, the cards that we hold tell.
-    held = [slot for slot in found if _is_held(slot)]
-    try:
-        chosen = visible("CUDA_VISIBLE_DEVICES", found, find)
-    except NoGpu:
-        if not held:
-            raise
-        chosen = held
-    if (
-        not {slot.uuid for slot in held} <= {slot.uuid for slot in chosen}
-        and not chosen[0].instance
-    ):
-        chosen = held
+    chosen = visible("CUDA_VISIBLE_DEVICES", found, find)
+    if len(chosen) < len(found):
+        # CUDA reads the variable once. If it has changed since, our memory is on other cards.
+        held = {slot.index: _held_bytes(slot) for slot in found}
+        if max(held.values()) > 2 * max(held[slot.index] for slot in chosen):
+            chosen = [slot for slot in found if held[slot.index]]
     # Of a card that is split, a process gets the first instance.
     return [slot if slot.instance else next(iter(_instances(slot)), slot) for slot in chosen]
 
 
-def _is_held(slot: Slot) -> bool:
+def _held_bytes(slot: Slot) -> int:
     with suppress(Missing):
-        return os.getpid() in processes_on(slot.card)
-    return False
+        return processes_on(slot.card).get(os.getpid()) or 0
+    return 0
 
 
 def _text(what: str, handle: Any) -> str:

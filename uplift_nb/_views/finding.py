@@ -5,6 +5,8 @@ from uplift_nb._diagnosis.kinds import CAUSES, KINDS
 from uplift_nb._views import html, text
 from uplift_nb._views.view import Card
 
+WIDE_RANGE = 1.3
+
 
 class Finding(findings.Finding):
     """One thing that slows a run or endangers it. A field that does not apply is None."""
@@ -20,9 +22,7 @@ def card_of(finding: findings.Finding) -> Card:
     title = KINDS[finding.id].title if finding.id in KINDS else None
     title = title or (CAUSES[finding.cause] if finding.severity == "problem" else "Advice")
     if finding.estimated_speedup and finding.estimated_speedup >= 1.05:
-        title += f": {finding._bound} {units.factor(finding.estimated_speedup)} faster once fixed"
-        if finding.estimated_saving_s:
-            title += f" ({units.duration(finding.estimated_saving_s)} less)"
+        title += f": {_gain(finding, finding.estimated_speedup)}"
     proof = finding._proof
     if finding.outcome == "refuted":
         return Card("Refuted by experiment", finding.summary, "", finding.evidence, proof)
@@ -31,3 +31,12 @@ def card_of(finding: findings.Finding) -> Card:
         how = f"%uplift experiment {finding.experiment}" if source.cell_number else in_script
         proof = f"To test this: `{how}`"
     return Card(title, finding.summary, finding.fix, finding.evidence, proof)
+
+
+def _gain(finding: findings.Finding, speedup: float) -> str:
+    if finding._best_case >= WIDE_RANGE:
+        best = units.factor(speedup * finding._best_case)
+        return f"from {units.factor(speedup)} to {best} faster once fixed"
+    saving_s = finding.estimated_saving_s
+    saved = f" ({units.duration(saving_s)} less)" if saving_s else ""
+    return f"{finding._bound} {units.factor(speedup)} faster once fixed{saved}"

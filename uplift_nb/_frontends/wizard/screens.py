@@ -68,7 +68,7 @@ def _shown(path: Path, answer: Answer) -> Page | Result | None:
 
 def _without_estimate(card: Card) -> Card:
     """The wizard measures the gain, and a second figure would confuse."""
-    return replace(card, title=re.split(": (?:up to|about|at least) ", card.title)[0])
+    return replace(card, title=re.split(": (?:up to|about|at least|from) ", card.title)[0])
 
 
 def _card(tone: Tone, title: str, summary: str) -> Page:

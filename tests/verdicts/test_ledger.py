@@ -1,0 +1,33 @@
+"""The ledger of made-up runs, whose true times are known."""
+
+import made_up
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from uplift_nb._core.ledger import ledger_of
+from uplift_nb._core.slimming import slim
+from uplift_nb._core.windows import join_runs
+from uplift_nb._recorder.assemble import assemble
+
+SECONDS = st.floats(0, 0.5)
+CALLS = st.lists(st.tuples(st.integers(1, 400), *[SECONDS] * 5), min_size=1, max_size=5)
+
+
+@given(CALLS)
+def test_the_parts_are_those_that_passed_however_the_runs_are_kept(calls):
+    runs, now = [], 0.0
+    for steps, wait_s, host_s, setup_s, validation_s, gap_s in calls:
+        clock = made_up.Clockwork(time=now + gap_s * bool(runs))
+        clock.log.start, clock.time = clock.time, clock.time + setup_s
+        clock.train(wait_s, made_up.steady(steps, 0.01), host_s)
+        clock.log.end = now = clock.time + validation_s
+        clock.log.set_apart(clock.time, now)
+        runs.append(assemble(clock.log, 0.0))
+    for kept in (runs, [slim(run) for run in runs], [join_runs(runs)]):
+        ledger = ledger_of(kept)
+        assert ledger.total_s == pytest.approx(now)
+        assert ledger.validation_s == pytest.approx(sum(call[4] for call in calls), abs=1e-6)
+        assert ledger.between_runs_s == pytest.approx(sum(call[5] for call in calls[1:]), abs=1e-6)
+        waited_s = sum(call[0] * call[1] for call in calls) - calls[0][1]
+        assert ledger.input_wait_s == pytest.approx(waited_s, abs=1e-6)

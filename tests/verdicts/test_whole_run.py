@@ -1,0 +1,357 @@
+"""Real jobs that lose time outside their steady steps. The expected verdicts are model-labelled."""
+
+import _thread
+import threading
+import time
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from jobs import (
+    FEATURES,
+    Dataset,
+    batches,
+    compiled,
+    diagnosed,
+    examples,
+    expect,
+    fit,
+    graph_step,
+    loop,
+    network,
+    recorded,
+    slowly,
+    spin,
+    table,
+)
+
+import uplift_nb
+
+PARTS = ["startup", "compute", "input_wait", "host", "recompile", "validation", "between_runs"]
+
+
+def ledger(report):
+    seconds = report.to_dict()["time"]
+    assert list(seconds) == ["total_s", *(f"{part}_s" for part in PARTS)]
+    parts = {part: seconds[f"{part}_s"] for part in PARTS}
+    assert sum(filter(None, parts.values())) == pytest.approx(seconds["total_s"])
+    return parts | {"total": seconds["total_s"]}
+
+
+def source_line(finding):
+    with open(__file__, encoding="utf-8") as lines:
+        return list(lines)[finding.line - 1]
+
+
+def test_the_parts_add_up_to_the_clock():
+    model, data, held_out = compiled(step_s=0.01), batches(20).map(slowly(0.015)), batches(30)
+    with uplift_nb.record():
+        start = time.perf_counter()
+        fit(model, data, validation_data=held_out, epochs=2)
+        time.sleep(0.4)
+        fit(model, data)
+        clock_s = time.perf_counter() - start
+        time.sleep(0.2)
+    report = uplift_nb.diagnose()
+    parts = ledger(report)
+    assert parts["total"] == pytest.approx(clock_s, rel=0.01)
+    assert parts["between_runs"] >= 0.4 and parts["validation"] >= 0.59
+    assert parts["compute"] >= 0.58 and parts["startup"] > 0
+    assert " in all: start-up " in str(report).splitlines()[0]
+    assert report.to_dict()["validation_steps"] == 60
+    assert "between-runs" not in [finding.id for finding in report.findings]  # it happened once
+
+
+@pytest.mark.replayed
+def test_validation_that_is_only_long():
+    model = compiled(step_s=0.01)
+    report = diagnosed(fit, model, batches(12), validation_data=batches(100), epochs=2)
+    top, parts = expect(report, "validation", says=["validation_freq"]), ledger(report)
+    assert top.estimated_saving_s == pytest.approx(parts["validation"], rel=0.01)
+    running_s = parts["total"] - parts["startup"]
+    gain = running_s / (running_s - parts["validation"])
+    assert top.estimated_speedup == pytest.approx(gain, rel=0.01)
+
+
+def test_validation_steps_that_count_examples():
+    held_out = examples(64).repeat().batch(16)
+    options = {"validation_data": held_out, "validation_steps": 64, "epochs": 2}
+    report = diagnosed(fit, compiled(step_s=0.008), batches(12), **options)
+    expect(report, "validation", says=["16 times", "`validation_steps=4`"])
+
+
+def test_validation_that_loads_what_it_skips():
+    def train():
+        loaded = examples(320).map(slowly(0.002))
+        options = {"validation_data": loaded.skip(288).batch(16), "epochs": 3}
+        fit(compiled(step_s=0.04), loaded.take(288).batch(16), **options)
+
+    report = diagnosed(train)
+    assert ".skip(" in source_line(expect(report, "validation", "skip", says=["Split first"]))
+
+
+@pytest.mark.replayed
+def test_a_validation_cache_that_fills_once_is_no_alarm():
+    held_out = batches(10).map(slowly(0.2)).cache()
+    report = diagnosed(fit, compiled(step_s=0.01), batches(60), validation_data=held_out, epochs=3)
+    expect(report, "compute")
+
+
+@pytest.mark.replayed
+def test_the_slow_stage_of_a_loops_validation():
+    model = network(0.004)
+    step, forward = graph_step(model=model), tf.function(lambda x, y: model(x))
+    data, held_out = batches(20), batches(15).map(slowly(0.04))
+
+    def train():
+        for _ in range(3):
+            loop(step, data)
+            for x, y in held_out:
+                forward(x, y)
+
+    expect(diagnosed(train), "validation", "map", says=["wait for input"])
+
+
+def test_a_prediction_for_each_token_between_fits():
+    model, data = compiled(step_s=0.003), batches(20)
+
+    def write():
+        for _ in range(6):
+            model.predict(table(1)[0], verbose=0)
+
+    def train():
+        for _ in range(4):
+            fit(model, data)
+            write()
+
+    top = expect(diagnosed(train), "host", function=write, says=["18 calls", "predict_on_batch"])
+    assert ".predict(" in source_line(top)
+
+
+def test_other_work_between_fits_is_named_by_its_line():
+    model, data = compiled(step_s=0.003), batches(15)
+
+    def export():
+        time.sleep(0.4)
+
+    def train():
+        for _ in range(4):
+            fit(model, data)
+            export()
+
+    assert "sleep" in source_line(expect(diagnosed(train), "host", function=export))
+
+
+@pytest.mark.replayed
+def test_a_search_that_rebuilds_its_model_lists_the_trials():
+    report = diagnosed(lambda: [fit(compiled(), batches(12, 512)) for _ in range(8)])
+    assert expect(report, "retracing").id == "rebuilt-models"
+    assert ledger(report)["recompile"] > 3 * ledger(report)["compute"]
+    assert len(report._page().trials.rows) == 8
+    assert "Trial" in str(report) and "Trial" in report._repr_html_()
+
+
+def test_compile_inside_a_loop_is_blamed_and_not_the_arguments():
+    model, batch = network(), table(16)
+
+    def train():
+        for _ in range(14):
+            model.compile("sgd", "mse", jit_compile=False)
+            model.train_on_batch(*batch)
+
+    top = expect(diagnosed(train), "retracing", says=["`compile` once"])
+    assert ".compile(" in source_line(top)
+
+
+@pytest.mark.replayed
+def test_one_compile_for_each_of_several_early_shapes():
+    def sequences():
+        yield from (table(16, 2 + step % 7, FEATURES) for step in range(80))
+
+    spec = tf.TensorSpec((16, None, FEATURES)), tf.TensorSpec((16, 1))
+    layers = keras.layers.GlobalMaxPooling1D(), keras.layers.Dense(8), keras.layers.Dense(1)
+    model = compiled(keras.Sequential([keras.Input((None, FEATURES)), *layers]), jit_compile=True)
+    report = diagnosed(fit, model, Dataset.from_generator(sequences, output_signature=spec))
+    expect(report, "retracing", says=["6 more times"])
+
+
+@pytest.mark.replayed
+def test_a_cold_first_epoch_is_shown_as_once():
+    seen = set()
+
+    def read(number):
+        time.sleep(0 if number in seen else 0.08)
+        seen.add(number)
+        return table(16)
+
+    def load(number):
+        x, y = tf.numpy_function(read, [number], [tf.float32] * 2)
+        return tf.ensure_shape(x, (16, FEATURES)), tf.ensure_shape(y, (16, 1))
+
+    report = diagnosed(fit, compiled(step_s=0.02), Dataset.range(15).map(load), epochs=3)
+    expect(report, "compute")
+    assert [(f.id, f.estimated_speedup) for f in report.findings] == [("cold-first-epoch", None)]
+
+
+def test_an_interrupted_stall_is_the_verdict():
+    class Upload(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            if batch == 30:
+                threading.Timer(3, _thread.interrupt_main).start()
+                while True:
+                    time.sleep(0.05)
+
+    with pytest.raises(KeyboardInterrupt), uplift_nb.record():
+        fit(compiled(), batches(40).map(slowly(0.02)), callbacks=[Upload()])
+    report = uplift_nb.diagnose()
+    top = expect(report, "host", function=Upload.on_train_batch_end, says=["interrupted"])
+    assert "sleep" in source_line(top)
+    assert ledger(report)["host"] >= 2.5
+
+
+@pytest.mark.parametrize("method", ["evaluate", "predict"])
+def test_only_a_long_call_without_training_is_a_run(method):
+    call = getattr(compiled(step_s=0.002), method)
+    assert not len(recorded(call, batches(5), verbose=0).steps)
+    report = diagnosed(call, batches(60).map(slowly(0.03)), verbose=0)
+    assert expect(report, "input", "map").experiment is None
+
+
+def test_training_takes_the_place_of_an_earlier_evaluation(tmp_path):
+    model = compiled(step_s=0.03)
+    with uplift_nb.record(path=tmp_path / "run"):
+        model.evaluate(batches(60), verbose=0)
+        fit(model, batches(12))
+        model.evaluate(batches(45), verbose=0)
+    assert len(uplift_nb.current().steps) == len(uplift_nb.load(tmp_path / "run").steps) == 12
+
+
+class Rows(keras.utils.PyDataset):
+    def __init__(self, load, length=40, **options):
+        super().__init__(**options)
+        self.load, self.length = load, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return self.load()
+
+
+def test_row_lookups_get_their_line_and_no_advice_to_add_workers():
+    import pandas as pd
+
+    frame = pd.DataFrame(table(600)[0])
+
+    def load():
+        return np.array([frame.iloc[row] for row in range(600)]), table(600)[1]
+
+    top = expect(diagnosed(fit, compiled(), Rows(load)), "input", says=["to_numpy"])
+    assert "iloc" in source_line(top) and "workers" not in top.fix
+
+
+@pytest.mark.replayed
+def test_workers_and_short_epochs_are_a_wait_for_input():
+    loader = Rows(lambda: time.sleep(0.05) or table(16), 4, workers=4)
+    expect(diagnosed(fit, compiled(step_s=0.01), loader, epochs=10), "input", says=["start anew"])
+
+
+def test_a_callback_that_predicts_one_by_one_is_told_to_batch():
+    class Gallery(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            for example in table(8)[0]:
+                self.model.predict(example[None], verbose=0)
+
+    report = diagnosed(fit, compiled(step_s=0.005), batches(15), epochs=3, callbacks=[Gallery()])
+    top = expect(report, "host", says=["predict once"])
+    assert "less often" not in top.fix and ".predict(" in source_line(top)
+
+
+def test_a_python_metric_is_host_time():
+    def score(y, predicted):
+        spin(0.02)
+        return np.float32(0)
+
+    def metric(y, predicted):
+        return tf.ensure_shape(tf.numpy_function(score, [y, predicted], tf.float32), ())
+
+    report = diagnosed(fit, compiled(metrics=[metric]), batches(30))
+    assert expect(report, "host", function=score).id == "python-in-step"
+    assert ledger(report)["host"] > ledger(report)["compute"]
+    assert [finding.id for finding in uplift_nb.profile().findings] == ["python-in-step"]
+
+
+class EachExample(keras.layers.Layer):
+    def __init__(self, way):
+        super().__init__()
+        self.way = way
+
+    def call(self, x):
+        if self.way == "map_fn":
+            return tf.map_fn(lambda row: tf.nn.softmax(row * 2) + 1, x)
+        count = tf.shape(x)[0]
+        _, rows = tf.while_loop(
+            lambda index, _: index < count,
+            lambda index, rows: (index + 1, rows.write(index, tf.nn.softmax(x[index]))),
+            (0, tf.TensorArray(x.dtype, count)),
+        )
+        return rows.stack()
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+def behind(layer, width=FEATURES):
+    tail = keras.layers.Flatten(), keras.layers.Dense(1)
+    return compiled(keras.Sequential([keras.Input((width,)), layer, *tail]))
+
+
+@pytest.mark.parametrize("way", ["map_fn", "indexing"])
+def test_a_loop_over_the_examples_is_named_by_its_layer(way):
+    report = diagnosed(fit, behind(EachExample(way)), batches(15, 1024))
+    top = report.findings[0]
+    assert (report.cause, top.id, top.function) == ("compute", "per-example-loop", "EachExample")
+    assert "Healthy" not in str(report)
+
+
+def test_a_large_table_that_adam_updates_whole():
+    model = behind(keras.layers.Embedding(100_000, 64), 4)
+    ids = np.random.default_rng(0).integers(0, 100_000, (256 * 12, 4))
+    with_sgd = diagnosed(fit, model, ids, table(len(ids))[1], batch_size=256)
+    assert "dense-embedding" not in [finding.id for finding in with_sgd.findings]
+    model.compile("adam", "mse", jit_compile=False)
+    top = diagnosed(fit, model, ids, table(len(ids))[1], batch_size=256).findings[0]
+    assert (top.id, top.function) == ("dense-embedding", "Embedding")
+    assert "dominant-layer" not in [finding.id for finding in uplift_nb.profile().findings]
+
+
+@pytest.mark.replayed
+def test_float16_on_a_cpu():
+    model = behind(keras.layers.Dense(512, dtype="mixed_float16"), 512)
+    report = diagnosed(fit, model, *table(512 * 12, 512), batch_size=512)
+    expect(report, "configuration", says=["float16 on a CPU"])
+
+
+def test_a_marked_step_is_not_called_healthy():
+    def train():
+        for _ in range(12):
+            with uplift_nb.step():
+                time.sleep(0.02)
+
+    text = str(diagnosed(train))
+    assert "cannot see inside" in text and "profile" in text and "Healthy" not in text
+
+
+def test_arrays_by_name_keep_their_batch_size_and_the_gain_is_the_whole_runs():
+    class Report(keras.callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            time.sleep(1)
+
+    model, (x, y) = compiled(step_s=0.01), table(512 * 16)
+    recorded(fit, model, x, y, batch_size=512, epochs=2, callbacks=[Report()])
+    result = uplift_nb.experiment("batch-size", model, (x, y), values=[2048], budget_s=12)
+    frame = result.to_frame()
+    assert frame.batch_size.iloc[0] == 512
+    assert frame.speedup.iloc[1] > 2 and 1 < result._whole_gain < 1.6
+    assert "your whole run would be" in str(result)
