@@ -198,3 +198,17 @@ def test_the_users_error_comes_through():
     with pytest.raises(KeyError), uplift_nb.record():
         compiled().fit(Loader(20, wait=fail), verbose=0)
     assert np.isfinite(uplift_nb.current().steps.duration_s).all()
+
+
+def test_validation_begins_when_the_queued_steps_are_done():
+    layers = [keras.layers.Dense(1024, "relu") for _ in range(2)]
+    model = keras.Sequential([keras.Input((64,)), *layers, keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    x = np.random.default_rng(0).random((512 * 25, 64), "f4")
+    with uplift_nb.record():
+        start = time.perf_counter()
+        model.fit(x, x[:, :1], batch_size=512, validation_split=0.2, epochs=3, verbose=0)
+        clock_s = time.perf_counter() - start
+    seconds = uplift_nb.diagnose().to_dict()["time"]
+    assert seconds["total_s"] == pytest.approx(clock_s, rel=0.01)
+    assert seconds["validation_s"] < 0.4 * seconds["compute_s"]

@@ -166,3 +166,15 @@ def test_tf_keras_as_tensorflows_own_keras(first, tmp_path):
     steps = json.loads((tmp_path / "report.json").read_text())["steps"]
     assert steps["count"] == 14
     assert np.isfinite(steps["input_wait_fraction"])
+
+
+def test_its_counters_of_steps_make_no_training_of_evaluate_or_predict():
+    model = keras.Sequential([keras.Input((FEATURES,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+
+    def job():
+        model.fit(batches(12), verbose=0)
+        model.evaluate(batches(12), verbose=0)
+        model.predict(batches(12), verbose=0)
+
+    assert len(recorded(job).steps) == 12

@@ -243,6 +243,7 @@ class Run:
     profile_before: CodeProfile = field(default_factory=CodeProfile)  # since the run before
     stall: Stall | None = None  # that it ended in
     compiled_at: Source = field(default_factory=Source)  # the line that compiled its model
+    options: tuple[str, ...] = ()  # as "name=value": those that advice might suggest
     step_parts: tuple[StepPart, ...] = ()
     is_step_opaque: bool = False  # nothing inside its step was seen
     gil_wait_s: float = nan  # how long a thread waited for the GIL, as a mean of the latest samples

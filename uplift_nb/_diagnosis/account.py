@@ -39,6 +39,16 @@ class Account:
         pairs = zip(self.runs, self.entries, strict=True)
         return [pair for pair in pairs if counts[pair[0].source] >= FEWEST_REPEATS]
 
+    @cached_property
+    def rebuilt(self) -> list[tuple[Run, Ledger]]:
+        """Those of them that compiled a model again."""
+        return [
+            (run, entry)
+            for run, entry in self.repeated
+            if any(event.cause == "first" for event in run.compiles)
+            and (run.pooled > 1 or not entry.startup_s)
+        ]
+
     def share(self, seconds: float) -> float:
         """Of the time after start-up. A loss that is too short to matter has none."""
         return ratio(seconds, self.ledger.running_s) if seconds >= SHORTEST_LOSS_S else 0.0

@@ -11,7 +11,7 @@ from uplift_nb._core.observations import merge_profiles
 from uplift_nb._diagnosis.account import Account
 from uplift_nb._diagnosis.evidence import Evidence, at, is_one_off
 from uplift_nb._diagnosis.kinds import make_finding
-from uplift_nb._diagnosis.lines import hottest, point_at_line, single_predictions
+from uplift_nb._diagnosis.lines import hottest, point_at_line, single_predictions, split_building
 
 PROBLEM_SHARE, ADVICE_SHARE = 0.2, 0.1
 
@@ -29,7 +29,12 @@ def findings(account: Account) -> Iterator[Finding]:
     predictions = single_predictions(profile)
     predicting_s = min(sum(each.seconds for each in predictions), gaps_s)
     has_one_step = all(run.step_count <= run.pooled * run.batches_per_call for run in runs)
-    fitting_s = sum(e.setup_s + has_one_step * (e.host_s + e.input_wait_s) for e in entries)
+    each_s = [
+        (entry.setup_s + has_one_step * (entry.host_s + entry.input_wait_s)) / run.pooled
+        for run, entry in account.repeated
+    ]
+    # A pause to close the iterator strikes some calls at random, and is no part of their set-up.
+    fitting_s = calls * float(np.quantile(each_s, 0.5, method="lower"))
     if (share := account.share(predicting_s + fitting_s)) >= ADVICE_SHARE:
         parts = []
         if predicting_s >= 0.2 * fitting_s and predictions:
@@ -52,6 +57,9 @@ def findings(account: Account) -> Iterator[Finding]:
             **at(parts[0][3]),
         )
 
+    if account.rebuilt:  # building its models is part of that finding
+        building, profile = split_building(profile, advice)
+        gaps_s *= 1 - building
     if (share := account.share(gaps_s - predicting_s)) >= ADVICE_SHARE:
         lines = {each.source for each in predictions}
         others = tuple(line for line in profile.lines if line.source not in lines)

@@ -110,8 +110,10 @@ def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
     is_problem = share >= CULPRIT_SHARE and summary.host_fraction >= PROBLEM_SHARE
     if cost.kind == "callback":
         subject = f"the callback {source}"
-        fix = evidence.advice.callbacks.get(source.function or "") or (
+        fix = evidence.advice.fix_callback(evidence.run, source.function or "") or (
             f"Have `{source.name}` do its work less often, or hand that work to another thread."
+            if replace(source, function=None) != replace(evidence.run.source, function=None)
+            else f"See whether `{source.name}` has a setting to work less often, or leave it out."
         )
         each = f"It ran in {cost.steps:,} of {summary.count:,} steps"
         each += f", for {units.seconds(cost.seconds / cost.steps)} on average."

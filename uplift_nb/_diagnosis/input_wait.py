@@ -12,6 +12,7 @@ from uplift_nb._core.summary import (
     ratio,
     stage_shares,
 )
+from uplift_nb._diagnosis.account import SHORTEST_LOSS_S
 from uplift_nb._diagnosis.advice.stages import Mechanism, SlowStage, move_shuffle
 from uplift_nb._diagnosis.blame import Blame, blame, mechanism
 from uplift_nb._diagnosis.evidence import Evidence, at, at_stage, is_one_off, named, speedup_without
@@ -54,7 +55,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     if later := _after_first_pass(evidence):
         yield _cache_fill(evidence, later)
     elif later := _after_cold_epoch(evidence):
-        yield _cold_epoch(evidence, later)
+        yield from _cold_epoch(evidence, later)
     evidence = later or evidence
     share = evidence.summary.input_wait_fraction
     if not share >= ADVICE_SHARE:
@@ -123,9 +124,11 @@ def _after_cold_epoch(evidence: Evidence) -> Evidence | None:
     return later if later.steps.input_wait_s.mean() < WARM_WAIT * first.mean() else None
 
 
-def _cold_epoch(evidence: Evidence, later: Evidence) -> Finding:
+def _cold_epoch(evidence: Evidence, later: Evidence) -> Iterator[Finding]:
     waited_s = evidence.steps.input_wait_s.sum() - later.steps.input_wait_s.sum()
-    return make_finding(
+    if waited_s < SHORTEST_LOSS_S:
+        return
+    yield make_finding(
         "cold-first-epoch",
         severity="advice",
         summary=f"The first epoch waited {units.seconds(waited_s)} for input, once. Later ones "

@@ -11,6 +11,7 @@ from uplift_nb._diagnosis.advice.neutral import Advice
 
 # A line is named only if this many samples, and this share of them, fell on it.
 FEWEST_SAMPLES, SMALLEST_SHARE = 4, 0.3
+_USES_OF_A_MODEL = ("predict", "evaluate", "save", "save_weights")
 
 
 def hottest(profile: CodeProfile, owner: Source | None = None) -> tuple[HotLine, float] | None:
@@ -68,3 +69,14 @@ def point_at_line(
         file=line.source.file,
         line=line.source.line,
     )
+
+
+def split_building(profile: CodeProfile, advice: Advice) -> tuple[float, CodeProfile]:
+    """The share of the samples in which a model was being built, and all the others."""
+    others = tuple(
+        line
+        for line in profile.lines
+        if line.library not in advice.model_libraries or line.callee in _USES_OF_A_MODEL
+    )
+    every, other = (sum(line.samples for line in lines) for lines in (profile.lines, others))
+    return 1 - other / every if every else 0.0, replace(profile, lines=others)

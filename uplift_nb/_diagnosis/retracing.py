@@ -8,11 +8,13 @@ from uplift_nb._core import units
 from uplift_nb._core.compiles import recurring, seconds_compiling
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.measurements import Compile
+from uplift_nb._core.observations import merge_profiles
 from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis.account import FEWEST_REPEATS, Account
 from uplift_nb._diagnosis.advice import advice_for
 from uplift_nb._diagnosis.evidence import Evidence, as_subject, at, speedup_without
 from uplift_nb._diagnosis.kinds import make_finding
+from uplift_nb._diagnosis.lines import split_building
 
 PROBLEM_SHARE = 0.15
 ADVICE_SHARE = 0.03
@@ -62,21 +64,25 @@ def _early_shapes(account: Account) -> Iterator[Finding]:
 
 def _rebuilds(account: Account) -> Iterator[Finding]:
     """A search that makes a model for each trial, or a `compile` before each `fit`."""
-    paying = [(run, entry) for run, entry in account.repeated if entry.recompile_s]
-    rebuilt = [pair for pair in paying if any(e.cause == "first" for e in pair[0].compiles)]
+    rebuilt = account.rebuilt
     count, lost_s = sum(r.pooled for r, _ in rebuilt), sum(e.recompile_s for _, e in rebuilt)
     if count + 1 < FEWEST_REPEATS or (share := account.share(lost_s)) < EARLY_ADVICE_SHARE:
         return
     run = rebuilt[-1][0]
+    advice, profile = Evidence(run).advice, merge_profiles(r.profile_before for r, _ in rebuilt)
+    building_s = split_building(profile, advice)[0] * sum(e.between_runs_s for _, e in rebuilt)
     source = run.compiled_at if run.compiled_at.file else run.source
     yield make_finding(
         "rebuilt-models",
         severity="problem" if share >= EARLY_PROBLEM_SHARE else "advice",
         summary=f"Compiling takes {units.percent(share)} of the time. {units.count(count, 'run')} "
         f"after the first had a new or newly compiled model, from {source}.",
-        fix=Evidence(run).advice.reuse_model,
-        evidence=(f"Each time cost about {units.seconds(lost_s / count)}.",),
-        estimated_saving_s=lost_s + sum(entry.between_runs_s for _, entry in rebuilt),
+        fix=advice.reuse_model,
+        evidence=(
+            f"Each time cost about {units.seconds(lost_s / count)}, and building the "
+            f"model {units.seconds(building_s / count)}.",
+        ),
+        estimated_saving_s=lost_s + building_s,
         **at(source),
     )
 

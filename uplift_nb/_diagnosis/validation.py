@@ -25,6 +25,7 @@ MOSTLY = 0.4
 FEWEST_ROUNDS = 1.8
 # A forward step this short, on a batch this small, is mostly the fixed cost of calling it.
 SHORT_STEP_S, SMALL_BATCH, LARGE_BATCH = 3e-3, 64, 512
+FEW_STEPS = 20
 
 
 def findings(account: Account) -> Iterator[Finding]:
@@ -32,6 +33,9 @@ def findings(account: Account) -> Iterator[Finding]:
         zip(account.runs, account.entries, strict=True), key=lambda p: p[1].validation_s
     )
     seconds, evidence = account.ledger.validation_s, Evidence(run)
+    # Pauses to close an iterator strike at random, and the next run need not have them.
+    rows = (whole(each.validation) for each in account.runs if each.validation)
+    seconds -= sum(part.total(part.means.closing_s) for part in rows)
     found: Finding | None = None
     if entry.validation_s > 0 and (inner := _look_inside(run)):
         seconds *= 1 - _cold_share(inner.run)
@@ -176,8 +180,7 @@ def _runs_eagerly(training: Evidence, inner: Evidence) -> Finding | None:
 def _fixed_cost(training: Evidence, inner: Evidence) -> Finding | None:
     run, batch = inner.run, float(np.median(inner.steps.examples))
     step_s, passes = inner.summary.median_s, _passes(inner.run)
-    opening_s = inner.summary.total_s - step_s * inner.summary.count
-    if _part(run, "host_s") >= MOSTLY and (share := opening_s / inner.summary.total_s) >= MOSTLY:
+    if (share := _part(run, "host_s")) >= MOSTLY and run.step_count <= FEW_STEPS * passes:
         summary = f"Most of that is the set-up of {passes:,} passes, each with few steps."
         fix = training.advice.validate_less
     elif batch <= SMALL_BATCH and step_s <= SHORT_STEP_S:

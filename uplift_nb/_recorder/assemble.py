@@ -26,7 +26,7 @@ from uplift_nb._recorder.graph_wait import wait_from_gaps
 from uplift_nb._recorder.host_costs import attribute, inside
 from uplift_nb._recorder.log import Rows, RunLog, stage_mark, table
 from uplift_nb._recorder.setting import setting
-from uplift_nb._recorder.split import split, summarise_fetches
+from uplift_nb._recorder.split import completion_times, split, summarise_fetches
 
 # A call that is only suspected of compiling must compute this many times longer than the median.
 SUSPECT_FACTOR = 5
@@ -90,6 +90,7 @@ def assemble(
         profile=log.profiler.read(),
         profile_before=log.profiler_before.read(),
         stall=None if log.open else log.stall,
+        options=log.facts.options,
         compiled_at=log.facts.compiled_at,
         step_parts=tuple(part for read in log.facts.step_parts[:] for part in read(batches)),
         is_step_opaque=log.facts.is_step_opaque or not log.facts.is_splittable,
@@ -130,8 +131,8 @@ def _with_steps(
     validations, closings = table(log.validations, 2), table(log.closings, 2)
     closings = closings[~inside(closings[:, 0], validations)]
     closing_s = _seconds_by_row(closings, rows)
-    apart_s = _seconds_by_row(validations, rows) + closing_s
-    parts = split(rows, probes, apart_s)
+    queued_s = _queued_by_row(validations, rows, probes)
+    parts = split(rows, probes, _seconds_by_row(validations, rows) - queued_s + closing_s)
 
     compiles = _confirmed(log, rows, parts.compute_s)
     warmup = _warmup(compiles, rows, first_row)
@@ -171,6 +172,7 @@ def _with_steps(
     return replace(
         run,
         steps=steps,
+        validation_s=run.validation_s - float(queued_s.sum()),
         stages=run.stages + tuple(_loader_stage(cost, steady) for cost in loaders),
         fetch_times=None if in_graph else summarise_fetches(rows.fetch_s),
         host_costs=host.costs,
@@ -187,6 +189,17 @@ def _completions_by_row(completions: Floats, rows: Rows) -> Floats:
     probed = np.flatnonzero(np.isin(rows.last_launch, launches))
     done = completions[first[np.searchsorted(launches, rows.last_launch[probed])], 1]
     return np.column_stack([probed, done])
+
+
+def _queued_by_row(validations: Floats, rows: Rows, probes: Floats) -> Floats:
+    """Validation begins on the host while an asynchronous device still trains. This is how long."""
+    if not len(validations):
+        return np.zeros(len(rows.start))
+    row = np.searchsorted(rows.start, validations[:, 0], side="right") - 1
+    spans, row = validations[row >= 0], row[row >= 0]
+    done = completion_times(rows.work_start, rows.work_end, probes)[row]
+    overlap = np.clip(done - spans[:, 0], 0, spans[:, 1] - spans[:, 0])
+    return np.bincount(row, overlap, len(rows.start)).astype(float)
 
 
 def _seconds_by_row(spans: Floats, rows: Rows) -> Floats:

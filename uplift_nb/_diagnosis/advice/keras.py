@@ -1,14 +1,21 @@
 """Advice for Keras on any backend, and for the tf.data pipelines that it reads."""
 
-from typing import ClassVar
-
 from uplift_nb._core import units
 from uplift_nb._core.capture import Layer
 from uplift_nb._core.measurements import Run
+from uplift_nb._core.observations import HotLine
 from uplift_nb._core.risks import RANDOM, ask_about_workers
 from uplift_nb._diagnosis.advice import tfdata
 from uplift_nb._diagnosis.advice.neutral import Advice
 from uplift_nb._diagnosis.advice.stages import UNDER_GIL, SlowStage
+
+# By the callback's class: the aim, and the options that reach it.
+_CALLBACKS = {
+    "ModelCheckpoint": ("Save less, and less often", "save_freq='epoch'", "save_weights_only=True"),
+    "BackupAndRestore": ("Back up less often", "save_freq='epoch'"),
+    "TensorBoard": ("Log less often", "update_freq='epoch'", "histogram_freq=0"),
+    "ProgbarLogger": ("Print one line for each epoch", "verbose=2"),
+}
 
 
 class KerasAdvice(Advice):
@@ -36,7 +43,7 @@ class KerasAdvice(Advice):
         "`predict_on_batch`, or else predict less often."
     )
     validate_less = (
-        "Validate less often or on less data (`validation_freq`, `validation_steps`), or in larger "
+        "Validate less often, with a larger `validation_freq`, or on less data, or in larger "
         "batches."
     )
     mixed_precision = (
@@ -62,13 +69,19 @@ class KerasAdvice(Advice):
         "fewer, longer trials."
     )
     loop_remedy = "For a recurrence, `LSTM` and `GRU` have a fused kernel on a GPU."
-    callbacks: ClassVar = {
-        "ModelCheckpoint": "Save less often. A number in `save_freq` counts batches; use "
-        '`"epoch"`, or a larger number, and `save_weights_only=True`.',
-        "BackupAndRestore": "Back up less often, with a larger `save_freq`.",
-        "TensorBoard": 'Log less often: `update_freq="epoch"` and `histogram_freq=0`.',
-        "ProgbarLogger": "Print one line for each epoch, with `verbose=2`.",
-    }
+    model_libraries = ("keras", "tf_keras")
+
+    def fix_callback(self, run: Run, name: str) -> str | None:
+        if name not in _CALLBACKS:
+            return None
+        aim, *options = _CALLBACKS[name]
+        lacking = [f"`{option}`" for option in options if option not in run.options]
+        return f"{aim}, with {units.listed(lacking)}." if lacking else f"{aim}, every few epochs."
+
+    def fix_line(self, line: HotLine) -> str | None:
+        if line.library in self.model_libraries and line.callee in ("predict", "evaluate"):
+            return f"Give `{line.callee}` larger batches or less data, or call it less often."
+        return super().fix_line(line)
 
     def slow_stage(self, slow: SlowStage) -> str:
         if slow.stage.kind in ("pydataset", "loader"):
@@ -99,6 +112,8 @@ class KerasAdvice(Advice):
         return tfdata.add_prefetch(run)
 
     def longer_epochs(self, run: Run) -> str:
+        if any(stage.kind == "repeat" for stage in run.stages):
+            return "Make epochs longer: raise `steps_per_epoch`."
         return f"Make epochs longer: {tfdata.add_repeat(run)}, and raise `steps_per_epoch`."
 
     def keep_iterator(self, run: Run) -> str:
@@ -116,9 +131,9 @@ class KerasAdvice(Advice):
         return super().larger_batches(run, size)
 
     def cheaper_calls(self, run: Run) -> str:
-        return (
-            "`compile(..., steps_per_execution=32)`" if run.kind == "fit" else "`jit_compile=True`"
-        )
+        if run.kind != "fit":
+            return "`jit_compile=True`"
+        return f"`compile(..., steps_per_execution={max(32, 4 * run.batches_per_call)})`"
 
     def fuse_rnn(self, layer: Layer, accelerator: str | None) -> str:
         if layer.unfused_by:
@@ -163,7 +178,7 @@ def _add_workers(slow: SlowStage) -> str:
     elif stage.fit_starts_workers:
         fix = f"load several batches of {name} at once: pass {setting} to `fit`."
     else:
-        fix = f"load several batches at once: before `fit`, set {setting} on your {name} object."
+        fix = f"load several batches at once: set {setting} on your {name} object."
     if risk is None:
         return fix[0].upper() + fix[1:]
     if risk.kind == RANDOM:

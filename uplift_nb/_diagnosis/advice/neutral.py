@@ -47,7 +47,7 @@ class Advice:
     loop_remedy = ""  # a further sentence on a loop of small ops
     try_xla = ""  # empty where the `xla` experiment cannot run
 
-    callbacks: ClassVar[Mapping[str, str]] = {}  # a fix, by the callback's class
+    model_libraries: tuple[str, ...] = ()  # those that build a model
     packages: ClassVar[Mapping[str, str]] = {}  # what to install, by the hardware's maker
     peer_errors: tuple[str, ...] = ()  # what a collective raises once another worker is gone
 
@@ -57,6 +57,10 @@ class Advice:
             f"Give {slow.name} less to do. If its batches do not depend on each other, load "
             f"several at once, in worker {workers}."
         )
+
+    def fix_callback(self, run: Run, name: str) -> str | None:
+        """For one of the framework's own, by its class."""
+        return None
 
     def fix_line(self, line: HotLine) -> str | None:
         """For a line whose library call says what is wrong with it."""

@@ -25,6 +25,7 @@ from uplift_nb._recorder.stream import Events
 
 # A callback that is quicker than this does nothing worth a record.
 SHORTEST_CALLBACK_S = 5e-5
+_CALLBACK_OPTIONS = ("save_freq", "save_weights_only", "update_freq", "histogram_freq")
 _FRAMEWORK_OF_BACKEND = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}
 
 
@@ -59,6 +60,7 @@ class KerasFit:
         tracker = self._prepare(callback_list)
         if self.trains:
             self._own_callbacks = callback_list.callbacks
+            self.log.facts.options = tuple(_read_options(self._own_callbacks))
             callback_list.callbacks = _TimedCallbacks(self._own_callbacks, self)
         self.events.begin_fit(self.log, tracker, self._device())
         self.run = self.events.run
@@ -201,6 +203,14 @@ class _TimedCallbacks(_Callbacks):
             if end - start > SHORTEST_CALLBACK_S:
                 fit.session.faults.guard("callback timing", _emit_time, fit, callback, start, end)
             start = end
+
+
+def _read_options(callbacks: list[Any]) -> Iterator[str]:
+    """Of Keras's own callbacks."""
+    for callback in callbacks:
+        for name in _CALLBACK_OPTIONS if keras_layers.is_keras(type(callback)) else ():
+            if isinstance(value := vars(callback).get(name), int | str):
+                yield f"{name}={value!r}"
 
 
 def _emit_time(fit: KerasFit, callback: Any, start: float, end: float) -> None:

@@ -101,6 +101,7 @@ def _hook_fit(session: Session, patches: Patches, keras: Any, kind: type[KerasFi
             fit.finish()
         finally:
             session.end_run(events, error)
+            fit.log.end = perf_counter()  # the user has also waited for that
         fit.note_late_failure()
         if session.recorders:
             events.sample_between_runs()

@@ -72,14 +72,14 @@ def _hook_call(
             finally:
                 session.end_run(events, outcome if isinstance(outcome, BaseException) else None)
 
-    def in_loop(events: Events, args: Args, kwargs: Any) -> Args | None:
-        return args if events.run and not events.fit else None
+    def if_unwatched(events: Events, args: Args, kwargs: Any) -> Args | None:
+        return None if events.fit else args
 
     def predicted(events: Events, args: Args, result: Any, start: float, end: float) -> None:
         events.emit(HostTime(start, end - start, "predict", innermost(user_stack())))
 
-    if method == "predict":  # its fetches are not the loop's, so they are muted
-        patches.wrap(cell, "cell_contents", observer(session, predicted, before=in_loop))
+    if method == "predict":  # its fetches are no loop's, so they are muted
+        patches.wrap(cell, "cell_contents", observer(session, predicted, before=if_unwatched))
     calls = observer(session, ended, before=calling, failed=ended, is_inner=True)
     patches.wrap(cell, "cell_contents", calls)
 

@@ -83,7 +83,7 @@ def _hook_compiler(session: Session, patches: Patches) -> None:
         events.emit(compiles.describe(run.log, tracker.cycle, args[1], events.recompiles))
         if fit:
             fit.compiled_at = end
-        if fit and fit.trains and not (tracker.calls or fit.is_eager):
+        if fit and not (fit.training or tracker.calls or fit.is_eager):
             counted = args[1], executable, fit.model.count_params()
             work = session.faults.guard("work estimate", compiles.work_of, *counted)
             run.facts.work.append(lambda examples: work)

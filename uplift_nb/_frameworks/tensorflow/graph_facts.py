@@ -109,7 +109,8 @@ def _read(concrete: Any) -> Facts:
 
 
 def _writes_trainable_variable(graph: Any) -> bool:
-    trainable = {id(variable.handle) for variable in graph.trainable_variables}
+    # Keras 2 leaves its counters of steps trainable.
+    trainable = {id(each.handle) for each in graph.trainable_variables if not each.dtype.is_integer}
     return any(
         op.type.startswith(_WRITES)
         for outer, inner in graph.captures
