@@ -48,20 +48,19 @@ def measure(case: Path, rounds: int) -> str:
     )
     tops = [slow["findings"][0] for slow, _ in pairs if slow["findings"]]
     estimates = [top["estimated_speedup"] for top in tops if top["estimated_speedup"]]
-    bound = re.search(
-        r": (about|up to|at least|from) [\d.,]+x(?: to ([\d.]+)x)?", pairs[0][0]["text"]
-    )
-    measured = slow_s / fixed_s if fixed_s > 0 else float("nan")
-    if not (estimates and bound):
-        return f"| `{case.stem}` | none | {measured:.1f}x | |"
-    estimate = statistics.median(estimates)
+    measured = slow_s / fixed_s
+    # The words are those of the round whose estimate is the median.
+    texts = [slow["text"] for slow, _ in pairs]
+    if len(estimates) < len(pairs):
+        return f"| `{case.stem}` | none | none | {measured:.1f}x | |"
+    estimate, text = sorted(zip(estimates, texts, strict=True))[len(pairs) // 2]
+    said = re.search(r": ((about|up to|at least|from) ([\d.]+)x(?: to ([\d.]+)x)?)", text)
+    assert said, text
+    first, last = float(said[3]), float(said[4] or "inf")
+    holds = measured <= first if said[2] == "up to" else first <= measured <= last
     is_close = 1 / TOLERANCE <= estimate / measured <= TOLERANCE
-    best = float(bound[2] or "inf")
-    holds = measured <= estimate if bound[1] == "up to" else estimate <= measured <= best
-    holds &= bound[1] != "about"
-    upper = f" to {best:.1f}x" if bound[2] else ""
-    result = "within 30%" if is_close else "bound holds" if holds else "MISS"
-    return f"| `{case.stem}` | {bound[1]} {estimate:.1f}x{upper} | {measured:.1f}x | {result} |"
+    result = "within 30%" if is_close else "as said" if holds and said[2] != "about" else "**miss**"
+    return f"| `{case.stem}` | {estimate:.1f}x | {said[1]} | {measured:.1f}x | {result} |"
 
 
 def main() -> None:

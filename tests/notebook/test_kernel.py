@@ -347,3 +347,20 @@ def test_no_cell_runs_beside_a_borrowed_model_on_any_subshell(kernel):
     for _ in range(2):
         client.get_shell_msg(timeout=PATIENCE_S)
     assert kernel.value("order") == "['MainThread', 'stopped', 'returned', 'cell']"
+
+
+def test_only_a_long_prediction_gets_a_panel_and_a_verdict(kernel):
+    assert not kernel.run("_ = model.predict(train_ds.take(2), verbose=0)").displays
+    result = kernel.run("_ = model.predict(train_ds.repeat(3), verbose=0)")
+    assert "Waiting for input" in result.verdict
+    assert "update_display_data" in [message["msg_type"] for message in result.messages]
+
+
+def test_a_console_that_drops_updates_gets_the_verdict_as_a_new_output(kernel):
+    kernel.run("import sys; sys.modules['spyder_kernels'] = sys")
+    try:
+        result = kernel.run(TRAIN)
+    finally:
+        kernel.run("del sys.modules['spyder_kernels']")
+    new = [m["content"]["data"] for m in result.messages if m["msg_type"] == "display_data"]
+    assert "Waiting for input" in new[-1]["text/plain"]

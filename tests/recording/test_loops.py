@@ -21,6 +21,7 @@ from jobs import (
     pause,
     recorded,
     slowly,
+    table,
 )
 from tqdm import tqdm
 
@@ -142,9 +143,20 @@ def test_pause_to_close_an_iterator_is_no_fault_of_the_loop():
     recording = recorded(train)
     report = uplift_nb.diagnose(recording)
     expect(report, "compute")
-    assert [(f.id, f.severity) for f in report.findings] == [("iterator-closing", "advice")]
+    assert not report.findings  # two pauses may be bad luck
     assert report.to_dict()["closing_s"] > 0.6
     assert recording.steps.duration_s[19] > 0.3
+
+
+def test_a_prediction_before_the_first_step_leaves_nothing_behind():
+    model, (x, y) = compiled(), table(16)
+
+    def train():
+        model.predict(x, verbose=0)
+        for _ in range(12):
+            model.train_on_batch(x, y)
+
+    assert len(recorded(train).steps) == 12
 
 
 def test_marked_steps_of_a_loop_without_tensorflow():

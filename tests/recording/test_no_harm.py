@@ -2,6 +2,7 @@
 
 import gc
 import sys
+import threading
 import traceback
 import weakref
 
@@ -252,3 +253,27 @@ def test_a_poll_that_outlasts_its_run_ends_without_a_fault(monkeypatch):
     monkeypatch.setattr(Feed, "model", read_while_the_run_closes)
     pipelines.poll()
     assert pipelines.stages(1)[-1].elements >= 1
+
+
+def test_no_collection_starts_while_another_threads_frames_are_being_read():
+    """Up to Python 3.11, its finalisers could let that thread free the frame."""
+    from uplift_nb._core import source
+
+    def descend(depth):
+        return descend(depth - 1) if depth else (ready.set(), done.wait())
+
+    def note(phase, details):
+        callers.append(sys._getframe(1).f_code.co_name)
+
+    ready, done, callers = threading.Event(), threading.Event(), []
+    thread = threading.Thread(target=descend, args=(800,))
+    thread.start()
+    ready.wait()
+    gc.callbacks.append(note)
+    try:
+        stack = source.read_other_threads()[thread.ident]
+    finally:
+        gc.callbacks.remove(note)
+        done.set()
+    assert len(stack) > 800
+    assert sys.version_info >= (3, 12) or set(callers) == {"_avoid_collection"}

@@ -11,7 +11,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.source import frames_from, read_other_threads
+from uplift_nb._core.source import read_other_threads
 from uplift_nb._samplers.processes import read_parent_command
 
 # A cell that has just started a thread gets this long to end.
@@ -85,7 +85,7 @@ def without_other_cells() -> Iterator[None]:
 
     def is_any_running() -> bool:
         others = (f for t, f in read_other_threads().items() if t not in waiting)
-        return any(f.f_code.co_name == "run_cell_async" for top in others for f in frames_from(top))
+        return any(f.f_code.co_name == "run_cell_async" for stack in others for f in stack)
 
     shell().events.register("pre_execute", wait)
     try:

@@ -1,6 +1,7 @@
 """Places in the user's code, and how to tell that code from libraries."""
 
 import functools
+import gc
 import os
 import re
 import sys
@@ -18,6 +19,9 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 EXAMPLE_FILE = os.path.join(_PACKAGE, "_frontends", "example.py")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 _LIBRARY = re.compile(r"[\\/](site|dist)-packages[\\/]|^<frozen |__autograph_generated_file")
+
+# The objects that reading the top frames of all threads may make.
+COLLECTION_MARGIN = 64
 
 Stack = tuple[tuple[CodeType, int], ...]
 
@@ -110,12 +114,30 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def read_other_threads() -> dict[int, FrameType]:
-    """The innermost frame of each other thread, by its identifier."""
+def read_other_threads() -> dict[int, list[FrameType]]:
+    """The stack of each other thread, innermost first, by its identifier."""
+    _avoid_collection()
     frames = sys._current_frames()
     # With our own frame in it, this would be a reference cycle that keeps everyone's locals alive.
     del frames[get_ident()]
-    return frames
+    stacks: dict[int, list[FrameType]] = {thread: [] for thread in frames}
+    for thread, top in frames.items():
+        for frame in frames_from(top):
+            stacks[thread].append(frame)
+            _avoid_collection()
+    return stacks
+
+
+def _avoid_collection() -> None:
+    """Collects now, if the collector is about to do so anyway.
+
+    Up to Python 3.11, making a frame's object can start a collection. A finaliser may then let the
+    frame's own thread run on, and Python goes on to read a frame that has been freed.
+    """
+    if sys.version_info < (3, 12) and gc.isenabled():
+        threshold = gc.get_threshold()[0]
+        if threshold and gc.get_count()[0] > threshold - COLLECTION_MARGIN:
+            gc.collect(0)
 
 
 def user_stack() -> Stack:

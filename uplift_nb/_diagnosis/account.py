@@ -16,6 +16,10 @@ from uplift_nb._diagnosis.evidence import speedup_without
 SHORTEST_LOSS_S = 0.5
 # A line that starts this many runs is in a loop.
 FEWEST_REPEATS = 3
+# From this gain on, so little is left of the run that a small error in it changes the factor much.
+# A fix may leave a fifth of what it removes, and the rest may run twice as fast without the cause.
+LARGE_GAIN, LEFT_BY_A_FIX, QUICKER_REST = 6.0, 0.2, 2.0
+NOTABLE_RANGE = 1.3
 
 
 @dataclass(frozen=True)
@@ -73,3 +77,13 @@ def saving_of(finding: Finding, run: Run) -> float | None:
     if finding.estimated_saving_s is not None or not finding.estimated_speedup:
         return finding.estimated_saving_s
     return steady_s(run, finding.since_step) * (1 - 1 / finding.estimated_speedup)
+
+
+def gain_range(finding: Finding, speedup: float) -> tuple[float, float] | None:
+    """For a gain that one figure would state too exactly."""
+    best = speedup * finding._best_case
+    if finding._bound == "at least" or (best < LARGE_GAIN and best < NOTABLE_RANGE * speedup):
+        return None
+    if best < LARGE_GAIN:
+        return speedup, best
+    return speedup_without((1 - LEFT_BY_A_FIX) * (1 - 1 / speedup)), QUICKER_REST * best

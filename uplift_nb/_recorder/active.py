@@ -210,10 +210,10 @@ class ActiveRun:
     def sample_host(self, loop: Set[CodeType], weight: float) -> None:
         """Call while a loop is between its steps."""
         log = self.log
-        frame = read_other_threads().get(log.thread)
-        if frame is None or len(log.host_samples) >= 2 * MOST_NUMBERS:
+        stack = read_other_threads().get(log.thread)
+        if stack is None or len(log.host_samples) >= 2 * MOST_NUMBERS:
             return
-        if owner := stacks.find_host_owner(frame, loop, self._frameworks):
+        if owner := stacks.find_host_owner(stack, loop, self._frameworks):
             log.host_samples.fromlist([perf_counter(), log.owner(*owner), weight])
 
     def close(self, error: BaseException | None) -> None:

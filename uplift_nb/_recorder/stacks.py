@@ -7,7 +7,7 @@ from dataclasses import replace
 from types import CodeType, FrameType
 
 from uplift_nb._core.observations import Activity, CodeProfile, HotLine, ModelCalls, Stall
-from uplift_nb._core.source import Source, frames_from, is_user_file, source_of
+from uplift_nb._core.source import Source, is_user_file, source_of
 from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.probes import Probes, Role
 
@@ -28,13 +28,13 @@ class Profiler:
         self._samples = Counter[tuple[tuple[CodeType, ...], int, str, str]]()
         self._calls: dict[tuple[Source, str, bool], ModelCalls] = {}
 
-    def sample(self, stacks: Iterable[FrameType], late_s: float) -> None:
+    def sample(self, stacks: Iterable[list[FrameType]], late_s: float) -> None:
         """A call that keeps the GIL makes a sample late, and it then counts for those missed."""
         weight = 1 + int(late_s / MISSED_SAMPLE_S)
-        for top in stacks:
+        for stack in stacks:
             own: list[FrameType] = []
             callee = None
-            for frame in frames_from(top):
+            for frame in stack:
                 if is_user_file(frame.f_code.co_filename):
                     own.append(frame)
                 elif not own and frame.f_code.co_name not in _DECORATORS:
@@ -68,10 +68,9 @@ def _package(frame: FrameType) -> str:
 
 
 def find_host_owner(
-    frame: FrameType, loop: Set[CodeType], frameworks: Frameworks
+    stack: list[FrameType], loop: Set[CodeType], frameworks: Frameworks
 ) -> tuple[HostKind, Source] | None:
     """For a loop between its steps. `loop` is the code that holds the loop itself."""
-    stack = list(frames_from(frame))
     if "model" in _roles(stack, frameworks):
         return "model", Source()
     own = [
@@ -90,11 +89,11 @@ def find_host_owner(
 
 
 def describe_stall(
-    seconds: float, frames: Mapping[int, FrameType], thread: int, frameworks: Frameworks
+    seconds: float, frames: Mapping[int, list[FrameType]], thread: int, frameworks: Frameworks
 ) -> Stall:
-    stack = list(frames_from(frames.get(thread)))
+    stack = frames.get(thread, [])
     activity = _activity({frame.f_code.co_name for frame in stack}, _roles(stack, frameworks))
-    others = (list(frames_from(frame)) for other, frame in frames.items() if other != thread)
+    others = (each for other, each in frames.items() if other != thread)
     loading = (_innermost(each) for each in others if "worker" in _roles(each, frameworks))
     elsewhere = None if activity == "host" else next(filter(None, loading), None)
     return Stall(seconds, activity, _innermost(stack) or Source(), elsewhere)

@@ -225,8 +225,8 @@ class Events:
         def tick() -> float:
             nonlocal due
             profiler, late_s = self._between, max(perf_counter() - due, 0.0)
-            if profiler and not self.fit and (frame := read_other_threads().get(self._thread)):
-                self._faults.guard("stack sampling", profiler.sample, [frame], late_s)
+            if profiler and not self.fit and (stack := read_other_threads().get(self._thread)):
+                self._faults.guard("stack sampling", profiler.sample, [stack], late_s)
             due = perf_counter() + (pause_s := pace())
             return pause_s
 

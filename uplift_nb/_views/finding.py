@@ -1,11 +1,10 @@
 """A finding as the user gets it."""
 
 from uplift_nb._core import findings, source, units
+from uplift_nb._diagnosis.account import gain_range
 from uplift_nb._diagnosis.kinds import CAUSES, KINDS
 from uplift_nb._views import html, text
 from uplift_nb._views.view import Card
-
-WIDE_RANGE = 1.3
 
 
 class Finding(findings.Finding):
@@ -34,9 +33,8 @@ def card_of(finding: findings.Finding) -> Card:
 
 
 def _gain(finding: findings.Finding, speedup: float) -> str:
-    if finding._best_case >= WIDE_RANGE:
-        best = units.factor(speedup * finding._best_case)
-        return f"from {units.factor(speedup)} to {best} faster once fixed"
     saving_s = finding.estimated_saving_s
     saved = f" ({units.duration(saving_s)} less)" if saving_s else ""
+    if found := gain_range(finding, speedup):
+        return f"from {' to '.join(map(units.factor, found))} faster once fixed"
     return f"{finding._bound} {units.factor(speedup)} faster once fixed{saved}"

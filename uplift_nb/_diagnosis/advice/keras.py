@@ -172,7 +172,7 @@ def _add_workers(slow: SlowStage) -> str:
             "tf.data, and `map` layers such as `RandomRotation` over whole batches."
         )
     if stage.parallel:
-        more = f"give {name} more than its {stage.parallelism:.0f} workers"
+        more = f"give {name} more workers than its {stage.parallelism:.0f}"
         gil = "" if stage.in_processes else ", and processes if `__getitem__` computes in Python"
         fix = f"{more}{gil}."
     elif stage.fit_starts_workers:

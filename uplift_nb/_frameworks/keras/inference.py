@@ -66,7 +66,7 @@ def _hook_call(
         if fit.training:
             fit.finish()
             events.end_validation(end)
-        elif fit.run:
+        else:  # after a quick call too, or its fetches would count for a loop that follows
             try:
                 fit.finish()
             finally:
