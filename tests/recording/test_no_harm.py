@@ -266,7 +266,7 @@ def test_no_collection_starts_while_another_threads_frames_are_being_read():
         callers.append(sys._getframe(1).f_code.co_name)
 
     ready, done, callers = threading.Event(), threading.Event(), []
-    thread = threading.Thread(target=descend, args=(800,))
+    thread = threading.Thread(target=lambda: descend(800))
     thread.start()
     ready.wait()
     gc.callbacks.append(note)

@@ -247,7 +247,7 @@ def test_row_lookups_get_their_line_and_no_advice_to_add_workers():
     def load():
         return np.array([frame.iloc[row] for row in range(600)]), table(600)[1]
 
-    top = expect(diagnosed(fit, compiled(), Rows(load)), "input", says=["to_numpy"])
+    top = expect(diagnosed(fit, compiled(), Rows(load, 150)), "input", says=["to_numpy"])
     assert "iloc" in source_line(top) and "workers" not in top.fix
 
 
