@@ -1,0 +1,1 @@
+"""Records PyTorch: plain loops, and the trainers that are built on them."""
