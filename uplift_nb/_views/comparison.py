@@ -13,6 +13,7 @@ from uplift_nb._views.view import (
     GREY,
     VERMILLION,
     Card,
+    ChangedCell,
     Goal,
     Interval,
     IntervalChart,
@@ -137,14 +138,27 @@ class Comparison:
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Tuning:
-    """What `tune` returns. If nothing was measured to be faster, `dataset` is the original."""
+    """What `tune` returns. If nothing was measured to be faster, `dataset` is the original.
+
+    `diff` is the change to the user's own source as a unified diff, or None.
+    """
 
     dataset: Any
     code: str
     comparison: Comparison
+    diff: str | None = None
+    _cell: ChangedCell | None = None  # where the diff is of a notebook's cell
+    _by_hand: str | None = None  # what to change at which line, where no diff could be made
+
+    def _result(self) -> Result:
+        """`code` is shown only where the change cannot be given in the user's own source."""
+        view = self.comparison._result("" if self.diff or self._by_hand else self.code)
+        if self.diff:
+            return replace(view, diff=self.diff, cell=self._cell)
+        return replace(view, headline=replace(view.headline, fix=self._by_hand or ""))
 
     def __repr__(self) -> str:
-        return text.result(self.comparison._result(self.code))
+        return text.result(self._result())
 
     def _repr_html_(self) -> str:
-        return html.result(self.comparison._result(self.code))
+        return html.result(self._result())

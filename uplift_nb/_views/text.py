@@ -28,7 +28,7 @@ def result(view: Result) -> str:
     notes = "\n".join(wrapped(note, "- ") for note in view.notes)
     blocks = [
         card(view.headline),
-        view.code.rstrip(),
+        (view.diff or view.code).rstrip(),
         _goals(view.goals),
         table(view.table),
         _changes(view.changes) if view.changes else "",

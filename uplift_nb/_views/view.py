@@ -150,6 +150,12 @@ class Page:
 
 
 @dataclass(frozen=True)
+class ChangedCell:
+    number: int  # the execution count of the user's cell
+    text: str  # all of that cell, with the change made
+
+
+@dataclass(frozen=True)
 class Result:
     """An experiment's page."""
 
@@ -161,6 +167,8 @@ class Result:
     notes: tuple[str, ...]
     goals: tuple[Goal, ...] = ()
     changes: Table | None = None  # between two separate runs
+    diff: str = ""
+    cell: ChangedCell | None = None
 
 
 @dataclass(frozen=True)
