@@ -10,6 +10,9 @@ from uplift_nb._core import units
 Tone = Literal["problem", "healthy", "unknown", "gain"]
 Verdict = Literal["baseline", "faster", "slower", "same", "inconclusive", "failed"]
 
+# Where an interval's ends are further apart than this factor, its middle says nothing.
+WIDEST_INTERVAL = 3.0
+
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
@@ -35,10 +38,37 @@ class Outcome:
 
     @property
     def gain(self) -> str:
+        """For a column of speedups. A sentence takes `pace`."""
+        if self._is_vague:
+            return f"at least {units.speedup(self.low)}" if self.low > 1 else self.pace
         if isnan(self.low):
             return units.speedup(self.speedup)
         low, high = (units.speedup(bound).removesuffix("x") for bound in (self.low, self.high))
         return f"{units.speedup(self.speedup)} ({low} to {high})"
+
+    @property
+    def pace(self) -> str:
+        """The words that follow "training is", such as "15% slower"."""
+        if self.verdict == "faster" and self._is_vague:
+            return f"at least {units.speedup(self.low)} as fast"
+        if self.verdict == "faster":
+            likely = f" (likely {units.speedup(self.low)} to {units.speedup(self.high)})"
+            return f"{units.speedup(self.speedup)} as fast{'' if isnan(self.low) else likely}"
+        if self.verdict == "slower" and self._is_vague:
+            return f"at least {_slower(self.high)}"
+        if self.verdict == "slower":
+            return _slower(self.speedup)
+        return "about as fast" if self.verdict == "same" else "not clearly faster or slower"
+
+    @property
+    def _is_vague(self) -> bool:
+        return self.high > WIDEST_INTERVAL * self.low
+
+
+def _slower(speedup: float) -> str:
+    if speedup > 0.5:
+        return f"{units.percent(1 - speedup)} slower"
+    return f"{units.number(1 / speedup)} times slower"
 
 
 @dataclass(frozen=True)
