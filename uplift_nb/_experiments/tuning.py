@@ -1,0 +1,137 @@
+"""What the proof of a tuning adds up to, for any kind of input."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from uplift_nb._core import units
+from uplift_nb._core.outcome import Outcome, Tone
+from uplift_nb._core.risks import Question
+from uplift_nb._experiments.conclusion import named
+
+TUNED, FIRST_EPOCH, EVERYWHERE = "tuned", "tuned, first epoch", "AUTOTUNE everywhere"
+# A smaller gain is not worth an edit, and a smaller further gain is not worth a question.
+SMALLEST_GAIN, WORTH_ASKING = 1.05, 1.1
+# With room for more than this, a pipeline is not called good.
+GOOD_WITHIN = 1.2
+
+_NO_TIME = "The budget allowed too few rounds, so your pipeline stays. Raise `budget_s`."
+UNCHANGED = "# No change: keep the pipeline as it is.\n"
+
+
+class Candidate(Protocol):
+    """The user's input with some changes."""
+
+    @property
+    def changes(self) -> Sequence[str]:
+        """Each in a few words. There are none in the input as it stands."""
+
+    @property
+    def assumes(self) -> str:
+        """A sentence on what the changes take for granted, or nothing."""
+
+    @property
+    def fills_cache(self) -> bool:
+        """Whether it adds a cache, so that the arm `FIRST_EPOCH` was measured too."""
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A candidate that rests on the user's answer. With `functions`, `pure=` gives that answer."""
+
+    arm: str
+    candidate: Candidate
+    question: str
+    note: str
+    functions: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Tuned:
+    tone: Tone
+    title: str
+    summary: str
+    outcomes: Sequence[Outcome]
+    notes: Sequence[str]
+    question: Question | None = None
+    dataset: Any = None  # None if the user's pipeline stays
+    code: str = UNCHANGED
+    keywords: Mapping[str, Any] | None = None  # to set in the call that makes the user's loader
+
+
+def conclude(
+    best: Candidate,
+    offers: Sequence[Offer],
+    outcomes: Sequence[Outcome],
+    notes: list[str],
+    vetoes: Sequence[str],
+    *,
+    is_thorough: bool,
+) -> Tuned:
+    tuned = _of_safe_changes(best, outcomes, notes)
+    is_gain = tuned.tone == "gain"
+    floor = named(outcomes, TUNED).speedup if is_gain else 1.0
+    measured = [(offer, named(outcomes, offer.arm)) for offer in offers]
+    gains = [(f, o) for f, o in measured if o.low > floor and o.speedup > WORTH_ASKING * floor]
+    if is_gain and not is_thorough:
+        early = "The budget ended the search early; a larger one may find more."
+        tuned = replace(tuned, notes=[*notes, early])
+    if gains:
+        return _asking(tuned, *gains[0])
+    if is_gain:
+        return tuned
+    if not is_thorough:
+        return replace(tuned, tone="unknown", title="Cannot tell", summary=_NO_TIME)
+    other = next((outcome for outcome in outcomes if outcome.name == EVERYWHERE), None)
+    if tuned.title != "Already good":
+        return tuned
+    if vetoes:
+        return replace(tuned, title="No safe gain", summary=f"{tuned.summary} {vetoes[0]}")
+    if other and other.verdict == "faster" and other.speedup > WORTH_ASKING:
+        tip = f" `{EVERYWHERE}`, which is not known to be safe here, is {other.gain} as fast."
+        return replace(tuned, title="No safe gain", summary=tuned.summary + tip)
+    is_open = any(not outcome.high < GOOD_WITHIN for _, outcome in measured)
+    return replace(tuned, title="No safe gain") if is_open else tuned
+
+
+def _of_safe_changes(best: Candidate, outcomes: Sequence[Outcome], notes: list[str]) -> Tuned:
+    tuned = named(outcomes, TUNED) if best.changes else None
+    if tuned and tuned.verdict == "faster" and tuned.speedup >= SMALLEST_GAIN:
+        cold = named(outcomes, FIRST_EPOCH) if best.fills_cache else None
+        first = (
+            f" The first epoch is {cold.gain} as fast." if cold and cold.verdict == "slower" else ""
+        )
+        if cold and first and 1 / cold.high + 1 / tuned.speedup > 2:
+            summary = f"A cache gains {tuned.gain}, which does not repay filling it in two epochs."
+            return Tuned("healthy", "No clear gain", summary + first, outcomes, notes)
+        summary = f"Training is {tuned.gain} as fast{_with_changes(best)}{first}"
+        return Tuned(
+            "gain", f"Tuned: {units.speedup(tuned.speedup)} as fast", summary, outcomes, notes
+        )
+    judged = tuned or outcomes[-1]
+    if not judged.high > 0 and judged.verdict != "failed":
+        return Tuned("unknown", "Cannot tell", _NO_TIME, outcomes, notes)
+    if tuned and tuned.high > GOOD_WITHIN:
+        summary = f"The best change is {tuned.gain} as fast, which is no proof, so yours stays."
+        return Tuned("unknown", "Cannot tell", summary, outcomes, notes)
+    summary = "No safe change makes training faster, so your pipeline stays."
+    return Tuned("healthy", "Already good", summary, outcomes, notes)
+
+
+def _with_changes(found: Candidate) -> str:
+    when = " from the second epoch on" if found.fills_cache else ""
+    changes = units.listed(found.changes, most=len(found.changes))
+    return f"{when}, with {changes}. {found.assumes}".rstrip()
+
+
+def _asking(tuned: Tuned, offer: Offer, outcome: Outcome) -> Tuned:
+    asked = (
+        f"{offer.question} Then {units.speedup(outcome.speedup)}{_with_changes(offer.candidate)}"
+    )
+    names = ", ".join(f'"{name}"' for name in offer.functions)
+    how = f"If so, run `tune(pure=[{names}])`." if names else "If so, make that change yourself."
+    question = Question(asked, how, tuple(offer.functions))
+    if tuned.tone == "gain":
+        return replace(tuned, question=question)
+    summary = "No change that is shown to keep the data was measured to be faster, so yours stays."
+    return replace(tuned, tone="unknown", title="One question", summary=summary, question=question)

@@ -1,0 +1,1 @@
+"""Experiments on a step of plain JAX."""

@@ -1,0 +1,1 @@
+"""Experiments on a PyTorch step, and on a DataLoader."""
