@@ -39,7 +39,9 @@ def test_a_file_holds_the_measured_wait_and_the_verdict_leaves_the_handover_out(
     assert recording.steps["input_wait_s"].to_numpy() == pytest.approx(0.00025)
     report = uplift_nb.diagnose(recording).to_dict()
     assert report["steps"]["input_wait_fraction"] == pytest.approx(0.2)
-    assert report["summary"] == "The model computes 100% of the time, and waits for input 0%."
+    assert (
+        report["summary"] == "Steps spend 100% of their time computing, and 0% waiting for input."
+    )
 
 
 @pytest.mark.parametrize("waits_s", [[0.00025], [0.002, 0, 0, 0]])

@@ -156,7 +156,6 @@ def _waits(training: Evidence, inner: Evidence) -> Finding | None:
         estimated_speedup=None,
         _best_case=1.0,
         estimated_saving_s=share,
-        _stage_index=None,  # the report's table is of the training pipeline
     )
 
 

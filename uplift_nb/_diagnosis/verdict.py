@@ -299,14 +299,12 @@ def _healthy(evidence: Evidence, advice: list[Finding]) -> str:
     if any(finding.id == "cold-first-epoch" for finding in advice):
         return "After the first epoch, steps no longer wait for their input."
     if slow := next((finding for finding in advice if finding.id == "turned-slow"), None):
-        return (
-            f"No fault was found, but steps became slower at step {slow.since_step:,}: see below."
-        )
+        return f"No fault was found, but steps became slower at step {slow.since_step:,}."
     lost = evidence.interference_fraction  # the panel shows it as it was measured: as compute
     computing = min(summary.compute_fraction + lost, 1.0)
-    sentence = f"The model computes {units.percent(computing)} of the time"
+    sentence = f"Steps spend {units.percent(computing)} of their time computing"
     if summary.input_wait_fraction >= 0:
-        sentence += f", and waits for input {units.percent(summary.input_wait_fraction - lost)}"
+        sentence += f", and {units.percent(summary.input_wait_fraction - lost)} waiting for input"
     use = evidence.accelerator_use
     busy = f" The {evidence.accelerator} is {units.percent(use)} busy." if use >= 0 else ""
     return f"{sentence}.{busy}"
