@@ -143,7 +143,13 @@ def hooks(kernel: Kernel, job: str, steps: int, step_s: float) -> None:
         code = f"spent = jobs.hook_time({job!r}, {steps}, is_empty={is_empty})"
         return pd.Series(kernel.run(code, "spent"))
 
-    rounds = pd.DataFrame(timed(is_empty=False) - timed(is_empty=True) for _ in range(HOOK_ROUNDS))
+    def net() -> pd.Series:
+        """The timer's own cost counts only for the calls that met a hook."""
+        real, empty = timed(is_empty=False), timed(is_empty=True)
+        calls = {name: f"{name} calls" for name in real.index if empty.get(f"{name} calls")}
+        return pd.Series({n: real[n] - empty[n] * real[c] / empty[c] for n, c in calls.items()})
+
+    rounds = pd.DataFrame(net() for _ in range(HOOK_ROUNDS))
     low, hooks_s, high = rounds.sum(axis=1).quantile([0, 0.5, 1])
     each = rounds.median().sort_values(ascending=False) * 1e6
     parts = ", ".join(f"{name} {micros:.0f}" for name, micros in each[each >= 0.5].items())

@@ -166,6 +166,7 @@ class HookTimer:
     def _timed(self, name: str, function: Callable[..., Any], sign: int) -> Callable[..., Any]:
         @functools.wraps(function)
         def timed(*args: Any, **kwargs: Any) -> Any:
+            self.spent_s[f"{name} calls"] += sign > 0
             self.spent_s[name] -= sign * time.thread_time()
             try:
                 return function(*args, **kwargs)

@@ -25,5 +25,6 @@ class Attachment:
 
     def remove(self) -> None:
         self._imports.remove()
+        self._session.rest.end()
         self._patches.undo()
         self._session.reset()

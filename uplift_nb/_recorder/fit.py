@@ -38,14 +38,16 @@ class FitTracker(Tracker):
     def take(self, event: Event) -> None:
         cycle = self.cycle
         match event:
-            case StepBegan():
-                self._begin_step(event)
-            case Fetch() if cycle and event.examples is not None:
+            case Fetch() if event.examples is not None and (cycle or event.feed in self.feeds):
+                # Where no callback comes before it, a step need not be announced.
+                cycle = cycle or self._begin_step(event.start, event.start, 0)
                 self._add_fetch(cycle, event, event.examples)
             case Unwrap() if cycle and cycle.fetch_end:
                 cycle.add_fetch(cycle.fetch_end, event.time, event.examples)
             case StepEnded() if cycle:
                 self._end_step(cycle, event)
+            case StepBegan():
+                self._begin_step(event.start, event.end, event.batch)
             case Call() if cycle and event.fetch:
                 self.fetches_in_graph, feed = True, event.fetch.feed
                 cycle.graph_fetch, cycle.graph_end, cycle.feeds = event.fetch, event.end, (feed,)
@@ -65,12 +67,13 @@ class FitTracker(Tracker):
             case _:
                 super().take(event)
 
-    def _begin_step(self, event: StepBegan) -> None:
-        self.cycle = cycle = Cycle(event.start)
-        cycle.work_start = event.end
+    def _begin_step(self, start: float, work_start: float, batch: int) -> Cycle:
+        self.cycle = cycle = Cycle(start)
+        cycle.work_start = work_start
         if (most := self._batches_per_call) > 1:
-            left = self._epoch_length - event.batch if self._epoch_length else most
+            left = self._epoch_length - batch if self._epoch_length else most
             cycle.batches = max(1, min(most, left))
+        return cycle
 
     def _add_fetch(self, cycle: Cycle, event: Fetch, examples: float) -> None:
         if not (event.feed and self._has_own_loader):

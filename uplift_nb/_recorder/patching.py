@@ -7,6 +7,7 @@ from time import perf_counter
 from types import CellType
 from typing import Any
 
+from uplift_nb._recorder import resting
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 
@@ -42,6 +43,7 @@ class Patches:
         wrapper = functools.wraps(original)(make_wrapper(original))
         # Keeps AutoGraph from rewriting the wrapper when it is called inside a tf.function.
         wrapper.autograph_artifact__ = None  # type: ignore[attr-defined]
+        resting.wrappers.add(wrapper)
         self._made.append((owner, name, _own(owner, name), wrapper))
         setattr(owner, name, wrapper)
 

@@ -13,6 +13,7 @@ from uplift_nb._recorder.active import BRIEF_RUN_S, ActiveRun, ask
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.probes import AsyncDevice, Probes
+from uplift_nb._recorder.resting import Rest
 from uplift_nb._recorder.sampling import INTERVAL_S, Opener
 from uplift_nb._recorder.stream import Events
 
@@ -29,6 +30,7 @@ class Session:
         self.frameworks: dict[str, Probes] = {}  # those that are hooked, by module
         self.last_job: Any = None  # what the latest run trained, for experiments
         self.has_trained = False  # since the newest recorder was added
+        self.rest = Rest(lambda: sum(bool(each.run) for each in list(self.threads.values())) == 1)
         self._openers = openers
         self._began = self._sampled_at = -inf  # of the latest run, and the latest sampled at once
         if hasattr(os, "register_at_fork"):
@@ -39,7 +41,7 @@ class Session:
         """Those of the calling thread."""
         thread = threading.get_ident()
         return self.threads.get(thread) or self.threads.setdefault(
-            thread, Events(self.faults, self.frameworks, self._start_run)
+            thread, Events(self.faults, self.frameworks, self._start_run, self.rest)
         )
 
     def add(self, recorder: Listener) -> None:

@@ -32,6 +32,7 @@ from uplift_nb._recorder.fit import FitTracker
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.loop import PAUSE_S, YOUNG_RUN_STEPS, LoopTracker
 from uplift_nb._recorder.probes import AsyncDevice, Probes
+from uplift_nb._recorder.resting import Rest
 from uplift_nb._recorder.stacks import Profiler
 from uplift_nb._recorder.ticker import Ticker, slowing
 from uplift_nb._recorder.tracker import LoopBegan, Tracker, Validated, build_steps
@@ -47,11 +48,14 @@ StartRun = Callable[[ActiveRun, AsyncDevice | None], None]
 class Events:
     """Make it on the thread that it stands for."""
 
-    def __init__(self, faults: Faults, frameworks: Mapping[str, Probes], start: StartRun) -> None:
+    def __init__(
+        self, faults: Faults, frameworks: Mapping[str, Probes], start: StartRun, rest: Rest
+    ) -> None:
         self.emit: Callable[[Event], None] = self._emit_and_build
         self.is_learning = True
         self.is_muted = False  # inside a hooked call, so the calls that it makes are not events
         self.is_marking = False
+        self.rest = rest
         self.fit: Any = None  # an adapter's own account of the `fit` call in progress
         # The lines that compiled a model again, which its next step will pay for.
         self.recompiles: deque[Source] = deque(maxlen=8)
@@ -115,6 +119,7 @@ class Events:
 
     def learn(self) -> None:
         """Takes each event in at once, until two more steps of training or validation end."""
+        self.rest.end()
         self.catch_up(learns=True)
 
     def divert(self, events: list[Event] | None) -> None:
@@ -128,6 +133,7 @@ class Events:
         self.emit = self._emit_and_build
 
     def _emit_and_build(self, event: Event) -> None:
+        self.rest.end()
         self._pending.append(event)
         calls = self.tracker.calls
         self.catch_up()
@@ -159,7 +165,7 @@ class Events:
         events = [self._pending.popleft() for _ in range(len(self._pending))]
         self.tracker, updates = build_steps(self.tracker, events)
         for update in updates:
-            if isinstance(update, LoopBegan):
+            if type(update) is LoopBegan:
                 self._close_run(None)
                 log = RunLog("loop", innermost(update.site))
                 log.facts.step_source = Source()
@@ -167,7 +173,7 @@ class Events:
                 self._open_run(log, None)
             elif self.run:
                 self.run.apply(update)
-                self._steps_to_learn -= isinstance(update, (list, Validated))
+                self._steps_to_learn -= type(update) in (list, Validated)
             elif self._between and isinstance(update, ModelCalled):
                 self._between.add_call(update.call)
         if self.run and isinstance(self.tracker, LoopTracker) and self.tracker.has_marks:
@@ -202,6 +208,7 @@ class Events:
 
     def end_run(self, error: BaseException | None = None) -> None:
         """It ends the run even where taking in its last events fails."""
+        self.rest.end()
         try:
             self._pending.append(LoopEnded(bool(read_out_of_memory(self._frameworks, error))))
             self.catch_up()

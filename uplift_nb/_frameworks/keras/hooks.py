@@ -126,6 +126,8 @@ def _hook_fit(session: Session, patches: Patches, keras: Any, kind: type[KerasFi
 
     def step_began(events: Events, fit: KerasFit, result: Any, start: float, end: float) -> None:
         events.emit(StepBegan(start, end, fit.batch))
+        if fit.begins_steps_with_fetch:
+            events.rest.ask((keras.callbacks.CallbackList, "on_train_batch_begin"))
 
     def step_returned(events: Events, args: Args, kwargs: Any) -> KerasFit | None:
         if fit := fits.get(id(args[0])):

@@ -33,7 +33,7 @@ QUICK_CALL_S = 0.003
 
 # A call's positional and keyword arguments, and the iterator among them.
 Context = tuple[Args, dict[str, Any], Feed | None]
-
+_CALL, _GRAPH = (TfFunction, "_call"), (ConcreteFunction, "_call_flat")
 
 _keys: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
@@ -52,15 +52,17 @@ class GraphCalls:
         self._strategies = strategies
         self._compiles = CompileWatcher()
         self._inside = _Inside()
+        # By id, the functions whose calls can be reported without a look at their graph.
+        self._plain: dict[int, Facts | None] = {}
 
     def install(self, patches: Patches) -> None:
         observe = partial(observer, self._session)
         calls = observe(self._called, before=self._calling, failed=self._failed)
         # `_call` and not `__call__`, which also runs functions that were told to run eagerly.
-        patches.wrap(TfFunction, "_call", calls)
+        patches.wrap(*_CALL, calls)
         patches.wrap(ConcreteFunction, "_call_impl", calls)
         graphs = observe(self._ran_graph, failed=self._graph_failed, is_inner=True)
-        patches.wrap(ConcreteFunction, "_call_flat", graphs)
+        patches.wrap(*_GRAPH, graphs)
         traces = observe(self._traced, before=self._tracing, failed=self._traced, is_inner=True)
         tracer = tracing_compilation, "_create_concrete_function"
         self._session.faults.guard("compile tracking", patches.wrap, *tracer, traces)
@@ -70,6 +72,9 @@ class GraphCalls:
         if not (state._thread_local_data.is_eager if state else tf.executing_eagerly()):
             return None
         self._inside.trace_s = 0.0
+        if self._plain.get(id(args[0])):
+            return args, kwargs, None
+        events.rest.end()
         if self._strategies.is_stale:
             self._strategies.catch_up()
         # A concrete function's arguments come as one tuple.
@@ -92,7 +97,9 @@ class GraphCalls:
     def _graph_failed(self, *_: Any) -> None:
         self._strategies.is_stale = True
 
-    def _tracing(self, *_: Any) -> tuple[float | None]:
+    def _tracing(self, events: Events, *_: Any) -> tuple[float | None]:
+        events.rest.end()
+        self._plain.clear()
         before_s, self._inside.trace_s = self._inside.trace_s, None
         return (before_s,)
 
@@ -109,7 +116,10 @@ class GraphCalls:
         inside = self._inside
         graph, trace_s, inside.graph, inside.trace_s = inside.graph, inside.trace_s, None, None
         if graph is None:
-            self._strategies.is_stale = True
+            if not (facts := self._plain.get(id(given[0][0]))):
+                self._strategies.is_stale = True
+            elif not events.fit:
+                events.emit_work(Call(start, end, facts.level, facts.key))
             return
         (args, _, feed), (graph_args, graph_start) = given, graph
         concrete = graph_args[0]
@@ -126,6 +136,8 @@ class GraphCalls:
                 events.emit_work(Call(start, end, facts.level, facts.key))
         if not (run := events.run):
             return
+        if facts.level == UPDATE and not (events.is_learning or run.facts.is_distributed):
+            self._ask_for_rest(events, args[0], facts)
         is_first = events.is_learning and self._inspect(events, run, given, concrete, end)
         is_slow_xla = facts.xla and end - start > QUICK_CALL_S
         if is_first or trace_s or (is_slow_xla and may_compile(facts, graph_args[1], end - start)):
@@ -134,6 +146,20 @@ class GraphCalls:
                 args[0], concrete, graph_args[1], feed, start, end, trace_s or 0.0, trains
             )
             self._session.faults.guard("compile tracking", self._compiles.note, events, run, seen)
+
+    def _ask_for_rest(self, events: Events, function: Any, facts: Facts) -> None:
+        """A `fit` times its steps itself, so there the calls need no hook at all."""
+        if id(function) not in self._plain:
+            self._plain[id(function)] = facts if _is_plain(function) else None
+        if not self._plain[id(function)]:
+            return
+        feeds = events.tracker.feeds if events.fit else ()
+        if feeds and all(isinstance(feed, Feed) and feed.has_fixed_examples for feed in feeds):
+            events.rest.ask(_CALL, _GRAPH)
+        elif facts.xla and facts.varying_inputs:
+            events.rest.end()  # only the graph's inputs show that XLA compiles it again
+        else:
+            events.rest.ask(_GRAPH)
 
     def _emit_with_inner_work(
         self, events: Events, call: Call, facts: Facts, feed: Feed | None, graph_start: float
@@ -181,6 +207,14 @@ class GraphCalls:
                 run.facts.step_parts.append(read)
             run.facts.is_step_opaque |= not read
         return bool(facts.level or events.fit)
+
+
+def _is_plain(function: Any) -> bool:
+    """Whether each of its traces trains, and does nothing else that a hook would have to see."""
+    return isinstance(function, TfFunction) and all(
+        facts.level == UPDATE and not (facts.fetches or facts.has_collectives or facts.calls_python)
+        for facts in map(facts_of, function._function_cache.values())
+    )
 
 
 def _identify(function: Any) -> int:

@@ -20,6 +20,7 @@ class Facts:
     level: int
     fetches: bool
     xla: bool
+    calls_python: bool
     varying_inputs: tuple[int, ...]  # the inputs whose shape the trace leaves open
     clocks: list[python_calls.Clock]  # of its own Python ops, if it also fetches
     has_collectives: bool
@@ -98,6 +99,7 @@ def _read(concrete: Any) -> Facts:
     return Facts(
         level=level,
         fetches=fetches,
+        calls_python=any(tokens),
         has_collectives=bool(arrivals or collectives),
         times_fetches=any(markers.FETCH in name for name in clocks),
         times_collectives=bool(arrivals),

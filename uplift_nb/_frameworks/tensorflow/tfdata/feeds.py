@@ -57,6 +57,13 @@ class Feed:
         element = self._timed(iterator).element_spec
         specs = [s for s in tf.nest.flatten(element) if hasattr(s, "shape")]
         self.shapes_vary = any(not spec.shape.is_fully_defined() for spec in specs)
+        # A change of its shapes then shows in the number of its examples.
+        self.has_fixed_examples = all(
+            type(spec) is tf.TensorSpec and spec.shape[1:].is_fully_defined()
+            for spec in specs
+            if not spec.shape.is_fully_defined()
+        )
+        self.latest_examples = nan
         leaf = examples_path(element)
         self._path = leaf and leaf[0]
         self._fixed_size = leaf[1].shape[0] if leaf and leaf[1].shape.rank else None

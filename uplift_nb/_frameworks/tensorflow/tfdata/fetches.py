@@ -23,15 +23,19 @@ def if_eager(events: Events, args: Args, kwargs: Any) -> Args | None:
     return args if tf.executing_eagerly() else None
 
 
-class _Latest(threading.local):
-    optional: tuple[int, Feed] | None = None  # the id of a batch that is yet to be opened
+def _count_examples(events: Events, feed: Feed, batch: Any) -> float:
+    """A batch of a new size may make the step compile, which every hook has to see."""
+    examples = feed.examples_in(batch)
+    if examples != feed.latest_examples and feed.shapes_vary:
+        feed.latest_examples = examples
+        events.rest.end()
+    return examples
 
 
 class Fetches:
     def __init__(self, session: Session, feeds: Feeds) -> None:
         self.feeds = feeds
         self._session = session
-        self._latest = _Latest()
 
     def install(self, patches: Patches) -> None:
         observe = partial(observer, self._session)
@@ -56,7 +60,7 @@ class Fetches:
     ) -> None:
         # This is `tf.executing_eagerly`, without its three calls.
         if context._context._thread_local_data.is_eager:
-            events.emit(Fetch(start, end, feed, feed.examples_in(batch), fixed_s))
+            events.emit(Fetch(start, end, feed, _count_examples(events, feed, batch), fixed_s))
             if events.is_learning:
                 is_needed = not events.fit and events.tracker.calls <= recorded_job.NOTED_STEP
                 events.batch = batch if is_needed else None
@@ -65,17 +69,15 @@ class Fetches:
         self, events: Events, feed: Feed, given: Any, start: float, end: float, fixed_s: float = 0.0
     ) -> None:
         if context._context._thread_local_data.is_eager:
-            self._latest.optional = (id(given), feed)
+            given._uplift_feed = feed
             events.emit(Fetch(start, end, feed, nan, fixed_s))
 
     def ran_out(self, events: Events, feed: Feed, error: Any, start: float, end: float) -> None:
         events.emit(Fetch(start, end, feed, None))
 
     def _unwrapped(self, events: Events, args: Args, batch: Any, start: float, end: float) -> None:
-        optional = self._latest.optional
-        if optional and optional[0] == id(args[0]):
-            self._latest.optional = None
-            events.emit(Unwrap(start, optional[1].examples_in(batch)))
+        if feed := args[0].__dict__.pop("_uplift_feed", None):
+            events.emit(Unwrap(start, _count_examples(events, feed, batch)))
 
     def _created(self, events: Events, args: Args, result: Any, start: float, end: float) -> None:
         self.created(events, args, args[0], start, end)
