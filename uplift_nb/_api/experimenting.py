@@ -24,8 +24,8 @@ from uplift_nb._experiments.harness import Harness, borrow
 from uplift_nb._experiments.job import Job
 from uplift_nb._experiments.purity.outside import name_of
 from uplift_nb._experiments.rounds import compare
+from uplift_nb._experiments.tuning import FIRST_EPOCH, TUNED, UNCHANGED, Tuned
 from uplift_nb._frameworks import borrowing, catalogue
-from uplift_nb._frameworks.tensorflow.adapter import lacks_pipeline
 from uplift_nb._recorder.assemble import assemble
 from uplift_nb._views.comparison import Comparison, Tuning
 from uplift_nb._views.view import Card
@@ -93,18 +93,12 @@ def tune(
 ) -> Tuning:
     pure = _vouched_for(pure, namespace)
     with open_harness("tune", model, dataset, budget_s, show, pure) as harness:
-        if lack := lacks_pipeline(harness.job):
-            raise UpliftError(f"`tune` {lack}")
-        from uplift_nb._frameworks.tensorflow.experiments.tuning import tuner
-        from uplift_nb._frameworks.tensorflow.experiments.tuning.verdict import FIRST_EPOCH, TUNED
-        from uplift_nb._frameworks.tensorflow.tfdata import code
-
-        tuned = tuner.tune(harness, pure, namespace)
+        tuned: Tuned = catalogue.choose("tune", harness.job)(harness, pure, namespace)
     original = harness.job.data.value
     notes = [*tuned.notes, *harness.notes()]
     if doubt := _doubt(harness, tuned.outcomes):
         comparison = _withhold_verdicts("Cannot tell", doubt, tuned.outcomes, notes)
-        return Tuning(dataset=original, code=code.UNCHANGED, comparison=comparison)
+        return Tuning(dataset=original, code=UNCHANGED, comparison=comparison)
     arms = {outcome.name: outcome for outcome in tuned.outcomes if tuned.tone == "gain"}
     whole, lead = _gain_of_run(harness, arms.get(TUNED), cold=arms.get(FIRST_EPOCH))
     title = f"Tuned: the run is about {units.speedup(whole)} as fast" if whole else tuned.title

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 WARM = (
-    "Warm: the arms read data that may have been read before, so slow storage can look faster "
-    "than it is."
+    "Warm: this data may have been read before. Files then come from memory, so slow storage can "
+    "look faster than it is."
 )
-UNSEEN = "Each turn read data that neither the recorded run nor an earlier turn had read."
+UNSEEN = "Each measurement read data that had not been read before, so storage was timed as it is."
 
 
 @dataclass(frozen=True)

@@ -59,9 +59,9 @@ def mismatch(run: Run, baseline: Outcome, *, with_warmup: bool = False) -> str |
         else "Other work on the machine, or a change since that run, can do that."
     )
     return (
-        f"The baseline does not reproduce the recorded run: its steps take "
-        f"{units.seconds(baseline.step_s)}, against {units.seconds(steps.duration_s.mean())} "
-        f"recorded, so nothing is concluded. {why} Train again, and then repeat this."
+        "The baseline does not reproduce the recorded run, so nothing is concluded: with no "
+        f"change, a step now takes {units.seconds(baseline.step_s)}, and in that run it took "
+        f"{units.seconds(steps.duration_s.mean())}. {why} Train again, and then repeat this."
     )
 
 

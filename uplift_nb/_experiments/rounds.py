@@ -27,7 +27,7 @@ TIMED_S, SHORTEST_TIMED_S = 0.3, 0.1
 FIRST_OVERHEAD_S = 0.15
 
 _NO_MEMORY = "stopped, because the machine was about to run out of memory."
-_NO_TIME = "the budget ended before it could be measured."
+_NO_TIME = "time ran out before it could be measured."
 
 
 class Rounds:

@@ -1,13 +1,14 @@
 """What the proof of a tuning adds up to, for any kind of input."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from uplift_nb._core import units
+from uplift_nb._core.edits import Fix
 from uplift_nb._core.outcome import Outcome, Tone
 from uplift_nb._core.risks import Question
-from uplift_nb._experiments.conclusion import named
+from uplift_nb._experiments.conclusion import MORE_TIME, named
 
 TUNED, FIRST_EPOCH, EVERYWHERE = "tuned", "tuned, first epoch", "AUTOTUNE everywhere"
 # A smaller gain is not worth an edit, and a smaller further gain is not worth a question.
@@ -15,7 +16,7 @@ SMALLEST_GAIN, WORTH_ASKING = 1.05, 1.1
 # With room for more than this, a pipeline is not called good.
 GOOD_WITHIN = 1.2
 
-_NO_TIME = "The budget allowed too few rounds, so your pipeline stays. Raise `budget_s`."
+_NO_TIME = f"Time ran out before a change could be proved, so nothing changes. {MORE_TIME}"
 UNCHANGED = "# No change: keep the pipeline as it is.\n"
 
 
@@ -56,7 +57,7 @@ class Tuned:
     question: Question | None = None
     dataset: Any = None  # None if the user's pipeline stays
     code: str = UNCHANGED
-    keywords: Mapping[str, Any] | None = None  # to set in the call that makes the user's loader
+    fix: Fix = field(default_factory=Fix)
 
 
 def conclude(
@@ -74,7 +75,7 @@ def conclude(
     measured = [(offer, named(outcomes, offer.arm)) for offer in offers]
     gains = [(f, o) for f, o in measured if o.low > floor and o.speedup > WORTH_ASKING * floor]
     if is_gain and not is_thorough:
-        early = "The budget ended the search early; a larger one may find more."
+        early = f"Time ran out before every change was tried. {MORE_TIME}"
         tuned = replace(tuned, notes=[*notes, early])
     if gains:
         return _asking(tuned, *gains[0])
@@ -88,7 +89,7 @@ def conclude(
     if vetoes:
         return replace(tuned, title="No safe gain", summary=f"{tuned.summary} {vetoes[0]}")
     if other and other.verdict == "faster" and other.speedup > WORTH_ASKING:
-        tip = f" `{EVERYWHERE}`, which is not known to be safe here, is {other.gain} as fast."
+        tip = f" `{EVERYWHERE}`, which is not known to be safe here, is {other.pace}."
         return replace(tuned, title="No safe gain", summary=tuned.summary + tip)
     is_open = any(not outcome.high < GOOD_WITHIN for _, outcome in measured)
     return replace(tuned, title="No safe gain") if is_open else tuned
@@ -98,13 +99,14 @@ def _of_safe_changes(best: Candidate, outcomes: Sequence[Outcome], notes: list[s
     tuned = named(outcomes, TUNED) if best.changes else None
     if tuned and tuned.verdict == "faster" and tuned.speedup >= SMALLEST_GAIN:
         cold = named(outcomes, FIRST_EPOCH) if best.fills_cache else None
-        first = (
-            f" The first epoch is {cold.gain} as fast." if cold and cold.verdict == "slower" else ""
-        )
+        first = f" The first epoch is {cold.pace}." if cold and cold.verdict == "slower" else ""
         if cold and first and 1 / cold.high + 1 / tuned.speedup > 2:
-            summary = f"A cache gains {tuned.gain}, which does not repay filling it in two epochs."
+            summary = (
+                f"With a full cache, training is {tuned.pace}. That is too little to make up for "
+                "filling it within two epochs."
+            )
             return Tuned("healthy", "No clear gain", summary + first, outcomes, notes)
-        summary = f"Training is {tuned.gain} as fast{_with_changes(best)}{first}"
+        summary = f"Training is {tuned.pace}{_with_changes(best)}{first}"
         return Tuned(
             "gain", f"Tuned: {units.speedup(tuned.speedup)} as fast", summary, outcomes, notes
         )
@@ -112,7 +114,7 @@ def _of_safe_changes(best: Candidate, outcomes: Sequence[Outcome], notes: list[s
     if not judged.high > 0 and judged.verdict != "failed":
         return Tuned("unknown", "Cannot tell", _NO_TIME, outcomes, notes)
     if tuned and tuned.high > GOOD_WITHIN:
-        summary = f"The best change is {tuned.gain} as fast, which is no proof, so yours stays."
+        summary = "The timings were too noisy to show whether a change helps, so nothing changes."
         return Tuned("unknown", "Cannot tell", summary, outcomes, notes)
     summary = "No safe change makes training faster, so your pipeline stays."
     return Tuned("healthy", "Already good", summary, outcomes, notes)
@@ -125,13 +127,12 @@ def _with_changes(found: Candidate) -> str:
 
 
 def _asking(tuned: Tuned, offer: Offer, outcome: Outcome) -> Tuned:
-    asked = (
-        f"{offer.question} Then {units.speedup(outcome.speedup)}{_with_changes(offer.candidate)}"
-    )
+    gain = f"training can be {units.speedup(outcome.speedup)} as fast"
+    asked = f"{offer.question} Then {gain}{_with_changes(offer.candidate)}"
     names = ", ".join(f'"{name}"' for name in offer.functions)
     how = f"If so, run `tune(pure=[{names}])`." if names else "If so, make that change yourself."
     question = Question(asked, how, tuple(offer.functions))
     if tuned.tone == "gain":
         return replace(tuned, question=question)
-    summary = "No change that is shown to keep the data was measured to be faster, so yours stays."
+    summary = "A change is faster, but it may alter your data, so it was not made."
     return replace(tuned, tone="unknown", title="One question", summary=summary, question=question)

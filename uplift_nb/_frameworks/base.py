@@ -31,6 +31,7 @@ class Framework(Probes):
 
     name: str  # saved with a run
     experiments: Sequence[Experiment] = ()
+    tuner: Experiment | None = None  # its function is called as `tune(harness, pure, namespace)`
     code_facts: CodeFacts | None = None
 
     def install(self, module: str, session: Session, patches: Patches) -> None:

@@ -2,11 +2,13 @@
 
 import difflib
 import pkgutil
+from collections.abc import Callable
 from typing import Any
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._experiments.arms import Plan
 from uplift_nb._experiments.harness import Harness
+from uplift_nb._experiments.job import Job
 from uplift_nb._frameworks.base import Experiment
 from uplift_nb._frameworks.registry import FRAMEWORKS
 
@@ -29,11 +31,25 @@ def find(name: str) -> list[Experiment]:
     return [experiment for experiment in EXPERIMENTS if experiment.name == name]
 
 
+def can_run(name: str, job: Job) -> bool:
+    """`name` is an experiment's, or "tune"."""
+    return any(not experiment.lack(job) for experiment in _rows(name))
+
+
+def choose(name: str, job: Job) -> Callable[..., Any]:
+    """The function of the first experiment or tuner with that name for which nothing is lacking."""
+    rows = _rows(name)
+    for row in rows:
+        if not row.lack(job):
+            function: Callable[..., Any] = pkgutil.resolve_name(row.plan)
+            return function
+    raise UpliftError(f"`{name}` {rows[0].lack(job)}")
+
+
 def make_plan(name: str, harness: Harness, values: Any) -> Plan:
-    """Of the first experiment with that name for which the job lacks nothing."""
-    experiments = find(name)
-    for experiment in experiments:
-        if not experiment.lack(harness.job):
-            plan: Plan = pkgutil.resolve_name(experiment.plan)(harness, values)
-            return plan
-    raise UpliftError(f"`{name}` {experiments[0].lack(harness.job)}")
+    plan: Plan = choose(name, harness.job)(harness, values)
+    return plan
+
+
+def _rows(name: str) -> list[Experiment]:
+    return [each.tuner for each in FRAMEWORKS if each.tuner] if name == "tune" else find(name)

@@ -25,8 +25,8 @@ _NO_BATCH_STAGE = (
     'Make the data in several sizes, and pass those to `variants`: values={"64": ...}.'
 )
 _LEARNING = (
-    "Batch size changes what the model learns: a larger batch makes fewer, smoother updates. "
-    "Check the learning rate and the validation results before you keep one."
+    "A larger batch makes fewer, smoother updates. Check the learning rate and the validation "
+    "results before you keep another batch size."
 )
 
 
@@ -56,12 +56,17 @@ def batch_size(harness: Harness, values: Any) -> Plan:
         if knee.extras["batch_size"] <= size:
             if not any(outcome.extras["batch_size"] > size for outcome in ran):
                 return None
-            most = units.speedup(best)
-            return f"A batch of {size:,} is at or past the knee: the best size is {most} as fast."
+            return (
+                f"Keep your batch size of {size:,}: no size that was tried is more than "
+                f"{units.speedup(best)} as fast."
+            )
         if knee.verdict != "faster":
             return None
-        shape = f"Throughput still rises at {at}" if knee is ran[-1] else f"The knee is at {at}"
-        return f"{shape}, {knee.gain} as fast as {size:,}, but batch size changes learning."
+        larger = "may gain more" if knee is ran[-1] else "gain little more"
+        return (
+            f"With {at} in place of {size:,}, training is {knee.pace}, and larger ones {larger}. "
+            "But batch size changes what the model learns."
+        )
 
     return Plan([baseline, *map(sweep.arm, sizes)], conclude, [_LEARNING], 6, measures_memory=True)
 
@@ -123,13 +128,13 @@ class _Sweep:
             size * (last.peak_bytes - before.peak_bytes) / (last.size - before.size)
         )
         if last.step_s * size / last.size * 8 > context.budget.left_s:
-            raise NotRun("not tried: its steps would take longer than the budget allows.")
+            raise NotRun("not tried: its steps would take longer than the time that was left.")
 
     def _require_memory(self, needed: float) -> None:
         free = self._harness.context.meter.free_bytes()
         if needed > MEMORY_SHARE * free:
             raise NotRun(
-                f"not tried: it would need {units.size(needed)} or more of the host's memory, "
+                f"not tried: it would need {units.size(needed)} or more of RAM, "
                 f"and {units.size(free)} are free."
             )
 

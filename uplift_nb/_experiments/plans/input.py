@@ -9,7 +9,7 @@ from uplift_nb._core.outcome import Outcome
 from uplift_nb._experiments import values as checked
 from uplift_nb._experiments.arms import BASELINE, Arm, Plan
 from uplift_nb._experiments.batches import Batches
-from uplift_nb._experiments.conclusion import as_fast, fastest, named
+from uplift_nb._experiments.conclusion import MORE_TIME, as_fast, fastest, named
 from uplift_nb._experiments.harness import Harness
 from uplift_nb._experiments.job import JobData
 
@@ -30,16 +30,18 @@ def synthetic_input(harness: Harness, values: Any) -> Plan:
         model, pipeline = named(outcomes, "synthetic"), named(outcomes, "pipeline")
         if not model.high > 0:
             return None
-        ceilings = (
-            f"the model alone could take {units.number(model.examples_per_s)} examples/s, and "
-            f"the pipeline alone gives {units.number(pipeline.examples_per_s)}"
-        )
+        found = f"With batches that are already in memory, training is {model.pace}."
+        if pipeline.examples_per_s > 0:
+            found += (
+                f" The model can train on {units.number(model.examples_per_s)} examples a second, "
+                f"and the input can deliver {units.number(pipeline.examples_per_s)} a second."
+            )
         if model.verdict == "faster" and model.speedup >= 1.1:
-            return f"Input is the limit: from memory, training is {model.gain} as fast; {ceilings}."
+            return f"Input is the limit. {found}"
         # A pipeline that needs an eighth of a step cannot cost more than that.
         if model.high < 1.15 or model.verdict == "faster" or pipeline.low > 8:
-            return f"Input is not the limit: from memory, it is {model.gain} as fast; {ceilings}."
-        return f"Cannot tell: from memory, training is {model.gain} as fast; {ceilings}."
+            return f"Input is not the limit. {found}"
+        return f"Cannot tell. {found} {MORE_TIME}"
 
     arms = [harness.baseline(), synthetic, alone]
     return Plan(arms, conclude, needed=[synthetic], not_gains=["pipeline"])

@@ -30,36 +30,37 @@ _ROLES: dict[str, Role] = {
 _PLANS = "uplift_nb._frameworks.tensorflow.experiments"
 
 
-def lacks_pipeline(job: Job) -> str | None:
+def _lacks_pipeline(job: Job) -> str | None:
     hint = {
         "arrays": "Arrays in memory have none; `tf.data.Dataset.from_tensor_slices` makes one.",
         "loader": "For a PyDataset, the `parallelism` experiment tries more workers.",
-    }.get(job.data.kind)
-    return hint and f"needs a tf.data pipeline as its dataset. {hint}"
+    }.get(job.data.kind, "The `parallelism` and `prefetch` experiments work on yours.")
+    return None if job.data.kind == "pipeline" else f"needs a tf.data pipeline. {hint}"
 
 
 def _lacks_step(job: Job) -> str | None:
     if job.model.kind == "step" and job.model.backend.name == TensorFlow.name:
         return None
-    return f"needs a compiled Keras model on {job.model.backend.name}, and not a step of your own."
+    return "needs a TensorFlow step, or a compiled Keras model on TensorFlow or JAX."
 
 
 class TensorFlow(Framework):
     name = "TensorFlow"
     modules = ("tensorflow",)
     experiments = (
-        Experiment("prefetch", f"{_PLANS}.pipeline_plans:prefetch", lacks_pipeline),
-        Experiment("parallelism", f"{_PLANS}.pipeline_plans:parallelism", lacks_pipeline),
-        Experiment("cache", f"{_PLANS}.cache_plan:cache", lacks_pipeline),
+        Experiment("prefetch", f"{_PLANS}.pipeline_plans:prefetch", _lacks_pipeline),
+        Experiment("parallelism", f"{_PLANS}.pipeline_plans:parallelism", _lacks_pipeline),
+        Experiment("cache", f"{_PLANS}.cache_plan:cache", _lacks_pipeline),
         Experiment(
             "read-vs-decode",
             f"{_PLANS}.stages_plan:read_vs_decode",
-            lacks_pipeline,
+            _lacks_pipeline,
             needs_model=False,
         ),
         Experiment("graph", f"{_PLANS}.step_plans:graph", _lacks_step),
         Experiment("xla", f"{_PLANS}.step_plans:xla", _lacks_step),
     )
+    tuner = Experiment("tune", f"{_PLANS}.tuning.tuner:tune", _lacks_pipeline)
     code_facts = CODE_FACTS
 
     def install(self, module: str, session: Session, patches: Patches) -> None:
