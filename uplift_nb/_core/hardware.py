@@ -27,7 +27,9 @@ METRICS: Mapping[str, tuple[str, ...]] = {
         "link_errors_per_s",
     ),
     "tpu": ("utilization", *_MEMORY),
-    "allocator": (*_MEMORY, "peak_bytes"),  # the framework's own, for one accelerator
+    # The framework's own, for one accelerator. What it has reserved is in use, free, or stranded:
+    # free, but in a block of which another part is in use.
+    "allocator": (*_MEMORY, "peak_bytes", "reserved_bytes", "stranded_bytes", "retries"),
     "client": ("utilization", "memory_bytes"),  # a process on a card, or another one on the cores
     "cpu": ("utilization", "quota_cores", "quota_utilization", "throttled_quota"),
     "core": ("utilization",),
@@ -114,3 +116,4 @@ class OutOfMemory:
     request_bytes: float = nan
     tensor: str = ""  # its shape and type
     allocator: int | None = None
+    unused_bytes: float = nan  # that the allocator had reserved, and could not hand out

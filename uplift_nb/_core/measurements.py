@@ -245,6 +245,9 @@ class Run:
     compiled_at: Source = field(default_factory=Source)  # the line that compiled its model
     options: tuple[str, ...] = ()  # as "name=value": those that advice might suggest
     step_parts: tuple[StepPart, ...] = ()
+    # Mean seconds of a step on its device, for each of "copy", "forward", "backward" and
+    # "optimizer" that was timed.
+    phases: Mapping[str, float] = field(default_factory=dict)
     is_step_opaque: bool = False  # nothing inside its step was seen
     gil_wait_s: float = nan  # how long a thread waited for the GIL, as a mean of the latest samples
     # The estimated part of the input wait. It is 0 as recorded, and above 0 only in some files of

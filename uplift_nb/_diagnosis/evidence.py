@@ -86,7 +86,14 @@ class Evidence:
 
     @property
     def advice(self) -> Advice:
-        return advice_for(self.framework)
+        under_keras = self.run.kind != "loop" or bool(self.run.compiled_at.file)
+        return advice_for(self.framework, under_keras=under_keras)
+
+    @property
+    def input_advice(self) -> Advice:
+        """The input may be another framework's than the model."""
+        own = next((stage.framework for stage in self.run.stages if stage.framework), None)
+        return advice_for(own) if own else self.advice
 
     @property
     def computing(self) -> float:

@@ -46,6 +46,7 @@ class Kind:
     explains: Mapping[str, Explains] = field(default_factory=dict)  # by the id of the symptom
     ranks_like: Rank = lambda finding, evidence: 1.0
     is_fatal: bool = False  # it ended the run
+    is_doubt: bool = False  # it says that the cause is unknown, and names no fault
 
 
 def _always(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
@@ -96,8 +97,8 @@ KINDS = {
     "no-prefetch": Kind("input", "prefetch"),
     "shuffle-refill": Kind("input", "synthetic-input"),
     "iterator-per-step": Kind("input", explains=_RESTARTING),
-    "cache-filling": Kind("input"),
-    "cold-first-epoch": Kind("input"),
+    "cache-filling": Kind("input", title="The first pass filled the cache"),
+    "cold-first-epoch": Kind("input", title="A slow first epoch"),
     "loader-epoch-end": Kind("input"),
     "retracing": Kind("retracing", explains=_RECOMPILING),
     "xla-recompiles": Kind("retracing", "xla", explains=_RECOMPILING),
@@ -123,9 +124,16 @@ KINDS = {
         explains=_FILLS_STEP | {"per-example-loop": _always},
     ),
     "idle-in-rnn": Kind("configuration", title="Many tiny kernels", explains=_FILLS_STEP),
-    "float16-on-cpu": Kind("configuration", explains=_FILLS_STEP, ranks_like=_rank_as_accelerated),
+    "float16-on-cpu": Kind(
+        "configuration",
+        explains=_FILLS_STEP,
+        ranks_like=_rank_as_accelerated,
+        title="float16 on a CPU",
+    ),
     "host-copies": Kind("interconnect", explains=_FILLS_STEP),
-    "idle-device": Kind("unknown", "batch-size", title="Cannot tell why the accelerator idles"),
+    "idle-device": Kind(
+        "unknown", "batch-size", title="Cannot tell why the GPU or TPU is idle", is_doubt=True
+    ),
     "interrupted-stall": Kind(None, title="Stalled", is_fatal=True),
     "dense-embedding": Kind(
         "compute", title="A large table is updated whole", explains=_FILLS_STEP
@@ -145,26 +153,34 @@ KINDS = {
     "gpu-unseen": Kind("placement", ranks_like=_rank_as_accelerated),
     "gpu-unused": Kind("placement", ranks_like=_rank_as_accelerated),
     "gpu-hidden": Kind("placement", ranks_like=_rank_as_accelerated),
-    "idle-accelerators": Kind("configuration"),
-    "memory-growth-off": Kind("configuration"),
-    "float32": Kind("configuration", "mixed-precision"),
-    "cpu-quota": Kind("configuration"),
-    "pcie-saturated": Kind("interconnect", explains=_FILLS_STEP | {"host-copies": _always}),
-    "pcie-degraded": Kind("interconnect", explains=_FILLS_STEP | {"host-copies": _always}),
-    "pcie-replays": Kind("interconnect"),
-    "link-saturated": Kind("interconnect"),
-    "link-errors": Kind("interconnect"),
-    "thermal-throttling": Kind("throttling"),
-    "power-throttling": Kind("throttling"),
-    "power-brake": Kind("throttling"),
-    "shared-gpu": Kind("contention"),
-    "shared-cores": Kind("contention"),
-    "idle-process": Kind("contention"),
-    "turned-slow": Kind(None),
-    "rare-pauses": Kind(None),
+    "idle-accelerators": Kind("configuration", title="Some GPUs or TPUs go unused"),
+    "memory-growth-off": Kind("configuration", title="The run reserves all GPU memory"),
+    "float32": Kind("configuration", "mixed-precision", title="Mixed precision is off"),
+    "cpu-quota": Kind("configuration", title="Held back by a CPU quota"),
+    "pcie-saturated": Kind(
+        "interconnect",
+        explains=_FILLS_STEP | {"host-copies": _always},
+        title="The PCIe link is full",
+    ),
+    "pcie-degraded": Kind(
+        "interconnect",
+        explains=_FILLS_STEP | {"host-copies": _always},
+        title="The PCIe link runs below its speed",
+    ),
+    "pcie-replays": Kind("interconnect", title="The PCIe link has errors"),
+    "link-saturated": Kind("interconnect", title="The link between the GPUs is full"),
+    "link-errors": Kind("interconnect", title="The link between the GPUs has errors"),
+    "thermal-throttling": Kind("throttling", title="The GPU is too hot"),
+    "power-throttling": Kind("throttling", title="The GPU is at its power limit"),
+    "power-brake": Kind("throttling", title="The GPU has a power fault"),
+    "shared-gpu": Kind("contention", title="Another program uses the GPU"),
+    "shared-cores": Kind("contention", title="Another program uses the CPU"),
+    "idle-process": Kind("contention", title="An idle program holds GPU memory"),
+    "turned-slow": Kind(None, title="The run turned slow"),
+    "rare-pauses": Kind(None, title="Rare long pauses"),
     "straggler": Kind("straggler"),
-    "uneven-workers": Kind(None),
-    "slow-exchange": Kind("compute"),
+    "uneven-workers": Kind(None, title="The workers are uneven"),
+    "slow-exchange": Kind("compute", title="Exchanging gradients takes time"),
     "lost-worker": Kind("unknown", title="A worker was lost"),
     "dominant-layer": Kind("compute", title="One layer takes most of the step"),
     "unfused-rnn": Kind("compute", title="A recurrent layer runs as many small ops"),

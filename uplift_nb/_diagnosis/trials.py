@@ -17,8 +17,8 @@ def tested(finding: Finding, trials: Sequence[Trial]) -> Finding:
         if trial.experiment == finding.experiment and (answer := _answer(finding, trial)):
             is_confirmed, arm = answer
             word = "Confirmed" if is_confirmed else "Refuted"
-            proof = f"{word} by the `{trial.experiment}` experiment: `{arm.name}` is {arm.gain}"
-            finding = replace(finding, _proof=f"{proof} as fast.")
+            proof = f"{word} by the `{trial.experiment}` experiment: `{arm.name}` is {arm.pace}."
+            finding = replace(finding, _proof=proof)
             if is_confirmed:
                 return replace(finding, outcome="confirmed")
             return replace(finding, outcome="refuted", severity="advice", estimated_speedup=None)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
 from time import perf_counter
-from types import CodeType
+from types import CodeType, FrameType
 from typing import TypeVar
 
 from uplift_nb._core.hardware import OutOfMemory
@@ -58,6 +58,8 @@ class ActiveRun:
         self.is_located = False
         self.began = perf_counter()
         self.on_close: list[Callable[[], None]] = []
+        # An adapter's first look at a loop's stack. It returns True if that was inside a step.
+        self.sample_step: Callable[[list[FrameType], float], bool] | None = None
         self.validation: ActiveRun | None = None
         self._training: ActiveRun | None = None  # the run that this one validates
         self._pass: tuple[float, float] | None = None  # the latest one's start and end so far
@@ -65,6 +67,8 @@ class ActiveRun:
         self._has_validated = False  # since its latest step
         self._faults = faults
         self._frameworks = frameworks
+        self._has_feeds_probe = False
+        self._sampled_at = self.began
         self._unopened: dict[str, Opener] = {}
         self._location: ModelLocation | None = None
         self._epoch_first_row = self._feed_first_batch = 0
@@ -86,7 +90,13 @@ class ActiveRun:
         self._unopened = dict(openers)
         if not is_likely_brief:
             self._open_samplers()
-        self.fence = Fence(log.completions, device, self._faults) if device else None
+        self.use_device(device)
+
+    def use_device(self, device: AsyncDevice | None) -> None:
+        """For an adapter that knows better than the session where the run's steps go."""
+        if self.fence:
+            self.fence.stop(drain=False)
+        self.fence = Fence(self.log.completions, device, self._faults) if device else None
 
     def _open_samplers(self) -> None:
         while self._unopened and (sampling := self.log.sampling):
@@ -122,10 +132,9 @@ class ActiveRun:
             case HostTime():
                 owner = log.owner(update.kind, update.source or log.source)
                 log.host_times.fromlist([update.start, owner, update.seconds])
-            case Follow() if log.input_probe:
+            case Follow():
                 self._feed_first_batch = log.batches
-                attached = update.feed, log.batches, update.in_graph
-                self._faults.guard("stage timing", log.input_probe.attach, *attached)
+                self._faults.guard("stage timing", self._follow, update)
             case Compiled():
                 log.compiles[len(log.compiles) - update.replaces_latest :] = [update.compile]
             case IteratorClosed():
@@ -139,6 +148,15 @@ class ActiveRun:
                 surplus = 0 if update.batches is None else counted - update.batches
                 log.correct_epoch(self._epoch_first_row, surplus, update.examples)
                 self._epoch_first_row = log.calls
+
+    def _follow(self, update: Follow) -> None:
+        log, make_probe = self.log, getattr(update.feed, "make_probe", None)
+        if make_probe and not self._has_feeds_probe:
+            if log.input_probe:
+                log.input_probe.close()
+            log.input_probe, self._has_feeds_probe = make_probe(log.facts.loader), True
+        if log.input_probe and bool(make_probe) == self._has_feeds_probe:
+            log.input_probe.attach(update.feed, log.batches, update.in_graph)
 
     def begin_validation(
         self, log: RunLog, start: float, device: AsyncDevice | None
@@ -182,6 +200,8 @@ class ActiveRun:
         now, log = perf_counter(), self.log
         if now - self.began > BRIEF_RUN_S:
             self._open_samplers()
+        self._faults.guard("stage timing", self._sample_input, now - self._sampled_at)
+        self._sampled_at = now
         if now >= self._poll_due:
             self._poll_due = now + self._poll_pace()
             if now >= self._input_due:
@@ -194,6 +214,11 @@ class ActiveRun:
                 self._snapshot_due = now + self._snapshot_pace()
                 self._faults.guard("stage timing", log.mark_stages)
         return self._poll_due - now
+
+    def _sample_input(self, weight_s: float) -> None:
+        for log in filter(None, (self.log, self.log.validation)):
+            if (probe := log.input_probe) and probe.wants_stack:
+                probe.sample(read_other_threads().get(self.log.thread, []), weight_s)
 
     def _sample_all_stacks(self, now: float, late_s: float) -> None:
         log, frames = self.log, read_other_threads()
@@ -212,6 +237,8 @@ class ActiveRun:
         log = self.log
         stack = read_other_threads().get(log.thread)
         if stack is None or len(log.host_samples) >= 2 * MOST_NUMBERS:
+            return
+        if self.sample_step and self.sample_step(stack, weight):
             return
         if owner := stacks.find_host_owner(stack, loop, self._frameworks):
             log.host_samples.fromlist([perf_counter(), log.owner(*owner), weight])

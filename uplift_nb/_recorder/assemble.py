@@ -17,6 +17,7 @@ from uplift_nb._core.measurements import (
     Steps,
     Work,
 )
+from uplift_nb._core.observations import CodeProfile
 from uplift_nb._core.privacy import anonymise
 from uplift_nb._core.reasons import codes_of
 from uplift_nb._core.slimming import FEWEST_STEPS, slim
@@ -87,12 +88,13 @@ def assemble(
         validation=None if until_row else _validation(log.validation, origin, last),
         start_s=log.start - origin,
         end_s=float(np.fmax.reduce([log.end, *validations[-1:, 1]])) - origin,
-        profile=log.profiler.read(),
+        profile=_profile(log),
         profile_before=log.profiler_before.read(),
         stall=None if log.open else log.stall,
         options=log.facts.options,
         compiled_at=log.facts.compiled_at,
         step_parts=tuple(part for read in log.facts.step_parts[:] for part in read(batches)),
+        phases=log.facts.phases(),
         is_step_opaque=log.facts.is_step_opaque or not log.facts.is_splittable,
         validation_s=float(np.diff(validations).sum()),
         ended_by=log.ended_by,
@@ -108,6 +110,13 @@ def assemble(
     means = replace(old.means, start_s=old.means.start_s - origin)
     past = replace(past, stretches=replace(old, means=means))
     return replace(cut(run, int(old.count.sum())), past=past)
+
+
+def _profile(log: RunLog) -> CodeProfile:
+    profile = log.profiler.read()
+    probes = (each.input_probe for each in (log, log.validation) if each)
+    found = (line for probe in probes if probe for line in probe.hot_lines())
+    return replace(profile, lines=(*profile.lines, *found))
 
 
 def _validation(log: RunLog | None, origin: float, last: int | None) -> Run | None:

@@ -104,6 +104,7 @@ class RunFacts:
     work: list[Callable[[float], Work | None]] = field(default_factory=list)
     # Each gives what it has found in the step, given the steps so far.
     step_parts: list[Callable[[int], Iterable[StepPart]]] = field(default_factory=list)
+    phases: Callable[[], dict[str, float]] = dict
     options: tuple[str, ...] = ()
     is_step_opaque: bool = False
     compiled_at: Source = field(default_factory=Source)

@@ -1,11 +1,13 @@
 """What the recorder asks of a framework's adapter."""
 
 from collections.abc import Callable
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, Literal, NamedTuple, Protocol
 
 from uplift_nb._core.hardware import OutOfMemory, Placement
 from uplift_nb._core.measurements import Floats, Stage
+from uplift_nb._core.observations import HotLine
+from uplift_nb._core.source import Source
 from uplift_nb._recorder.devices import Reading
 
 # Blocks until the device has finished, and gives that time. None if the work failed.
@@ -34,7 +36,12 @@ class AsyncDevice(Protocol):
 
 
 class InputProbe:
-    """Times the input stages of one run."""
+    """Times the input stages of one run.
+
+    A feed can bring its own, whatever trains on it, with a method `make_probe(stand_in)`.
+    """
+
+    wants_stack = False  # whether `sample` has any use for one just now
 
     def __init__(self) -> None:
         self.unavailable: dict[str, str] = {}
@@ -48,6 +55,13 @@ class InputProbe:
 
     def poll(self) -> None:
         """Called a few times a second, off the training thread."""
+
+    def sample(self, stack: list[FrameType], weight_s: float) -> None:
+        """Takes the training thread's stack, which stands for that much time."""
+
+    def hot_lines(self) -> list[HotLine]:
+        """Those that it has found by itself, as in other processes."""
+        return []
 
     def resume(self) -> None:
         """Called when its run goes on, after another probe has timed the validation."""
@@ -73,7 +87,12 @@ class InputProbe:
 class Probes:
     """Every answer may be None, which leaves the question to the next framework."""
 
+    name: str  # saved with a run
     modules: tuple[str, ...] = ()  # it is hooked when one of these is imported
+
+    def describe_input(self, data: Any) -> Stage | None:
+        """The stage to show for a loader of its own, which another framework's `fit` was given."""
+        return None
 
     def input_probe(self, stand_in: Stage | None) -> InputProbe | None:
         """`stand_in` is the stage to show for input that is not the framework's own pipeline."""
@@ -92,4 +111,12 @@ class Probes:
 
     def role_of(self, code: CodeType) -> Role | None:
         """Asked about the functions of its own modules."""
+        return None
+
+    def name_host_work(self, calls: list[FrameType]) -> Source | None:
+        """For a trainer that runs the loop: which of its parts is at work between two steps.
+
+        `calls` is what the user's innermost line has called, outermost first. A part with no
+        name is the trainer's fixed cost for a step.
+        """
         return None

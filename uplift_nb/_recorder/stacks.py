@@ -85,7 +85,13 @@ def find_host_owner(
             code.co_flags & inspect.CO_GENERATOR or code.co_name in _LOADER_METHODS
         ):
             return "loader", source_of(code)
-    return ("code", source_of(own[0].f_code, own[0].f_lineno)) if own else None
+    if not own:
+        return None
+    line, calls = source_of(own[0].f_code, own[0].f_lineno), stack[: stack.index(own[0])][::-1]
+    for framework in frameworks.values():
+        if part := framework.name_host_work(calls):
+            return ("code", replace(line, function=part.function)) if part.name else ("model", part)
+    return "code", line
 
 
 def describe_stall(

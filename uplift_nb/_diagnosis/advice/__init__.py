@@ -10,6 +10,7 @@ from uplift_nb._diagnosis.advice.tensorflow import TensorFlowAdvice
 
 # By the name that a run is saved with.
 _ADVICE = {"Keras": KerasAdvice(), "TensorFlow": TensorFlowAdvice(), "JAX": JaxAdvice()}
+_UNDER_KERAS: dict[str, Advice] = {"JAX": JaxAdvice()}
 
 NO_TRAINING = (
     "No training was seen: no Keras `fit`, and no loop that updates TensorFlow variables. "
@@ -18,5 +19,5 @@ NO_TRAINING = (
 NO_LAUNCHER = "With no `TF_CONFIG` they are not known to train in step, so none is blamed."
 
 
-def advice_for(framework: str) -> Advice:
-    return _ADVICE.get(framework, Advice())
+def advice_for(framework: str, *, under_keras: bool = False) -> Advice:
+    return (under_keras and _UNDER_KERAS.get(framework)) or _ADVICE.get(framework, Advice())

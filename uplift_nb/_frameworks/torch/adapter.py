@@ -1,8 +1,8 @@
 """PyTorch's adapter."""
 
-from uplift_nb._frameworks.base import Framework
+from uplift_nb._frameworks.torch.experiments.base import TorchExperiments
 
 
-class Torch(Framework):
+class Torch(TorchExperiments):
     name = "PyTorch"
     modules = ("torch",)
