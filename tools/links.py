@@ -1,12 +1,13 @@
-"""Writes the badges and the Colab set-up cells from the one setting in `pyproject.toml`.
+"""Writes the badges and the Colab set-up cells from the git remote.
 
     python tools/links.py
 
-While that setting is empty there are no badges, and the cell installs an uploaded wheel.
+Without a remote on GitHub there are no badges, and the cell installs an uploaded wheel.
 """
 
 import json
 import re
+import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -38,11 +39,12 @@ if "google.colab" in sys.modules and not util.find_spec("uplift_nb"):
     print("No restart is needed." if util.find_spec("uplift_nb") else "Installing failed.")"""
 
 
-def repository(root: Path = ROOT) -> str:
-    found = re.search(r'^repository = "(.*)"', (root / "pyproject.toml").read_text(), re.M)
-    if not found or not re.fullmatch(r"([\w.-]+/[\w.-]+)?", found[1]):
-        raise SystemExit('In pyproject.toml, `repository` must be "owner/name", or empty.')
-    return found[1]
+def read_repository(root: Path = ROOT) -> str:
+    """The "owner/name" of a remote on GitHub, `origin` first. Empty if there is none."""
+    remotes = subprocess.check_output(["git", "remote", "-v"], cwd=root, text=True)
+    found = re.findall(r"^(\S+)\t(?:\S*[@/])?github\.com[:/]([\w.-]+/[\w.-]+)/? ", remotes, re.M)
+    _, name = min(found, key=lambda remote: remote[0] != "origin", default=("", ""))
+    return str(name.removesuffix(".git"))
 
 
 def set_up_cell(name: str) -> str:
@@ -60,9 +62,8 @@ def badges(name: str, notebook: str) -> str:
     return START + (f"\n{links}\n" if name else "") + END
 
 
-def rewritten(root: Path = ROOT) -> dict[Path, str]:
+def rewritten(name: str, root: Path = ROOT) -> dict[Path, str]:
     """What each file should hold."""
-    name = repository(root)
 
     def with_badges(text: str, notebook: str) -> str:
         return re.sub(f"{START}.*?{END}", lambda _: badges(name, notebook), text, flags=re.S)
@@ -79,5 +80,5 @@ def rewritten(root: Path = ROOT) -> dict[Path, str]:
 
 
 if __name__ == "__main__":
-    for file, content in rewritten().items():
+    for file, content in rewritten(read_repository()).items():
         file.write_text(content, "utf-8")
