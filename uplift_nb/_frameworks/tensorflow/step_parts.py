@@ -1,6 +1,7 @@
 """Reads a step's graph once, for the parts that are known to be slow."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from math import nan
 from typing import Any
@@ -27,21 +28,21 @@ _STRING_OPS = (
 _SLICES = ("StridedSlice", "GatherV2")
 _BRANCHES = {"f", "then_branch", "else_branch", "body"}
 
+_known: "weakref.WeakKeyDictionary[Any, tuple[list[StepPart], list[str]]]"
+_known = weakref.WeakKeyDictionary()
+
 
 def read_step(concrete: Any) -> Callable[[int], list[StepPart]]:
     """Call after the first step. The result takes the number of steps so far."""
-    graph = concrete.graph
-    if any("Dataset" in kind for kind, _, _ in nodes_in(graph)):
-        return lambda steps: []  # a whole pipeline is inside, whose ops are not the model's
-    parts = list(dict.fromkeys(_read(graph, _batch_size(graph))))
+    if concrete not in _known:
+        _known[concrete] = _read_parts_and_tokens(concrete.graph)
+    parts, tokens = _known[concrete]
     timed = []
-    for kind, _, node in nodes_in(graph):
-        if token := python_calls.token_of(kind, node):
-            function = script_ops._py_funcs.get(token)
-            name = library_name(getattr(function, "_func", function))
-            clock = python_calls.clocks.setdefault(token, python_calls.Clock())
-            source = user_source(function) or Source(name)
-            timed.append((source, clock, clock.wall_s, clock.cpu_s))
+    for token in tokens:
+        function = script_ops._py_funcs.get(token)
+        name = library_name(getattr(function, "_func", function))
+        clock = python_calls.clocks.setdefault(token, python_calls.Clock())
+        timed.append((user_source(function) or Source(name), clock, clock.wall_s, clock.cpu_s))
 
     def after(steps: int) -> list[StepPart]:
         totals: dict[Source, tuple[float, float]] = {}
@@ -54,6 +55,15 @@ def read_step(concrete: Any) -> Callable[[int], list[StepPart]]:
         ]
 
     return after
+
+
+def _read_parts_and_tokens(graph: Any) -> tuple[list[StepPart], list[str]]:
+    """The tokens are those of the Python functions that it calls."""
+    nodes = list(nodes_in(graph))
+    if any("Dataset" in kind for kind, _, _ in nodes):
+        return [], []  # a whole pipeline is inside, whose ops are not the model's
+    tokens = [token for kind, _, node in nodes if (token := python_calls.token_of(kind, node))]
+    return list(dict.fromkeys(_read(graph, _batch_size(graph)))), tokens
 
 
 def _batch_size(graph: Any) -> int | None:
