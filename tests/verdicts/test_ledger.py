@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import uplift_nb
 from uplift_nb._core.ledger import ledger_of
 from uplift_nb._core.slimming import slim
 from uplift_nb._core.windows import join_runs
@@ -31,3 +32,18 @@ def test_the_parts_are_those_that_passed_however_the_runs_are_kept(calls):
         assert ledger.between_runs_s == pytest.approx(sum(call[5] for call in calls[1:]), abs=1e-6)
         waited_s = sum(call[0] * call[1] for call in calls) - calls[0][1]
         assert ledger.input_wait_s == pytest.approx(waited_s, abs=1e-6)
+
+
+def test_a_pause_to_close_the_iterator_does_not_change_a_gain():
+    gains = []
+    for pause_s in (0.0, 3.0):
+        clock = made_up.Clockwork().train(0.0, made_up.steady(100, 0.01), 0.03, callback="Saver")
+        clock.log.closings.fromlist([clock.time, clock.time + pause_s])
+        clock.log.extend_last(clock.time + pause_s)
+        report = uplift_nb.diagnose(clock.recording()).to_dict()
+        time, top = report["time"], report["findings"][0]
+        running_s = time["total_s"] - time["startup_s"]
+        assert running_s == pytest.approx(4 + pause_s, abs=0.05)
+        assert top["estimated_saving_s"] == pytest.approx(0.75 * running_s, rel=0.02)
+        gains.append(top["estimated_speedup"])
+    assert gains == pytest.approx([4, 4], rel=0.05)

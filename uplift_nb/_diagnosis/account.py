@@ -53,6 +53,12 @@ class Account:
             and (run.pooled > 1 or not entry.startup_s)
         ]
 
+    @cached_property
+    def closing_s(self) -> float:
+        """The pauses to close an iterator, in training and in validation."""
+        runs = (each for run in self.runs for each in (run, run.validation) if each)
+        return sum(rows.total(rows.means.closing_s) for rows in map(whole, runs))
+
     def share(self, seconds: float) -> float:
         """Of the time after start-up. A loss that is too short to matter has none."""
         return ratio(seconds, self.ledger.running_s) if seconds >= SHORTEST_LOSS_S else 0.0
@@ -60,8 +66,12 @@ class Account:
     def with_gain(self, finding: Finding, saving_s: float | None) -> Finding:
         if saving_s is None or finding.outcome == "refuted" or not self.ledger.running_s > 0:
             return replace(finding, estimated_speedup=None, estimated_saving_s=None)
-        saving_s = min(max(float(saving_s), 0.0), self.ledger.running_s)
-        speedup = speedup_without(saving_s / self.ledger.running_s)
+        running_s = self.ledger.running_s
+        # A pause to close an iterator grows with that iterator's life, so a fix shortens it too.
+        if finding.id != "iterator-closing" and self.closing_s < running_s:
+            saving_s *= running_s / (running_s - self.closing_s)
+        saving_s = min(max(float(saving_s), 0.0), running_s)
+        speedup = speedup_without(saving_s / running_s)
         return replace(finding, estimated_speedup=speedup, estimated_saving_s=round(saving_s, 3))
 
 

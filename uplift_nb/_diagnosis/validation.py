@@ -163,13 +163,13 @@ def _runs_eagerly(training: Evidence, inner: Evidence) -> Finding | None:
     run = training.run
     share = run.eager.overhead_fraction if run.eager and run.kind == "fit" else 0.0
     share = share or (_part(inner.run, "host_s") if run.kind == "loop" else 0.0)
-    if not share >= MOSTLY:
+    if not (share >= MOSTLY and (fix := training.advice.compile_validation(run))):
         return None
     return make_finding(
         "eager-validation",
         severity="problem",
         summary="Its step runs op by op from Python, outside any compiled function.",
-        fix=training.advice.compile_validation(run),
+        fix=fix,
         evidence=(f"A step takes {units.seconds(inner.mean_step_s)}.",),
         estimated_saving_s=share,
         **at(inner.run.source),

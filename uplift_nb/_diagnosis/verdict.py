@@ -130,8 +130,8 @@ def _in_steps(account: Account, runs: Sequence[Run], latest: dict[int, Evidence]
     # The runs that were judged also stand for the others from their line.
     judged_s, all_s = defaultdict[Source, float](float), defaultdict[Source, float](float)
     for index, run in enumerate(runs):
-        all_s[run.source] += steady_s(run)
-        judged_s[run.source] += steady_s(run) * (index in latest)
+        all_s[run.source] += (run_s := steady_s(run))
+        judged_s[run.source] += run_s * (index in latest)
 
     alike: dict[object, list[_Ranked]] = {}
     for index, evidence in latest.items():
