@@ -103,10 +103,10 @@ class Session:
             self.end_run(events, error)
 
     def _start_run(self, run: ActiveRun, device: AsyncDevice | None) -> None:
-        if run.log.kind in TRAINING:
-            self.last_job, self.has_trained = None, True
         for recorder in self.recorders:
             recorder.add_run(run.log)
+        if run.log.kind in TRAINING:
+            self.last_job, self.has_trained = None, True
         # In a loop of brief runs, one in each interval is sampled.
         is_likely_brief = (
             run.began - self._began < BRIEF_RUN_S and run.began - self._sampled_at < INTERVAL_S

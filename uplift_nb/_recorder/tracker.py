@@ -10,6 +10,7 @@ from uplift_nb._core.source import Stack
 from uplift_nb._recorder.events import (
     FORWARD,
     Batches,
+    Caller,
     Collective,
     Compiled,
     EpochEnded,
@@ -61,6 +62,7 @@ Update = (
     Row
     | LoopBegan
     | Follow
+    | Caller
     | HostTime
     | ModelCalled
     | Compiled
