@@ -24,6 +24,7 @@ _INHERITED = object()
 class Patches:
     def __init__(self) -> None:
         self._made: list[tuple[Any, str, Any, Function]] = []
+        self.on_undo: list[Callable[[], None]] = []  # for hooks that a framework itself registers
 
     def __enter__(self) -> "Patches":
         return self
@@ -48,6 +49,8 @@ class Patches:
         setattr(owner, name, wrapper)
 
     def undo(self) -> None:
+        while self.on_undo:
+            self.on_undo.pop()()
         while self._made:
             owner, name, original, wrapper = self._made.pop()
             if _own(owner, name) is not wrapper:
