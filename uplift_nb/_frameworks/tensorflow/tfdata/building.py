@@ -23,11 +23,20 @@ INSTEAD = (
 
 # For a map's function: its traces for other inputs. What was checked is then what is used.
 _retraced: "weakref.WeakKeyDictionary[Any, dict[str, Any]]" = weakref.WeakKeyDictionary()
+_ours: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
 def build(node: Node) -> Any:
     with _traces_reused():
-        return _build(node)
+        dataset = _build(node)
+    if dataset is not node.original:
+        _ours.add(dataset)
+    return dataset
+
+
+def is_ours(dataset: Any) -> bool:
+    """Whether `build` made it, and not the user's code."""
+    return dataset in _ours
 
 
 def needs_building(node: Node) -> bool:

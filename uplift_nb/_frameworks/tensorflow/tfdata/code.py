@@ -14,7 +14,7 @@ from uplift_nb._frameworks.tensorflow.tfdata.orders import has_seeded_order
 from uplift_nb._frameworks.tensorflow.tfdata.reading import class_name
 from uplift_nb._frameworks.tensorflow.tfdata.tree import AUTOTUNE, READERS, Node, is_function
 
-UNCHANGED = "# No change: keep the pipeline as it is.\n"
+_DIGS = "# Parts that have no name here are taken from"
 # The first argument of each method, which is written without its name.
 _POSITIONAL = (
     *("map_func", "predicate", "batch_size", "buffer_size", "count", "filename", "size"),
@@ -31,6 +31,11 @@ def versions(tree: Node, original: Any, namespace: Mapping[str, Any]) -> Iterato
     """The code and the name that it assigns to. A later version takes more from the dataset."""
     for trusts_names in (True, False):
         yield _Writer(tree, original, Names(namespace), trusts_names=trusts_names).statement(tree)
+
+
+def digs(text: str) -> bool:
+    """Whether it takes parts out of the user's dataset, through private attributes."""
+    return _DIGS in text
 
 
 def in_words(changes: Sequence[str]) -> str:
@@ -64,7 +69,7 @@ class _Writer:
         if self._digs:
             # With a name of its own, the code gives the same when it is run twice.
             target = self._names.unused(f"tuned_{self._name or 'dataset'}", self._taken)
-            head.append(f"# Parts that have no name here are taken from `{self._root}`.")
+            head.append(f"{_DIGS} `{self._root}`.")
             head += [] if self._name else ["# Set that name to the dataset that you trained on."]
         body = [f"{target} = (", *(f"    {line}" for line in lines), ")"]
         return "\n".join([*head, *self._before, *body, ""]), target

@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from uplift_nb._core.edits import CallSite
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.source import Source, frames_from, is_user_file, source_of
 from uplift_nb._experiments.facts import is_experiment_module
@@ -55,7 +56,7 @@ class _Origin:
     entry: str
     written_at: Source
     call: tuple[int, int]
-    filename: str = field(compare=False)
+    site: CallSite = field(compare=False)
     ids: dict[str, int] = field(compare=False)  # of what the global names there stood for
 
 
@@ -96,8 +97,8 @@ def note_origin(dataset: Any) -> None:
                 written_at = source_of(code, frame.f_lineno)
                 scope = frame.f_globals
                 ids = {name: id(scope[name]) for name in code.co_names if name in scope}
-                call = (id(frame), frame.f_lasti)
-                _origins[dataset] = _Origin(entry, written_at, call, code.co_filename, ids)
+                call, site = (id(frame), frame.f_lasti), CallSite.of(frame)
+                _origins[dataset] = _Origin(entry, written_at, call, site, ids)
             return
         module = frame.f_globals.get("__name__", "")
         if is_experiment_module(module) or (module != __name__ and module.startswith(__package__)):

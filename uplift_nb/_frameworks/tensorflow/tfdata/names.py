@@ -129,7 +129,7 @@ def calls_at(origin: Any) -> list[ast.Call]:
     """Those in the source that may have made a dataset."""
     return [
         node
-        for node in _nodes(origin.filename)
+        for node in _nodes(origin.site.code.co_filename)
         if isinstance(node, ast.Call)
         and node.lineno <= (origin.written_at.line or 0) <= (node.end_lineno or 0)
         and getattr(node.func, "attr", getattr(node.func, "id", "")) == origin.entry

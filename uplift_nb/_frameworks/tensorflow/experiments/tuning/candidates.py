@@ -46,6 +46,10 @@ class Candidate:
     keeps_order: bool = True
     assumes: str = ""
 
+    @property
+    def fills_cache(self) -> bool:
+        return new_cache(self.tree) is not None
+
 
 class Candidates:
     def __init__(self, data: PipelineData, judge: Judge, probe: Probe, *, is_jittery: bool) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from uplift_nb._core import units
+from uplift_nb._core.edits import Fix
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.risks import ask_if_pure
 from uplift_nb._experiments.arms import TIMED_STEPS, Arm, Plan
@@ -13,22 +14,16 @@ from uplift_nb._experiments.harness import Harness
 from uplift_nb._experiments.purity.outside import name_of
 from uplift_nb._experiments.rounds import compare
 from uplift_nb._experiments.search import best_of
-from uplift_nb._frameworks.tensorflow.experiments.pipeline_data import pipeline_of
+from uplift_nb._experiments.tuning import EVERYWHERE, FIRST_EPOCH, TUNED, Offer, Tuned, conclude
+from uplift_nb._frameworks.tensorflow.experiments.pipeline_data import PipelineData, pipeline_of
 from uplift_nb._frameworks.tensorflow.experiments.tuning.candidates import (
     Candidate,
     Candidates,
     Recipe,
     new_cache,
 )
+from uplift_nb._frameworks.tensorflow.experiments.tuning.diff.writing import Checks, write_fix
 from uplift_nb._frameworks.tensorflow.experiments.tuning.probe import Probe
-from uplift_nb._frameworks.tensorflow.experiments.tuning.verdict import (
-    EVERYWHERE,
-    FIRST_EPOCH,
-    TUNED,
-    Offer,
-    Tuned,
-    conclude,
-)
 from uplift_nb._frameworks.tensorflow.tfdata import code
 from uplift_nb._frameworks.tensorflow.tfdata.building import build
 from uplift_nb._frameworks.tensorflow.tfdata.judge import Judge, names_of
@@ -39,6 +34,7 @@ from uplift_nb._frameworks.tensorflow.tfdata.rewrites import (
     batching,
     final_batches,
 )
+from uplift_nb._frameworks.tensorflow.tfdata.tree import Node
 from uplift_nb._frameworks.tensorflow.tfdata.verifying import Reference, checked_code
 
 # The parts of the time left that the two searches may take. The rest is for the proof.
@@ -81,7 +77,7 @@ def tune(harness: Harness, pure: Sequence[Any], namespace: Mapping[str, Any]) ->
     elif cached := candidates.cached(best.recipe):
         best = winner([best, *cached], CACHED_SHARE)
 
-    text = None
+    text, fix = None, Fix()
     if best.changes and budget.left_s < CHECK_STARTS * data.sampled.start_s:
         best, is_thorough = unchanged, False
     if best.changes:
@@ -90,6 +86,9 @@ def tune(harness: Harness, pure: Sequence[Any], namespace: Mapping[str, Any]) ->
         matches = functools.partial(reference.is_matched_by, keeps_order=best.keeps_order)
         if matches(best.tree):
             text = checked_code(best.tree, data.tree.original, namespace, matches)
+            fits = functools.partial(_have_room, data, best.tree)
+            checks = Checks(matches, fits, pure, best.keeps_order)
+            fix = _with_code(write_fix(data.tree, best.tree, namespace, checks), text)
         else:
             candidates.notes.append("A faster pipeline was dropped, because its elements differed.")
             best = unchanged
@@ -112,18 +111,39 @@ def tune(harness: Harness, pure: Sequence[Any], namespace: Mapping[str, Any]) ->
     dataset = build(best.tree)
     # Keras's loaders hang such things as `class_names` on their datasets.
     vars(dataset).update((k, v) for k, v in vars(data.tree.original).items() if k[0] != "_")
-    return replace(tuned, dataset=dataset, code=text or code.in_words(best.changes))
+    return replace(tuned, dataset=dataset, code=text or code.in_words(best.changes), fix=fix)
 
 
-def rebatch(harness: Harness, size: int, namespace: Mapping[str, Any]) -> tuple[Any, str]:
-    """The pipeline with batches of another size, if it can be given them, and the code for that."""
-    tree = pipeline_of(harness).tree
-    tree = pin(tree, Judge(tree).is_repeatable)
-    words = f"# Make batches of {size} where the pipeline is built.\n"
+def rebatch(harness: Harness, size: int, namespace: Mapping[str, Any]) -> tuple[Any, Fix]:
+    """The pipeline with batches of another size, if it can be given them, and that change."""
+    old = pipeline_of(harness).tree
+    tree = pin(old, Judge(old).is_repeatable)
     if not final_batches(tree):
-        return None, words
+        return None, Fix(steps=(f"Make batches of {size} where the pipeline is built.",))
     tree = batching(tree, size)
-    return build(tree), checked_code(tree, harness.job.data.value, namespace) or words
+    return build(tree), write_fix(old, tree, namespace, Checks())
+
+
+def _with_code(fix: Fix, text: str | None) -> Fix:
+    """Where there is no diff, code in the user's own names is the next best thing."""
+    if fix.sources:
+        return fix
+    if text and not code.digs(text):
+        return replace(fix, code=text)
+    return replace(fix, notes=(*fix.notes, "`tuning.dataset` has these changes already."))
+
+
+def _have_room(data: PipelineData, tuned: Node, stages: Sequence[Node]) -> bool:
+    """Whether caches after these stages of other pipelines fit beside that of the tuned one."""
+    if not stages:
+        return True
+    own = [data.filled(cache.inputs[0])] if (cache := new_cache(tuned)) else []
+    others = [
+        data.caches.filled(stage, functools.partial(stage.without, "cache")) for stage in stages
+    ]
+    distinct = {id(filled): filled for filled in (*own, *others)}.values()
+    total_bytes = sum(filled.total_bytes for filled in distinct)
+    return not any(data.caches.misfit(replace(each, total_bytes=total_bytes)) for each in others)
 
 
 def _offers(candidates: Candidates, judge: Judge, best: Candidate) -> list[Offer]:
