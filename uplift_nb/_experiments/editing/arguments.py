@@ -10,6 +10,7 @@ import libcst as cst
 from uplift_nb._experiments.editing.program import NoDiff
 
 _NO_SPACE, _SPACE = cst.SimpleWhitespace(""), cst.SimpleWhitespace(" ")
+_LINE_END = cst.TrailingWhitespace()
 
 
 def parameters_of(function: Callable[..., Any]) -> tuple[str, ...]:
@@ -68,9 +69,9 @@ def _append(call: cst.Call, name: str, text: str) -> list[cst.Arg]:
     elif isinstance(closing, cst.ParenthesizedWhitespace):
         # A comment stays on the line of the argument that it is about.
         gap = gap.with_changes(first_line=closing.first_line, empty_lines=())
-        new = new.deep_replace(closing.first_line, cst.TrailingWhitespace())  # type: ignore[assignment]
+        new = cst.ensure_type(new.with_deep_changes(closing, first_line=_LINE_END), cst.Arg)
     else:
-        gap = gap.with_changes(first_line=cst.TrailingWhitespace(), empty_lines=())
+        gap = gap.with_changes(first_line=_LINE_END, empty_lines=())
     last = last.with_changes(comma=cst.Comma(whitespace_after=gap), whitespace_after_arg=_NO_SPACE)
     return [*others, last, new]
 

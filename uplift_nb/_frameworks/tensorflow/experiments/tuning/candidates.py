@@ -146,7 +146,7 @@ class Candidates:
     def _with_threads(self, found: Candidate) -> Candidate:
         calls = found.recipe.calls or 0
         threads = self._data.tree.original.options().threading.private_threadpool_size or 0
-        parallel = [node for node in found.tree.walk() if _calls_of(node) != 1]
+        parallel = [node for node in found.tree.walk() if calls_of(node) != 1]
         if calls <= max(threads, rewrites.cores()) or not parallel:
             return found
         # A larger pool also widens the stages that the user made parallel.
@@ -180,7 +180,7 @@ class Candidates:
         def change(node: Node) -> Node:
             if not self._is_worth_threads(node):
                 return node
-            before = _calls_of(node)
+            before = calls_of(node)
             if calls == 1:
                 if before == 1 or node.method != "map" or not node.effects.python:
                     return node
@@ -273,7 +273,7 @@ def _ask_about_threads(node: Node, risk: Risk) -> str:
     return f"Can `{node.label}` run in parallel, although {risk.reason}?"
 
 
-def _calls_of(node: Node) -> int:
+def calls_of(node: Node) -> int:
     return int(node.args.get("num_parallel_calls", node.args.get("num_parallel_reads", 1)))
 
 

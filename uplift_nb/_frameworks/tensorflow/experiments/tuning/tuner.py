@@ -57,7 +57,7 @@ def tune(harness: Harness, pure: Sequence[Any], namespace: Mapping[str, Any]) ->
     def has_time() -> bool:
         return budget.left_s >= PROOF_SHARE * budget.seconds
 
-    def arm_of(candidate: Candidate, name: str | None = None, note: str = "") -> Arm:
+    def arm_of(candidate: Any, name: str | None = None, note: str = "") -> Arm:
         name = name or ", ".join(candidate.changes).replace("`", "")
         return harness.arm(name, functools.partial(data.batches, candidate.tree), note=note)
 

@@ -17,6 +17,7 @@ from uplift_nb._experiments.editing import flow
 from uplift_nb._experiments.editing.arguments import parameters_of, read_arguments
 from uplift_nb._experiments.editing.editor import Call, Editor, Edits
 from uplift_nb._experiments.editing.program import NoDiff, Place, Program
+from uplift_nb._frameworks.tensorflow.experiments.tuning.candidates import calls_of
 from uplift_nb._frameworks.tensorflow.experiments.tuning.diff.places import (
     Reading,
     is_shuffle_of_files,
@@ -38,17 +39,15 @@ class Replay:
 
     def run(self, tree: Node, places: Reading) -> Node:
         chain = tree.chain()
-        stages = {places.get(node): node for node in chain}
+        stages: dict[Place | None, Node] = {places[n]: n for n in chain if n in places}
         made = chain[0].on(*(self.run(source, places) for source in chain[0].inputs))
         for node, following in zip(chain, [*chain[1:], None], strict=True):
             place = places.get(node)
-            is_inner = place and following and places.get(following) == place
-            is_inner = is_inner and not is_written_out(following, place)  # type: ignore[arg-type]
-            if place is None or place not in self._edits or is_inner:
+            if place is None or place not in self._edits or _goes_on(place, following, places):
                 made = made if node is chain[0] else node.on(made)
                 continue
             for call in self._edits[place]:
-                stage = node if call.place == place else call.place and stages.get(call.place)
+                stage = node if call.place == place else stages.get(call.place)
                 if call.place and stage is None:
                     raise NoDiff(f"the call at {call.place} is not always made")
                 made = made if stage is chain[0] else self._make(call, stage, made, place)
@@ -85,6 +84,13 @@ class Replay:
         return scope
 
 
+def _goes_on(place: Place, following: Node | None, places: Reading) -> bool:
+    """Whether the call is of a helper that makes the following stage too."""
+    return bool(
+        following and places.get(following) == place and not is_written_out(following, place)
+    )
+
+
 def other_pipelines(tree: Node) -> list[Any]:
     """The user's other datasets that exist now, but for those that only feed another."""
     gc.collect()
@@ -113,16 +119,12 @@ def keeps_data(judge: Judge, after: Node, fits: Callable[[Sequence[Node]], bool]
     has_pool = any(node.method == "with_options" for node in added)
     for node in (node for node in nodes if node.original is not None):
         own = judge.own(node)
-        calls, before_calls = _calls_of(node), _calls_of(own)
-        risks += [judge.threads(node)] if calls and (has_pool or calls != before_calls) else []
+        is_wider = calls_of(node) != 1 and (has_pool or calls_of(node) != calls_of(own))
+        risks += [judge.threads(node)] if is_wider else []
         passed = _earlier(node) ^ _earlier(own) if node.method == "map" else set()
         risks += [judge.shuffle_first(node)] if "shuffle" in dict(passed).values() else []
         risks += [judge.batch_first(node)] if set(BATCHES) & {*dict(passed).values()} else []
     return lost <= {node.method for node in added} and not any(risks) and fits(cached)
-
-
-def _calls_of(node: Node) -> int | None:
-    return node.args.get("num_parallel_calls", node.args.get("num_parallel_reads"))
 
 
 def _earlier(node: Node) -> set[tuple[int, str]]:
