@@ -55,7 +55,7 @@ class Session:
         for events in list(self.threads.values()) if is_last else [self.events()]:
             self._end_loop(events, error)
             if is_last:
-                events.stop_sampling()
+                events.between.stop()
         self.recorders = [other for other in self.recorders if other is not recorder]
 
     def catch_up(self) -> None:
@@ -66,7 +66,7 @@ class Session:
     def reset(self) -> None:
         for events in list(self.threads.values()):
             self.end_run(events, None)
-            events.stop_sampling()
+            events.between.stop()
         self.threads.clear()
         self.frameworks.clear()
         self.faults.off.clear()

@@ -13,8 +13,9 @@ from math import inf
 from time import perf_counter
 from typing import Any
 
-from uplift_nb._core.source import Source, Stack, innermost, read_other_threads, user_stack
-from uplift_nb._recorder.active import POLL_INTERVAL_S, ActiveRun, read_out_of_memory
+from uplift_nb._core.source import Source, Stack, innermost, user_stack
+from uplift_nb._recorder.active import ActiveRun, read_out_of_memory
+from uplift_nb._recorder.between import BetweenRuns
 from uplift_nb._recorder.events import (
     UPDATE,
     Call,
@@ -33,7 +34,6 @@ from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.loop import PAUSE_S, YOUNG_RUN_STEPS, LoopTracker
 from uplift_nb._recorder.probes import AsyncDevice, Probes
 from uplift_nb._recorder.resting import Rest
-from uplift_nb._recorder.stacks import Profiler
 from uplift_nb._recorder.ticker import Ticker, slowing
 from uplift_nb._recorder.tracker import LoopBegan, Tracker, Validated, build_steps
 
@@ -56,6 +56,7 @@ class Events:
         self.is_muted = False  # inside a hooked call, so the calls that it makes are not events
         self.is_marking = False
         self.rest = rest
+        self.between = BetweenRuns(faults, lambda: bool(self.fit))
         self.fit: Any = None  # an adapter's own account of the `fit` call in progress
         # The lines that compiled a model again, which its next step will pay for.
         self.recompiles: deque[Source] = deque(maxlen=8)
@@ -79,8 +80,6 @@ class Events:
         self._latest_update = 0.0
         self._training: tuple[Tracker, ActiveRun] | None = None  # set aside during validation
         self._validating: Tracker | None = None  # set aside during training
-        self._between: Profiler | None = None  # since the latest run ended
-        self._between_ticker: Ticker | None = None
 
     def emit_work(self, event: Call | EagerWork | MarkEnded) -> None:
         """For work that may be a loop's step, which then has to be placed and waited for."""
@@ -174,8 +173,8 @@ class Events:
             elif self.run:
                 self.run.apply(update)
                 self._steps_to_learn -= type(update) in (list, Validated)
-            elif self._between and isinstance(update, ModelCalled):
-                self._between.add_call(update.call)
+            elif self.between.profiler and isinstance(update, ModelCalled):
+                self.between.profiler.add_call(update.call)
         if self.run and isinstance(self.tracker, LoopTracker) and self.tracker.has_marks:
             self.run.facts.is_step_opaque = self.tracker.marks_are_opaque
 
@@ -223,30 +222,11 @@ class Events:
             self.is_learning, self.is_marking = True, False
 
     def sample_between_runs(self) -> None:
-        """From now until the next run begins. Its thread serves every such gap of a recording."""
-        self._between = Profiler()
-        if self._between_ticker:
-            return
-        pace, due = slowing(0.02, POLL_INTERVAL_S), perf_counter()
-
-        def tick() -> float:
-            nonlocal due
-            profiler, late_s = self._between, max(perf_counter() - due, 0.0)
-            if profiler and not self.fit and (stack := read_other_threads().get(self._thread)):
-                self._faults.guard("stack sampling", profiler.sample, [stack], late_s)
-            due = perf_counter() + (pause_s := pace())
-            return pause_s
-
-        self._between_ticker = Ticker("between", tick, faults=self._faults)
-
-    def stop_sampling(self) -> None:
-        ticker, self._between_ticker, self._between = self._between_ticker, None, None
-        if ticker:
-            ticker.stop()
+        self.between.begin()
 
     def _open_run(self, log: RunLog, device: AsyncDevice | None) -> None:
         log.thread = self._thread
-        log.profiler_before, self._between = self._between or log.profiler_before, None
+        log.profiler_before = self.between.end() or log.profiler_before
         self._callers = set()
         self.run = run = ActiveRun(log, self._faults, self._frameworks)
         self._start(run, device)
