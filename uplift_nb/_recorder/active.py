@@ -7,19 +7,23 @@ from types import CodeType, FrameType
 from typing import TypeVar
 
 from uplift_nb._core.hardware import OutOfMemory
-from uplift_nb._core.source import innermost, read_other_threads
+from uplift_nb._core.source import Source, innermost, read_other_threads
 from uplift_nb._recorder import stacks
 from uplift_nb._recorder.ageing import MOST_NUMBERS, age
 from uplift_nb._recorder.completion import Fence
 from uplift_nb._recorder.events import (
+    Caller,
     Compiled,
     EpochEnded,
+    HostKind,
     HostTime,
     IteratorClosed,
     ModelCalled,
     StepsEnded,
+    UnseenFeed,
 )
 from uplift_nb._recorder.faults import Faults
+from uplift_nb._recorder.input_lines import InputLines
 from uplift_nb._recorder.log import END, EPOCH, RunLog
 from uplift_nb._recorder.probes import AsyncDevice, ModelLocation, Probes
 from uplift_nb._recorder.sampling import Opener, Sampler, Sampling
@@ -68,6 +72,8 @@ class ActiveRun:
         self._faults = faults
         self._frameworks = frameworks
         self._has_feeds_probe = False
+        self.input_lines = InputLines()
+        self._samples_validation = False  # since nothing else times its input
         self._sampled_at = self.began
         self._unopened: dict[str, Opener] = {}
         self._location: ModelLocation | None = None
@@ -135,6 +141,10 @@ class ActiveRun:
             case Follow():
                 self._feed_first_batch = log.batches
                 self._faults.guard("stage timing", self._follow, update)
+            case Caller():
+                self._faults.guard("stack sampling", self.input_lines.add, update.stack)
+            case Compiled() if update.in_validation and self.validation:
+                self.validation.log.compiles.append(update.compile)
             case Compiled():
                 log.compiles[len(log.compiles) - update.replaces_latest :] = [update.compile]
             case IteratorClosed():
@@ -185,9 +195,15 @@ class ActiveRun:
         inner = self.validation
         if not (inner and self._has_validated and inner._pass and step.start <= inner._pass[1]):
             log = inner.log if inner else RunLog("evaluate", innermost(step.feed.site))
+            if self.fence:
+                log.completions = self.fence.validation_completions
             inner = self.begin_validation(log, step.start, None)
-            inner.apply(Follow(step.feed, step.in_graph))
-            inner.poll_input()
+            if isinstance(step.feed, UnseenFeed):
+                self._samples_validation = True
+                self._faults.guard("stack sampling", self.input_lines.add, step.feed.site)
+            else:
+                inner.apply(Follow(step.feed, step.in_graph))
+                inner.poll_input()
         step.row[EPOCH] = inner._passes - 1
         inner.apply(step.row)
 
@@ -234,14 +250,21 @@ class ActiveRun:
 
     def sample_host(self, loop: Set[CodeType], weight: float) -> None:
         """Call while a loop is between its steps."""
-        log = self.log
-        stack = read_other_threads().get(log.thread)
+        log, threads = self.log, read_other_threads()
+        stack = threads.pop(log.thread, None)
         if stack is None or len(log.host_samples) >= 2 * MOST_NUMBERS:
             return
         if self.sample_step and self.sample_step(stack, weight):
             return
-        if owner := stacks.find_host_owner(stack, loop, self._frameworks):
-            log.host_samples.fromlist([perf_counter(), log.owner(*owner), weight])
+        loop = loop | self.input_lines.codes
+        if loader := self.input_lines.find_loader(stack, loop, threads.values()):
+            owner: tuple[HostKind, Source] | None = "loader", loader
+        else:
+            owner = stacks.find_host_owner(stack, loop, self._frameworks)
+        # Each log goes on to ignore the samples that fall in the other's time.
+        for each in (log, log.validation if self._samples_validation else None):
+            if each and owner and len(each.host_samples) < 2 * MOST_NUMBERS:
+                each.host_samples.fromlist([perf_counter(), each.owner(*owner), weight])
 
     def close(self, error: BaseException | None) -> None:
         log = self.log

@@ -51,7 +51,7 @@ def assemble(
     step_count = int(rows.first_fetch[-1] + rows.batches[-1]) if len(rows.start) else 0
     marks, batches = log.stage_marks[:], log.batches
     stages = log.input_probe.stages(batches) if log.input_probe else []
-    validations = table(log.validations, 2)
+    validations = _read_validations(log, rows, last)
     buffered = log.input_probe.buffered_bytes() if log.input_probe else None
     # A loop stays open until its cell ends, long after its last step perhaps.
     is_overdue = log.kind == "loop" and not (log.open or log.out_of_memory)
@@ -103,7 +103,7 @@ def assemble(
         reason_codes=codes_of(unavailable),
     )
     if step_count:
-        run = _with_steps(run, log, first_row, rows, origin, last)
+        run = _with_steps(run, log, first_row, rows, validations, origin, last)
     if past is None or last:
         return run
     old = past.stretches
@@ -119,6 +119,20 @@ def _profile(log: RunLog) -> CodeProfile:
     return replace(profile, lines=(*profile.lines, *found))
 
 
+def _read_validations(log: RunLog, rows: Rows, last: int | None) -> Floats:
+    """A loop's pass lasts until the device has done its last call, or else until the next step."""
+    spans, inner = table(log.validations, 2), log.validation
+    if not (log.kind == "loop" and inner and inner.calls and inner.completions):
+        return spans
+    calls = inner.rows(last)[1]
+    probes = _completions_by_row(table(inner.completions, 2), calls)
+    done = completion_times(calls.work_start, calls.work_end, probes)
+    latest = np.searchsorted(calls.start, spans[:, 1], side="left") - 1
+    next_step = np.append(rows.start, inf)[np.searchsorted(rows.start, spans[:, 0], side="right")]
+    until = np.minimum(np.where(latest >= 0, done[latest], -inf), next_step)
+    return np.column_stack([spans[:, 0], np.maximum(spans[:, 1], until)])
+
+
 def _validation(log: RunLog | None, origin: float, last: int | None) -> Run | None:
     """It is written with every update of a file, so it holds few steps, and summarises the rest."""
     if log is None or not log.calls:
@@ -129,7 +143,13 @@ def _validation(log: RunLog | None, origin: float, last: int | None) -> Run | No
 
 
 def _with_steps(
-    run: Run, log: RunLog, first_row: int, rows: Rows, origin: float, last: int | None
+    run: Run,
+    log: RunLog,
+    first_row: int,
+    rows: Rows,
+    validations: Floats,
+    origin: float,
+    last: int | None,
 ) -> Run:
     in_graph = bool(np.isfinite(rows.iterator).all())
     lower_bound = False
@@ -137,11 +157,12 @@ def _with_steps(
         rows, lower_bound = _with_graph_fetches(run, log, rows)
 
     probes = _completions_by_row(table(log.completions, 2), rows)
-    validations, closings = table(log.validations, 2), table(log.closings, 2)
+    closings = table(log.closings, 2)
     closings = closings[~inside(closings[:, 0], validations)]
     closing_s = _seconds_by_row(closings, rows)
     queued_s = _queued_by_row(validations, rows, probes)
-    parts = split(rows, probes, _seconds_by_row(validations, rows) - queued_s + closing_s)
+    validating_s = np.maximum(_seconds_by_row(validations, rows) - queued_s, 0)
+    parts = split(rows, probes, validating_s + closing_s)
 
     compiles = _confirmed(log, rows, parts.compute_s)
     warmup = _warmup(compiles, rows, first_row)

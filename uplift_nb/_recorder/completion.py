@@ -3,49 +3,78 @@
 import queue
 import threading
 from array import array
+from math import inf
 
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.probes import AsyncDevice, Wait
+from uplift_nb._recorder.ticker import slowing
 
-# Waking a thread for each of a thousand steps a second would be felt.
-PROBE_INTERVAL_S = 0.01
+# Waking a thread for each of a thousand steps a second would be felt. These are the times between
+# two probes, in a young run and in an old one.
+PROBE_INTERVALS_S = (0.01, 0.05)
 # At the end of a run, queued steps get this long to finish; the rest are extrapolated.
 DRAIN_TIMEOUT_S = 10.0
+
+
+class _Launches:
+    """Those of training, or those of a loop's validation."""
+
+    def __init__(self, completions: "array[float]") -> None:
+        self.completions = completions
+        self.count = self.probes_left = 0
+        self.per_step = 1
+        self.due_time, self.due_count = 0.0, 0.0
+        self.service_s = inf  # the device's time for each, at most
+        self.probed = (0, -inf)  # the latest one's number, and when it was done
+
+    def note_done(self, number: int, launch: float, done: float) -> None:
+        self.completions.fromlist([launch, done])
+        (before, done_before), self.probed = self.probed, (number, done)
+        self.service_s = max(min(done - launch, (done - done_before) / (number - before)), 1e-6)
 
 
 class Fence:
     """Adds (time of a launch, time at which the device had finished it) to `completions`."""
 
     def __init__(self, completions: "array[float]", device: AsyncDevice, faults: Faults) -> None:
-        self._completions = completions
+        self.validation_completions = array("d")
+        self._training = _Launches(completions)
+        self._validation = _Launches(self.validation_completions)
         self._device = device
         self._faults = faults
-        self._next_probe = self._latest_launch = 0.0
-        self._launches = self._probes_left = 0
-        self._launches_per_step = 1
-        self._marks: queue.SimpleQueue[tuple[float, Wait | None] | None] = queue.SimpleQueue()
+        self._pace = slowing(*PROBE_INTERVALS_S)
+        self._latest_launch = 0.0
+        self._marks: queue.SimpleQueue[tuple[_Launches, int, float, Wait | None] | None]
+        self._marks = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="uplift-completion", daemon=True)
         self._thread.start()
 
-    def launched(self, time: float) -> None:
+    def launched(self, time: float, validates: bool = False) -> None:
         """Only a step's last launch shows when it is done, so a whole step's worth are probed."""
+        launches = self._validation if validates else self._training
         self._latest_launch = time
-        self._launches += 1
-        if self._device.marks_in_order or time >= self._next_probe:
-            self._next_probe, self._probes_left = time + PROBE_INTERVAL_S, self._launches_per_step
-        if self._probes_left:
-            self._probes_left -= 1
-            self._marks.put((time, self._faults.guard("device timing", self._device.mark)))
+        launches.count += 1
+        if time >= launches.due_time or launches.count >= launches.due_count:
+            interval_s = self._pace()
+            # A burst of launches can queue far more work than passes meanwhile on the host.
+            unprobed = interval_s / launches.service_s if self._device.marks_in_order else inf
+            launches.due_time, launches.due_count = time + interval_s, launches.count + unprobed
+            launches.probes_left = launches.per_step
+        if launches.probes_left:
+            launches.probes_left -= 1
+            wait = self._faults.guard("device timing", self._device.mark)
+            self._marks.put((launches, launches.count, time, wait))
 
     def count_steps(self, begun: int) -> None:
-        self._launches_per_step = max(round(self._launches / begun), 1)
+        self._training.per_step = max(round(self._training.count / begun), 1)
 
     def _run(self) -> None:
         while item := self._marks.get():
-            launch, wait = item
+            launches, number, launch, wait = item
             launch = launch if self._device.marks_in_order else self._latest_launch
             if wait and (done := self._faults.guard("device timing", wait)):
-                self._completions.fromlist([launch, done])
+                launches.note_done(number, launch, done)
+            del item, wait  # which may hold a result of the user's
 
     def stop(self, *, drain: bool) -> None:
         self._marks.put(None)

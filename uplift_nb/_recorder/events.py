@@ -29,6 +29,18 @@ class Feed(Protocol):
 
 
 @dataclass(slots=True)
+class UnseenFeed:
+    """Stands for the batches of a validation loop that no hook sees being fetched."""
+
+    site: Stack
+    serial: int = -1
+    batch_size: float = nan
+
+    def taken(self) -> None:
+        return None
+
+
+@dataclass(slots=True)
 class Fetch:
     """Python asked for a batch. `examples` is None if the input had run out."""
 
@@ -98,6 +110,27 @@ class Call:
     level: int
     key: int
     fetch: GraphFetch | None = None
+    examples: float = nan  # for a loop whose fetches are not seen
+    may_train: bool = False  # its gradient is a step after all, if an update soon follows
+
+
+@dataclass(slots=True)
+class Continued:
+    """The step went on with work that does not show what it is for, such as an update op by op."""
+
+    start: float
+    end: float
+
+
+@dataclass(slots=True)
+class Evaluated:
+    """The model was run with no gradient, and not for the sake of a step."""
+
+    start: float
+    end: float
+    site: Stack
+    examples: float = nan
+    compile: Compile | None = None
 
 
 @dataclass(slots=True)
@@ -151,6 +184,7 @@ class ModelCalled:
 class Compiled:
     compile: Compile
     replaces_latest: bool = False
+    in_validation: bool = False
 
 
 @dataclass(slots=True)
@@ -215,6 +249,8 @@ Event = (
     | IteratorCreated
     | IteratorClosed
     | Call
+    | Continued
+    | Evaluated
     | EagerBegan
     | EagerWork
     | Collective

@@ -4,6 +4,8 @@ A cycle begins with a fetch and lasts until the next. It is a step if it compute
 begins with the first cycle that updates a trainable variable. Other cycles are validation while a
 run is open, and are forgotten otherwise. A loop with no fetch is cut where its step is called
 again, or at the user's `step()` marks.
+
+Cycles that only may train are held back, and become steps if the same loop then updates.
 """
 
 from uplift_nb._core.source import Stack
@@ -13,8 +15,11 @@ from uplift_nb._recorder.events import (
     UPDATE,
     Call,
     Caller,
+    Compiled,
+    Continued,
     EagerBegan,
     EagerWork,
+    Evaluated,
     Event,
     Feed,
     Fetch,
@@ -24,6 +29,7 @@ from uplift_nb._recorder.events import (
     LoopEnded,
     MarkBegan,
     MarkEnded,
+    UnseenFeed,
     Unwrap,
 )
 from uplift_nb._recorder.tracker import Cycle, Follow, LoopBegan, Tracker, Validated
@@ -36,11 +42,26 @@ MOST_CALLS_PER_BATCH = 10
 PAUSE_S = 0.05
 # Until a run has this many steps, a step from another line is taken for part of the same loop.
 YOUNG_RUN_STEPS = 4
+# Gradients are seldom accumulated over more batches than this.
+MOST_HELD = 128
+# A gradient that nothing follows for this long was a trial, apart from the loop.
+LONGEST_HOLD_S = 1.0
+
+
+class _Cycle(Cycle):
+    may_train = False
+    compiles: tuple[Compiled, ...] = ()  # that wait until it is known what the cycle is
+    end = 0.0  # of one that is held
 
 
 class LoopTracker(Tracker):
+    cycle: _Cycle | None
+
     def __init__(self) -> None:
         super().__init__()
+        self._held: tuple[_Cycle, ...] = ()
+        self._evaluated: Evaluated | None = None  # the latest, if it had no fetch
+        self._told: frozenset[Stack] = frozenset()  # the callers that the open run knows
         self.sites: frozenset[Stack] = frozenset()  # the lines that make up the open run's loop
         self._caller: Stack = ()
         self._last_work_end = 0.0
@@ -62,6 +83,13 @@ class LoopTracker(Tracker):
                 self._add_fetch(event)
             case Call():
                 self._add_call(event)
+            case Continued() if cycle and cycle.level:
+                self._add_work(cycle, FORWARD, event.start, event.end)
+                cycle.last_launch = event.end
+            case Evaluated():
+                self._add_evaluation(event)
+            case Compiled() if cycle and (not self.is_open or self._is_in_doubt(cycle)):
+                cycle.compiles = (*cycle.compiles, event)[-MOST_HELD:]
             case EagerWork() if cycle and (event.level == GRADIENT or cycle.level):
                 # An update with no gradient before it only sets weights.
                 self._add_work(cycle, event.level, event.start, event.end)
@@ -86,12 +114,16 @@ class LoopTracker(Tracker):
                     self.updates.append(Follow(event.feed, in_graph=False))
             case HostTime() if self.is_open and not self.is_in_step:
                 self.updates.append(event)
-            case LoopEnded() if cycle:
-                self._end_cycle(max(cycle.work_end, cycle.fetch_end))
-                if cycle.feeds and event.is_out_of_memory and not self.is_open:
-                    self.updates.append(LoopBegan(cycle.feeds[0].site))  # its first step failed
+            case LoopEnded():
+                self._end_cycle(max(cycle.work_end, cycle.fetch_end) if cycle else 0.0)
+                if event.is_out_of_memory and not self.is_open and cycle:
+                    self._begin_failed_run(cycle)
             case _:
                 super().take(event)
+
+    def _begin_failed_run(self, cycle: _Cycle) -> None:
+        if cycle.feeds or cycle.may_train:
+            self.updates.append(LoopBegan(cycle.feeds[0].site if cycle.feeds else self._caller))
 
     def _note_iterator(self, event: IteratorCreated) -> None:
         if self.cycle and self.cycle.level and not self._mark:
@@ -118,11 +150,38 @@ class LoopTracker(Tracker):
             cycle.examples = fetch.feed.batch_size * fetch.batches
         elif level == FORWARD and (cycle is None or cycle.level == UPDATE):
             return  # a summary or a metric: work between steps
-        elif cycle is None or (level and not self._mark and self._calls_again(cycle, event.key)):
+        elif cycle is None or (level and not self._mark and self._begins_step(cycle, event)):
             cycle = self._next_cycle(event.start)
         if level:
             cycle.calls += (event.key,)
+            cycle.may_train |= event.may_train
+            if not cycle.examples > 0:
+                cycle.examples = event.examples
         self._add_work(cycle, level, event.start, event.end)
+
+    def _add_evaluation(self, event: Evaluated) -> None:
+        cycle = self.cycle
+        if cycle and (self._mark or (cycle.feeds and not cycle.level)):
+            self._add_work(cycle, FORWARD, event.start, event.end)
+            cycle.last_launch = event.end
+            if event.compile:
+                cycle.compiles += (Compiled(event.compile),)
+        elif self.is_open:
+            self._end_evaluation(event.start)
+            self._end_cycle(cycle.work_end if cycle and cycle.work_end else event.start)
+            self._evaluated = event
+
+    def _end_evaluation(self, next_start: float | None = None) -> None:
+        """What follows the last call of a pass is no longer validation."""
+        event, self._evaluated = self._evaluated, None
+        if event is None:
+            return
+        cycle = _Cycle(event.start)
+        self._add_work(cycle, FORWARD, event.start, event.end)
+        cycle.feeds, cycle.examples = (UnseenFeed(event.site),), event.examples
+        cycle.last_launch = event.end
+        cycle.compiles = (Compiled(event.compile),) if event.compile else ()
+        self._validate(cycle, next_start or event.end)
 
     def _begin_mark(self, event: MarkBegan) -> None:
         cycle = self.cycle
@@ -150,15 +209,18 @@ class LoopTracker(Tracker):
         cycle.last_launch = event.end
 
     @staticmethod
-    def _calls_again(cycle: Cycle, key: int) -> bool:
-        return cycle.calls.count(key) >= (MOST_CALLS_PER_BATCH if cycle.feeds else 1)
+    def _begins_step(cycle: _Cycle, call: Call) -> bool:
+        if cycle.feeds:
+            return cycle.calls.count(call.key) >= MOST_CALLS_PER_BATCH
+        is_another_loop = call.may_train and cycle.level and call.start - cycle.work_end > PAUSE_S
+        return bool(call.key in cycle.calls or is_another_loop)
 
-    def _next_cycle(self, start: float) -> Cycle:
+    def _next_cycle(self, start: float) -> _Cycle:
         self._end_cycle(start)
-        self.cycle = Cycle(start)
+        self.cycle = _Cycle(start)
         return self.cycle
 
-    def _cycle_for(self, feed: Feed, start: float) -> Cycle:
+    def _cycle_for(self, feed: Feed, start: float) -> _Cycle:
         cycle = self.cycle
         if cycle is None or not (
             self._mark or (not cycle.level and self._continues(cycle, feed, start))
@@ -175,9 +237,12 @@ class LoopTracker(Tracker):
             return False
         if feed in self.feeds and cycle.feeds[0] in self.feeds:
             return True
+        if feed in cycle.feeds and not cycle.work_end and start - cycle.fetch_end < PAUSE_S:
+            # A trainer that accumulates gradients may fetch several batches first.
+            return not self.is_open or feed.site in self.sites
         return feed not in cycle.feeds and start - cycle.fetch_end < ZIPPED_S
 
-    def _add_work(self, cycle: Cycle, level: int, start: float, end: float) -> None:
+    def _add_work(self, cycle: _Cycle, level: int, start: float, end: float) -> None:
         if self._eager_since:
             start, self._eager_since = self._eager_since, end
         if not cycle.work_end:
@@ -189,13 +254,15 @@ class LoopTracker(Tracker):
         if level > cycle.level:
             cycle.level = level
             goes_on = cycle.feeds and cycle.feeds == self.feeds and not cycle.created
-            if level == UPDATE and not goes_on:
+            is_new_epoch = self.is_open and cycle.feeds and cycle.feeds[0].site in self.sites
+            if (level == UPDATE or is_new_epoch) and not goes_on:
                 self._place(cycle)
 
-    def _place(self, cycle: Cycle) -> None:
+    def _place(self, cycle: _Cycle) -> None:
         """Puts a training cycle in the open run, or in a new one if it is from another loop."""
         feed = cycle.feeds[0] if cycle.feeds else None
-        paused = cycle.start - self._last_work_end > PAUSE_S
+        held = self._take_held(cycle) if self._held else []
+        paused = (held[0] if held else cycle).start - self._last_work_end > PAUSE_S
         young = self.calls < YOUNG_RUN_STEPS
         is_new = feed is not None and feed.serial > self._newest_feed
         if not self.is_open or is_new or (feed is None and (paused or young)):
@@ -203,7 +270,7 @@ class LoopTracker(Tracker):
             if not self.is_open or (site not in self.sites and (paused or not young)):
                 self.updates.append(LoopBegan(site, cycle.batches))
                 self.is_open, self.calls, self.epoch, self._python_clock = True, 0, 0, 0.0
-                self.sites, self.feeds = frozenset(), ()
+                self.sites, self._told, self.feeds = frozenset(), frozenset(), ()
             elif feed:
                 self.epoch += 1
             self.sites |= {site}
@@ -212,21 +279,53 @@ class LoopTracker(Tracker):
         if cycle.created and self.calls:
             start, end = cycle.created
             self.updates.append(HostTime(start, end - start, "restart", None))
+        if self._caller not in self._told:
+            self._told |= {self._caller}
+            self.updates.append(Caller(self._caller))
         self._follow(cycle)
+        for earlier in held:
+            self.updates += earlier.compiles
+            self._commit(earlier, earlier.end)
+        self.updates += cycle.compiles
+        cycle.created, cycle.compiles = None, ()
+
+    def _take_held(self, cycle: _Cycle) -> list[_Cycle]:
+        """Those that led up to this cycle in the same loop."""
+        taken, held, self._held = [cycle], self._held, ()
+        for earlier in reversed(held):
+            is_alike = cycle.feeds or not set(earlier.calls).isdisjoint(cycle.calls)
+            is_recent = taken[0].start - earlier.work_end < LONGEST_HOLD_S
+            if not (earlier.feeds == cycle.feeds and is_alike and is_recent):
+                break
+            taken.insert(0, earlier)
+        return taken[:-1]
+
+    def _is_in_doubt(self, cycle: _Cycle) -> bool:
+        is_placed = self.is_open and cycle.feeds and cycle.feeds[0] in self.feeds
+        return cycle.may_train and cycle.level == GRADIENT and not is_placed
 
     def _end_cycle(self, end: float) -> None:
         cycle, self.cycle, self._eager_since = self.cycle, None, None
-        if not cycle or not self.is_open:
-            return
-        ours = not cycle.feeds or cycle.feeds[0] in self.feeds
-        if cycle.level == UPDATE or (cycle.level and ours):
-            if cycle.marked_examples is not None:
-                cycle.examples = cycle.marked_examples
-            self._last_work_end = cycle.work_end
-            self._commit(cycle, end)
-        elif not ours:
-            start = cycle.created[0] if cycle.created else cycle.start
-            if not cycle.work_end:  # it called no compiled function
-                cycle.work_start = cycle.work_end = cycle.fetch_end
-            row, in_graph = self._make_row(cycle, end), cycle.graph_fetch is not None
-            self.updates.append(Validated(start, row, cycle.feeds[0], in_graph))
+        if not cycle:
+            self._end_evaluation()
+        elif cycle.level != UPDATE and self._is_in_doubt(cycle):
+            cycle.end = end
+            self._held = (*self._held, cycle)[-MOST_HELD:]
+        elif self.is_open:
+            ours = not cycle.feeds or cycle.feeds[0] in self.feeds
+            if cycle.level == UPDATE or (cycle.level and ours):
+                if cycle.marked_examples is not None:
+                    cycle.examples = cycle.marked_examples
+                self._last_work_end = cycle.work_end
+                self.updates += cycle.compiles
+                self._commit(cycle, end)
+            elif not ours:
+                self._validate(cycle, end)
+
+    def _validate(self, cycle: _Cycle, end: float) -> None:
+        start = cycle.created[0] if cycle.created else cycle.start
+        if not cycle.work_end:  # it called no compiled function
+            cycle.work_start = cycle.work_end = cycle.fetch_end
+        row, in_graph = self._make_row(cycle, end), cycle.graph_fetch is not None
+        self.updates.append(Validated(start, row, cycle.feeds[0], in_graph))
+        self.updates += [Compiled(each.compile, in_validation=True) for each in cycle.compiles]

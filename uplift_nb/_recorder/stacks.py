@@ -1,6 +1,5 @@
 """Says from a thread's stack what it is doing."""
 
-import inspect
 from collections import Counter
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
@@ -9,9 +8,8 @@ from types import CodeType, FrameType
 from uplift_nb._core.observations import Activity, CodeProfile, HotLine, ModelCalls, Stall
 from uplift_nb._core.source import Source, is_user_file, source_of
 from uplift_nb._recorder.events import HostKind
+from uplift_nb._recorder.input_lines import LOADER_METHODS, named_frames
 from uplift_nb._recorder.probes import Probes, Role
-
-_LOADER_METHODS = {"__getitem__", "__next__"}
 
 # The usual names of the functions that decorators put around the one that the user meant to call.
 _DECORATORS = {"wrapper", "error_handler", "inner_f"}
@@ -73,19 +71,7 @@ def find_host_owner(
     """For a loop between its steps. `loop` is the code that holds the loop itself."""
     if "model" in _roles(stack, frameworks):
         return "model", Source()
-    own = [
-        f
-        for f in stack
-        if is_user_file(f.f_code.co_filename)
-        and (f.f_code in loop or not f.f_code.co_name.endswith(("comp>", "<genexpr>", "<lambda>")))
-    ]
-    for candidate in reversed(own):
-        code = candidate.f_code
-        if code not in loop and (
-            code.co_flags & inspect.CO_GENERATOR or code.co_name in _LOADER_METHODS
-        ):
-            return "loader", source_of(code)
-    if not own:
+    if not (own := named_frames(stack, loop)):
         return None
     line, calls = source_of(own[0].f_code, own[0].f_lineno), stack[: stack.index(own[0])][::-1]
     for framework in frameworks.values():
@@ -119,7 +105,7 @@ def _activity(names: set[str], roles: set[Role | None]) -> Activity:
         return "validation"
     if any(name.startswith("on_") for name in names) or "predict" in names:
         return "host"
-    if "input" in roles or names & _LOADER_METHODS:
+    if "input" in roles or names & LOADER_METHODS:
         return "input"
     return "step" if "step" in roles or "train_step" in names else "host"
 
