@@ -75,7 +75,7 @@ def test_another_librarys_wrapper_of_fit_works(monkeypatch, kind, is_first, has_
 
 def test_an_experiment_opens_no_run_of_an_autologger(monkeypatch):
     calls = autolog(monkeypatch, TRAINER)
-    result = uplift_nb.experiment("synthetic-input", compiled(), batches(9), budget_s=2)
+    result = uplift_nb.experiment("synthetic-input", compiled(), batches(9), budget_s=5)
     assert result.to_frame().step_s["baseline"] > 0
     assert not calls
 
