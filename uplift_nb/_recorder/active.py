@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Set
 from dataclasses import replace
+from math import inf
 from time import perf_counter
 from types import CodeType, FrameType
 from typing import TypeVar
@@ -34,6 +35,8 @@ T = TypeVar("T")
 
 POLL_INTERVAL_S = 0.2
 STAGE_SNAPSHOT_INTERVAL_S = 2.0
+# A settled run's stages are polled this seldom, unless its input wait is read from them.
+SETTLED_INPUT_INTERVAL_S, LONG_EPOCH_S = 1.0, 5.0
 SHORTEST_STALL_S = 2.0
 # After this many steps a run has evidence enough, however young it is, and is polled at leisure.
 SETTLED_STEPS = 300
@@ -72,9 +75,10 @@ class ActiveRun:
         self._faults = faults
         self._frameworks = frameworks
         self._has_feeds_probe = False
+        self._input_interval_s = POLL_INTERVAL_S
         self.input_lines = InputLines()
         self._samples_validation = False  # since nothing else times its input
-        self._sampled_at = self.began
+        self._sampled_at, self._followed_at = self.began, -inf
         self._unopened: dict[str, Opener] = {}
         self._location: ModelLocation | None = None
         self._epoch_first_row = self._feed_first_batch = 0
@@ -139,7 +143,11 @@ class ActiveRun:
                 owner = log.owner(update.kind, update.source or log.source)
                 log.host_times.fromlist([update.start, owner, update.seconds])
             case Follow():
-                self._feed_first_batch = log.batches
+                self._feed_first_batch, self._input_due = log.batches, 0.0
+                # An iterator's last timings go with it, so short epochs are polled as often as ever.
+                is_lasting = not update.in_graph and perf_counter() - self._followed_at > LONG_EPOCH_S
+                self._input_interval_s = SETTLED_INPUT_INTERVAL_S if is_lasting else POLL_INTERVAL_S
+                self._followed_at = perf_counter()
                 self._faults.guard("stage timing", self._follow, update)
             case Caller():
                 self._faults.guard("stack sampling", self.input_lines.add, update.stack)
@@ -221,7 +229,7 @@ class ActiveRun:
         if now >= self._poll_due:
             self._poll_due = now + self._poll_pace()
             if now >= self._input_due:
-                self._input_due = now + POLL_INTERVAL_S if log.calls > SETTLED_STEPS else now
+                self._input_due = now + self._input_interval_s if log.calls > SETTLED_STEPS else now
                 self.poll_input()
                 if self.validation and self._has_validated:
                     self.validation.poll_input()

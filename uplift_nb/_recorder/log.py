@@ -121,6 +121,7 @@ class RunLog:
         self.batches = 0
         self.open = True
         self.ended_by: str | None = None
+        self.replaced_job: object = None  # the job before, until this run has a step of its own
 
         self.thread = get_ident()
         self.unix_s = time() - perf_counter()
@@ -152,6 +153,7 @@ class RunLog:
         row[_FIRST] = self.batches
         self._held.values.fromlist(row)
         self.calls += 1
+        self.replaced_job = None
         self.batches += int(row[_BATCHES])
         if self.batches >= self._ages_at:
             self._ages_at = self.batches + AGEING_STEPS
