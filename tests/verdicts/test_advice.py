@@ -37,13 +37,13 @@ def test_no_recorded_fault_gets_another_frameworks_advice():
     reworded = set()
     for path in FOLDER.glob("*/*.uplift"):
         runs = uplift_nb.load(path)._runs
-        known, unknown = judge(runs), judge([relabel(run, "PyTorch") for run in runs])
+        known, unknown = judge(runs), judge([relabel(run, "Paddle") for run in runs])
         assert unknown.cause == known.cause, path.name
         for was, finding in zip(known.findings, unknown.findings, strict=True):
             assert (finding.id, finding.line) == (was.id, was.line)
             assert finding.fix
             assert not THEIR_TERMS.search(finding.fix), (path.name, finding.fix)
-            told = " ".join([finding.summary, *finding.evidence]).replace("PyTorch", "")
+            told = " ".join([finding.summary, *finding.evidence]).replace("Paddle", "")
             for reason in (run.unavailable.get("stages") for run in runs):  # an adapter's own words
                 told = told.replace(str(reason), "")
             assert not re.search(r"TensorFlow|Keras|tf\.data", told), (path.name, told)
@@ -59,18 +59,18 @@ def test_no_neutral_phrase_names_a_framework():
 
 @pytest.mark.parametrize("obstacle", ["build", "libraries", "setting", "scope", None])
 def test_an_unknown_framework_on_the_cpu_is_judged_after_saving(tmp_path, obstacle):
-    placement = Placement("PyTorch", "cpu", seen=1, obstacle=obstacle)
+    placement = Placement("Paddle", "cpu", seen=1, obstacle=obstacle)
     run = replace(last_run("healthy/*"), framework="", stages=(), placement=placement)
     uplift_nb.Recording([replace(run, reason_codes={})]).save(tmp_path / "a")
     report = uplift_nb.diagnose(uplift_nb.load(tmp_path / "a"))
     [finding] = [finding for finding in report.findings if finding.cause == "placement"]
-    assert not THEIR_TERMS.search(f"{finding.summary} {finding.fix}".replace("PyTorch", ""))
+    assert not THEIR_TERMS.search(f"{finding.summary} {finding.fix}".replace("Paddle", ""))
     assert not report.to_dict()["is_cut_short"]
 
 
 @pytest.mark.parametrize(
     ("framework", "says"),
-    [("Keras", "`gradient_accumulation_steps`"), ("PyTorch", "with gradient accumulation")],
+    [("Keras", "`gradient_accumulation_steps`"), ("Paddle", "with gradient accumulation")],
 )
 def test_running_out_of_memory(framework, says):
     run = replace(relabel(last_run("healthy/*"), framework), out_of_memory=OutOfMemory(0, False))

@@ -20,7 +20,7 @@ TINY_ELEMENT_BYTES = 1024
 EXPLAINED, MOSTLY_EXPLAINED = 0.3, 0.7
 
 _WORKING_KINDS = {"map", "filter", "interleave", "reader", "generator", "helper", "window", "other"}
-_WORKING_KINDS |= {"pydataset", "loader"}
+_WORKING_KINDS |= {"pydataset", "loader", "dataset", "stream"}
 
 
 class Blame(NamedTuple):
@@ -52,6 +52,10 @@ def mechanism(evidence: Evidence, stage: Stage, wait_s: float) -> Mechanism:
     cores_used = evidence.mean("process", "utilization") * evidence.run.cores
     if stage.python:
         cpu_s, wall_s = stage.python_cpu_per_batch_s, stage.python_per_batch_s
+        if stage.in_processes and cpu_s >= 0:  # each has a GIL of its own
+            # On cores that are all busy, the rest of their time is a wait for a core.
+            is_crowded = stage.parallel and evidence.cpu_is_saturated and cpu_s >= 0.15 * wall_s
+            return "cpu" if is_crowded or cpu_s >= 0.5 * wall_s else "waiting"
         if stage.per_element_s < PYTHON_CALL_OVERHEAD_S and stage.per_batch_s > stage.per_element_s:
             return "python calls"
         if cpu_s >= 0:
@@ -78,6 +82,8 @@ def _is_active(evidence: Evidence, index: int) -> bool:
 
 def _cost_s(evidence: Evidence, stage: Stage) -> float:
     """The wall time that the stage needs for a batch."""
+    if stage.in_processes and stage.per_batch_s >= 0:
+        return stage.per_batch_s / max(1.0, stage.parallelism)
     python_cpu_s = sum(max(0.0, s.python_cpu_per_batch_s) for s in evidence.run.stages)
     several = sum(other.python for other in evidence.run.stages) > 1
     gil_is_saturated = python_cpu_s >= SATURATED_GIL * evidence.mean_step_s

@@ -4,7 +4,7 @@ A framework reserves most of a card ahead, so its allocator is asked, and not th
 """
 
 from collections.abc import Iterator
-from math import nan
+from math import isnan, nan
 
 import numpy as np
 
@@ -21,6 +21,8 @@ LEAK_BYTES, LEAK_SHARE = 50e6, 0.01
 NEAR_LIMIT, USUALLY_FULL = 0.95, 0.8
 # A request that failed though this much more than its size was free points to fragmentation.
 SPARE = 0.1
+# A new shape or the first validation can cause one or two.
+FEWEST_RETRIES = 3
 
 _IS_IT_MEANT = "Check that this size is meant: a broadcast can make one."
 _SMALLER = "Train on smaller batches, and make up for it with"
@@ -33,6 +35,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         peak, usual = meter.latest("peak_bytes"), usage.mean(run, meter, "memory_bytes")
         if leak:
             yield leak
+        elif fragmented := _fragmentation(evidence, title, meter):
+            yield fragmented
         elif peak >= NEAR_LIMIT * limit and usual >= USUALLY_FULL * limit:
             yield make_finding(
                 "device-memory-limit",
@@ -42,6 +46,29 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
                 fix=f"{_SMALLER} {evidence.advice.accumulation}, or use mixed precision.",
                 evidence=(f"It usually holds {units.size(usual, 3)}, and that is not rising.",),
             )
+
+
+def _fragmentation(evidence: Evidence, title: str, allocator: Device) -> Finding | None:
+    """An allocator that finds no room waits for the GPU, frees its cache and tries again."""
+    counts = allocator["retries"][allocator.time_s >= evidence.steady_since_s]
+    retries = counts[-1] - counts[0] if len(counts) else nan
+    reserved, held, stranded = (
+        usage.mean(evidence.run, allocator, metric)
+        for metric in ("reserved_bytes", "memory_bytes", "stranded_bytes")
+    )
+    if not (retries >= FEWEST_RETRIES and stranded >= SPARE * reserved):
+        return None
+    return make_finding(
+        "allocator-retries",
+        severity="advice",
+        summary=f"Memory on {title} is fragmented. The allocator found no room {retries:,.0f} "
+        "times, and had to free its cache and try again.",
+        fix=evidence.advice.defragment,
+        evidence=(
+            f"It has reserved {units.size(reserved)}, and tensors use {units.size(held)}. "
+            f"{units.size(stranded)} are free only in pieces between them.",
+        ),
+    )
 
 
 def _card_of(run: Run, allocator: Device) -> Device | None:
@@ -100,7 +127,7 @@ def _leak(evidence: Evidence, title: str, meter: Device, limit: float) -> Findin
         summary=f"Memory in use on {title} grew steadily by {units.size(rise.grown_bytes)}, about "
         f"{units.size(each)} a step.{end_of_it}",
         fix="Look for a list or dict that keeps a tensor from every step, such as losses or "
-        "predictions. Keep `float(loss)` or a NumPy copy in its place.",
+        f"predictions. {evidence.advice.keep_numbers}",
         **at(evidence.run.source),
     )
 
@@ -157,7 +184,10 @@ def after_error(evidence: Evidence) -> Iterator[Finding]:
     elif request > limit:
         why = " That alone is more than there is."
         fix = f"{_IS_IT_MEANT} If it is, train on smaller batches."
-    elif error.steps and peak + request < (1 - SPARE) * limit:
+    elif error.unused_bytes > max(request, SPARE * np.nan_to_num(limit)):
+        name, fix = "fragmentation", evidence.advice.defragment
+        why = f" {units.size(error.unused_bytes)} were reserved and free, but in smaller pieces."
+    elif error.steps and peak + request < (1 - SPARE) * limit and isnan(error.unused_bytes):
         name = "fragmentation"
         why = f" At least {units.size(limit - peak)} were free, so they are likely in small pieces."
         fix = evidence.advice.defragment

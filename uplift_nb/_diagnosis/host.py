@@ -105,6 +105,12 @@ def _closing(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
+def _fix_line(evidence: Evidence, source: Source) -> str | None:
+    lines = (line for line in evidence.run.profile.lines if line.source == source)
+    busiest = max(lines, key=lambda line: line.samples, default=None)
+    return evidence.advice.fix_line(busiest) if busiest else None
+
+
 def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
     summary, source = evidence.summary, cost.source
     is_problem = share >= CULPRIT_SHARE and summary.host_fraction >= PROBLEM_SHARE
@@ -123,12 +129,16 @@ def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
         each = f"It ran in {cost.steps:,} of {summary.count:,} steps."
     else:
         subject = str(source)
-        fix = evidence.advice.host_code
+        fix = (
+            evidence.advice.fix_callback(evidence.run, source.function or "")
+            or _fix_line(evidence, source)
+            or evidence.advice.host_code
+        )
         each = f"It takes {units.seconds(cost.seconds / summary.count)} a step, by stack samples."
     finding = make_finding(
         "slow-callback" if cost.kind == "callback" else "slow-host-code",
         severity="problem" if is_problem else "advice",
-        summary=f"The model stands still {units.percent(share)} of the time for {subject}.",
+        summary=f"The model waits {units.percent(share)} of the time for {subject}.",
         fix=fix,
         evidence=(each,),
         estimated_speedup=speedup_without(share),

@@ -100,7 +100,7 @@ def _causes(evidence: Evidence, idle_s: float) -> Iterator[Finding]:
             "host-copies",
             severity="problem",
             summary=f"It waits while each batch of {units.size(batch_bytes)} is copied to it.",
-            fix="Send fewer bytes: keep pictures as uint8, and convert them in the first layer.",
+            fix=advice.copy_less,
             evidence=(f"Such a copy takes {units.seconds(copy_s)} or more.",),
             estimated_speedup=speedup_without(min(copy_s, idle_s) / evidence.mean_step_s),
             _bound="about",

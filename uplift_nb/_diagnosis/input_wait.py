@@ -35,6 +35,8 @@ POLL_LAG_S = 0.5
 WARM_WAIT = 0.2
 # A `skip` that drops this much of a slow stage's work is what has to move.
 SKIPPED = 0.5
+# Starting a loader's workers has to take this part of the wait to be its cause.
+STARTING = 0.4
 
 _MECHANISMS = {
     "gil": ": Python code under the GIL",
@@ -83,7 +85,7 @@ def _restarts(evidence: Evidence) -> Finding | None:
                 severity="problem",
                 summary=f"Steps wait for input {units.percent(share)} of the time, because the "
                 f"pipeline is started anew for each of them, at {cost.source}.",
-                fix=evidence.advice.reuse_iterator,
+                fix=evidence.input_advice.reuse_iterator,
                 evidence=(f"{cost.steps:,} of {summary.count:,} steps made a new iterator.",),
                 estimated_speedup=speedup_without(share),
                 **at(cost.source),
@@ -182,17 +184,20 @@ def explain_wait(evidence: Evidence, share: float) -> Finding:
         if run.is_distributed:
             fix = 'Time the stages apart from training: `uplift_nb.experiment("read-vs-decode")`.'
         finding = replace(finding, summary=reason, fix=fix)
-    if run.worker or (run.kind == "loop" and run.is_distributed):
-        finding = replace(finding, experiment="read-vs-decode")  # no other can run there
-
+    finding = _worker_start(evidence, finding, opening) or finding
     has_stages = any(stage.method for stage in run.stages)
+    if run.worker or (run.kind == "loop" and run.is_distributed):  # no other can run there
+        finding = replace(finding, experiment="read-vs-decode" if has_stages else None)
+    if finding.id == "worker-startup":
+        return finding
+
     if has_stages and not run.overlaps_input and share <= PREFETCH_CURES:
         slow = f" The time goes to {named(run.stages[culprit.stage])}." if culprit else ""
         return replace(
             finding,
             id="no-prefetch",
             summary=f"{opening} Nothing prefetches, so loading and training take turns.{slow}",
-            fix=evidence.advice.prefetch(run),
+            fix=evidence.input_advice.prefetch(run),
             experiment="prefetch",
             estimated_speedup=speedup_without(min(share, 1 - share)),
         )
@@ -233,7 +238,7 @@ def _slow_stage(
         finding,
         id="slow-stage",
         summary=f"{opening} The slow {noun} is {named(stage)}{_MECHANISMS[why]}.",
-        fix=evidence.advice.slow_stage(slow),
+        fix=evidence.input_advice.slow_stage(slow),
         estimated_speedup=speedup_without(share),
         # The next stage was timed beside this one, and may be quicker by itself.
         _best_case=speedup_without(evidence.summary.input_wait_fraction) / speedup_without(share),
@@ -262,6 +267,29 @@ def _skipped(run: Run, finding: Finding, index: int, opening: str) -> Finding | 
         f"`{stage.label}`.",
         **at_stage(run, consumer),
     )
+
+
+def _worker_start(evidence: Evidence, finding: Finding, opening: str) -> Finding | None:
+    """A loader starts new workers for each epoch, and training waits for them."""
+    run = evidence.run
+    index = next((i for i, stage in enumerate(run.stages) if stage.kind == "start-up"), None)
+    if index is None or not run.stages[index].per_batch_s > 0:
+        return None
+    stage, wait_s = run.stages[index], evidence.mean_step_s * evidence.summary.input_wait_fraction
+    if stage.per_batch_s / stage.parallelism < STARTING * wait_s:
+        return None
+    where = f" Most of that is in {stage.source}." if stage.source.file else ""
+    finding = make_finding(
+        "worker-startup",
+        severity=finding.severity,
+        summary=f"{opening} The loader starts {units.count(int(stage.parallelism), 'new worker')} "
+        f"for every epoch, and training waits for that.{where}",
+        fix=evidence.input_advice.keep_workers(stage),
+        evidence=finding.evidence,
+        estimated_speedup=speedup_without(evidence.summary.input_wait_fraction),
+        **at_stage(run, index),
+    )
+    return point_at_line(finding, run.profile, stage.source, evidence.input_advice)
 
 
 def _refill(

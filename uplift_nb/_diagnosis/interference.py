@@ -71,7 +71,9 @@ def _lost_to_gil(run: Run, steady: Flags) -> float:
     if not run.gil_wait_s > 0:
         return 0.0
     step_s = float(run.steps.duration_s[steady].mean())
-    python_s = float(np.nansum([stage.python_cpu_per_batch_s for stage in run.stages]))
+    python_s = float(
+        np.nansum([s.python_cpu_per_batch_s for s in run.stages if not s.in_processes])
+    )
     if any(stage.kind == "pydataset" and stage.parallel for stage in run.stages):
         # Its workers are not timed. They hold the GIL whenever the code between steps does not.
         held = min(run.gil_wait_s / SWITCH_INTERVAL_S, 1.0)

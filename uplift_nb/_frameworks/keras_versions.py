@@ -10,12 +10,17 @@ import sys
 from collections.abc import Iterator
 from types import CellType, FunctionType
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from uplift_nb._core.source import module_of
 
+_legacy: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
+
 
 def is_legacy(value: Any) -> bool:
-    return any(module_of(kind).startswith("tf_keras.") for kind in type(value).__mro__)
+    if (kind := type(value)) not in _legacy:
+        _legacy[kind] = any(module_of(base).startswith("tf_keras.") for base in kind.__mro__)
+    return _legacy[kind]
 
 
 def keras_of(value: Any) -> Any:

@@ -10,6 +10,18 @@ from uplift_nb._core.cluster import Worker
 
 
 def read_worker() -> Worker | None:
+    return _read_tf_config() or _read_torchrun()
+
+
+def _read_torchrun() -> Worker | None:
+    try:
+        rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    except (KeyError, ValueError):
+        return None
+    return Worker(rank, size) if 0 <= rank < size and size > 1 else None
+
+
+def _read_tf_config() -> Worker | None:
     """None if `TF_CONFIG` is unset or malformed, or the task does not train in step."""
     try:
         config = json.loads(os.environ["TF_CONFIG"])

@@ -1,11 +1,13 @@
 """The input side of a run whose batches Python fetches from a loader."""
 
+import itertools
 from dataclasses import replace
 from math import nan
 
 from uplift_nb._core.measurements import Stage
 from uplift_nb._recorder.probes import InputProbe
 
+feed_serials = itertools.count()  # for the feeds of all frameworks
 UNTIMED_WORKERS = "a PyDataset is not timed inside its workers"
 
 

@@ -7,16 +7,25 @@ from uplift_nb._diagnosis.advice.jax import JaxAdvice
 from uplift_nb._diagnosis.advice.keras import KerasAdvice
 from uplift_nb._diagnosis.advice.neutral import Advice
 from uplift_nb._diagnosis.advice.tensorflow import TensorFlowAdvice
+from uplift_nb._diagnosis.advice.torch import KerasOnTorchAdvice, TorchAdvice
 
 # By the name that a run is saved with.
-_ADVICE = {"Keras": KerasAdvice(), "TensorFlow": TensorFlowAdvice(), "JAX": JaxAdvice()}
-_UNDER_KERAS: dict[str, Advice] = {"JAX": JaxAdvice()}
+_ADVICE = {
+    "Keras": KerasAdvice(),
+    "TensorFlow": TensorFlowAdvice(),
+    "JAX": JaxAdvice(),
+    "PyTorch": TorchAdvice(),
+}
+_UNDER_KERAS = {"JAX": JaxAdvice(), "PyTorch": KerasOnTorchAdvice()}
 
 NO_TRAINING = (
-    "No training was seen: no Keras `fit`, and no loop that updates TensorFlow variables. "
-    "Mark the steps of any other loop with `uplift_nb.step()`."
+    "No training was seen: no Keras `fit`, and no PyTorch, JAX or TensorFlow loop that updates "
+    "weights. Mark the steps of any other loop with `uplift_nb.step()`."
 )
-NO_LAUNCHER = "With no `TF_CONFIG` they are not known to train in step, so none is blamed."
+NO_LAUNCHER = (
+    "They were not started by `torchrun` or with `TF_CONFIG`, so they are not known to train in "
+    "step, and none is blamed."
+)
 
 
 def advice_for(framework: str, *, under_keras: bool = False) -> Advice:

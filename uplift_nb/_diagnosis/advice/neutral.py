@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from uplift_nb._core.capture import Layer
 from uplift_nb._core.hardware import Placement
-from uplift_nb._core.measurements import Compile, Run
+from uplift_nb._core.measurements import Compile, Run, Stage
 from uplift_nb._core.observations import HotLine
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.advice.stages import UNDER_GIL, SlowStage
@@ -43,6 +43,8 @@ class Advice:
         "Shrink the table, train on larger batches, or give it an optimizer that writes only the "
         "rows in use. Each of these changes what is learnt."
     )
+    keep_numbers = "Keep `float(loss)` or a NumPy copy instead."
+    copy_less = "Send fewer bytes: keep pictures as uint8, and convert them in the first layer."
     look_inside = "`uplift_nb.profile()` shows the time by layer."
     loop_remedy = ""  # a further sentence on a loop of small ops
     try_xla = ""  # empty where the `xla` experiment cannot run
@@ -57,6 +59,9 @@ class Advice:
             f"Give {slow.name} less to do. If its batches do not depend on each other, load "
             f"several at once, in worker {workers}."
         )
+
+    def keep_workers(self, stage: Stage) -> str:
+        return "Keep the loader's workers from one epoch to the next."
 
     def fix_callback(self, run: Run, name: str) -> str | None:
         """For one of the framework's own, by its class."""

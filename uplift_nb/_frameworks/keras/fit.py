@@ -14,7 +14,7 @@ from uplift_nb._experiments.purity.analysis import risk_of_threads
 from uplift_nb._frameworks import keras_layers, keras_versions, recorded_job
 from uplift_nb._frameworks.keras.origins import origin_of
 from uplift_nb._frameworks.user_functions import user_source
-from uplift_nb._recorder.active import ActiveRun
+from uplift_nb._recorder.active import ActiveRun, ask
 from uplift_nb._recorder.events import HostTime, StepsEnded
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.fit import FitTracker
@@ -26,11 +26,11 @@ from uplift_nb._recorder.stream import Events
 # A callback that is quicker than this does nothing worth a record.
 SHORTEST_CALLBACK_S = 5e-5
 _CALLBACK_OPTIONS = ("save_freq", "save_weights_only", "update_freq", "histogram_freq")
-_FRAMEWORK_OF_BACKEND = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}
 
 
 class KerasFit:
     has_own_loader = False
+    tracker_type = FitTracker
 
     def __init__(
         self,
@@ -70,7 +70,7 @@ class KerasFit:
     def begin_validation(self, start: float) -> "KerasFit":
         self.end_steps()
         if self.validation is None:
-            log = plan("evaluate", self.model, self.validation_arguments, self.session.faults)
+            log = plan("evaluate", self.model, self.validation_arguments, self.session)
             self.validation = type(self)(self.session, self.events, self.model, log)
             self.validation.training, self.validation_arguments = self, {}
         inner = self.validation
@@ -84,7 +84,7 @@ class KerasFit:
         flag = {"fit": "_async_train", "evaluate": "_async_test"}.get(self.log.kind)
         is_legacy = keras_versions.is_legacy(callback_list)
         self._is_asynchronous = getattr(callback_list, flag, is_legacy) if flag else True
-        return FitTracker(
+        return self.tracker_type(
             None if self.training else (callback_list.params or {}).get("steps"),
             facts.batches_per_call,
             facts.batch_size,
@@ -281,28 +281,28 @@ def _loader(arguments: dict[str, Any], fit_call: Source | None, faults: Faults) 
         for kind in type(data).__mro__
     ):
         return None
-    if hasattr(data, "__next__") or any(
-        part in module_of(type(data)) for part in ("torch.utils", "grain")
-    ):
+    if hasattr(data, "__next__") or "grain" in module_of(type(data)):
         return in_python("loader", data)
     return Stage(None, "arrays in memory", "arrays", parallelism=1)
 
 
-def plan(kind: RunKind, model: Any, arguments: dict[str, Any], faults: Faults) -> RunLog:
+def plan(kind: RunKind, model: Any, arguments: dict[str, Any], session: Session) -> RunLog:
     log = RunLog(kind, innermost(user_stack()))
     facts, backend = log.facts, keras_versions.backend_of(model)
     step = {"fit": "train_step", "evaluate": "test_step"}.get(kind, "predict_step")
     facts.compiled_at = origin_of(model)
-    facts.framework = _FRAMEWORK_OF_BACKEND.get(backend, "Keras")
+    adapter = session.frameworks.get(backend)  # a backend has the name of its module
+    facts.framework = adapter.name if adapter else "Keras"
     facts.step_source = user_source(getattr(model, step)) or replace(
         log.source, function=f"{type(model).__name__}.{step}"
     )
     facts.batches_per_call = keras_versions.batches_per_call(model)
     fit_call = log.source if keras_versions.is_legacy(model) else None
-    facts.loader = _loader(arguments, fit_call, faults)
+    described = ask(session.frameworks, lambda each: each.describe_input(arguments.get("x")))
+    facts.loader = described or _loader(arguments, fit_call, session.faults)
     if facts.loader and facts.loader.kind == "arrays":
         facts.batch_size = float(arguments.get("batch_size") or recorded_job.DEFAULT_BATCH)
-    if backend not in ("tensorflow", "jax"):
+    if adapter is None:
         facts.is_splittable = False
         facts.unavailable["input_wait"] = f"steps are not split on Keras's {backend} backend"
     return log

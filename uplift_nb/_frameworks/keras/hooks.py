@@ -34,6 +34,10 @@ def install(session: Session, patches: Patches, keras: Any) -> None:
 
         kind = jax_fit.JaxFit
         jax_hooks.install(session, patches)
+    elif keras.backend.backend() == "torch":
+        from uplift_nb._frameworks.keras.torch_fit import TorchFit
+
+        kind = TorchFit
     _hook_fit(session, patches, keras, kind)
     origins.install(session, patches, keras)
     updating = _updating(session, keras, lambda optimizer: optimizer._trainable_variables)
@@ -84,7 +88,7 @@ def _hook_fit(session: Session, patches: Patches, keras: Any, kind: type[KerasFi
         except TypeError:
             return None  # Keras will say what is wrong
         start = perf_counter()
-        log = plan("fit", args[0], arguments, session.faults)
+        log = plan("fit", args[0], arguments, session)
         log.start = start
         fit = kind(session, events, args[0], log, recorded_job.of_fit(log, args[0], arguments))
         fit.validation_arguments = validation_arguments(arguments)

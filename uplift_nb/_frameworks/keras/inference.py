@@ -52,7 +52,7 @@ def _hook_call(
         if fit:
             fit = fit.begin_validation(perf_counter())
         else:
-            fit = kind(session, events, args[0], plan(method, args[0], arguments, session.faults))
+            fit = kind(session, events, args[0], plan(method, args[0], arguments, session))
             fit.log.start = perf_counter()
         events.fit = fit
         return fit

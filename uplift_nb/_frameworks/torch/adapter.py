@@ -1,8 +1,71 @@
 """PyTorch's adapter."""
 
+import os
+import sys
+from dataclasses import replace
+from types import CodeType, FrameType
+from typing import TYPE_CHECKING, Any
+
+from uplift_nb._core.hardware import OutOfMemory, Placement
+from uplift_nb._core.measurements import Stage
+from uplift_nb._core.source import Source
+from uplift_nb._frameworks.torch import loader_stages, out_of_memory, trainers
 from uplift_nb._frameworks.torch.experiments.base import TorchExperiments
+from uplift_nb._recorder.patching import Patches
+from uplift_nb._recorder.probes import ModelLocation, Role
+from uplift_nb._recorder.session import Session
+
+if TYPE_CHECKING:
+    from uplift_nb._frameworks.torch.steps import Steps
+
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(("_next_data", "_get_iterator"), "input"),
+    **dict.fromkeys(("_engine_run_backward", "_call_impl"), "step"),
+    # These belong to the step, though they are called apart from it.
+    **dict.fromkeys(("zero_grad", "clip_grad_norm_", "clip_grad_value_"), "model"),
+}
+_SCALER_FILE = os.path.join("amp", "grad_scaler.py")
 
 
 class Torch(TorchExperiments):
     name = "PyTorch"
-    modules = ("torch",)
+    modules = ("torch", "torch._dynamo")  # which is imported later, if at all
+    _steps: "Steps"
+
+    def install(self, module: str, session: Session, patches: Patches) -> None:
+        if module == "torch":
+            from uplift_nb._frameworks.torch import hooks
+
+            self._steps = hooks.install(session, patches)
+        elif "torch" in session.frameworks:
+            from uplift_nb._frameworks.torch import compiles
+
+            compiles.install(session, patches, self._steps)
+
+    def describe_input(self, data: Any) -> Stage | None:
+        if not isinstance(data, sys.modules["torch"].utils.data.DataLoader):
+            return None
+        dataset = loader_stages.describe(data)[1 if data.num_workers else 0]
+        return replace(dataset, consumer=None)
+
+    def locate_default(self) -> ModelLocation | None:
+        from uplift_nb._frameworks.torch import placement
+
+        return placement.locate_default()
+
+    def read_out_of_memory(self, error: BaseException, on_cpu: bool) -> OutOfMemory | None:
+        return out_of_memory.read(str(error)) if isinstance(error, RuntimeError) else None
+
+    def role_of(self, code: CodeType) -> Role | None:
+        return "model" if code.co_filename.endswith(_SCALER_FILE) else _ROLES.get(code.co_name)
+
+    def name_host_work(self, calls: list[FrameType]) -> Source | None:
+        return trainers.name_host_work(calls)
+
+    def survey(self) -> Placement:
+        import torch
+
+        from uplift_nb._frameworks.torch.placement import obstacle
+
+        seen = torch.cuda.device_count()
+        return Placement(self.name, "gpu" if seen else "cpu", seen=seen, obstacle=obstacle())

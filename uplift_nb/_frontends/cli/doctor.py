@@ -13,6 +13,7 @@ from uplift_nb._core.reasons import Reason, ReasonCode, Reasons
 from uplift_nb._diagnosis.advice import advice_for
 from uplift_nb._diagnosis.placement import can_train
 from uplift_nb._frameworks import survey
+from uplift_nb._frameworks.modules import MODULES
 from uplift_nb._recorder.devices import DeviceLog
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.sampling import Sampling
@@ -24,10 +25,7 @@ from uplift_nb._views.overview import missing
 LISTENING_S, LONGEST_S = 1.5, 10.0
 
 _PACKAGES = (
-    "tensorflow",
-    "keras",
-    "tf-keras",
-    "jax",
+    *(m.replace("_", "-") for m in MODULES),
     "nvidia-ml-py",
     "amdsmi",
     "tpu-info",
@@ -39,11 +37,11 @@ _REMEDIES: dict[ReasonCode | None, str] = {
     "old-driver": "Update the driver, or run `pip install -U nvidia-ml-py`.",
     "driver-mismatch": "The driver was updated while in use. Reboot.",
     "driver-hangs": "The driver hangs. If `nvidia-smi` or `amd-smi` does too, reboot.",
-    "gpu-hidden": "Unset that variable, or list a card in it.",
-    "gpu-lost": "The card has fallen off the bus. An administrator has to reset it, or reboot.",
+    "gpu-hidden": "Unset that variable, or list a GPU in it.",
+    "gpu-lost": "The GPU has fallen off the bus. An administrator has to reset it, or reboot.",
     "gpu-order-unknown": "Set `CUDA_DEVICE_ORDER=PCI_BUS_ID` before training.",
     "no-permission": "Ask an administrator for access to the device files, or to the counters.",
-    "not-supported": "Nothing: this card, its MIG mode or its virtual machine does not offer it.",
+    "not-supported": "Nothing: this GPU, its MIG mode or its virtual machine does not offer it.",
     "no-amdsmi": "Install ROCm, and then the matching `pip install amdsmi`.",
     "broken-amdsmi": "Install the amdsmi that comes with your ROCm, and set `ROCM_PATH`.",
     "no-tpu-info": "Run `pip install tpu-info`.",
@@ -132,4 +130,4 @@ def _frameworks(devices: tuple[Device, ...], unavailable: Reasons) -> Iterator[s
         else:
             yield f"{name} trains on the CPU."
     if not found:
-        yield "Neither TensorFlow nor JAX is installed. Mark steps with `uplift_nb.step()`."
+        yield "No framework that the kit knows is installed. Mark steps with `uplift_nb.step()`."

@@ -16,6 +16,7 @@ from uplift_nb._core.source import EXAMPLE_FILE
 from uplift_nb._files import writing
 from uplift_nb._files.destination import Destination
 from uplift_nb._frameworks.launchers import read_worker
+from uplift_nb._frameworks.modules import MODULES
 from uplift_nb._frontends.cli.script import Script, exit_status, wait_for_threads
 from uplift_nb._frontends.cli.status import NOT_MEASURED, PASSED
 from uplift_nb._frontends.commands import command_parser, parse_targets
@@ -25,7 +26,7 @@ from uplift_nb._recorder.faults import Faults
 if TYPE_CHECKING:
     from uplift_nb._frontends.cli.watching import ScriptWatcher
 
-_CAN_TRAIN = ("tensorflow", "keras", "tf_keras", "uplift_nb._api.public")
+_CAN_TRAIN = (*MODULES, "uplift_nb._api.public")
 
 
 def run(options: argparse.Namespace) -> int:

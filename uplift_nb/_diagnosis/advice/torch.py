@@ -1,0 +1,176 @@
+"""Advice for PyTorch and its DataLoader, in a plain loop or under a trainer."""
+
+from typing import ClassVar
+
+from uplift_nb._core.hardware import Placement
+from uplift_nb._core.measurements import Compile, Run, Stage
+from uplift_nb._core.observations import HotLine
+from uplift_nb._diagnosis.advice.keras import KerasAdvice
+from uplift_nb._diagnosis.advice.neutral import Advice
+from uplift_nb._diagnosis.advice.stages import SlowStage
+
+# Reads that wait take no core, so this many may overlap on any machine.
+USUAL_WORKERS = 4
+
+_TRAINER_PARTS = {
+    "ModelCheckpoint": "Save less often: raise `every_n_train_steps`, or leave it out to save "
+    "once an epoch.",
+    "TQDMProgressBar": "Draw the bar less often: pass `TQDMProgressBar(refresh_rate=50)` among "
+    "the callbacks.",
+    "RichProgressBar": "Draw the bar less often: pass `RichProgressBar(refresh_rate=50)` among "
+    "the callbacks.",
+    "Trainer._save_checkpoint": "Save less often: raise `save_steps`, or set "
+    '`save_strategy="epoch"` in `TrainingArguments`.',
+    "Trainer.log": "Log less often: raise `logging_steps` in `TrainingArguments`, or "
+    "`log_every_n_steps` in Lightning's `Trainer`.",
+}
+_LESS_WORK = {
+    "collate": "Tokenize or convert each example once, before training, and let `collate_fn` only "
+    "pad and stack.",
+    "transform": "Apply what is not random once, before training, and run the rest on whole "
+    "batches on the GPU.",
+}
+
+
+class TorchAdvice(Advice):
+    pipeline = "the DataLoader"
+    native_ops = "PyTorch's ops"
+    hiding_setting = "`CUDA_VISIBLE_DEVICES`"
+    reuse_iterator = (
+        "`next(iter(loader))` starts the DataLoader again each time. Write `for batch in loader`, "
+        "or call `iter(loader)` once, before the loop."
+    )
+    host_code = (
+        f"{Advice.host_code} If it prepares the batch, move it into the dataset or `collate_fn`, "
+        "where the DataLoader's workers can run it."
+    )
+    validate_less = (
+        "Validate less often or on less data, or in larger batches, and under `torch.no_grad()`."
+    )
+    mixed_precision = (
+        "Run the forward pass and the loss in mixed precision. On a GPU that has no bfloat16, use "
+        "float16 with `torch.amp.GradScaler`:\n"
+        '    with torch.autocast("cuda", dtype=torch.bfloat16):'
+    )
+    defragment = (
+        "Pad batches to a few fixed shapes. Or restart the kernel, and set this before `torch` is "
+        'imported:\n    import os\n    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = '
+        '"expandable_segments:True"'
+    )
+    keep_numbers = "Keep `loss.item()` or `tensor.detach().cpu()` instead."
+    copy_less = (
+        "Pass `pin_memory=True` to the DataLoader, and copy with `.to(device, non_blocking=True)`. "
+        "Keep pictures as uint8 until they are on the GPU."
+    )
+    look_inside = "`torch.profiler.profile()` shows the time by op."
+    packages: ClassVar = {
+        "nvidia": "--force-reinstall torch --index-url https://download.pytorch.org/whl/cu128",
+        "tpu": '"torch_xla[tpu]"',
+    }
+    peer_errors = ("DistBackendError", "DistNetworkError", "DistStoreError")
+
+    def slow_stage(self, slow: SlowStage) -> str:
+        stage = slow.stage
+        if not stage.arguments:  # it is no part of a DataLoader
+            return (
+                f"Move the work of {slow.name} into a `torch.utils.data.Dataset`, and read that "
+                f"through a DataLoader with `num_workers={USUAL_WORKERS}`."
+            )
+        less = _LESS_WORK.get(stage.kind, "") if slow.mechanism == "cpu" else ""
+        if slow.instead_of_threads:
+            return less or slow.instead_of_threads
+        if stage.parallel and slow.at_epoch_starts:
+            return self.longer_epochs(slow.run)
+        return f"{_add_workers(slow)} {less}".strip()
+
+    def keep_workers(self, stage: Stage) -> str:
+        return (
+            f"Pass `persistent_workers=True` to {_the_loader(stage)}. Its workers then keep their "
+            "copy of the dataset, and do not see changes that you make to it between epochs."
+        )
+
+    def fix_callback(self, run: Run, name: str) -> str | None:
+        return _TRAINER_PARTS.get(name)
+
+    def fix_line(self, line: HotLine) -> str | None:
+        if line.library == "torch" and line.callee == "save":
+            return "Save a checkpoint once an epoch, or every few hundred steps."
+        return super().fix_line(line)
+
+    def validate_in_batches(self, run: Run, size: int) -> str:
+        return (
+            f"Give the validation DataLoader `batch_size={size}`. That does not change what is "
+            "learnt."
+        )
+
+    def compile_validation(self, run: Run) -> str:
+        return ""
+
+    def stop_recompiling(self, run: Run, event: Compile) -> str:
+        name = f"`{event.argument}`" if event.argument else "what changes from step to step"
+        if event.cause == "shape":
+            return (
+                "Let one version serve every shape: pass `dynamic=True` to `torch.compile`.\n"
+                + self.pad(run)
+            )
+        if event.cause == "recreated":
+            return f"Make {name} once, before the loop, and reuse it."
+        return (
+            f"Each new Python value is compiled in. Pass {name} as a tensor, or use it outside "
+            "the compiled function. `TORCH_LOGS=recompiles` prints every guard that fails."
+        )
+
+    def larger_batches(self, run: Run, size: int) -> str:
+        if run.stages and run.stages[0].arguments:
+            return f"Pass `batch_size={size}` to {_the_loader(run.stages[0])}."
+        return super().larger_batches(run, size)
+
+    def cheaper_calls(self, run: Run) -> str:
+        return '`torch.compile(model, mode="reduce-overhead")`'
+
+    def use_all_accelerators(self, kind: str) -> str:
+        return (
+            "Wrap the model in `DistributedDataParallel`, give the DataLoader a "
+            "`DistributedSampler`, and start the script with `torchrun --nproc-per-node gpu`."
+        )
+
+    def explain_cpu(self, placement: Placement, maker: str) -> tuple[str, str]:
+        if placement.obstacle == "scope":
+            return "PyTorch sees it, but the model was never moved there", (
+                'Call `model.to("cuda")` before you make the optimizer, and move each batch with '
+                '`.to("cuda")`.'
+            )
+        return super().explain_cpu(placement, maker)
+
+
+class KerasOnTorchAdvice(KerasAdvice):
+    native_ops = "`keras.ops`"
+    hiding_setting = TorchAdvice.hiding_setting
+    cpu_scope = '`keras.device("cpu")`'
+    defragment = TorchAdvice.defragment
+    look_inside = TorchAdvice.look_inside
+    packages: ClassVar = TorchAdvice.packages
+
+    def stop_recompiling(self, run: Run, event: Compile) -> str:
+        return f"Turn `torch.compile` off with `jit_compile=False`, or pad.\n{self.pad(run)}"
+
+
+def _the_loader(stage: Stage) -> str:
+    place = stage.written_at.place
+    return f"the DataLoader at {place}" if place else "the DataLoader"
+
+
+def _add_workers(slow: SlowStage) -> str:
+    stage = slow.stage
+    now = int(stage.parallelism) if stage.parallel else 0
+    wanted = max(2 * now, USUAL_WORKERS)
+    if slow.mechanism == "cpu" and slow.run.cores > now:
+        wanted = min(wanted, int(slow.run.cores))
+    fix = f"Load several batches at once: pass `num_workers={wanted}` to {_the_loader(stage)}"
+    fix += f", which has {now} now." if now else "."
+    if any(each.kind == "stream" for each in slow.run.stages):
+        return (
+            f"{fix} Each worker reads all of an `IterableDataset`, so first make sure that it "
+            "splits its data by `torch.utils.data.get_worker_info()`."
+        )
+    return f"{fix} `uplift_nb.tune()` checks that this keeps your data, and finds the best number."

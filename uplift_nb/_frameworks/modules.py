@@ -1,0 +1,6 @@
+"""The modules of the frameworks in `registry.py`, for the command to wait for.
+
+It may not ask the adapters, which load NumPy. A test holds this list against theirs.
+"""
+
+MODULES = ("tensorflow", "jax", "torch", "keras", "tf_keras")

@@ -1,0 +1,256 @@
+"""The stages of a DataLoader: its workers' start-up, the dataset, transforms and `collate_fn`.
+
+A batch is timed as a whole. Stack samples share that time out, so nothing runs for each example.
+"""
+
+import threading
+from collections import defaultdict
+from dataclasses import replace
+from math import nan
+from types import FrameType
+from typing import Any
+from weakref import WeakKeyDictionary, ref
+
+from uplift_nb._core.measurements import Stage
+from uplift_nb._core.observations import HotLine
+from uplift_nb._core.source import Source, Stack, is_user_file, module_of, source_at
+from uplift_nb._core.summary import ratio
+from uplift_nb._frameworks.torch.worker import Inbox, Loading, Place, read_loading
+from uplift_nb._frameworks.user_functions import library_name, user_source
+from uplift_nb._recorder.probes import InputProbe
+
+MOST_REPORTS, MOST_LINES, KEPT_LINES = 1024, 1024, 32
+# The time that one of a `HotLine`'s samples stands for.
+SAMPLE_S = 0.01
+_SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
+_DATASET_METHODS = ("__getitems__", "__getitem__", "__iter__", "__next__")
+_TRANSFORM_METHODS = ("__call__", "forward", "transform", "apply")
+
+origins: "WeakKeyDictionary[Any, Source]" = WeakKeyDictionary()  # the line that made each loader
+
+
+class LoaderFeed:
+    """One pass over a DataLoader. The training thread counts, and its run's probe reads."""
+
+    def __init__(self, loader: Any, began: float, start_s: float) -> None:
+        self.loader = ref(loader)
+        self.began = began
+        self.start_s = start_s  # that making it took, with ending the pass before
+        self.serial = -1  # until its first use
+        self.site: Stack = ()
+        self.batch_size = float(loader.batch_size or nan)
+        self.counts_rows = True  # a batch's first dimension is its examples
+        self.batch_bytes = nan
+        self.stages = describe(loader)
+        self.has_workers = loader.num_workers > 0
+        self.inbox = Inbox(maxlen=MOST_REPORTS)
+        self.batches, self.wall_s = 0, 0.0
+        # The fetches whose CPU time is read too, which are also the ones that are sampled.
+        self.cpu_began: float | None = None
+        self.inspected_wall_s = self.inspected_cpu_s = 0.0
+        self.is_over = False
+
+    def taken(self) -> int:
+        return self.batches
+
+    def make_probe(self, stand_in: Stage | None) -> "LoaderStages":
+        """Keras wraps any other input in a DataLoader of its own, which is not the user's."""
+        is_wrapper = stand_in is not None and stand_in.framework != self.stages[0].framework
+        return LoaderStages(stand_in if is_wrapper else None)
+
+
+def describe(loader: Any) -> list[Stage]:
+    """Its stages in order, without timings."""
+    workers, collate = loader.num_workers, loader.collate_fn
+    common = Stage(
+        None,
+        "",
+        "",
+        written_at=origins.get(loader, Source()),
+        framework="PyTorch",
+        parallel=workers > 0,
+        in_processes=True,
+        python=True,
+        parallelism=max(workers, 1),
+        arguments=tuple(f"{name}={getattr(loader, name)!r}" for name in _SETTINGS),
+    )
+    dataset = loader.dataset
+    while module_of(type(dataset)).startswith("torch.") and (inner := _inner_dataset(dataset)):
+        dataset = inner[0]
+    source = user_source(type(dataset)) or Source(type(dataset).__qualname__)
+    kind = "stream" if loader._dataset_kind else "dataset"
+    collating = user_source(collate) or Source(library_name(collate))
+    stages = [
+        replace(common, label=source.name or "", kind=kind, source=source),
+        replace(common, label="transforms", kind="transform"),
+        replace(common, label="collate_fn", kind="collate", source=collating),
+    ]
+    if workers:
+        starting = user_source(loader.worker_init_fn) or Source()
+        stages.insert(0, replace(common, label="worker start-up", kind="start-up", source=starting))
+    *feeding, last = stages
+    last = replace(last, size=float(loader.batch_size or nan))
+    return [*(replace(stage, consumer=n + 1) for n, stage in enumerate(feeding)), last]
+
+
+def _inner_dataset(dataset: Any) -> list[Any]:
+    """What a `Subset` or a `ConcatDataset` holds."""
+    parts = vars(dataset)
+    return [parts["dataset"]] if "dataset" in parts else list(parts.get("datasets", ()))
+
+
+class LoaderStages(InputProbe):
+    """All the loaders that feed a run count as one, which the first of them describes."""
+
+    def __init__(self, stand_in: Stage | None) -> None:
+        super().__init__()
+        self._stand_in = stand_in
+        self._first: LoaderFeed | None = None
+        self._feeds: dict[LoaderFeed, tuple[int, float, float, float]] = {}  # as last read
+        self._batches, self._wall_s, self._start_s = 0, 0.0, 0.0
+        self._inspected_wall_s = self._inspected_cpu_s = 0.0
+        self._starts: dict[LoaderFeed, float] = {}  # how long its slowest worker took so far
+        self._lines = defaultdict[tuple[str, HotLine], float](float)  # by the stage's kind
+        self._lock = threading.RLock()
+
+    @property
+    def wants_stack(self) -> bool:  # type: ignore[override]
+        return any(feed.cpu_began is not None for feed in list(self._feeds))
+
+    def attach(self, feed: LoaderFeed, fetches: int, in_graph: bool) -> None:
+        with self._lock:
+            self.poll()
+            self._first = self._first or feed
+            self._feeds.setdefault(feed, (0, 0.0, 0.0, 0.0))
+            self.overlaps |= feed.has_workers
+
+    def sample(self, stack: list[FrameType], weight_s: float) -> None:
+        if found := read_loading(stack):
+            with self._lock:
+                self._add_sample(found, weight_s)
+
+    def poll(self) -> None:
+        with self._lock:
+            for feed, before in list(self._feeds.items()):
+                is_over = feed.is_over
+                if feed.has_workers:
+                    self._read_reports(feed)
+                else:
+                    now = feed.batches, feed.wall_s, feed.inspected_wall_s, feed.inspected_cpu_s
+                    self._feeds[feed] = now
+                    self._add_batches(*(a - b for a, b in zip(now, before, strict=True)))
+                if is_over:
+                    del self._feeds[feed]
+                    self._start_s += self._starts.pop(feed, 0.0)
+
+    def _read_reports(self, feed: LoaderFeed) -> None:
+        while feed.inbox:
+            report = feed.inbox.popleft()
+            self._add_batches(report.batches, report.wall_s, report.wall_s, report.cpu_s)
+            is_warmup = feed is self._first
+            if report.ready_at and not is_warmup:
+                self._starts[feed] = max(self._starts.get(feed, 0), report.ready_at - feed.began)
+            for found, seconds in report.samples.items():
+                if not (is_warmup and found.part == "start-up"):
+                    self._add_sample(found, seconds)
+
+    def _add_batches(self, batches: float, wall_s: float, seen_s: float, cpu_s: float) -> None:
+        self._batches += int(batches)
+        self._wall_s += wall_s
+        self._inspected_wall_s += seen_s
+        self._inspected_cpu_s += cpu_s
+
+    def _add_sample(self, found: Loading, seconds: float) -> None:
+        key = _place_sample(found)
+        if key in self._lines or len(self._lines) < MOST_LINES:
+            self._lines[key] += seconds
+
+    def stages(self, fetches: int) -> list[Stage]:
+        with self._lock:
+            self.poll()
+            if self._first is None:
+                return []
+            stages, batch_s = self._first.stages, ratio(self._wall_s, self._batches)
+            if self._stand_in:
+                return [self._timed(self._stand_in, batch_s, self._first.batch_bytes)]
+            by_kind = defaultdict[str, dict[Source, float]](lambda: defaultdict(float))
+            for (kind, line), seconds in self._lines.items():
+                by_kind[kind][line.within[0] if line.within else Source()] += seconds
+            sampled_s = sum(sum(by_kind[kind].values()) for kind in set(by_kind) - {"start-up"})
+            timed = []
+            for stage in stages:
+                kind = "dataset" if stage.kind == "stream" else stage.kind
+                functions = by_kind[kind]
+                if kind == "start-up":
+                    start_s = self._start_s + sum(self._starts.values())
+                    own_s = ratio(start_s * stage.parallelism, fetches)
+                elif sampled_s:
+                    own_s = batch_s * sum(functions.values()) / sampled_s
+                else:  # too quick to have been sampled
+                    own_s = batch_s if kind == "dataset" else nan
+                size = self._first.batch_bytes if kind == "collate" else nan
+                timed.append(self._timed(_with_busiest(stage, functions), own_s, size))
+            if sampled_s or not self._batches:
+                return timed
+            first = int(self._first.has_workers)
+            shared = (replace(s, per_batch_s=batch_s, fused_with=first) for s in timed[first:])
+            return [*timed[:first], *shared]
+
+    def _timed(self, stage: Stage, own_s: float, batch_bytes: float) -> Stage:
+        stage = replace(stage, element_bytes=batch_bytes, per_element_s=own_s, per_batch_s=own_s)
+        if not stage.python:
+            return stage
+        cpu_s = own_s * min(ratio(self._inspected_cpu_s, self._inspected_wall_s), 1.0)
+        return replace(stage, python_per_batch_s=own_s, python_cpu_per_batch_s=cpu_s)
+
+    def hot_lines(self) -> list[HotLine]:
+        with self._lock:
+            lines = sorted(self._lines.items(), key=lambda pair: -pair[1])[:KEPT_LINES]
+        return [
+            replace(line, samples=round(seconds / SAMPLE_S))
+            for (_, line), seconds in lines
+            if line.source.file
+        ]
+
+
+def _with_busiest(stage: Stage, functions: dict[Source, float]) -> Stage:
+    """Names the function that most of the stage's samples fell in."""
+    busiest = max(functions, key=functions.__getitem__, default=Source())
+    if not busiest.function or busiest.function == stage.source.function:
+        return stage
+    label = (busiest.name or "") if stage.kind in ("dataset", "stream") else stage.label
+    return replace(stage, label=label, source=busiest)
+
+
+def _place_sample(found: Loading) -> tuple[str, HotLine]:
+    """The kind of stage, and the user's innermost line. `within` is the function to name."""
+    calls = [place for place in found.calls if not place.function.endswith(("comp>", "<genexpr>"))]
+    own = [place for place in found.calls if is_user_file(place.file)]
+    below = found.calls[found.calls.index(own[-1]) + 1 :] if own else found.calls
+    named = [place for place in calls if is_user_file(place.file)]
+    kind, owner = found.part, _owner(named[-1]) if named else None
+    if kind == "dataset":
+        datasets = {_owner(p).function for p in calls if p.function.endswith(_DATASET_METHODS)}
+        transforms = [
+            place
+            for place in below
+            if place.function.endswith(tuple(f".{name}" for name in _TRANSFORM_METHODS))
+            and not place.module.startswith("torch.")
+        ]
+        if transforms:
+            kind, owner = "transform", Source(transforms[-1].function.rpartition(".")[0])
+        elif owner and owner.function not in datasets and len(named) > 1:
+            kind = "transform"
+        elif named:
+            owner = next(o for o in map(_owner, named) if owner and o.function == owner.function)
+    line = source_at(own[-1].file, own[-1].line, own[-1].function) if own else Source()
+    library = below[0].module.partition(".")[0] if below and own else ""
+    callee = below[0].function.rpartition(".")[2] if library else ""
+    return kind, HotLine(line, (owner,) if owner else (), library, callee)
+
+
+def _owner(place: Place) -> Source:
+    """A function, or the class of a method."""
+    home = place.function.rpartition(".")[0]
+    is_method = home and not home.endswith("<locals>")
+    return source_at(place.file, place.first_line, home if is_method else place.function)

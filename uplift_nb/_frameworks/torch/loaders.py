@@ -1,0 +1,140 @@
+"""Reports the batches that are taken from a DataLoader, whichever framework trains on them.
+
+Starting and stopping its workers counts as a wait for the next pass's first batch.
+"""
+
+import weakref
+from functools import partial
+from time import thread_time
+from typing import Any
+
+from torch.utils.data import DataLoader, dataloader
+from torch.utils.data._utils import worker as torch_worker
+
+from uplift_nb._core.source import innermost, user_stack
+from uplift_nb._frameworks.torch import worker
+from uplift_nb._frameworks.torch.batches import count_bytes, count_rows
+from uplift_nb._frameworks.torch.experiments.sites import note_site
+from uplift_nb._frameworks.torch.loader_stages import LoaderFeed, origins
+from uplift_nb._frameworks.torch.steps import Steps
+from uplift_nb._recorder.events import Fetch, IteratorCreated
+from uplift_nb._recorder.loader import feed_serials
+from uplift_nb._recorder.patching import Args, Patches, observer
+from uplift_nb._recorder.session import Session
+from uplift_nb._recorder.stream import Events
+
+# After a fetch this long, the next has its CPU time read and its stack sampled.
+SLOW_FETCH_S = 1e-3
+
+
+class Loaders:
+    def __init__(self, session: Session, steps: Steps) -> None:
+        self._session = session
+        self._steps = steps
+        self._feeds: dict[int, LoaderFeed] = {}  # by the id of the iterator
+        self._quick: dict[int, LoaderFeed] = {}  # those whose next fetch needs no preparation
+        self._keys: dict[LoaderFeed, int] = {}
+        self._closing_s = 0.0  # that the latest pass took to stop its workers
+        self._fetched_at = 0.0
+
+    def install(self, patches: Patches) -> None:
+        observe = partial(observer, self._session)
+        made = observe(self._made, is_inner=True, probe="stage origins")
+        patches.wrap(DataLoader, "__init__", made)
+        patches.wrap(
+            DataLoader, "__iter__", observe(self._began, before=self._begins, failed=_restore_loop)
+        )
+        fetching = observe(
+            self._fetched, before=self._prepare, failed=self._ran_out, known=self._quick
+        )
+        patches.wrap(dataloader._BaseDataLoaderIter, "__next__", fetching)
+
+    def _made(self, events: Events, args: Args, result: Any, start: float, end: float) -> None:
+        origins[args[0]] = innermost(user_stack())
+        note_site(args[0])
+
+    def _begins(self, events: Events, args: Args, kwargs: Any) -> Args:
+        loop = torch_worker._worker_loop
+        # A loop that another library has put there is left alone.
+        if args[0].num_workers and loop.__module__ == torch_worker.__name__:
+            worker.forked_loop, torch_worker._worker_loop = loop, worker.run_timed
+        return args
+
+    def _began(self, events: Events, args: Args, iterator: Any, start: float, end: float) -> None:
+        _restore_loop()
+        closing_s = self._closing_s if args[0].num_workers else 0.0
+        feed, key = LoaderFeed(args[0], start, end - start + closing_s), id(iterator)
+        if key in self._feeds:  # persistent workers keep their iterator
+            self._forget(key)
+        else:
+            weakref.finalize(iterator, self._forget, key).atexit = False
+        self._feeds[key], self._keys[feed], self._closing_s = feed, key, 0.0
+        for process in getattr(iterator, "_workers", ()):
+            worker.inboxes[process.pid] = feed.inbox
+
+    def _forget(self, key: int) -> None:
+        self._quick.pop(key, None)
+        if feed := self._feeds.pop(key, None):
+            feed.is_over = True
+            self._keys.pop(feed, None)
+
+    def _prepare(self, events: Events, args: Args, kwargs: Any) -> LoaderFeed | None:
+        feed = self._feeds.get(id(args[0]))
+        if feed and not feed.has_workers:
+            feed.cpu_began = thread_time()
+        return feed
+
+    def _fetched(
+        self, events: Events, feed: LoaderFeed, batch: Any, start: float, end: float
+    ) -> None:
+        seconds = end - start
+        feed.batches += 1
+        feed.wall_s += seconds
+        step = self._steps.threads[events]
+        if step.is_forward_open:
+            step.end_forward(start)
+        if feed.cpu_began is not None or seconds > SLOW_FETCH_S or feed.serial < 0:
+            start = self._inspect(events, feed, batch, start, end)
+        examples = count_rows(batch) if feed.counts_rows else feed.batch_size
+        events.emit(Fetch(start, end, feed, examples))
+        self._fetched_at = end
+        step.take_batch(feed, end)
+
+    def _inspect(
+        self, events: Events, feed: LoaderFeed, batch: Any, start: float, end: float
+    ) -> float:
+        """For a first or a slow fetch. Gives the time at which the wait for it began."""
+        if feed.cpu_began is not None:
+            feed.inspected_cpu_s += thread_time() - feed.cpu_began
+            feed.inspected_wall_s += end - start
+            feed.cpu_began = None
+        key = self._keys[feed]
+        if feed.has_workers or end - start <= SLOW_FETCH_S:
+            self._quick[key] = feed
+        else:
+            self._quick.pop(key, None)
+        if feed.serial >= 0:
+            return start
+        feed.serial, feed.site = next(feed_serials), user_stack()
+        feed.batch_bytes = count_bytes(batch)
+        rows = count_rows(batch)
+        feed.counts_rows = rows <= feed.batch_size or not feed.batch_size > 0
+        if feed.began > self._fetched_at:  # else other steps have come between
+            start -= feed.start_s
+        self._steps.threads[events].batches = 0
+        events.learn()
+        events.emit(IteratorCreated(start, start))
+        return start
+
+    def _ran_out(
+        self, events: Events, feed: LoaderFeed, error: Any, start: float, end: float
+    ) -> None:
+        feed.cpu_began = None
+        if isinstance(error, StopIteration):
+            self._closing_s = end - start if feed.has_workers else 0.0
+            self._steps.threads[events].run_out(feed, start, end)
+
+
+def _restore_loop(*_: Any) -> None:
+    if torch_worker._worker_loop is worker.run_timed:
+        torch_worker._worker_loop = worker.forked_loop

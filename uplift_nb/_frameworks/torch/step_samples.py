@@ -1,0 +1,92 @@
+"""Finds work that is not PyTorch's between a model's call and its backward pass.
+
+That stretch counts as compute. A metric from scikit-learn, say, would otherwise hide in it.
+"""
+
+import dis
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from types import CodeType, FrameType, ModuleType
+
+from uplift_nb._core.observations import StepPart
+from uplift_nb._core.source import Source, is_user_file, module_of, source_of
+
+# One or two stack samples can land anywhere.
+FEWEST_SAMPLES = 4
+MOST_LINES = 256
+# Packages whose code, in a step, is that of the model.
+_OWN = (
+    "torch",
+    "einops",
+    "triton",
+    "timm",
+    "keras",
+    "lightning",
+    "pytorch_lightning",
+    "transformers",
+    "accelerate",
+    "diffusers",
+    "peft",
+    "contextlib",
+    "uplift_nb",
+)
+_STEP_METHODS = ("forward", "training_step", "compute_loss")
+
+
+class StepSamples:
+    def __init__(self, is_in_step: Callable[[], bool]) -> None:
+        self._is_in_step = is_in_step
+        self.step_codes: set[CodeType] = set()  # the user's functions around the backward pass
+        self._counts = Counter[Source]()
+        self._seconds: dict[Source, float] = {}
+
+    def take(self, stack: list[FrameType], weight_s: float) -> bool:
+        """True if the sample fell inside a step."""
+        if not self._is_in_step():
+            return False
+        line = self._find_foreign_work(stack)
+        if line and (line in self._counts or len(self._counts) < MOST_LINES):
+            self._seconds[line] = self._seconds.get(line, 0.0) + weight_s
+            self._counts[line] += 1
+        return True
+
+    def _find_foreign_work(self, stack: list[FrameType]) -> Source | None:
+        own = next((f for f in stack if is_user_file(f.f_code.co_filename)), None)
+        if own is None or any(frame.f_code.co_name == "forward" for frame in stack):
+            return None
+        code, below = own.f_code, stack[: stack.index(own)]
+        if below:
+            packages = [str(below[-1].f_globals.get("__name__"))]
+        elif code in self.step_codes or code.co_name in _STEP_METHODS:
+            return None
+        else:  # a function in C leaves no frame, so the names on the line have to tell
+            values = map(own.f_globals.get, _globals_on_line(code, own.f_lineno))
+            packages = [
+                value.__name__ if isinstance(value, ModuleType) else module_of(value)
+                for value in values
+                if isinstance(value, ModuleType | type(len))
+            ]
+        is_foreign = packages and not any(package.startswith(_OWN) for package in packages)
+        return source_of(code, own.f_lineno) if is_foreign else None
+
+    def parts(self, steps: int) -> Iterator[StepPart]:
+        """One for each function, at its busiest line."""
+        lines: dict[Source, list[Source]] = {}
+        for line, _ in self._counts.copy().most_common():
+            lines.setdefault(replace(line, line=None), []).append(line)
+        for group in lines.values():
+            if steps and sum(self._counts[line] for line in group) >= FEWEST_SAMPLES:
+                each_s = sum(self._seconds[line] for line in group) / steps
+                yield StepPart("python", group[0], wall_s=each_s, cpu_s=each_s)
+
+
+@functools.lru_cache(maxsize=MOST_LINES)
+def _globals_on_line(code: CodeType, line: int) -> list[str]:
+    spans = [range(start, stop) for start, stop, number in code.co_lines() if number == line]
+    return [
+        instruction.argval
+        for instruction in dis.get_instructions(code)
+        if instruction.opname == "LOAD_GLOBAL" and any(instruction.offset in s for s in spans)
+    ]

@@ -1,0 +1,229 @@
+"""Reports the forward pass, the backward pass and the optimizer's step of any PyTorch loop.
+
+Nothing runs for each module or op. The forward pass is noticed by a global hook that is armed
+between steps, and takes itself off as the first module with weights is called.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from threading import get_ident
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch.nn.modules import module as torch_module
+from torch.optim import optimizer as torch_optimizer
+
+from uplift_nb._core.source import user_stack
+from uplift_nb._frameworks import recorded_loop
+from uplift_nb._frameworks.torch import placement
+from uplift_nb._frameworks.torch.batches import count_rows
+from uplift_nb._frameworks.torch.thread_step import Step
+from uplift_nb._recorder.active import ActiveRun
+from uplift_nb._recorder.events import (
+    GRADIENT,
+    UPDATE,
+    Evaluated,
+)
+from uplift_nb._recorder.patching import Args, Patches, observer
+from uplift_nb._recorder.session import Session
+from uplift_nb._recorder.stream import Events
+
+MOST_MODELS = 64
+_PROBE = "step timing"
+_ARMED: dict[Any, Any] = torch_module._global_forward_pre_hooks
+_KEY = "uplift_nb"
+
+
+class _Threads(dict[Events, Step]):
+    def __init__(self, steps: "Steps") -> None:
+        self._steps = steps
+
+    def __missing__(self, events: Events) -> Step:
+        return self.setdefault(events, Step(events, self._steps.arm))
+
+
+class Steps:
+    def __init__(self, session: Session) -> None:
+        self.session = session
+        self.threads = _Threads(self)
+        self.models: dict[int, bool] = {}  # by id: whether it has been called with gradients
+        self.on_adoption: list[Callable[[Step, ActiveRun], None]] = []
+        # Dynamo warns of a global hook, and may compile again for one. So once it has compiled
+        # anything, the hook stays off.
+        self.may_arm = True
+        self._hook = self._module_called
+
+    def install(self, patches: Patches) -> None:
+        backward = observer(self.session, self._differentiated, before=self._differentiating)
+        patches.wrap(torch.autograd, "_engine_run_backward", backward)
+        patches.on_undo += [
+            torch_optimizer.register_optimizer_step_pre_hook(self._updating).remove,
+            torch_optimizer.register_optimizer_step_post_hook(self._updated).remove,
+            self.disarm,
+        ]
+
+    def arm(self) -> None:
+        if self.may_arm:
+            _ARMED[_KEY] = self._hook
+
+    def disarm(self) -> None:
+        _ARMED.pop(_KEY, None)
+
+    def stop_arming(self) -> None:
+        if self.may_arm:
+            self.may_arm = False
+            self.disarm()
+            for step in list(self.threads.values()):
+                step.sees_forward = False
+
+    def find_step(self) -> Step | None:
+        """The calling thread's, if what it does now is to be reported as a loop's work."""
+        session = self.session
+        events = session.threads.get(get_ident()) or session.events()
+        if events.is_muted or events.fit or not session.recorders or _PROBE in session.faults.off:
+            return None
+        return self.threads[events]
+
+    def _module_called(self, module: Any, args: Args) -> None:
+        start = perf_counter()
+        try:
+            step = self.find_step()
+            if step is None or not step.run:
+                self.disarm()
+            elif id(module) in self.models or next(module.parameters(), None) is not None:
+                self.disarm()
+                # A hook of its own would take this layer off its fused path.
+                if self.begin_call(step, module, args, start) and not isinstance(
+                    module, torch.nn.TransformerEncoderLayer
+                ):
+                    self._await_return(step, module, args, start)
+        except Exception as fault:
+            self.session.faults.turn_off(_PROBE, fault)
+
+    def begin_call(self, step: Step, module: Any, args: Args, start: float) -> bool:
+        """A model is called. True if that is work of its own, for `end_call` to report."""
+        step.sees_forward = True
+        is_trained = self.models.get(id(module), False)
+        has_gradients = torch.is_grad_enabled()
+        if has_gradients and not is_trained and len(self.models) < MOST_MODELS:
+            self.models[id(module)] = True
+        if step.since:
+            return False
+        # With no loader to tell steps apart, another model's call is taken for a teacher's.
+        if has_gradients or not (is_trained or step.feed):
+            step.since, step.is_forward_open = start, True
+            if not step.feed:
+                step.examples = count_rows(args)
+            if step.timeline:
+                step.timeline.mark("copy" if step.is_fed else "")
+            return False
+        step.is_forward_open = False
+        step.since = start if step.is_fed else 0.0
+        return True
+
+    def _await_return(self, step: Step, module: Any, args: Args, start: float) -> None:
+        def returned(*_: Any) -> None:
+            handle.remove()
+            self.session.faults.guard(_PROBE, self.end_call, step, module, args, start)
+
+        handle = module.register_forward_hook(returned, always_call=True)
+
+    def end_call(self, step: Step, module: Any, args: Args, start: float) -> None:
+        """Of a model without gradients. An agent that acts between its steps validates nothing."""
+        end = perf_counter()
+        if step.is_fed:
+            timeline = step.timeline
+            step.report_forward(start, end)
+            step.timeline = timeline if step.feed is step.trained_on else None
+        elif step.run and (step.feed or not module.training):
+            site = user_stack()
+            if not step.run.input_lines.feeds_step(site):
+                compiled, step.compiled = step.compiled, None
+                step.events.emit(Evaluated(start, end, site, count_rows(args), compiled))
+        step.idle_since = end
+        self.arm()
+
+    def _differentiating(self, events: Events, args: Args, kwargs: Any) -> Any:
+        # `autograd.grad` is a part of the forward pass, as for a gradient penalty.
+        if events.fit or not kwargs.get("accumulate_grad"):
+            return None
+        step, loss = self.threads[events], args[0][0]
+        if not isinstance(loss, torch.Tensor):
+            return None
+        if step.timeline:
+            step.timeline.mark("forward")
+            if step.is_distributed:
+                _call_after_last_gradient(loss, partial(step.timeline.mark, "backward"))
+        return step, loss
+
+    def _differentiated(
+        self, events: Events, context: Any, result: Any, start: float, end: float
+    ) -> None:
+        step, loss = context
+        if step.timeline:
+            step.timeline.mark("sync" if step.is_distributed else "backward")
+        is_update = step.manual.is_awaited and step.manual.has_updated(loss)
+        # Each of the batches that were fetched together has a key of its own.
+        key, step.batches = step.batches, max(step.batches - 1, 0)
+        start = step.since or (step.idle_since if step.run or step.is_fed else start)
+        step.report_work(start, end, UPDATE if is_update else GRADIENT, key)
+        step.updated_by, step.trained_on = 0, step.feed
+        if run := events.run:
+            if run is not step.run:
+                self._adopt(step, run, loss.device)
+            if not run.is_located:
+                run.locate(partial(placement.locate_loss, loss))
+                step.samples.step_codes.update(code for code, _ in user_stack())
+            if is_update:
+                self._end_update(step, end)
+            self.arm()
+
+    def _updating(self, optimizer: Any, args: Args, kwargs: Any) -> None:
+        if step := self.find_step():
+            step.updating_since = perf_counter()
+
+    def _updated(self, optimizer: Any, args: Args, kwargs: Any) -> None:
+        end = perf_counter()
+        try:
+            step, key = self.find_step(), id(optimizer)
+            if step is None:
+                return
+            began, step.updating_since = step.updating_since, 0.0
+            # An optimizer that calls its base class's `step` comes here twice.
+            if key == step.updated_by and not step.since:
+                return
+            # Its closure may have run the forward and the backward pass.
+            start = step.since or max(began, step.idle_since)
+            step.report_work(start, end, UPDATE, key)
+            step.updated_by, step.manual.is_awaited = key, False
+            if run := step.events.run:
+                if run is not step.run:
+                    self._adopt(step, run, optimizer.param_groups[0]["params"][0].device)
+                self._end_update(step, end)
+                self.arm()
+        except Exception as fault:
+            self.session.faults.turn_off(_PROBE, fault)
+
+    def _end_update(self, step: Step, end: float) -> None:
+        step.end_update(end)
+        if step.events.is_learning:
+            loader = step.feed.loader() if step.feed else None
+            recorded_loop.note_update(self.session, step.events, loader)
+
+    def _adopt(self, step: Step, run: ActiveRun, device: torch.device) -> None:
+        step.adopt(run, device)
+        guard = self.session.faults.guard
+        run.on_close += [self.disarm, self.models.clear, lambda: guard(_PROBE, step.release)]
+        for prepare in self.on_adoption:
+            prepare(step, run)
+
+
+def _call_after_last_gradient(loss: torch.Tensor, action: Callable[[], None]) -> None:
+    """Callbacks run in order, so this comes before the one in which DDP waits for the others."""
+
+    def queue(gradient: Any) -> None:
+        handle.remove()
+        torch.autograd.Variable._execution_engine.queue_callback(action)
+
+    handle = loss.register_hook(queue)

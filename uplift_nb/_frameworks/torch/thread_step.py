@@ -1,0 +1,157 @@
+"""Turns what PyTorch's hooks see on one thread into events."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import nan
+
+import torch
+
+from uplift_nb._core.measurements import Compile
+from uplift_nb._frameworks.torch.gradients import ManualUpdates
+from uplift_nb._frameworks.torch.loader_stages import LoaderFeed
+from uplift_nb._frameworks.torch.step_samples import StepSamples
+from uplift_nb._frameworks.torch.timeline import Timeline
+from uplift_nb._recorder.active import ActiveRun
+from uplift_nb._recorder.events import FORWARD, Call, Collective, Compiled, Fetch
+from uplift_nb._recorder.loop import PAUSE_S, ZIPPED_S
+from uplift_nb._recorder.stream import Events
+
+# The parts of one step in this long are timed on the device.
+PROBE_INTERVAL_S = 0.05
+
+
+class Step:
+    """What one thread is doing, as far as PyTorch goes."""
+
+    def __init__(self, events: Events, arm: Callable[[], None]) -> None:
+        """`arm` has the next call of a model reported."""
+        self._arm = arm
+        self.events = events
+        self.run: ActiveRun | None = None  # the open run, if PyTorch trains in it
+        self.timeline: Timeline | None = None  # set for a step whose parts are timed
+        self.since = 0.0  # when the work at hand began, if that was seen
+        self.updating_since = 0.0
+        self.idle_since = 0.0  # the end of the latest fetch or work
+        self.sees_forward = False
+        self.is_forward_open = False  # a forward pass has begun, or may have, unseen
+        self.is_fed = False  # no backward pass has followed the latest fetch
+        self.is_batch_used = False
+        self.examples = nan  # that the model was called on, where no loader says so
+        self.batches = 0  # that wait for a backward pass
+        self.feed: LoaderFeed | None = None
+        self.trained_on: LoaderFeed | None = None
+        self.ran_out_at = 0.0
+        self.updated_by = 0  # the optimizer's id, until the next backward pass
+        self.compiled: Compile | None = None
+        self.manual = ManualUpdates()
+        self.is_distributed = False
+        self.samples = StepSamples(lambda: self.is_in_step)
+        self._timeline: Timeline | None = None
+        self._probe_due = 0.0
+        self._compiled_in = -1  # the number of the step
+
+    @property
+    def is_in_step(self) -> bool:
+        may_be_unseen = not self.sees_forward and (self.is_fed or not self.feed)
+        return bool(self.since or self.updating_since or may_be_unseen)
+
+    def take_batch(self, feed: LoaderFeed, end: float) -> None:
+        self.feed, self.idle_since, self.ran_out_at = feed, end, 0.0
+        self.is_fed, self.is_batch_used = True, False
+        self.batches += 1
+        if self.run:
+            self.is_forward_open = not self.sees_forward
+            self._arm()
+            if self.timeline:
+                self.timeline.mark()
+
+    def run_out(self, feed: LoaderFeed, start: float, end: float) -> None:
+        if self.is_forward_open:
+            self.end_forward(start)
+        # A trainer that fetches ahead has yet to train on the batches that it holds.
+        if not (self.run and self.is_fed and not self.is_batch_used):
+            self.events.emit(Fetch(start, end, feed, None))
+            self.is_fed, self.batches, self.ran_out_at = False, 0, end
+        self.idle_since = end
+
+    def end_forward(self, end: float) -> None:
+        """For a forward pass that no backward pass has followed."""
+        start, self.is_forward_open = self.since or self.idle_since, False
+        if self.since or end - start > ZIPPED_S:
+            self.report_forward(start, end)
+
+    def report_forward(self, start: float, end: float) -> None:
+        self.since, self.is_batch_used, self.batches, self.timeline = 0.0, True, 0, None
+        self.events.emit(Call(start, end, FORWARD, 0))
+        self.report_compile()
+
+    def report_work(self, start: float, end: float, level: int, key: int) -> None:
+        events = self.events
+        if self.ran_out_at:
+            if self.feed and start - self.ran_out_at < PAUSE_S:  # its last batch was fetched ahead
+                events.emit(Fetch(start, start, self.feed, nan))
+            else:
+                self.feed = None
+            self.ran_out_at = 0.0
+        events.emit_work(Call(start, end, level, key, None, self.examples, True))
+        self.since, self.idle_since = 0.0, end
+        self.is_fed = self.is_forward_open = False
+        if self.compiled:
+            self.report_compile()
+        if self.is_distributed and (timeline := self._timeline):
+            timeline.read()
+            events.emit(Collective(timeline.sync_s, end))
+            timeline.sync_s = 0.0
+
+    def add_compile(self, event: Compile) -> None:
+        """All that one step compiles is one event. A recompile says more than a first one."""
+        events = self.events
+        events.catch_up()
+        calls = events.tracker.calls if events.run else 0
+        if not calls:  # code that the model reaches by several ways is compiled for each
+            event = replace(event, cause="first", change="its first call", argument=None)
+        if events.fit and calls != self._compiled_in:
+            self.compiled = None
+        if earlier := self.compiled:
+            seconds = earlier.call_s + event.call_s
+            kept = event if earlier.cause == "first" != event.cause else earlier
+            event = replace(kept, time_s=event.time_s, call_s=seconds, trace_s=seconds)
+        self.compiled, self._compiled_in = event, calls
+        if events.fit:  # whose steps these hooks do not see ending
+            events.emit(Compiled(event, replaces_latest=earlier is not None))
+
+    def report_compile(self) -> None:
+        if self.compiled:
+            self.events.emit(Compiled(self.compiled))
+            self.compiled = None
+
+    def end_update(self, end: float) -> None:
+        """Decides whether the next step's parts are timed."""
+        if self.timeline:
+            self.timeline.mark("optimizer", end)
+            self.timeline = None
+        if (end >= self._probe_due or self.is_distributed) and (timeline := self._timeline):
+            self._probe_due = end + PROBE_INTERVAL_S
+            if timeline.read():
+                self.timeline = timeline
+                timeline.mark()
+            if self.run:
+                self.run.facts.is_step_opaque = not self.sees_forward
+
+    def adopt(self, run: ActiveRun, device: torch.device) -> None:
+        self.run, self.sees_forward, self._probe_due = run, False, 0.0
+        self.feed = None if self.feed and self.feed.is_over else self.feed
+        self._timeline = timeline = Timeline(device, run.log.completions)
+        self.samples = samples = StepSamples(lambda: self.is_in_step)
+        run.use_device(None)
+        run.sample_step = samples.take
+        run.facts.framework, run.facts.phases = "PyTorch", timeline.phases
+        run.facts.step_parts.append(samples.parts)
+
+    def release(self) -> None:
+        """Its run has ended."""
+        timeline, self.manual = self._timeline, ManualUpdates()
+        self.run = self.timeline = self._timeline = None
+        self.since, self.is_forward_open, self.is_distributed = 0.0, False, False
+        if timeline:
+            timeline.read()

@@ -1,0 +1,174 @@
+"""Times a DataLoader's worker from inside its process, forked or spawned.
+
+The dataset and the loader stay as they are. A report travels with the number of a batch, and
+unpickling it in the training process gives back the bare number. So nothing there has to unwrap
+it, and workers that outlive the recording go on as ever.
+
+A spawned worker imports this module, so it imports little.
+"""
+
+import os
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from time import perf_counter, sleep, thread_time
+from types import FrameType
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from uplift_nb._core.source import read_other_threads
+
+REPORT_INTERVAL_S = 0.05
+# Samples come quickly in a young worker, which may live for one short epoch, and then slow down.
+FIRST_SAMPLE_S, LAST_SAMPLE_S = 0.007, 0.1
+_FETCH_FILE = os.path.join("_utils", "fetch.py")
+
+
+class Place(NamedTuple):
+    """A frame, in a form that can be pickled."""
+
+    file: str
+    first_line: int
+    function: str
+    line: int
+    module: str
+
+
+class Loading(NamedTuple):
+    """What a sample found a loader doing."""
+
+    part: str  # "start-up", "dataset" or "collate"
+    calls: tuple[Place, ...]  # outermost first
+
+
+class Report(NamedTuple):
+    """Of the time since a worker's previous report."""
+
+    batches: int
+    wall_s: float
+    cpu_s: float
+    samples: dict[Loading, float]  # the seconds that each stands for
+    ready_at: float | None  # in a worker's first report: when it was ready to load
+
+
+class Inbox(deque[Report]):
+    """Can be referred to weakly."""
+
+
+inboxes: "WeakValueDictionary[int, Inbox]" = WeakValueDictionary()  # by a worker's process id
+forked_loop: Callable[..., None] | None = None  # PyTorch's own, which a forked worker inherits
+
+
+def read_loading(stack: Iterable[FrameType]) -> Loading | None:
+    """`stack` is innermost first. None if it is not inside a loader."""
+    calls: list[Place] = []
+    for frame in stack:
+        code, line = frame.f_code, frame.f_lineno or 0
+        if code.co_name == "fetch" and code.co_filename.endswith(_FETCH_FILE):
+            # Its last line is the one that collates.
+            is_last = line == max(number or 0 for *_, number in code.co_lines())
+            return Loading("collate" if is_last else "dataset", tuple(calls[::-1]))
+        if code.co_name in ("_worker_loop", "_next_data") and "torch" in code.co_filename:
+            part = "start-up" if code.co_name == "_worker_loop" else "dataset"
+            return Loading(part, tuple(calls[::-1]))
+        name, module = getattr(code, "co_qualname", code.co_name), frame.f_globals.get("__name__")
+        calls.append(Place(code.co_filename, code.co_firstlineno, name, line, str(module)))
+    return None
+
+
+def run_timed(kind: Any, dataset: Any, indices: Any, batches: Any, *rest: Any) -> None:
+    """Stands in for PyTorch's `_worker_loop`."""
+    from torch.utils.data._utils import worker
+
+    loop = worker._worker_loop = forked_loop or worker._worker_loop
+    timer = _Timer()
+    with suppress(RuntimeError):  # no thread is to be had, so there are no samples
+        threading.Thread(target=timer.sample, name="uplift-worker", daemon=True).start()
+    loop(kind, dataset, _Indices(indices, timer), _Batches(batches, timer), *rest)
+
+
+class _Timer:
+    def __init__(self) -> None:
+        self._thread = threading.get_ident()
+        self._began: tuple[float, float] | None = None  # the batch at hand, by wall and CPU clock
+        self._is_starting = True
+        self._ready_at: float | None = None
+        self._batches, self._wall_s, self._cpu_s = 0, 0.0, 0.0
+        self._samples: deque[tuple[Loading, float]] = deque(maxlen=4096)
+        self._report_due = 0.0
+
+    def wait(self) -> None:
+        self._began = None
+        if self._is_starting:
+            self._is_starting, self._ready_at = False, perf_counter()
+
+    def begin(self) -> None:
+        self._began = perf_counter(), thread_time()
+
+    def end(self) -> Report | None:
+        began, self._began, now = self._began, None, perf_counter()
+        if began:
+            self._batches += 1
+            self._wall_s += now - began[0]
+            self._cpu_s += thread_time() - began[1]
+        if now < self._report_due:
+            return None
+        samples = defaultdict[Loading, float](float)
+        for _ in range(len(self._samples)):
+            found, seconds = self._samples.popleft()
+            samples[found] += seconds
+        report = Report(self._batches, self._wall_s, self._cpu_s, dict(samples), self._ready_at)
+        self._batches, self._wall_s, self._cpu_s, self._ready_at = 0, 0.0, 0.0, None
+        self._report_due = now + REPORT_INTERVAL_S
+        return report
+
+    def sample(self) -> None:
+        born = latest = perf_counter()
+        with suppress(Exception):  # the batches are still timed
+            while True:
+                sleep(min(LAST_SAMPLE_S, FIRST_SAMPLE_S * (1 + (latest - born) / 2)))
+                since, latest = latest, perf_counter()
+                if self._began or self._is_starting:
+                    found = read_loading(read_other_threads().get(self._thread, ()))
+                    if found and (found.part != "start-up" or self._is_starting):
+                        self._samples.append((found, latest - since))
+
+
+class _Queue:
+    def __init__(self, queue: Any, timer: _Timer) -> None:
+        self._queue, self._timer = queue, timer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._queue, name)
+
+
+class _Indices(_Queue):
+    def get(self, *args: Any, **kwargs: Any) -> Any:
+        self._timer.wait()
+        task = self._queue.get(*args, **kwargs)
+        self._timer.begin()
+        return task
+
+
+class _Batches(_Queue):
+    def put(self, result: Any, *args: Any, **kwargs: Any) -> None:
+        number, batch = result
+        is_batch = type(number) is int and not type(batch).__name__.endswith("StopIteration")
+        if is_batch and (report := self._timer.end()):
+            result = _Reporting(number, report), batch
+        self._queue.put(result, *args, **kwargs)
+
+
+class _Reporting:
+    def __init__(self, number: int, report: Report) -> None:
+        self._arguments = os.getpid(), report, number
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return deliver, self._arguments
+
+
+def deliver(pid: int, report: Report, number: int) -> int:
+    if (inbox := inboxes.get(pid)) is not None:
+        inbox.append(report)
+    return number
