@@ -1,7 +1,6 @@
 """What we keep about each tf.data iterator, which itself is held weakly."""
 
 import functools
-import itertools
 import weakref
 from collections.abc import Mapping
 from math import nan
@@ -16,8 +15,7 @@ from uplift_nb._core.source import user_stack
 from uplift_nb._frameworks.tensorflow.async_device import own_executor
 from uplift_nb._frameworks.tensorflow.tfdata.describe import bare_class_name, full_batch_size
 from uplift_nb._recorder.faults import Faults
-
-_serials = itertools.count()
+from uplift_nb._recorder.loader import feed_serials
 
 
 def _batched_leaf(spec: Any) -> tuple[tuple[Any, ...], Any] | None:
@@ -47,7 +45,7 @@ class Feed:
 
     def __init__(self, iterator: Any, faults: Faults) -> None:
         self.faults = faults
-        self.serial = next(_serials)
+        self.serial = next(feed_serials)
         self.site = user_stack()
         self.iterator = weakref.ref(iterator)
         dataset = getattr(iterator, "_dataset", None)
