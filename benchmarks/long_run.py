@@ -21,11 +21,12 @@ from uplift_nb._api import process
 from uplift_nb._core.hardware import METRICS, About
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.verdict import judge
-from uplift_nb._frontends.notebook.cell import bundle
-from uplift_nb._frontends.widgets.panel import Panel
+from uplift_nb._frontends.notebook.outputs import bundle
+from uplift_nb._frontends.widgets.charts import ChartRow
 from uplift_nb._recorder.ageing import age
 from uplift_nb._recorder.devices import Reading
 from uplift_nb._recorder.log import RunLog
+from uplift_nb._views import html
 from uplift_nb._views.report import Report
 
 STEPS_A_SAMPLE, MOST_SAMPLES, ROUNDS = 8, 20_000, 60
@@ -53,9 +54,11 @@ def simulated(steps: int, options: argparse.Namespace) -> process.Runs:
     return runs
 
 
-def frame_s(runs: process.Runs, panel: Panel) -> float:
+def frame_s(runs: process.Runs, panel: ChartRow) -> float:
     start = time.thread_time()
-    panel.show(Report(judge([runs.live()]))._page())
+    page = Report(judge([runs.live()]))._live_page()
+    html.headline(page)
+    panel.show(page)
     return time.thread_time() - start
 
 
@@ -71,13 +74,13 @@ def main() -> None:
     parser.add_argument("--cards", type=int, default=8)
     parser.add_argument("--cores", type=int, default=128)
     options = parser.parse_args()
-    panels, young = (Panel(), Panel()), simulated(1000, options)
+    panels, young = (ChartRow(), ChartRow()), simulated(1000, options)
     frame_s(young, panels[0])
     gc.collect()
     before = psutil.Process().memory_info().rss
     old = simulated(options.steps, options)
     held, peak = psutil.Process().memory_info().rss - before, peak_bytes() - before
-    output = bundle(uplift_nb.diagnose(old.recording()))
+    output = bundle(uplift_nb.diagnose(old.recording())._page())
     print(
         f"Memory after {old.logs[0].batches:,} steps: {held / 1e6:.0f} MB, at most "
         f"{peak / 1e6:.0f}, and {(peak_bytes() - before) / 1e6:.0f} during the verdict (target 100)"

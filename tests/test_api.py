@@ -41,7 +41,12 @@ def test_names():
     }
     assert public(uplift_nb.Report) == {"cause", "findings", "to_dict", "to_frame"}
     assert public(uplift_nb.Comparison) == {"to_frame"}
-    assert list(inspect.signature(uplift_nb.Tuning).parameters) == ["dataset", "code", "comparison"]
+    assert [*inspect.signature(uplift_nb.Tuning).parameters][:3] == [
+        "dataset",
+        "code",
+        "comparison",
+    ]
+    assert hasattr(uplift_nb.Tuning, "diff")
     assert " ".join(inspect.signature(uplift_nb.Targets).parameters) == (
         "median_s p95_s examples_per_s speedup variation input_wait_fraction utilization"
     )
@@ -98,7 +103,8 @@ def test_columns(recording, empty):
         "throttled_power throttled_brake pcie_in_bytes_per_s pcie_out_bytes_per_s "
         "pcie_replays_per_s pcie_generation pcie_max_generation pcie_width pcie_max_width "
         "link_in_bytes_per_s link_out_bytes_per_s link_limit_bytes_per_s link_errors_per_s "
-        "peak_bytes quota_cores quota_utilization throttled_quota read_bytes_per_s "
+        "peak_bytes reserved_bytes stranded_bytes retries "
+        "quota_cores quota_utilization throttled_quota read_bytes_per_s "
         "write_bytes_per_s processes queued_threads operations_per_s latency_s queue_depth "
         "pressure worker"
     )

@@ -22,7 +22,7 @@ from uplift_nb._core.summary import busy_per_batch_s, summarise
 from uplift_nb._diagnosis.signals import correlates
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._frontends.live import pause_after
-from uplift_nb._frontends.widgets.panel import Panel
+from uplift_nb._frontends.widgets.charts import ChartRow
 from uplift_nb._recorder.split import completion_times
 from uplift_nb._views.report import Report
 from uplift_nb._views.svg import ticks
@@ -95,7 +95,7 @@ def test_ticks_are_few_and_in_range(low, span):
 
 @pytest.fixture(scope="module")
 def panel():
-    panel = Panel()
+    panel = ChartRow()
     yield panel
     panel.close()
 
@@ -113,14 +113,16 @@ def test_any_steps_give_a_report_that_can_be_shown(panel, rows, stage_s, samples
         Device(k, k, times, np.diff(times, prepend=0), metrics) for k in ("cpu", "process")
     )
     report = Report(judge([run_of(rows, stages=(stage,), devices=devices)]))
-    panel.show(report._page())
+    panel.show(report._live_page())
     result = json.loads(json.dumps(report.to_dict(), allow_nan=False))
     assert len(rows) > 5 or result["cause"] == "unknown"
     severities = [finding.severity for finding in report.findings]
     assert severities == sorted(severities, reverse=True)
     assert all(finding.estimated_speedup >= 1 for finding in report.findings)
     assert not re.search(r"\b(nan|inf)\b", repr(report))
-    assert len(Parsed(report).images) == 4 + bool(report._page().measurements.timeline)
+    measured = report._page().measurements
+    lanes = measured.timeline.lanes if measured.timeline else ()
+    assert len(Parsed(report).images) == len(measured.static_charts) + len(lanes)
 
 
 class Parsed(HTMLParser):
@@ -156,13 +158,10 @@ def test_users_text_stays_text(name):
     assert repr(report).replace("\n", "").isprintable()
 
 
-@pytest.mark.parametrize(
-    ("frame_s", "step_s", "pause_s"),
-    [(0.015, 0.5, 0.5), (0.001, 0.001, 0.5), (0.006, 0.001, 2.0), (1.0, 0.001, 5.0)],
-)
-def test_frames_slow_down_only_where_they_would_slow_the_steps(frame_s, step_s, pause_s):
-    assert pause_after(frame_s, step_s, 60) == pause_s
-    assert pause_after(frame_s, step_s, 0.5) == min(pause_s, 1.5)
+@given(st.floats(0, 0.04))
+def test_frames_keep_to_half_a_percent_of_a_core(frame_s):
+    assert frame_s / pause_after(frame_s) < 0.005
+    assert 0.5 <= pause_after(frame_s) <= pause_after(60.0) <= 10
 
 
 def test_unrelated_readings_are_rarely_said_to_line_up():

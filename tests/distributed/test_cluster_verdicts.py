@@ -249,7 +249,7 @@ def test_names_stay_text():
     runs = workers(12, more={(1, "input"): 0.1})
     report = verdict([replace(run, setting=Setting(host="<i>\x1b[2J")) for run in runs])
     rows = (WorkerRow("<i>", remark="<i>", extras={"<i>": "<i>"}),) * 12
-    assert "<i>" not in report._repr_html_() + WorkerTable(rows, ("<i>",), is_live=True).html()
+    assert "<i>" not in report._repr_html_() + WorkerTable(rows, ("<i>",)).html()
     assert "\x1b" not in str(report)
 
 

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
-from xml.etree import ElementTree
 
 import numpy as np
 import nvidia_driver
@@ -17,7 +16,6 @@ from scenarios import train_with_gpus
 
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._frontends.cli import doctor
-from uplift_nb._views import lanes
 from uplift_nb._views.report import Report
 from uplift_nb._views.timeline import timeline
 
@@ -53,10 +51,9 @@ def test_8_cards_and_128_cores_fit_on_a_screen(nvidia):
     [cores] = [lane for lane in view.lanes if lane.bands is not None]
     assert len(cores.bands) == 16 and "1 of 128 above" in cores.figure
     assert np.nanmin(cores.bands[0]) > 0.69 > 0.31 > np.nanmax(cores.bands[1:])
-    drawing = ElementTree.fromstring(lanes.drawing(view, inline=True))
-    assert float(drawing.get("viewBox").split()[3]) < 420
-    assert "Simulated <b>&" in "".join(drawing.itertext())
-    assert len(Report(judge([run]))._repr_html_()) < 100_000
+    assert sum(lane.height_px for lane in view.lanes) < 300
+    page = Report(judge([run]))._repr_html_()
+    assert "Simulated &lt;b&gt;&amp;" in page and len(page) < 100_000
 
 
 def test_the_command_reports_a_card(nvml_library, tmp_path):

@@ -111,7 +111,7 @@ def test_labels_stay_text(label):
         found = shown(worker(0), worker(1), slow, nodes=[Machine()] * 3)
         return replace(found, trouble=label)
 
-    assert tags(view(f"a{label}").html("", True)) == tags(view("a").html("", True))
+    assert tags(view(f"a{label}").html("")) == tags(view("a").html(""))
     assert "\x1b" not in view(label).text("")
 
 

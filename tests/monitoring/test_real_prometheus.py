@@ -119,7 +119,7 @@ def test_from_workers_to_the_magic(real, capsys):
 
         (odd,) = until(lambda: read_workers(real.server, promql.matchers([f"team={ODD}"])))
         assert odd.host == ODD and odd.step_s == pytest.approx(0.05)
-        assert "<b>&quot;" not in cluster.read(real.server, "").html("", True)
+        assert "<b>&quot;" not in cluster.read(real.server, "").html("")
         frame_with(real, "3 workers")
         assert "several jobs" in cluster.read(real.server, "").headline.summary
 

@@ -35,12 +35,16 @@ class Result:
             if kind == "display_data" or key in self.displays:
                 self.displays[key] = content["data"]
 
+    @property
+    def is_blank(self):
+        return all(data == {"text/plain": ""} for data in self.displays.values())
+
     def of_kind(self, kind):
         return [message["content"] for message in self.messages if message["msg_type"] == kind]
 
     @property
     def verdict(self):
-        (shown,) = self.displays.values()
+        (shown,) = (data for data in self.displays.values() if "text/html" in data)
         assert set(shown) == {"text/html", "text/plain"}
         return " ".join(shown["text/plain"].split())
 
@@ -64,6 +68,21 @@ class Kernel:
         result.raised = self.client.execute_interactive(code, **options)["content"].get("ename")
         assert "turned off" not in result.text
         return result
+
+    def click(self, shown, label):
+        """Presses a button that `shown` has made, and adds what follows to its outputs."""
+        opened = shown.of_kind("comm_open")
+        [button] = [m for m in opened if m["data"]["state"].get("description") == label]
+        content = {"method": "custom", "content": {"event": "click"}}
+        request = self.client.session.msg(
+            "comm_msg", {"comm_id": button["comm_id"], "data": content}
+        )
+        self.client.shell_channel.send(request)
+        while True:
+            shown.add(message := self.client.get_iopub_msg(timeout=PATIENCE_S))
+            is_answer = message["parent_header"].get("msg_id") == request["header"]["msg_id"]
+            if is_answer and message["content"].get("execution_state") == "idle":
+                return
 
     def value(self, expression):
         return self.run(f"print({expression})").text.strip()
@@ -91,18 +110,45 @@ def test_loading_imports_nothing_heavy(kernel):
 
 def test_panel_streams_and_the_verdict_takes_its_place(kernel):
     result = kernel.run(TRAIN)
-    assert WIDGET in result.of_kind("display_data")[0]["data"]
-    assert "live, provisional" in str(result.of_kind("comm_msg"))
+    headline, charts = (shown["data"] for shown in result.of_kind("display_data"))
+    assert "Measuring" in headline["text/html"] and WIDGET not in headline
+    assert WIDGET in charts
+    assert "cell 4 line 4: time.sleep(0.005)" in result.verdict
     assert "`map(augment)`, in `fetch_photo`, cell 4 line 3" in result.verdict
     assert "20/20" in result.text
 
 
-def test_every_widget_is_closed(kernel):
-    result = kernel.run(TRAIN)
-    opened, closed = (
-        {m["comm_id"] for m in result.of_kind(k)} for k in ("comm_open", "comm_close")
+def test_widgets_last_only_until_the_next_verdict(kernel):
+    first, second = kernel.run(TRAIN), kernel.run(TRAIN)
+    opened = {m["comm_id"] for m in first.of_kind("comm_open")}
+    closed = {m["comm_id"] for each in (first, second) for m in each.of_kind("comm_close")}
+    assert opened and opened <= closed
+    for message in second.messages:
+        if message["msg_type"] == "update_display_data":
+            first.add(message)
+    assert WIDGET not in str(first.displays)
+
+
+def test_a_fit_that_fails_at_once_shows_nothing_and_leaves_the_last_run(kernel):
+    kernel.run(TRAIN)
+    failed = kernel.run(
+        "def refuse(row): raise ValueError\n"
+        "broken = train_ds.map(lambda x, y: (tf.ensure_shape(\n"
+        "    tf.numpy_function(refuse, [x], tf.float32), x.shape), y))\n"
+        "model.fit(broken)"
     )
-    assert opened and opened == closed
+    assert failed.raised and failed.displays and failed.is_blank
+    assert "fetch_photo" in kernel.run("%uplift report").verdict
+    job = "__import__('uplift_nb._api.process').__dict__['_api'].process.session.last_job"
+    assert kernel.value(f"{job}.data is train_ds") == "True"
+
+
+@pytest.mark.slow
+def test_the_button_runs_the_experiment_and_the_verdict_takes_its_answer(kernel):
+    result = kernel.run(TRAIN)
+    kernel.click(result, "Run the experiment")
+    assert "Input is the limit" in str(result.of_kind("comm_msg")[-3:])
+    assert "Confirmed by the" in result.verdict
 
 
 def test_cell_that_does_not_train_shows_nothing(kernel):
@@ -131,7 +177,7 @@ def test_a_search_loop_gives_one_output_and_leaks_nothing(kernel, count):
     assert f"of {count}" in result.verdict
     assert result.verdict.count("Fix:") <= 3
     assert len(str(result.displays)) < 200_000
-    assert len(result.of_kind("comm_open")) == len(result.of_kind("comm_close")) < 200
+    assert len(result.of_kind("comm_open")) < 200
     kernel.run("keras.backend.clear_session(); gc.collect()")
     assert kernel.value("sum(bool(model()) for model in tried)") == "0"
     assert "uplift" not in kernel.value("threading.enumerate()")
@@ -141,7 +187,7 @@ def test_a_search_loop_gives_one_output_and_leaks_nothing(kernel, count):
 def test_save_compare_and_report_on_files(kernel, tmp_path):
     path = tmp_path / "my run.uplift"
     kernel.run(TRAIN)
-    assert "Saved to" in kernel.run(f"%uplift save '{path}'").text
+    assert f"Saved to {path}" in kernel.run(f"%uplift save '{path}'").text
     assert "add --overwrite" in kernel.run(f"%uplift save '{path}'").text
     kernel.run("import uplift_nb; kept = uplift_nb.current()")
     [shown] = kernel.run(f"%uplift compare kept '{path}'").of_kind("execute_result")
@@ -189,14 +235,39 @@ def test_interrupt_leaves_the_report_so_far(kernel):
     assert "cut short by KeyboardInterrupt" in result.verdict
 
 
-@pytest.mark.slow
-def test_verdict_outlives_a_callback_that_clears_the_output(kernel):
-    result = kernel.run(
-        "from IPython.display import clear_output\n"
-        "plot = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_, **__: clear_output())\n"
-        "history = model.fit(train_ds, epochs=2, callbacks=[plot])"
-    )
+CLEARING = """\
+import ipywidgets
+from IPython.display import clear_output
+inner = ipywidgets.Output()
+def plot(*_):
+    {}
+callback = keras.callbacks.LambdaCallback(on_epoch_end=plot)
+history = model.fit(train_ds.take(8), epochs=3, callbacks=[callback], verbose=0)
+"""
+
+
+@pytest.mark.parametrize(
+    "plot",
+    [
+        "clear_output(wait=True); display('loss')",
+        pytest.param("clear_output(); print('loss')", marks=pytest.mark.slow),
+        pytest.param("clear_output(wait=True); print('loss')", marks=pytest.mark.slow),
+    ],
+)
+def test_the_panel_comes_back_first_when_a_callback_clears_the_output(kernel, plot):
+    result = kernel.run(CLEARING.format(plot))
+    kinds = ("clear_output", "display_data", "stream")
+    shown = [message for message in result.messages if message["msg_type"] in kinds]
+    after = [shown[n + 1] for n, each in enumerate(shown) if each["msg_type"] == "clear_output"]
+    assert len(after) == 3 and all("live, provisional" in str(each) for each in after)
     assert "fetch_photo" in result.verdict
+    assert kernel.value("{'publish', 'clear_output'} & {*vars(get_ipython().display_pub)}") == "set()"
+
+
+@pytest.mark.slow
+def test_clearing_an_output_widget_does_not_double_the_panel(kernel):
+    result = kernel.run(CLEARING.format("inner.clear_output()"))
+    assert len(result.of_kind("display_data")) == 2
 
 
 @pytest.mark.slow
@@ -213,12 +284,32 @@ def test_show_and_report(kernel):
 
 @pytest.mark.parametrize(
     ("line", "answer"),
-    [("", "required"), ("fly", "invalid choice"), ("show '", "quotation"), ("--help", "usage")],
+    [
+        ("", "%uplift experiment synthetic-input"),
+        ("help", "%uplift save slow.uplift"),
+        ("--help", "usage"),
+        ("show '", "quotation"),
+    ],
 )
-def test_bad_magic_gets_a_plain_answer(kernel, line, answer):
+def test_the_magic_explains_itself(kernel, line, answer):
     result = kernel.run(f"%uplift {line}")
     assert answer in result.text
     assert result.error is None
+
+
+@pytest.mark.parametrize(
+    ("line", "answer"),
+    [
+        ("reprot", "Did you mean `report`?"),
+        ("Wizard", "Did you mean `wizard`?"),
+        ("report --hmtl a.html", "Did you mean `--html`?"),
+        ("on --target median=1", "Did you mean `median_s`?"),
+        ("fly", "`%uplift --help` lists them"),
+    ],
+)
+def test_a_typo_gets_one_line(kernel, line, answer):
+    [said] = kernel.run(f"%uplift {line}").text.splitlines()
+    assert answer in said
 
 
 @pytest.mark.slow
@@ -263,7 +354,7 @@ def test_on_colab_the_training_thread_paints(kernel):
         kernel.run("del sys.modules['google.colab']; LiveView._frame = frame")
     assert "enabled" in result.text
     assert kernel.value("set(painters)") == "{'MainThread'}"
-    assert "Waiting for input" in str(result.of_kind("comm_msg"))
+    assert "live, provisional" in str(result.of_kind("update_display_data"))
 
 
 @pytest.mark.slow
@@ -274,7 +365,7 @@ def test_nbconvert_keeps_the_verdict_and_its_charts(tmp_path):
     page = (tmp_path / "run.html").read_text()
     assert "Waiting for input" in page
     assert "cell 2 line 3" in page
-    assert page.count('<img alt="') >= 4
+    assert page.count('<img alt="') >= 2
     assert f'<script type="{WIDGET}"' not in page
 
 
@@ -363,4 +454,4 @@ def test_a_console_that_drops_updates_gets_the_verdict_as_a_new_output(kernel):
     finally:
         kernel.run("del sys.modules['spyder_kernels']")
     new = [m["content"]["data"] for m in result.messages if m["msg_type"] == "display_data"]
-    assert "Waiting for input" in new[-1]["text/plain"]
+    assert len(new) == 1 and "Waiting for input" in new[0]["text/plain"]

@@ -22,7 +22,7 @@ def test_without_bqplot_the_panel_is_plain_html():
     finally:
         kernel.client.stop_channels()
         kernel.manager.shutdown_kernel(now=True)
-    assert WIDGET not in str(result.messages)
+    assert "bqplot" not in str(result.messages)
     assert "uplift-nb | Waiting for input" in str(result.of_kind("update_display_data"))
     assert "Fix:" in result.verdict
 

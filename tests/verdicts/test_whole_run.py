@@ -58,7 +58,7 @@ def test_the_parts_add_up_to_the_clock():
     assert parts["total"] == pytest.approx(clock_s, rel=0.01)
     assert parts["between_runs"] >= 0.4 and parts["validation"] >= 0.59
     assert parts["compute"] >= 0.58 and parts["startup"] > 0
-    assert " in all: start-up " in str(report).splitlines()[0]
+    assert " in all: start-up " in str(report).split("\n\n")[0]
     assert report.to_dict()["validation_steps"] == 60
     assert "between-runs" not in [finding.id for finding in report.findings]  # it happened once
 

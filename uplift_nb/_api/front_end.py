@@ -1,6 +1,7 @@
 """What kind of front end there is, if any."""
 
 import contextvars
+import re
 import signal
 import sys
 import threading
@@ -32,9 +33,14 @@ def can_click() -> bool:
     return in_notebook() and bool(getattr(shell().kernel, "_allow_stdin", True))
 
 
+def on_colab() -> bool:
+    return "google.colab" in sys.modules
+
+
 def drops_updates() -> bool:
-    """qtconsole, which Spyder builds on, ignores updates of an output."""
-    return "spyder_kernels" in sys.modules or "qtconsole" in read_parent_command()
+    """Consoles ignore updates of an output: qtconsole, Spyder's, and `jupyter console`."""
+    is_console = re.search(r"qtconsole|jupyter[-_]console", read_parent_command())
+    return "spyder_kernels" in sys.modules or bool(is_console)
 
 
 def show(html: str, text: str) -> None:

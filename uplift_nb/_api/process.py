@@ -7,6 +7,7 @@ from dataclasses import replace
 from math import isnan, nan
 
 from uplift_nb._api.recording import Recording
+from uplift_nb._api.source_lines import read_line
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.summary import summarise
 from uplift_nb._core.targets import Aim
@@ -17,6 +18,9 @@ from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.store import RunStore
 from uplift_nb._samplers import OPENERS
+from uplift_nb._views.comparison import Tuning
+from uplift_nb._views.report import Origin
+from uplift_nb._views.view import Result
 
 # A live view reads this many of the latest steps, so that its cost does not grow with the run.
 LIVE_STEPS, FEWEST_LIVE_CALLS = 1000, 30
@@ -67,12 +71,28 @@ def latest_rate() -> float:
     return latest.rate() if latest else nan
 
 
+def keep_tuning(tuning: Tuning) -> Tuning:
+    """Notes it for the latest run's report. Its notes are left out, since one may quote data."""
+    if latest:
+        latest.tuning = replace(tuning._result(), notes=())
+    return tuning
+
+
+def _failed_at_once(log: RunLog) -> bool:
+    """An error in the first step is the user's news, unless memory ran out or no batch came."""
+    is_explained = log.out_of_memory or (log.stall and log.stall.activity == "input")
+    return bool(log.ended_by and not log.calls and not is_explained)
+
+
 class Runs:
     """The runs that begin between `start` and `stop`."""
 
     def __init__(self, on_run: Callable[[], None] | None = None, aim: Aim | None = None) -> None:
         """`on_run` is called on the training thread as each run begins."""
         self.aim = aim or Aim()
+        self.tuning: Result | None = None
+        self._replaced: Runs | None = None  # the latest before these, while they are recorded
+        self._has_measured = False  # in a run before the latest
         self._store = RunStore()
         self._on_run = on_run
         self._final: tuple[Run, ...] | None = None
@@ -87,6 +107,10 @@ class Runs:
     def count(self) -> int:
         return self._store.count
 
+    @property
+    def has_measurements(self) -> bool:
+        return self._has_measured or not all(map(_failed_at_once, self.logs))
+
     def start(self) -> None:
         self._final = None
         if not self.logs and isnan(self.aim.baseline_per_s):
@@ -94,7 +118,19 @@ class Runs:
         session.add(self)
 
     def stop(self, error: BaseException | None) -> None:
+        global latest
         session.remove(self, error)
+        self._give_job_back()
+        if latest is self and not self.has_measurements:
+            latest = self._replaced
+        self._replaced = None
+
+    def _give_job_back(self) -> None:
+        """A run that fails on its first step does not take the place of the one before."""
+        for log in self.logs[-1:]:
+            if log.replaced_job and _failed_at_once(log):
+                session.last_job = log.replaced_job
+            log.replaced_job = None
 
     def exposed(self, address: int | str | None) -> AbstractContextManager[object]:
         """Serves the latest steps' figures to Prometheus, if there is an address."""
@@ -116,6 +152,10 @@ class Runs:
 
     def add_run(self, log: RunLog) -> None:
         global latest
+        self._give_job_back()
+        log.replaced_job, self._has_measured = session.last_job, self.has_measurements
+        if not self.logs:
+            self._replaced = latest
         latest = self
         # A cell's own panel and verdict show the targets of a `record()` block inside it.
         aims = [r.aim for r in session.recorders if isinstance(r, Runs) and r.aim.targets]
@@ -148,7 +188,7 @@ class Runs:
         return self._rate[1]
 
     def recording(self) -> Recording:
-        return Recording(self.snapshot(), self.aim)
+        return Recording(self.snapshot(), self.aim, _origin=Origin(read_line, self.tuning))
 
     def live_aim(self) -> Aim:
         """A live view has only the latest run, so it is told the rate of the first."""

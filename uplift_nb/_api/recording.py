@@ -11,7 +11,8 @@ from uplift_nb._core.targets import Aim
 from uplift_nb._files import records, writing
 from uplift_nb._files.records import Contents, Header
 from uplift_nb._views import html, text
-from uplift_nb._views.overview import overview
+from uplift_nb._views.overview import notes_on, overview
+from uplift_nb._views.report import Origin
 from uplift_nb._views.view import Card, Measurements, Page
 
 if TYPE_CHECKING:
@@ -26,8 +27,13 @@ class Recording:
     """
 
     def __init__(
-        self, _runs: Iterable[Run] = (), _aim: Aim | None = None, _cluster: Cluster | None = None
+        self,
+        _runs: Iterable[Run] = (),
+        _aim: Aim | None = None,
+        _cluster: Cluster | None = None,
+        _origin: Origin | None = None,
     ) -> None:
+        self._origin = _origin
         self._cluster = _cluster
         self._runs = tuple(_runs)
         self._aim = _aim or Aim()
@@ -79,7 +85,7 @@ class Recording:
         from uplift_nb._monitoring import cloud
 
         runs = cloud.overlaid(self._runs, project, metrics, client, instance)
-        return Recording(runs, self._aim, self._cluster)
+        return Recording(runs, self._aim, self._cluster, self._origin)
 
     def _page(self) -> Page:
         if not self._runs:
@@ -91,7 +97,8 @@ class Recording:
         if self._cluster and (worker := own[0].worker):
             found = f"{self._cluster.size - len(self._cluster.absent)} of {self._cluster.size}"
             summary = f"Files of {found} workers. This is {worker.name}: {summary}"
-        return Page("unknown", Card("Recording", summary), (), overview(own[-1]))
+        measured = overview(own[-1], notes=list(notes_on(own[-1])))
+        return Page("unknown", Card("Recording", summary), (), measured)
 
     def __repr__(self) -> str:
         return text.page(self._page())

@@ -1,8 +1,10 @@
 """The words that `%uplift` and `uplift-nb` understand."""
 
 import argparse
+import difflib
 import re
-from collections.abc import Callable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
@@ -21,39 +23,84 @@ _UNITS: dict[Callable[[float], str], tuple[dict[str, float], str]] = {
 }
 
 
+# Each command of `%uplift`: what it does, and an example of what follows it.
+_MAGIC_COMMANDS = {
+    "report": ("show the verdict on the latest cell that trained", "--html report.html"),
+    "experiment": ("change one thing about that run, and measure the gain", "synthetic-input"),
+    "tune": ("search for a faster input pipeline, and show the change", ""),
+    "wizard": ("find the cause and its fix, one click at a time", ""),
+    "profile": ("look inside the step: time by layer and by op", ""),
+    "show": ("show the measurements, without a verdict", ""),
+    "save": ("save the latest cell that trained to a file", "slow.uplift"),
+    "compare": ("show how two saved runs differ", "slow.uplift fixed.uplift"),
+    "cluster": ("show a cluster's workers live, from Prometheus", "http://localhost:9090"),
+    "on": ("watch every cell from here on", "--target median_s=50ms"),
+    "off": ("stop watching", ""),
+    "help": ("show this list", ""),
+}
+MAGIC_HELP = "\n".join(
+    [
+        "Train as usual, and the verdict appears under the cell. Then:\n",
+        *(
+            f"  {f'%uplift {command} {example}':<42}{does}"
+            for command, (does, example) in _MAGIC_COMMANDS.items()
+        ),
+        "\nFor a command's options, add --help, as in: %uplift tune --help",
+    ]
+)
+
+
 class _Parser(argparse.ArgumentParser):
+    commands: Mapping[str, "_Parser"] = {}
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        words = sys.argv[1:] if args is None else args
+        if words and words[0] not in self.commands and not words[0].startswith("-"):
+            self._refuse(words[0], "command", self.commands, self.prog)
+        options, unknown = self.parse_known_args(words, namespace)
+        command = self.commands[options.command]
+        if flag := next((word for word in unknown if word.startswith("-")), None):
+            flags = command._option_string_actions
+            self._refuse(flag.partition("=")[0], "option", flags, command.prog)
+        if unknown:
+            command.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return options
+
     def error(self, message: str) -> NoReturn:
-        # An address may hold a password.
-        message = re.sub(r"(://|[\s'])[^\s:/']+:(?!//)\S*@", r"\1***@", message)
-        raise UpliftError(f"{message}\n{self.format_usage().strip()}")
+        raise UpliftError(f"{_without_password(message)}\n{self.format_usage().strip()}")
+
+    @staticmethod
+    def _refuse(word: str, kind: str, known: Iterable[str], prog: str) -> NoReturn:
+        hint = _suggest(word, known) or f"`{prog} --help` lists them."
+        raise UpliftError(_without_password(f"`{prog}` has no {kind} {word!r}. {hint}"))
 
 
-def _parser(name: str, commands: dict[str, str]) -> tuple[_Parser, dict[str, _Parser]]:
+def _suggest(word: str, known: Iterable[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), list(known), 1, cutoff=0.6)
+    return f"Did you mean `{close[0]}`?" if close else ""
+
+
+def _without_password(message: str) -> str:
+    """An address may hold one."""
+    return re.sub(r"(://|[\s'])[^\s:/']+:(?!//)\S*@", r"\1***@", message)
+
+
+def _parser(name: str, commands: dict[str, str]) -> tuple[_Parser, Mapping[str, _Parser]]:
     parser = _Parser(prog=name, description="Tells you why a training run leaves the GPU idle.")
     group = parser.add_subparsers(dest="command", required=True)
-    return parser, {
+    parser.commands = {
         command: group.add_parser(command, help=text, description=text, allow_abbrev=False)
         for command, text in commands.items()
     }
+    return parser, parser.commands
 
 
 def magic_parser() -> argparse.ArgumentParser:
     from uplift_nb._frameworks import catalogue  # loads NumPy, which `uplift-nb run` must not
 
-    commands = {
-        "show": "show the measurements of the latest cell that trained",
-        "report": "show the verdict on the latest cell that trained",
-        "experiment": "change one thing about the latest run, and measure what that does",
-        "tune": "search for a faster input pipeline for the latest run",
-        "wizard": "find the cause and its fix, one click at a time",
-        "profile": "look inside the latest run's step: time by layer and by op",
-        "save": "save the latest cell that trained to a file",
-        "compare": "show how two saved or named recordings differ",
-        "cluster": "show the workers that a Prometheus server knows, live",
-        "on": "watch every cell from here on",
-        "off": "stop watching, and remove every hook",
-    }
-    parser, parsers = _parser("%uplift", commands)
+    parser, parsers = _parser(
+        "%uplift", {name: does for name, (does, _) in _MAGIC_COMMANDS.items()}
+    )
     experiment = parsers["experiment"]
     experiment.add_argument("name", metavar="NAME", help=", ".join(catalogue.NAMES))
     experiment.add_argument("--values", nargs="+", type=_value, help="the settings to try")
@@ -112,6 +159,8 @@ def _add_report(parser: _Parser, **path: Any) -> None:
 def _add_compare(parser: _Parser) -> None:
     parser.add_argument("before", metavar="A")
     parser.add_argument("after", metavar="B")
+    parser.add_argument("--html", metavar="FILE", help="also write it as a page that opens offline")
+    _add_overwrite(parser)
     _add_target(parser)
 
 
@@ -121,7 +170,8 @@ def parse_targets(settings: Sequence[str]) -> Targets | None:
     for setting in settings:
         name, _, typed = (part.strip() for part in setting.partition("="))
         if name not in KINDS:
-            raise UpliftError(f"There is no target {name!r}. The names are: {', '.join(KINDS)}.")
+            hint = _suggest(name, KINDS) or f"The names are: {', '.join(KINDS)}."
+            raise UpliftError(f"There is no target {name!r}. {hint}")
         divisors, example = _UNITS[KINDS[name].show]
         value = _quantity(typed, divisors)
         if value is None:

@@ -2,12 +2,14 @@
 
 import io
 import json
+import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.privacy import anonymise
 from uplift_nb._files import MAGIC, writing
 from uplift_nb._views import DOCUMENT_OPENING
 
@@ -15,7 +17,9 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from uplift_nb._api.recording import Recording
+    from uplift_nb._views.comparison import Comparison
     from uplift_nb._views.report import Report
+    from uplift_nb._views.view import Page
 
 HOW_TO_REPLACE = "Choose another name, or add --overwrite."
 
@@ -49,14 +53,26 @@ class Exports:
                 how_to_replace = None if self._overwrite else HOW_TO_REPLACE
                 writing.check_writable(self._folder / name, how_to_replace)
 
-    def write(self, recording: "Recording", report: "Report") -> None:
+    def write(self, recording: "Recording", report: "Report") -> list[str]:
+        """Returns a line for each place that was written to."""
+        return self._write(self._files(recording, report))
+
+    def write_comparison(self, comparison: "Comparison") -> list[str]:
+        from uplift_nb._views import html
+
+        pages = [(self._html, html.document(comparison._result(), ()))] if self._html else []
+        return self._write(pages)
+
+    def _write(self, files: Iterable[tuple[Path, str]]) -> list[str]:
         self._check()  # a script may have put a file of its own there meanwhile
-        for path, text in self._files(recording, report):
+        for path, text in files:
             try:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 writing.write(path, [text.encode(errors="backslashreplace")], overwrite=True)
             except OSError as error:
                 raise UpliftError(writing.failure(path, error)) from None
+        places = {"the JSON report": self._json, "the page": self._html, "the tables": self._folder}
+        return [f"Wrote {what} to {path}" for what, path in places.items() if path]
 
     def _files(self, recording: "Recording", report: "Report") -> Iterator[tuple[Path, str]]:
         if self._json:
@@ -64,7 +80,8 @@ class Exports:
         if self._html:
             from uplift_nb._views import html  # it loads NumPy, which `run` leaves to its script
 
-            yield self._html, html.document(report._page(), _about(recording))
+            page = report._page()
+            yield self._html, html.document(page, [_on_source(page), _about(recording)])
         if self._folder:
             frames = recording.steps, recording.stages, recording.devices, report.to_frame()
             for name, frame in zip(_TABLES, frames, strict=True):
@@ -73,6 +90,12 @@ class Exports:
                     self._folder / f"{name}.json",
                     frame.to_json(orient="records", double_precision=15),
                 )
+
+
+def name_both(before: str, after: str) -> tuple[str, str]:
+    """Two files by their names, and with their folders only where the names are the same."""
+    first, second = (os.path.basename(os.path.normpath(path)) for path in (before, after))
+    return (first, second) if first != second else (anonymise(before), anonymise(after))
 
 
 def _check_report(path: Path, opening: str, overwrite: bool) -> None:
@@ -87,6 +110,13 @@ def _check_report(path: Path, opening: str, overwrite: bool) -> None:
         raise UpliftError(f"The report would take the place of {path}, which may be a recording.")
     if not overwrite and start not in (b"", opening.encode()):
         raise UpliftError(f"{path} is no earlier report, and is left as it is. {HOW_TO_REPLACE}")
+
+
+def _on_source(page: "Page") -> str:
+    has_lines = any(card.line for card in (page.headline, *page.others))
+    if has_lines or any(result.fix.sources or result.fix.code for result in page.results):
+        return "This page holds a few lines of your source code. Read them before you share it."
+    return "This page names functions and files, and holds no line of their source code."
 
 
 def _about(recording: "Recording") -> str:

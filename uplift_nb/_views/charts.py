@@ -1,43 +1,44 @@
-"""The four charts of a run."""
+"""The charts of a run."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
-from math import ceil, nan
+from math import nan
 
 import numpy as np
 
 from uplift_nb._core import units
 from uplift_nb._core.compiles import seconds_compiling
 from uplift_nb._core.hardware import Device
-from uplift_nb._core.measurements import Floats, Ints, Run
+from uplift_nb._core.measurements import Floats, Ints, Run, Stage
 from uplift_nb._core.past import whole
 from uplift_nb._core.resampling import resample
 from uplift_nb._core.summary import fused_label, leads
 from uplift_nb._core.targets import Targets
-from uplift_nb._core.usage import accelerators, in_use, mean
-from uplift_nb._views import view
+from uplift_nb._core.usage import accelerators, in_use, mean, steady_span
+from uplift_nb._views import svg, view
 from uplift_nb._views.view import Bar, BarChart, Plot, Series
 
 MOST_POINTS = 60
-MOST_BARS = 8
+MOST_BARS = 4
 MOST_GPUS = 4
-LONGEST_LABEL = 24
+LONGEST_LABEL = 19
+# Memory gets a chart where its peak is this many times its low.
+NOTABLE_MEMORY_CHANGE = 1.1
 
 _GPU_COLOURS = (view.GREEN, view.SKY, view.PINK, view.ORANGE)
-_NOTHING = np.empty(0)
 
 
-def charts(
-    run: Run, culprit: int | None, targets: Targets | None
-) -> tuple[Plot, Plot, BarChart, Plot]:
-    """`culprit` is the index of the stage to highlight."""
-    use, step_time = _utilization(run), _step_time(run)
+def charts(run: Run, culprit: int | None, targets: Targets | None) -> tuple[Plot, Plot, BarChart]:
+    """Those of the live panel. `culprit` is the index of the stage to highlight."""
+    title = "Step time" if run.trains else f"Step time in {run.kind}"
+    use, step_time = _utilization(run), _step_time(run, f"{title}, ms")
     if targets:
         if accelerators(run):
             use = _with_levels(use, 100, ("target", targets.utilization, view.VERMILLION))
         median, tail = ("median target", targets.median_s), ("p95 target", targets.p95_s)
         step_time = _with_levels(step_time, 1e3, (*median, view.GREEN), (*tail, view.GREY))
-    return use, step_time, _stage_latency(run, culprit), _memory(run)
+    return use, step_time, _stage_latency(run.stages, culprit)
 
 
 def _with_levels(plot: Plot, scale: float, *wanted: tuple[str, float | None, str]) -> Plot:
@@ -48,7 +49,8 @@ def _with_levels(plot: Plot, scale: float, *wanted: tuple[str, float | None, str
         if value is not None and plot.series and value * scale <= 3 * plot.y_max
     )
     top = max([plot.y_max, *(1.05 * level.value for level in levels)])
-    return replace(plot, levels=levels, y_max=top)
+    is_new = plot.adds_to_timeline or bool(levels)
+    return replace(plot, levels=levels, y_max=top, adds_to_timeline=is_new)
 
 
 def step_parts(run: Run) -> list[Series]:
@@ -56,19 +58,19 @@ def step_parts(run: Run) -> list[Series]:
     steady = ~run.steps.warmup
     steps = run.steps.where(steady)
     if np.isnan(steps.compute_s).all():
-        return [Series("Whole step", view.GREY, steps.duration_s)]
+        return [Series("Steps", view.BLUE, steps.duration_s)]
     compiling = seconds_compiling(run, run.compiles)[steady]
     from_compute = np.minimum(compiling, steps.compute_s)
     from_host = np.minimum(compiling - from_compute, steps.host_s)
     syncing = np.minimum(np.nan_to_num(steps.sync_s), steps.compute_s - from_compute)
     parts = [Series("Compute", view.BLUE, steps.compute_s - from_compute - syncing)]
     if not np.isnan(steps.sync_s).all():
-        parts.append(Series("Sync", view.GREY, syncing))
+        parts.append(Series("Waiting for other workers", view.GREY, syncing))
     if compiling.any():
         parts.append(Series("Compiling", view.VERMILLION, from_compute + from_host))
     if not np.isnan(steps.input_wait_s).all():
         parts.append(Series("Input wait", view.ORANGE, steps.input_wait_s))
-    return [*parts, Series("Host", view.PINK, steps.host_s - from_host)]
+    return [*parts, Series("Host code", view.PINK, steps.host_s - from_host)]
 
 
 def whole_parts(run: Run) -> tuple[list[Series], Ints]:
@@ -86,103 +88,97 @@ def whole_parts(run: Run) -> tuple[list[Series], Ints]:
 
 
 def _thin(values: Floats, count: Ints | None = None) -> Floats:
-    """Means of at most `MOST_POINTS` equal groups. A value may stand for `count` steps."""
-    spans = np.ones(len(values)) if count is None else count.astype(float)
-    total = spans.sum()
-    starts = np.arange(0, total, ceil(total / MOST_POINTS), dtype=float)
-    return resample(np.cumsum(spans), spans, values, starts, np.append(starts[1:], total))
+    """The means of `MOST_POINTS` equal stretches. A value may stand for `count` steps."""
+    spans = np.ones(values.shape[-1]) if count is None else count.astype(float)
+    edges = np.linspace(0, spans.sum(), MOST_POINTS + 1)
+    return resample(np.cumsum(spans), spans, values, edges[:-1], edges[1:])
 
 
 def _top(values: list[Floats]) -> float:
     return 1.08 * float(np.nanmax(np.concatenate([*values, [1e-6]])))
 
 
-def _step_time(run: Run) -> Plot:
+def _step_time(run: Run, title: str) -> Plot:
     parts, count = whole_parts(run)
     if not len(count):
-        return Plot("Step time", "", "", _NOTHING, (), 1, True, "No step has ended after warm-up.")
-    steady = int(count.sum())
-    each = ceil(steady / MOST_POINTS)
-    series = tuple(replace(part, values=_thin(part.values, count) * 1e3) for part in parts)
-    x = run.step_count - steady + (each + 1) / 2 + np.arange(0, steady, each, dtype=float)
-    top = _top([np.nansum([part.values for part in series], axis=0)])
-    return Plot("Step time", "step", "ms per step", x, series, top, stacked=True)
+        return Plot(title, stacked=True)
+    heights = _thin(np.array([part.values for part in parts]), count) * 1e3
+    series = tuple(replace(part, values=row) for part, row in zip(parts, heights, strict=True))
+    ticks = svg.axis(run.step_count - int(count.sum()), run.step_count, most=3)
+    steps = tuple((place, f"step {label}") for place, label in ticks if "." not in label)
+    top = _top([np.nansum(heights, axis=0)])
+    return Plot(title, series, top, steps, stacked=True, adds_to_timeline=bool(run.past))
 
 
-def _over_time(
-    title: str,
-    unit: str,
-    lines: list[tuple[str, str, Device, Floats]],
-    top: float | None,
-    note: str,
-) -> Plot:
-    lines = [line for line in lines if not np.isnan(line[3]).all()]
+def _over_time(title: str, lines: list[tuple[str, str, Device, Floats]]) -> Plot:
+    lines = [line for line in lines if len(line[3]) > 1 and not np.isnan(line[3]).all()]
     if not lines:
-        return Plot(title, "", "", _NOTHING, (), 1, note=note)
-    times = max((device.time_s for _, _, device, _ in lines), key=len)
-    series = tuple(
-        Series(label, colour, _thin(np.interp(times, device.time_s, values, nan, nan)))
-        for label, colour, device, values in lines
-    )
-    top = top or 1.1 * _top([line.values for line in series])
-    time_unit, scale = units.time_axis(times[-1] - times[0])
-    return Plot(title, f"time ({time_unit})", unit, _thin(times - times[0]) / scale, series, top)
+        return Plot(title)
+    sampled = max((device.time_s for _, _, device, _ in lines), key=len)
+    times = np.linspace(sampled[0], sampled[-1], max(len(sampled), MOST_POINTS))
+    points = _thin(np.array([np.interp(times, d.time_s, v, nan, nan) for _, _, d, v in lines]))
+    series = tuple(Series(*line[:2], row) for line, row in zip(lines, points, strict=True))
+    length_s = float(times[-1] - times[0])
+    unit, scale = units.time_axis(length_s)
+    return Plot(title, series, 1.1 * _top(list(points)), tuple(svg.axis(0, length_s / scale, unit)))
 
 
 def _gpus(run: Run) -> list[tuple[str, str, Device]]:
     """The busiest few of the run's, in their own order."""
     gpus = in_use(run) or accelerators(run)
-    shown = sorted(gpus, key=lambda gpu: -np.nan_to_num(mean(run, gpu, "utilization")))[:MOST_GPUS]
-    shown = [gpu for gpu in gpus if any(gpu is other for other in shown)]
-    return [(g.title, _GPU_COLOURS[i], g) for i, g in enumerate(shown)]
+    if len(gpus) > MOST_GPUS:
+        busiest = sorted(gpus, key=lambda gpu: -np.nan_to_num(mean(run, gpu, "utilization")))
+        gpus = [gpu for gpu in gpus if any(gpu is other for other in busiest[:MOST_GPUS])]
+    return [(gpu.title, _GPU_COLOURS[number], gpu) for number, gpu in enumerate(gpus)]
 
 
 def _utilization(run: Run) -> Plot:
     gpus = _gpus(run)
     lines = [(label, colour, gpu, gpu["utilization"] * 100) for label, colour, gpu in gpus]
     for cpu in run.devices_of("cpu"):
-        lines.append(("CPU", view.GREY if gpus else view.GREEN, cpu, cpu["utilization"] * 100))
-    title = "CPU use (no GPU found)" if "gpu" in run.unavailable and not gpus else "Device use"
-    return _over_time(title, "% busy", lines, 105, "No sample yet.")
+        label = "CPU (no GPU found)" if "gpu" in run.unavailable and not gpus else "CPU"
+        lines.append((label, view.GREY if gpus else view.GREEN, cpu, cpu["utilization"] * 100))
+    return replace(_over_time("Device use, %", lines), y_max=105)
 
 
-def _memory(run: Run) -> Plot:
-    lines = [(label, colour, gpu, gpu["memory_bytes"] / 1e9) for label, colour, gpu in _gpus(run)]
-    for process in run.devices_of("process"):
-        lines.append(("This process", view.GREY, process, process["memory_bytes"] / 1e9))
-    return _over_time("Memory", "GB", lines, None, "No sample yet.")
+def memory(run: Run) -> Plot:
+    """Only of what grew or shrank after warm-up."""
+    devices = [*_gpus(run), *(("This process", view.GREY, p) for p in run.devices_of("process"))]
+    lines = []
+    for label, colour, device in devices:
+        steady = device["memory_bytes"][device.time_s >= steady_span(run)[0]]
+        most, least = (pick.reduce(steady, initial=nan) for pick in (np.fmax, np.fmin))
+        if most > NOTABLE_MEMORY_CHANGE * least:
+            lines.append((label, colour, device, device["memory_bytes"] / 1e9))
+    return replace(_over_time("Memory, GB", lines), adds_to_timeline=True)
 
 
-def _stage_latency(run: Run, culprit: int | None) -> BarChart:
-    stages, title, unit = run.stages, "Input stages, first to last", "own time (ms per batch)"
+def stage_times(stages: Sequence[Stage]) -> dict[int, float]:
+    """Seconds for each batch, by the stage's index. The first of a fused group stands for it."""
     values = {
         index: stage.per_batch_s if stage.per_batch_s >= 0 else stage.python_per_batch_s
         for index, stage in enumerate(stages)
         if leads(stages, index)
     }
-    timed = [index for index, value in values.items() if value >= 0]
-    if not timed:
-        reason = run.unavailable.get("stages", "no tf.data stage has been seen at work")
-        return BarChart(title, unit, (), f"Not timed: {reason}.")
-    if culprit is not None and not leads(stages, culprit):
-        culprit = stages[culprit].fused_with
-    if len(values) > MOST_BARS:
-        title = "Slowest input stages, first to last"
-        slowest = sorted(timed, key=lambda index: (index != culprit, -values[index]))
-        values = {index: values[index] for index in sorted(slowest[:MOST_BARS])}
+    return {index: value for index, value in values.items() if value >= 0}
+
+
+def _stage_latency(stages: Sequence[Stage], culprit: int | None) -> BarChart:
+    values = stage_times(stages)
+    slowest = sorted(values, key=lambda index: (index != culprit, -values[index]))[:MOST_BARS]
     bars = tuple(
         Bar(
             _shortened(f"{index + 1} {fused_label(stages, index)}"),
-            value * 1e3,
+            values[index] * 1e3,
             view.ORANGE if index == culprit else view.GREY,
         )
-        for index, value in values.items()
+        for index in sorted(slowest)
     )
-    return BarChart(title, unit, bars)
+    return BarChart("Input stages, ms a batch", bars)
 
 
 def _shortened(label: str) -> str:
     label = label.replace("()", "")
     if len(label) > LONGEST_LABEL:
-        label = re.sub(r"( \+ \w+)\([^)]*\)", r"\1", label)  # the arguments of fused stages
+        label = re.sub(r" \+ .*", "", label)  # the stages that are fused with it
     return label if len(label) <= LONGEST_LABEL else label[: LONGEST_LABEL - 1] + "…"

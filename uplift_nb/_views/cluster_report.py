@@ -34,7 +34,7 @@ class ClusterReport(Report):
 
     def _notes(self, shown: Run) -> list[str]:
         whose = shown.worker.name if shown.worker else "one worker"
-        own = f"Figures and charts are of {whose}, but examples are those of all workers."
+        own = f"Figures and charts are of {whose}. Examples a second count all workers."
         return [own, *super()._notes(shown)]
 
     def _page(self) -> Page:

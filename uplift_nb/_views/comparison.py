@@ -1,11 +1,13 @@
 """The results of experiments."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from copy import copy
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from uplift_nb._core import units
-from uplift_nb._core.outcome import Outcome, Tone
+from uplift_nb._core.edits import Fix
+from uplift_nb._core.outcome import Outcome, Tone, Trial
 from uplift_nb._core.risks import Question
 from uplift_nb._views import html, text
 from uplift_nb._views.view import (
@@ -13,7 +15,6 @@ from uplift_nb._views.view import (
     GREY,
     VERMILLION,
     Card,
-    ChangedCell,
     Goal,
     Interval,
     IntervalChart,
@@ -61,6 +62,7 @@ class Comparison:
         self._headline = _headline
         self._outcomes = tuple(_outcomes)
         self._notes = tuple(_notes)
+        self._labels: dict[str, str] = {}
 
     def to_frame(self) -> "pd.DataFrame":
         """One row for each arm, the baseline first. NaN means "not measured"."""
@@ -72,26 +74,46 @@ class Comparison:
         ]
         return pd.DataFrame(rows, index=pd.Index([o.name for o in self._outcomes], name="arm"))
 
-    def _result(self, code: str = "") -> Result:
+    def _result(self, fix: Fix | None = None) -> Result:
         intervals = tuple(
-            Interval(o.name, o.speedup, o.low, o.high, _COLOURS.get(o.verdict, GREY), o.verdict)
+            Interval(
+                self._label(o),
+                o.speedup,
+                o.low,
+                o.high,
+                _COLOURS.get(o.verdict, GREY),
+                _in_words(o),
+            )
             for o in self._outcomes
         )
-        baseline = "the run before" if self._outcomes[0].name == "before" else "your set-up"
-        chart = IntervalChart(f"Speed against {baseline}, with 95% intervals", intervals)
+        is_of_runs = any(outcome.name == "before" for outcome in self._outcomes[:1])
+        baseline = "the run before" if is_of_runs else "your set-up"
+        chart = IntervalChart(f"Speed against {baseline}", "a line is its 95% interval", intervals)
         headline = self._headline
         if asked := self._question:
             headline = replace(headline, summary=f"{headline.summary} {asked.text} {asked.how}")
         return Result(
             self._tone,
             headline,
-            code,
             chart,
             self._table(),
             self._all_notes(),
             self._goals,
             self._changes,
+            fix or Fix(),
         )
+
+    def _between(self, before: str, after: str) -> "Comparison":
+        """A comparison of two recordings that shows them by these names."""
+        named = copy(self)
+        named._labels = {"before": f"{before} (before)", "after": f"{after} (after)"}
+        named._headline = replace(self._headline, badge=f"{after} against {before}")
+        if changes := self._changes:
+            named._changes = replace(changes, header=(changes.header[0], before, after))
+        return named
+
+    def _label(self, outcome: Outcome) -> str:
+        return self._labels.get(outcome.name, outcome.name)
 
     def _all_notes(self) -> tuple[str, ...]:
         names: dict[str, list[str]] = {}
@@ -105,25 +127,23 @@ class Comparison:
         extras = [key for key in _EXTRAS if any(key in o.extras for o in outcomes)]
         has_gpu = any(o.utilization >= 0 for o in outcomes)
         header: tuple[str, ...] = (
-            "Arm",
+            "Set-up",
             "Step",
-            "p95",
+            "95% under",
             "Examples/s",
-            "GPU" if has_gpu else "CPU",
+            "GPU use" if has_gpu else "CPU use",
             "Peak RAM",
         )
-        header += (*(_EXTRAS[key][0] for key in extras), "Speedup", "Verdict")
+        header += tuple(_EXTRAS[key][0] for key in extras)
         rows = tuple(
             (
-                o.name,
+                self._label(o),
                 units.seconds(o.step_s),
                 units.seconds(o.p95_s),
                 units.number(o.examples_per_s),
                 units.percent(o.utilization if has_gpu else o.cpu_utilization),
                 units.size(o.peak_memory_bytes, digits=3),
                 *(_EXTRAS[key][1](o.extras[key]) if key in o.extras else "" for key in extras),
-                "" if o.verdict == "baseline" else o.gain,
-                o.verdict,
             )
             for o in outcomes
         )
@@ -136,26 +156,33 @@ class Comparison:
         return html.result(self._result())
 
 
+def result_of_trial(trial: Trial) -> Result:
+    """An experiment as it is saved with its run."""
+    is_gain = any(arm.verdict == "faster" for arm in trial.arms)
+    headline = Card(f"Experiment: {trial.experiment}", "")
+    return Comparison("gain" if is_gain else "unknown", headline, trial.arms, ())._result()
+
+
+def _in_words(outcome: Outcome) -> str:
+    return outcome.verdict if outcome.verdict in ("baseline", "failed") else outcome.pace
+
+
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Tuning:
-    """What `tune` returns. If nothing was measured to be faster, `dataset` is the original.
-
-    `diff` is the change to the user's own source as a unified diff, or None.
-    """
+    """What `tune` returns. If nothing was measured to be faster, `dataset` is the original."""
 
     dataset: Any
     code: str
     comparison: Comparison
-    diff: str | None = None
-    _cell: ChangedCell | None = None  # where the diff is of a notebook's cell
-    _by_hand: str | None = None  # what to change at which line, where no diff could be made
+    _fix: Fix = field(default_factory=Fix)
+
+    @property
+    def diff(self) -> str | None:
+        """The change to your own cell or file, as a unified diff. None if none could be made."""
+        return self._fix.diff
 
     def _result(self) -> Result:
-        """`code` is shown only where the change cannot be given in the user's own source."""
-        view = self.comparison._result("" if self.diff or self._by_hand else self.code)
-        if self.diff:
-            return replace(view, diff=self.diff, cell=self._cell)
-        return replace(view, headline=replace(view.headline, fix=self._by_hand or ""))
+        return self.comparison._result(self._fix)
 
     def __repr__(self) -> str:
         return text.result(self._result())

@@ -30,15 +30,16 @@ def to_dict(ledger: Ledger, runs: Sequence[Run]) -> dict[str, float | None]:
 
 
 def bars(ledger: Ledger) -> tuple[Bar, ...]:
+    host_s = ledger.host_s + ledger.setup_s
     parts = (
-        Bar("Start-up", ledger.startup_s, view.GREY),
-        Bar("Compute", ledger.compute_s, view.BLUE),
-        Bar("Whole steps", ledger.unsplit_s, view.BLUE),
-        Bar("Input wait", ledger.input_wait_s, view.ORANGE),
-        Bar("Host", ledger.host_s + ledger.setup_s, view.PINK),
-        Bar("Recompiling", ledger.recompile_s, view.VERMILLION),
-        Bar("Validation", ledger.validation_s, view.SKY),
-        Bar("Between runs", ledger.between_runs_s, view.GREEN),
+        Bar("Start-up", ledger.startup_s, view.GREY, "The first compilation and the first batch"),
+        Bar("Compute", ledger.compute_s, view.BLUE, "The model is running"),
+        Bar("Steps", ledger.unsplit_s, view.BLUE, "Steps whose parts could not be measured"),
+        Bar("Input wait", ledger.input_wait_s, view.ORANGE, "The model waits for its next batch"),
+        Bar("Host code", host_s, view.PINK, "Python around the model: callbacks, logging, saving"),
+        Bar("Recompiling", ledger.recompile_s, view.VERMILLION, "Compiling after the first time"),
+        Bar("Validation", ledger.validation_s, view.SKY, "Evaluating on held-out data"),
+        Bar("Between runs", ledger.between_runs_s, view.GREEN, "Between training calls or loops"),
     )
     return tuple(part for part in parts if part.value > 0)
 

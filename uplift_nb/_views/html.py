@@ -1,15 +1,16 @@
 """Pages for a notebook, from the macros in `templates/`, which escape all that they are given."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache, lru_cache
 from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 from uplift_nb._core import units
-from uplift_nb._views import DOCUMENT_OPENING, lanes, svg, view
-from uplift_nb._views.view import BarChart, Card, Measurements, Page, Plot, Result
+from uplift_nb._core.edits import ChangedSource, split_lines
+from uplift_nb._views import DOCUMENT_OPENING, svg, view
+from uplift_nb._views.view import BarChart, Card, Page, Plot, Result
 
 MAX_WIDTH_PX = 900
 
@@ -18,7 +19,7 @@ def page(shown: Page) -> str:
     return render("pages", "page", shown)
 
 
-def document(shown: Page, footer: str) -> str:
+def document(shown: Page | Result, footer: Sequence[str]) -> str:
     """A file that opens by itself."""
     return f"{DOCUMENT_OPENING}{render('pages', 'document', shown, footer)}\n"
 
@@ -37,23 +38,13 @@ def progress(done: float, label: str) -> str:
 
 def headline(shown: Page) -> str:
     """The top of the live panel."""
-    head = Card(shown.headline.title, shown.headline.summary)
-    return render("parts", "live_headline", head, shown.tone, shown.measurements)
-
-
-def timeline(measured: Measurements) -> str:
-    return render("parts", "live_timeline", measured.timeline)
-
-
-def details(measured: Measurements) -> str:
-    return render("parts", "details", measured)
+    return render("pages", "live", shown)
 
 
 def caption(chart: Plot | BarChart) -> str:
     """A live chart's title and legend."""
-    series, levels = (chart.series, chart.levels) if isinstance(chart, Plot) else ((), ())
-    keys = (tuple((item.colour, item.label) for item in items) for items in (series, levels))
-    return _render_cached("parts", "live_caption", chart.title, *keys, chart.note)
+    keys = (chart.legend(), chart.level_legend()) if isinstance(chart, Plot) else ((), ())
+    return _render_cached("charts", "caption", chart.title, *keys)
 
 
 def render(template: str, macro: str, /, *arguments: Any, **keywords: Any) -> str:
@@ -78,11 +69,11 @@ def _environment() -> Any:
     environment.globals.update(
         {name: getattr(view, name) for name in colours},
         MAX_WIDTH_PX=MAX_WIDTH_PX,
-        NBSP="\N{NO-BREAK SPACE}",
-        lanes=lanes,
+        diff_lines=_diff_lines,
         split_prose=_split_prose,
         svg=svg,
         units=units,
+        units_of_time=_in_units_of_time,
     )
     return environment
 
@@ -91,6 +82,17 @@ def _read_template(name: str) -> str:
     """Drops line breaks and indentation, which would show as gaps between inline elements."""
     source = (Path(__file__).with_name("templates") / name).read_text("utf-8")
     return re.sub(r"\n\s*", "", source)
+
+
+def _in_units_of_time(seconds: float) -> tuple[float, str]:
+    unit, scale = units.time_axis(seconds) if seconds >= 1 else ("ms", 1e-3)
+    return seconds / scale, unit
+
+
+def _diff_lines(source: ChangedSource) -> list[str]:
+    """Without the two that name the file. A hunk's header becomes the number of its first line."""
+    lines = (line.rstrip("\r\n") for line in split_lines(source.diff)[2:])
+    return [re.sub(r"^@@ -(\d+).*", r"@ line \1", line) for line in lines]
 
 
 def _split_prose(text: str) -> Iterator[tuple[str, str]]:

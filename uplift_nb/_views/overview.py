@@ -2,21 +2,22 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from math import nan
 
 import numpy as np
 
 from uplift_nb._core import units
 from uplift_nb._core.measurements import Run, Stage
-from uplift_nb._core.summary import Summary, leads, ratio, stage_shares, summarise_runs
+from uplift_nb._core.summary import Summary, leads, ratio, summarise_runs
 from uplift_nb._core.targets import Targets
-from uplift_nb._views.charts import charts, whole_parts
+from uplift_nb._views.charts import charts, memory, stage_times, whole_parts
 from uplift_nb._views.timeline import timeline
-from uplift_nb._views.view import Bar, Measurements, Table
+from uplift_nb._views.view import GREY, ORANGE, TRAINING, Bar, Measurements, StageRow
 
 _SUBJECTS = {"gpu": "GPU", "tpu": "TPU", "input_wait": "Input wait", "stages": "Stage timings"}
 # Of one accelerator, as in "gpu:3 memory".
 _PART = re.compile(r"(gpu|tpu):([\d.]+) ?(.*)")
-_HEADER = ("Stage", "Per element", "Share", "Threads", "Buffer", "Code")
+_KINDS = {"evaluate": "Evaluation", "predict": "Prediction"}
 
 
 def overview(
@@ -30,23 +31,26 @@ def overview(
     return Measurements(
         split=split if summary.total_s > 0 and len(split) > 1 else (),
         figures=tuple(_figures(run, summary)),
-        charts=charts(run, culprit, targets),
-        stages=_stage_table(run.stages) if run.stages else None,
+        charts=(*charts(run, culprit, targets), memory(run)),
+        stages=tuple(_stage_rows(run.stages, culprit)),
         timeline=timeline(run),
-        notes=(*notes, *_notes(run)),
+        notes=tuple(notes),
+        subject=_KINDS.get(run.kind, TRAINING),
     )
 
 
 def missing(unavailable: Mapping[str, str]) -> list[str]:
-    """One sentence for each reason, however many cards and readings it covers."""
+    """One sentence for each reason, however many GPUs and readings it covers."""
     sentences = []
-    cards: dict[tuple[str, str], dict[str, list[str]]] = {}
+    accelerators: dict[tuple[str, str], dict[str, list[str]]] = {}
     for key, reason in unavailable.items():
         if part := _PART.fullmatch(key):
-            cards.setdefault((part[1].upper(), reason), {}).setdefault(part[2], []).append(part[3])
+            accelerators.setdefault((part[1].upper(), reason), {}).setdefault(part[2], []).append(
+                part[3]
+            )
         else:
             sentences.append(f"{_SUBJECTS.get(key, key[:1].upper() + key[1:])}: {reason}.")
-    for (kind, reason), lacking in cards.items():
+    for (kind, reason), lacking in accelerators.items():
         alike: dict[str, list[str]] = {}
         for number in sorted(lacking, key=float):
             alike.setdefault(", ".join(sorted(lacking[number], key=str.lower)), []).append(number)
@@ -64,19 +68,24 @@ def _figures(run: Run, summary: Summary) -> Iterator[str]:
     if not summary.count:
         return
     yield f"median {units.seconds(summary.median_s)}"
-    yield f"p95 {units.seconds(summary.p95_s)}"
-    yield f"p99 {units.seconds(summary.p99_s)}"
-    yield f"variation {units.percent(summary.variation)}"
+    yield f"95% under {units.seconds(summary.p95_s)}"
+    yield f"99% under {units.seconds(summary.p99_s)}"
+    if summary.variation >= 1:
+        yield "a few take far longer than the rest"
+    elif summary.variation >= 0:
+        yield f"they vary by about {units.percent(summary.variation)}"
     if summary.examples_per_s > 0:
         yield f"{units.number(summary.examples_per_s)} examples/s"
+    if phases := [f"{name} {units.seconds(each_s)}" for name, each_s in run.phases.items()]:
+        yield ", ".join(phases)
     if summary.idle_gaps > 0:
-        gaps = units.count(int(summary.idle_gaps), "idle gap")
-        yield f"{gaps}, up to {units.seconds(summary.longest_idle_gap_s)}"
+        times, longest = int(summary.idle_gaps), units.seconds(summary.longest_idle_gap_s)
+        yield f"the model sat idle {units.count(times, 'time')}, for up to {longest}"
 
 
-def _notes(run: Run) -> Iterator[str]:
+def notes_on(run: Run) -> Iterator[str]:
     if run.is_simulated:
-        yield "Simulated: these figures are made up, and no hardware was measured."
+        yield "These figures come from a simulation. No hardware was measured."
     if run.is_cut_short:
         yield "The file was cut short, or is still being written. This covers what it holds."
     if run.past:
@@ -87,26 +96,28 @@ def _notes(run: Run) -> Iterator[str]:
     if run.ended_by:
         yield f"The run was cut short by {run.ended_by}. This covers the steps until then."
     if run.pooled > 1:
-        yield f"{run.pooled:,} `fit` calls or loops are taken together. Stages are of the last."
+        yield f"{run.pooled:,} short runs are taken together. The input stages are the last one's."
     if not run.trains:
-        yield f"This is a call of `{run.kind}`. Its steps were watched once it had proved long."
+        yield f"This is a call of `{run.kind}`. Its first second is not timed step by step."
     if run.wait_is_lower_bound:
         yield "The input wait counts only the pipeline's Python code, so it may be higher."
     has_tpu = bool(run.devices_of("tpu"))
     yield from missing({k: why for k, why in run.unavailable.items() if k != "gpu" or not has_tpu})
 
 
-def _stage_table(stages: Sequence[Stage]) -> Table:
-    rows = []
-    for index, (stage, share) in enumerate(zip(stages, stage_shares(stages), strict=True)):
-        figures = [units.seconds(stage.per_element_s), units.percent(share)]
-        figures += [units.number(stage.parallelism), ""]
-        if not stage.per_element_s >= 0 and stage.python_per_batch_s >= 0:
-            figures[0] = f"{units.seconds(stage.python_per_batch_s)} a batch, in Python"
-        if stage.buffer_fill >= 0:
-            figures[3] = f"{units.percent(stage.buffer_fill)} full"
+def _stage_rows(stages: Sequence[Stage], culprit: int | None) -> Iterator[StageRow]:
+    times = stage_times(stages)
+    for index, stage in enumerate(stages):
+        share, figures = ratio(times.get(index, nan), sum(times.values())), []
         if stage.fused_with is not None and not leads(stages, index):
-            figures = [f"fused with {stage.fused_with + 1}", "", "", ""]
+            figures.append(f"fused with stage {stage.fused_with + 1}")
+        elif index in times:
+            where = "" if stage.per_batch_s >= 0 else ", in Python"
+            figures.append(f"{units.seconds(times[index])} a batch{where} ({units.percent(share)})")
+        if stage.parallelism > 1 and leads(stages, index):
+            figures.append(f"{units.number(stage.parallelism)} in parallel")
+        if stage.buffer_fill >= 0:
+            figures.append(f"buffer {units.percent(stage.buffer_fill)} full")
         code = str(stage.source).replace("`", "") if stage.source.file else stage.written_at.place
-        rows.append((f"{index + 1} {stage.label}", *figures, code))
-    return Table(_HEADER, tuple(rows))
+        label, colour = f"{index + 1} {stage.label}", ORANGE if index == culprit else GREY
+        yield StageRow(label, code, " · ".join(figures) or "not timed", share, colour)

@@ -21,8 +21,7 @@ from uplift_nb._core.capture import (
 )
 from uplift_nb._core.findings import Diagnosis, Finding
 from uplift_nb._core.summary import Summary, ratio, summarise
-from uplift_nb._diagnosis.kinds import KINDS
-from uplift_nb._views.finding import card_of
+from uplift_nb._views.finding import card_of, title_of
 from uplift_nb._views.inside import Inside, Row, Strip
 from uplift_nb._views.report import Report
 from uplift_nb._views.view import Card, Measurements, Page, Table
@@ -94,17 +93,17 @@ class Profile(Report):
     def _page(self) -> Page:
         """The verdict, the advice on layers, and the capture. `diagnose` shows the rest."""
         page = super()._page()
-        advice = [card_of(finding) for finding in self._advice]
-        others = tuple(card for card in page.others if card not in advice)
+        advice = [finding.summary for finding in self._advice]
+        others = tuple(card for card in page.others if card.summary not in advice)
         inside = replace(self._inside(), advice=self._cards())
         return Page(page.tone, page.headline, others, Measurements(), (inside,))
 
     def _cards(self) -> tuple[Card, ...]:
-        return tuple(replace(card_of(f), title=KINDS[f.id].title or "") for f in self._advice)
+        return tuple(replace(card_of(f), title=title_of(f), badge="") for f in self._advice)
 
     def _answer(self, title: str) -> Page:
         """For the wizard, which has given the verdict already, and runs experiments by itself."""
-        cards = [replace(card, proof="") for card in self._cards()]
+        cards = [replace(card, action="") for card in self._cards()]
         sections = (replace(self._inside(), advice=tuple(cards[1:])),)
         if cards:
             return Page("unknown", replace(cards[0], title=title), (), Measurements(), sections)
@@ -271,4 +270,4 @@ def _strip(capture: Capture) -> Strip:
     kinds = [k for k in (WAIT, COPIES, *ALL_PHASES, CPU_OPS) if len(capture.stretches.get(k, ()))]
     lanes = {kind: capture.covered([kind], edges) / np.diff(edges) for kind in kinds}
     lanes[GAPS] = 1 - capture.covered(kinds, edges) / np.diff(edges)
-    return Strip(tuple((calls - calls[0]).tolist()), lanes)
+    return Strip(float(calls[-1] - calls[0]), lanes)

@@ -1,22 +1,26 @@
 """The verdict on a recording."""
 
 import math
-from dataclasses import asdict, fields, replace
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from uplift_nb._core.findings import Diagnosis
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.outcome import Tone
 from uplift_nb._core.past import whole
-from uplift_nb._core.summary import summarise_runs
-from uplift_nb._core.targets import Aim
+from uplift_nb._core.source import Source
+from uplift_nb._core.summary import leads, summarise_runs
+from uplift_nb._core.targets import Aim, Targets
 from uplift_nb._diagnosis.account import Account
-from uplift_nb._diagnosis.kinds import CAUSES
+from uplift_nb._diagnosis.kinds import CAUSES, KINDS
 from uplift_nb._views import elapsed, html, text
+from uplift_nb._views.charts import charts
+from uplift_nb._views.comparison import result_of_trial
 from uplift_nb._views.finding import Finding, card_of
-from uplift_nb._views.overview import missing, overview
+from uplift_nb._views.overview import missing, notes_on, overview
 from uplift_nb._views.target_checks import check
-from uplift_nb._views.view import Card, Measurements, Page
+from uplift_nb._views.view import VALIDATION, Card, Goal, Measurements, Page, Result, SourceLine
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -24,12 +28,24 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 _FINDING_KEYS = [item.name for item in fields(Finding) if not item.name.startswith("_")]
+_AGAIN = "Make that change and train again, for a new verdict."
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What only the process that trained knows. A saved file holds none of it."""
+
+    read_line: Callable[[str, int], str] = lambda file, line: ""
+    tuning: Result | None = None
 
 
 class Report:
     """What `diagnose` returns. It never changes."""
 
-    def __init__(self, _diagnosis: Diagnosis, _aim: Aim | None = None) -> None:
+    def __init__(
+        self, _diagnosis: Diagnosis, _aim: Aim | None = None, _origin: Origin | None = None
+    ) -> None:
+        self._origin = _origin or Origin()
         aim = _aim or Aim()
         self._diagnosis = _diagnosis
         self._cause = _diagnosis.cause
@@ -84,31 +100,78 @@ class Report:
     def _unavailable(self) -> dict[str, str]:
         return {key: reason for run in self._runs for key, reason in run.unavailable.items()}
 
+    @property
+    def _problem(self) -> Finding | None:
+        """The finding that the headline is about."""
+        top = next(iter(self._findings), None)
+        return top if top and top.severity == "problem" and top.cause == self._cause else None
+
     def _page(self) -> Page:
-        cards = [card_of(finding) for finding in self._findings]
-        top, title = next(iter(self._findings), None), self._diagnosis.title
-        tone: Tone = "unknown" if top and top.id == "idle-device" else "problem"
-        if not (top and top.severity == "problem" and top.cause == self._cause):
-            tone = "healthy" if self._cause == "compute" and not title else "unknown"
-            cards.insert(0, Card(title or CAUSES[self._cause], self._summary))
-        goals = tuple(item.goal() for item in self._checks)
-        if self._shown is None:
-            return Page(tone, cards[0], (), Measurements(goals=goals))
-        if self._shown.is_simulated:
-            cards[0] = replace(cards[0], title=f"Simulated. {cards[0].title}", proof="")
-        culprit = self._findings[0]._stage_index if tone == "problem" else None
-        measured = overview(self._shown, culprit, self._notes(self._shown), self._targets)
+        tone, headline = self._headline()
+        problem, shown = self._problem, self._shown
+        if shown is None:
+            return Page(tone, headline, (), Measurements(goals=self._goals()))
+        if problem and not shown.is_simulated:
+            action = headline.action or ("" if tone == "unknown" else _AGAIN)
+            headline = replace(headline, line=self._line(problem), action=action)
+        others = (f for f in self._findings if f is not problem)
+        run, culprit, targets = self._subject(shown)
+        measured = overview(run, culprit, [*self._notes(shown), *notes_on(shown)], targets)
+        if run is not shown:
+            measured = replace(measured, subject=VALIDATION)
         account = self._account
         is_search = any(finding.id == "rebuilt-models" for finding in self._findings)
+        results = [result_of_trial(trial) for each in self._runs for trial in each.trials]
         return Page(
             tone,
-            cards[0],
-            tuple(cards[1:]),
-            replace(measured, goals=goals),
+            headline,
+            tuple(replace(card_of(finding), line=self._line(finding)) for finding in others),
+            replace(measured, goals=self._goals()),
             elapsed=elapsed.bars(account.ledger),
-            is_simulated=self._shown.is_simulated,
             trials=elapsed.trials(account.runs, account.entries) if is_search else None,
+            results=(*results, *filter(None, [self._origin.tuning])),
+            is_folded=True,
         )
+
+    def _live_page(self) -> Page:
+        """Only what the live panel draws, since each frame takes time from training."""
+        drawn = charts(*self._subject(self._shown)) if self._shown else ()
+        measured = Measurements(charts=drawn, goals=self._goals())
+        return Page(*self._headline(), (), measured, elapsed=elapsed.bars(self._account.ledger))
+
+    def _headline(self) -> tuple[Tone, Card]:
+        tone: Tone
+        title, shown = self._diagnosis.title, self._shown
+        if problem := self._problem:
+            tone, card = "unknown" if KINDS[problem.id].is_doubt else "problem", card_of(problem)
+        else:
+            tone = "healthy" if self._cause == "compute" and not title else "unknown"
+            card = Card(title or CAUSES[self._cause], self._summary)
+        if shown and not shown.trains:
+            card = replace(card, badge=f"in {shown.kind}")
+        if shown and shown.is_simulated:
+            card = replace(card, title=f"Simulated. {card.title}", action="")
+        return tone, card
+
+    def _subject(self, run: Run) -> tuple[Run, int | None, Targets | None]:
+        """The steps that the verdict is about, their stage at fault, and their targets."""
+        culprit, targets = self._problem._stage_index if self._problem else None, self._targets
+        if self._cause == "validation":
+            if not (run.validation and len(run.validation.steps)):
+                return run, None, targets
+            inner = replace(run.validation, unavailable=run.unavailable, placement=run.placement)
+            run, targets = replace(inner, devices=run.devices, cores=run.cores), None
+        if culprit is not None and not leads(run.stages, culprit):
+            culprit = run.stages[culprit].fused_with
+        return run, culprit, targets
+
+    def _goals(self) -> tuple[Goal, ...]:
+        return tuple(item.goal() for item in self._checks)
+
+    def _line(self, finding: Finding) -> SourceLine | None:
+        file, line = finding.file, finding.line
+        code = self._origin.read_line(file, line) if file and line else ""
+        return SourceLine(Source(None, file, line).place, code) if code else None
 
     def _notes(self, shown: Run) -> list[str]:
         if len(self._runs) == 1:

@@ -1,82 +1,39 @@
-"""Static charts. An image cannot inherit the page's theme, so each brings its own background."""
+"""The shapes of static charts.
+
+They hold no text and no background, and stretch to any width. Their labels are HTML, which keeps
+its size in a narrow column and follows the page's theme.
+"""
 
 import base64
 import math
-import textwrap
-from html import escape
+from collections.abc import Iterable
+from itertools import groupby
 
 import numpy as np
+from numpy.typing import NDArray
 
-from uplift_nb._core import units
-from uplift_nb._views.text import printable
-from uplift_nb._views.view import BarChart, IntervalChart, Plot
+from uplift_nb._views.view import GREY, SKY, VERMILLION, Interval, Lane, Plot
 
-WIDTH, HEIGHT = 400, 190
-WIDE = 640
-_TOP, _RIGHT, _BOTTOM = 44, WIDTH - 18, HEIGHT - 36
-_CHARACTER_PX = 7.0
-_STYLE = (
-    "text{font:12px sans-serif;fill:#333}.title{font-weight:bold}.back{fill:#fff}"
-    ".grid{stroke:#888;stroke-opacity:.3}"
-    "@media(prefers-color-scheme:dark){text{fill:#ddd}.back{fill:#111}}"
-)
+# A place on an axis, from 0 to 1, and its label.
+Tick = tuple[float, str]
 
-
-def chart(view: Plot | BarChart) -> str:
-    if isinstance(view, Plot):
-        body = _plot(view) if view.series else _note(view.note)
-    else:
-        body = _bars(view) if view.bars else _note(view.note)
-    return _drawing(view.title, body, WIDTH, HEIGHT)
+# The units of a drawing's height. Its width is in columns.
+HEIGHT = 100
+# A label that began further along an axis would stick out of it.
+LAST_TICK = 0.88
+_SHADES = 5
+_MARK_HEIGHT = 0.25
 
 
-def intervals(view: IntervalChart) -> str:
-    """On a logarithmic axis, where twice as fast is as far from 1 as half as fast."""
-    labels = [textwrap.shorten(row.label, 40, placeholder="…") for row in view.intervals]
-    left, right = 20 + 1.1 * _CHARACTER_PX * max(map(len, labels)), WIDE - 140
-    bottom = 26 + 22 * len(labels)
-    values = [1.0, *(row.value for row in view.intervals if row.value > 0)]
-    # An interval from very few rounds would squeeze all the others, so it may be cut off.
-    ends = [end for row in view.intervals for end in (row.low, row.high) if end > 0]
-    low = max(min([*ends, *values, 0.9]), min(values) / 2) / 1.03
-    high = min(max([*ends, *values, 1.1]), max(values) * 2) * 1.03
-
-    def x_of(value: float) -> float:
-        share = math.log(min(max(value, low), high) / low) / math.log(high / low)
-        return left + (right - left) * share
-
-    parts = [f'<path stroke="#888" stroke-width="1.5" d="M{x_of(1):.1f} 24V{bottom}"/>']
-    for tick in _factor_ticks(low, high):
-        x = x_of(tick)
-        parts += [_grid(x, 24, x, bottom), _text(x, bottom + 14, f"{tick:g}x")]
-    for index, (label, row) in enumerate(zip(labels, view.intervals, strict=True)):
-        y = 37 + 22 * index
-        figure = f"{units.speedup(row.value)} " if row.value > 0 and index else ""
-        parts += [
-            _text(left - 12, y + 4, label, "end"),
-            _text(right + 12, y + 4, figure + row.remark, "start"),
-        ]
-        if row.low > 0:
-            start = x_of(row.low)
-            parts.append(_rect(start, y - 1.5, x_of(row.high) - start, 3, row.colour))
-        if row.value > 0:
-            parts.append(f'<circle cx="{x_of(row.value):.1f}" cy="{y}" r="5" fill="{row.colour}"/>')
-    return _drawing(view.title, parts, WIDE, bottom + 20)
-
-
-def _factor_ticks(low: float, high: float) -> list[float]:
-    if high / low < 4:
-        return [round(tick, 6) for tick in ticks(low, high, 6)]
-    steps = (1, 2, 5) if high / low < 200 else (1,)
-    return [t for power in range(-6, 7) for m in steps if low <= (t := m * 10.0**power) <= high]
-
-
-def _drawing(title: str, body: list[str], width: int, height: int) -> str:
+def drawing(shapes: Iterable[str], width: float) -> str:
     return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}">'
-        f'<style>{_STYLE}</style><rect class="back" width="100%" height="100%"/>'
-        f'<text class="title" x="4" y="15">{safe(title)}</text>{"".join(body)}</svg>'
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width:g} {HEIGHT}" '
+        f'width="400" height="40" preserveAspectRatio="none">{"".join(shapes)}</svg>'
     )
+
+
+def data_url(drawn: str) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(drawn.encode()).decode()}"
 
 
 def ticks(low: float, high: float, most: int = 5) -> list[float]:
@@ -88,102 +45,123 @@ def ticks(low: float, high: float, most: int = 5) -> list[float]:
     return [i * step for i in range(math.ceil(low / step), math.floor(high / step + 1e-9) + 1)]
 
 
-def data_url(drawing: str) -> str:
-    return f"data:image/svg+xml;base64,{base64.b64encode(drawing.encode()).decode()}"
+def axis(low: float, high: float, unit: str = "", most: int = 5) -> list[Tick]:
+    places = (((tick - low) / (high - low or 1), tick) for tick in ticks(low, high, most))
+    return [(place, f"{tick:,.10g} {unit}".rstrip()) for place, tick in places]
 
 
-def safe(text: str) -> str:
-    return escape(printable(text))
+def columns(
+    heights: NDArray[np.float64], colour: str, bottom: float = 0, opacity: float = 1
+) -> str:
+    """Heights and `bottom` are parts of the drawing's height. Equal neighbours are one block."""
+    path, x = [], 0
+    for height, same in groupby(np.round(np.clip(np.nan_to_num(heights), 0, 1) * HEIGHT).tolist()):
+        width = len(list(same))
+        if height:
+            path.append(f"M{x} {HEIGHT * (1 - bottom):.4g}v-{height:g}h{width}v{height:g}z")
+        x += width
+    return f'<path fill="{colour}" fill-opacity="{opacity:g}" d="{"".join(path)}"/>' if path else ""
 
 
-def _text(x: float, y: float, text: str, anchor: str = "middle") -> str:
-    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{safe(text)}</text>'
+def stack(layers: Iterable[tuple[str, NDArray[np.float64]]]) -> list[str]:
+    """Columns of these colours and heights, the first at the bottom."""
+    shapes, level = [], np.zeros(1)
+    for colour, heights in layers:
+        level = level + np.nan_to_num(heights)
+        shapes.append(columns(level, colour))
+    return shapes[::-1]
 
 
-def _rect(x: float, y: float, width: float, height: float, colour: str) -> str:
-    size = f'width="{width:.2f}" height="{height:.2f}"'
-    return f'<rect x="{x:.2f}" y="{y:.2f}" {size} fill="{colour}" shape-rendering="crispEdges"/>'
+def shaded_rows(rows: NDArray[np.float64], colour: str) -> list[str]:
+    """Rows of cells, from the top down. The fuller a cell, the darker it is."""
+    shades, each = np.round(np.nan_to_num(rows) * _SHADES), 1 / len(rows)
+    return [
+        columns((row == shade) * each, colour, 1 - number * each, shade / _SHADES)
+        for number, row in enumerate(shades, 1)
+        for shade in range(1, _SHADES + 1)
+    ]
 
 
-def _grid(x1: float, y1: float, x2: float, y2: float) -> str:
-    return f'<path class="grid" d="M{x1:.1f} {y1:.1f}L{x2:.1f} {y2:.1f}"/>'
+def lane(view: Lane) -> str:
+    """Where there are no samples there is no ground, only a thin line."""
+    width = view.bands.shape[1] if view.bands is not None else len(view.series[0].values)
+    gaps = np.zeros(width, bool) if view.gaps is None else view.gaps
+    shapes = [
+        columns(np.where(gaps, 0.0, 1.0), GREY, opacity=0.16),
+        columns(np.where(gaps, 0.05, 0.0), GREY, 0.5),
+    ]
+    shapes += stack((series.colour, series.values) for series in view.series)
+    if view.bands is not None:
+        shapes += shaded_rows(view.bands, SKY)
+    if view.marks is not None:
+        marks = np.where(view.marks, _MARK_HEIGHT, 0.0)
+        shapes.append(columns(marks, VERMILLION, 1 - _MARK_HEIGHT))
+    return drawing(shapes, width)
 
 
-def _note(note: str) -> list[str]:
-    lines = textwrap.wrap(note, 54)
-    return [_text(4, 40 + 16 * row, line, "start") for row, line in enumerate(lines)]
+def plot(view: Plot) -> str:
+    width = len(view.series[0].values)
+
+    def across(value: float) -> str:
+        return f"M0 {HEIGHT * (1 - value / view.y_max):.1f}H{width}"
+
+    shapes = [_stroke(across(tick), GREY, 0.5) for tick in ticks(0, view.y_max, 3)]
+    if view.stacked:
+        shapes += stack((series.colour, series.values / view.y_max) for series in view.series)
+    else:
+        shapes += [_stroke(_line(s.values / view.y_max), s.colour, 2) for s in view.series]
+    shapes += [_stroke(across(level.value), level.colour, 2, "6 6") for level in view.levels]
+    return drawing(shapes, width)
 
 
-def _plot(view: Plot) -> list[str]:
-    left = 56
-    margin = (view.x[1] - view.x[0] if len(view.x) > 1 else 1) / 2 if view.stacked else 0
-    low, high = view.x[0] - margin, max(view.x[-1] + margin, view.x[0] + 1e-3)
-    x_scale, y_scale = (_RIGHT - left) / (high - low), (_BOTTOM - _TOP) / view.y_max
+class FactorScale:
+    """A logarithmic axis, on which twice as fast is as far from 1 as half as fast."""
 
-    parts, key_x = [], 4.0
-    for series in view.series:
-        parts += [
-            _rect(key_x, 23, 9, 9, series.colour),
-            _text(key_x + 12, 32, series.label, "start"),
-        ]
-        key_x += 22 + _CHARACTER_PX * len(series.label)
-    for tick in ticks(0, view.y_max, 4):
-        y = _BOTTOM - tick * y_scale
-        parts += [_grid(left, y, _RIGHT, y), _text(left - 5, y + 4, f"{tick:,g}", "end")]
-    for tick in ticks(low, high):
-        if tick == int(tick) or not view.stacked:
-            parts.append(_text(left + (tick - low) * x_scale, _BOTTOM + 15, f"{tick:,.10g}"))
-    parts.append(_text((left + _RIGHT) / 2, HEIGHT - 5, view.x_label))
-    label = _text(-(_TOP + _BOTTOM) / 2, 13, view.y_label)
-    parts.append(f'<g transform="rotate(-90)">{label}</g>')
+    def __init__(self, intervals: Iterable[Interval]) -> None:
+        rows = [row for row in intervals if row.value > 0]
+        values = [1.0, *(row.value for row in rows)]
+        # An interval from very few rounds would squeeze all the others, so it may be cut off.
+        ends = [end for row in rows for end in (row.low, row.high) if end > 0]
+        self._low = max(min([*ends, *values, 0.9]), min(values) / 2) / 1.06
+        self._high = min(max([*ends, *values, 1.1]), max(values) * 2) * 1.06
 
-    xs, base = left + (view.x - low) * x_scale, np.zeros(len(view.x))
-    for series in view.series:
-        heights = series.values * y_scale
-        if view.stacked:
-            width, base = 2 * margin * x_scale, base + np.nan_to_num(heights)
-            parts += [
-                _rect(x - width / 2, _BOTTOM - top, width, height, series.colour)
-                for x, top, height in zip(xs, base, heights, strict=True)
-                if height > 0.05
-            ]
-        else:
-            parts.append(_line(xs.tolist(), (_BOTTOM - heights).tolist(), series.colour))
-    for number, level in enumerate(view.levels):
-        y = _BOTTOM - level.value * y_scale
-        style = f'stroke="{level.colour}" stroke-width="2" stroke-dasharray="6 4"'
-        parts += [
-            f'<path {style} d="M{left} {y:.1f}H{_RIGHT}"/>',
-            f'<path {style} d="M{_RIGHT - 110 * (number + 1)} 11h16"/>',
-            _text(_RIGHT - 110 * (number + 1) + 20, 15, level.label, "start"),
-        ]
-    return parts
+    def axis(self) -> list[Tick]:
+        low, high = self._low, self._high
+        steps = (1, 2, 5) if high / low < 50 else (1,)
+        round_factors = [m * 10.0**power for power in range(-6, 7) for m in steps]
+        found = ticks(low, high, 4) if high / low < 4 else round_factors
+        return [(self._place(tick), f"{tick:g}x") for tick in found if low <= tick <= high]
+
+    def drawing(self, row: Interval) -> str:
+        def at(value: float) -> str:
+            return f"{self._place(value):.4f}"
+
+        middle = HEIGHT / 2
+        shapes = [_stroke(f"M{at(1)} 0V{HEIGHT}", GREY, 1)]
+        if row.low > 0:
+            shapes.append(_stroke(f"M{at(row.low)} {middle}H{at(row.high)}", row.colour, 3))
+        if row.value > 0:
+            shapes.append(_stroke(f"M{at(row.value)} {middle}h.0001", row.colour, 10))
+        return drawing(shapes, 1)
+
+    def _place(self, value: float) -> float:
+        inside = min(max(value, self._low), self._high)
+        return math.log(inside / self._low) / math.log(self._high / self._low)
 
 
-def _line(xs: list[float], ys: list[float], colour: str) -> str:
+def _line(heights: NDArray[np.float64]) -> str:
     """A missing value leaves a gap."""
-    path, drawing = [], False
-    for x, y in zip(xs, ys, strict=True):
+    path, is_drawing = [], False
+    for column, y in enumerate((HEIGHT * (1 - heights)).tolist()):
         if not math.isnan(y):
-            path.append(f"L{x:.1f} {y:.1f}" if drawing else f"M{x:.1f} {y:.1f}h.1")
-        drawing = not math.isnan(y)
-    style = 'fill="none" stroke-width="2" stroke-linecap="round" stroke-linejoin="round"'
-    return f'<path d="{"".join(path)}" stroke="{colour}" {style}/>'
+            path.append(f"L{column}.5 {y:.0f}" if is_drawing else f"M{column}.5 {y:.0f}h.01")
+        is_drawing = not math.isnan(y)
+    return "".join(path)
 
 
-def _bars(view: BarChart) -> list[str]:
-    left, top = 10 + _CHARACTER_PX * max(len(bar.label) for bar in view.bars), 26
-    longest = max((bar.value for bar in view.bars if bar.value > 0), default=1.0)
-    scale, pitch = (_RIGHT - 26 - left) / longest, min((_BOTTOM - top) / len(view.bars), 30)
-    parts = [_text((left + _RIGHT) / 2, HEIGHT - 5, view.x_label)]
-    for tick in ticks(0, longest, 3):
-        x = left + tick * scale
-        parts += [_grid(x, top, x, _BOTTOM), _text(x, _BOTTOM + 15, f"{tick:,g}")]
-    for row, bar in enumerate(view.bars):
-        y, width = top + row * pitch, bar.value * scale if bar.value > 0 else 0.0
-        parts += [
-            _text(left - 6, y + pitch / 2 + 4, bar.label, "end"),
-            _rect(left, y + pitch * 0.15, width, pitch * 0.7, bar.colour),
-            _text(left + width + 4, y + pitch / 2 + 4, units.number(round(bar.value, 2)), "start"),
-        ]
-    return parts
+def _stroke(path: str, colour: str, width_px: float, dashes: str = "none") -> str:
+    return (
+        f'<path d="{path}" fill="none" stroke="{colour}" stroke-width="{width_px}" '
+        f'stroke-dasharray="{dashes}" stroke-linecap="round" stroke-linejoin="round" '
+        'vector-effect="non-scaling-stroke"/>'
+    )

@@ -2,9 +2,11 @@
 
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 
 from uplift_nb._core import units
-from uplift_nb._views.view import Bar, Card, Goal, Measurements, Page, Result, Table, Timeline
+from uplift_nb._core.edits import Fix
+from uplift_nb._views.view import Bar, Card, Goal, Page, Result, StageRow, Table, Timeline
 
 WIDTH = 100
 
@@ -17,32 +19,60 @@ def printable(text: str) -> str:
 
 
 def page(view: Page) -> str:
-    blocks = [_elapsed(view.elapsed, is_simulated=view.is_simulated)] if view.elapsed else []
-    blocks += [card(view.headline), *(printable(section.text()) for section in view.sections)]
-    blocks += [table(view.trials)] if view.trials else []
-    blocks += [*map(card, view.others), *_measurements(view.measurements)]
-    return "\n\n".join(blocks)
-
-
-def result(view: Result) -> str:
-    notes = "\n".join(wrapped(note, "- ") for note in view.notes)
+    """In the order of the notebook's verdict. What is folded there follows the first block."""
+    head, measured = view.headline, view.measurements
+    figures = measured.figures and f"{measured.subject}: {'; '.join(measured.figures)}"
     blocks = [
-        card(view.headline),
-        (view.diff or view.code).rstrip(),
-        _goals(view.goals),
-        table(view.table),
-        _changes(view.changes) if view.changes else "",
-        notes,
+        card(replace(head, evidence=()), _elapsed(view.elapsed), *_goals(measured.goals)),
+        *(section.text() for section in view.sections),
+        *map(result, view.results),
+        listing("Evidence", head.evidence) if head.evidence else "",
+        *map(card, view.others),
+        table(view.trials) if view.trials else "",
+        _lines(figures or "", (view.split and f"One step: {_shares(view.split)}") or ""),
+        _lanes(measured.timeline) if measured.timeline else "",
+        _stages(measured.subject, measured.stages) if measured.stages else "",
+        _lines(*measured.notes),
     ]
     return printable("\n\n".join(filter(None, blocks)))
 
 
-def card(view: Card) -> str:
-    lines = [view.title, wrapped(view.summary, "  ")]
-    lines += [wrapped(view.proof, "  ")] if view.proof else []
-    lines += [wrapped(f"Fix: {view.fix}", "  ")] if view.fix else []
-    lines += [wrapped(item, "  - ") for item in view.evidence]
-    return printable("\n".join(lines))
+def result(view: Result) -> str:
+    remarks = (interval.remark for interval in view.chart.intervals)
+    rows = tuple((*row, remark) for row, remark in zip(view.table.rows, remarks, strict=True))
+    blocks = [
+        card(view.headline),
+        fix(view.fix),
+        _lines(*_goals(view.goals)),
+        table(Table((*view.table.header, "Speed"), rows)),
+        _changes(view.changes) if view.changes else "",
+        "\n".join(wrapped(note, "- ") for note in view.notes),
+    ]
+    return printable("\n\n".join(filter(None, blocks)))
+
+
+def fix(view: Fix) -> str:
+    blocks = [
+        (view.diff or "").replace("\r", "").expandtabs(4).rstrip("\n"),
+        listing("Change by hand", view.steps) if view.steps else "",
+        view.code.rstrip(),
+        _lines(*view.notes),
+    ]
+    return printable("\n\n".join(filter(None, blocks)))
+
+
+def card(view: Card, *after_summary: str) -> str:
+    paragraphs = [
+        view.summary,
+        *after_summary,
+        f"    {view.line.place}: {view.line.code}" if view.line else "",
+        view.fix and f"Fix: {view.fix}",
+        view.proof,
+        view.action and f"Next: {view.action}",
+    ]
+    lines = [f"{view.title} [{view.badge}]" if view.badge else view.title]
+    lines += [wrapped(paragraph, "  ") for paragraph in paragraphs if paragraph]
+    return printable("\n".join([*lines, *(wrapped(item, "  - ") for item in view.evidence)]))
 
 
 def listing(title: str, items: Sequence[str]) -> str:
@@ -55,30 +85,27 @@ def listing(title: str, items: Sequence[str]) -> str:
 
 def status(view: Page) -> str:
     """The provisional verdict in one line."""
-    parts = ["uplift-nb", view.headline.title, _split(view.measurements)]
-    return printable(" | ".join(filter(None, [*parts, *view.measurements.figures[:2]])))
+    parts = ["uplift-nb", view.headline.title, _shares(view.elapsed)]
+    return printable(" | ".join(filter(None, parts)))
 
 
-def _elapsed(parts: Sequence[Bar], *, is_simulated: bool) -> str:
-    each = (f"{part.label.lower()} {units.duration(part.value)}" for part in parts)
-    total = units.duration(sum(part.value for part in parts))
-    return wrapped(f"{'Simulated. ' * is_simulated}{total} in all: {', '.join(each)}", "")
+def _lines(*lines: str) -> str:
+    return "\n".join(wrapped(line, "") for line in lines if line)
 
 
-def _split(view: Measurements) -> str:
-    return ", ".join(f"{part.label} {units.percent(part.value)}" for part in view.split)
+def _elapsed(parts: Sequence[Bar]) -> str:
+    each = ", ".join(f"{part.label.lower()} {units.duration(part.value)}" for part in parts)
+    return each and f"{units.duration(sum(part.value for part in parts))} in all: {each}"
 
 
-def _measurements(view: Measurements) -> list[str]:
-    figures = [_split(view), "; ".join(view.figures)]
-    blocks = [
-        "\n".join(wrapped(line, "") for line in figures if line),
-        _goals(view.goals),
-        table(view.stages) if view.stages else "",
-        _lanes(view.timeline) if view.timeline else "",
-        "\n".join(wrapped(note, "") for note in view.notes),
-    ]
-    return [printable(block) for block in blocks if block]
+def _shares(parts: Sequence[Bar]) -> str:
+    total = sum(part.value for part in parts)
+    return ", ".join(f"{part.label} {units.percent(part.value / total)}" for part in parts)
+
+
+def _stages(subject: str, rows: Sequence[StageRow]) -> str:
+    cells = tuple((row.label, row.code, row.figures) for row in rows)
+    return table(Table((f"{subject} input stage", "Code", "Own time"), cells))
 
 
 def _changes(view: Table) -> str:
@@ -92,8 +119,8 @@ def _changes(view: Table) -> str:
     return listing(view.header[0], items)
 
 
-def _goals(goals: Sequence[Goal]) -> str:
-    return "\n".join(wrapped(f"Target {goal.status}: {goal.text}", "") for goal in goals)
+def _goals(goals: Sequence[Goal]) -> list[str]:
+    return [f"Target {goal.status}: {goal.text}" for goal in goals]
 
 
 def _lanes(view: Timeline) -> str:

@@ -16,8 +16,10 @@ from uplift_nb._views.view import Lane, Series, Timeline
 COLUMNS = 80
 MOST_BANDS, MOST_DISKS, MOST_NETWORKS = 16, 3, 2
 BUSY_CORE = 0.8
-# Less than this is the machine's own housekeeping, and is drawn as next to nothing.
+# Less than this is the machine's own housekeeping, and gets no row.
 QUIET_BYTES_PER_S = 5e6
+# Nor does the host's memory, while less than this part of it is in use.
+NOTABLE_MEMORY = 0.5
 # A quota that holds the cores back in this part of its periods is marked.
 MARKED_QUOTA = 0.2
 _CLOUD_TITLES = {"tpu": "TPU", "gpu": "GPU", "cpu": "CPU", "net": "network"}
@@ -67,17 +69,25 @@ class _Rows:
         heights = resample(ends, steps.duration_s, seconds, *self._edges)
         top = float(np.nansum(heights, axis=0).max())
         series = (Series("", p.colour, h / top) for p, h in zip(parts, heights, strict=True))
-        return Lane("Step time", f"top of the row: {units.seconds(top)}", tuple(series))
+        return Lane("Step time", f"up to {units.seconds(top)}", tuple(series), height_px=48)
 
     def accelerators(self) -> Iterator[Lane]:
         run = self._run
         for device in usage.accelerators(run):
             use, metric, word = self._mean(device, "utilization"), "utilization", "busy"
             if np.isnan(use) and self._mean(device, "sm_activity") >= 0:
-                use, metric, word = self._mean(device, "sm_activity"), "sm_activity", "SM"
+                use, metric, word = (
+                    self._mean(device, "sm_activity"),
+                    "sm_activity",
+                    "of its cores active",
+                )
             held = usage.throttled(device)
             marks = self._over_time(device, held.brake | held.heat | held.power) >= 0.5
-            reasons = {"braked": held.brake, "too hot": held.heat, "power cap": held.power}
+            reasons = {
+                "power fault": held.brake,
+                "too hot": held.heat,
+                "at its power limit": held.power,
+            }
             reason = max(reasons, key=lambda name: reasons[name].sum())
             figure = _joined(
                 f"{units.percent(use)} {word}" if use >= 0 else "use unknown",
@@ -107,11 +117,11 @@ class _Rows:
                 else f"CPU · {units.cores(run.cores)}",
                 _joined(
                     f"{units.percent(self._mean(cpu, metric))} busy",
-                    f"this process {units.cores(own * run.cores)}",
+                    f"this process uses {units.cores(own * run.cores)}",
                 ),
                 self._area(cpu, cpu[metric], view.SKY),
                 marks=marks,
-                warning="held back" if marks.any() else "",
+                warning="at its quota" if marks.any() else "",
             )
         yield from self._cores()
         for children in run.devices_of("children"):
@@ -139,22 +149,22 @@ class _Rows:
         if not known.all():
             return
         means = np.nansum(uses, axis=1) / known
+        if means.max() < BUSY_CORE:  # then the CPU's own row says it all
+            return
         bands = np.arange(0, len(cores), -(-len(cores) // MOST_BANDS))
         figure = _joined(
             f"busiest {units.percent(means.max())}",
             f"{(means >= BUSY_CORE).sum()} of {len(cores)} above {BUSY_CORE:.0%}",
         )
-        yield Lane(
-            "Cores, busiest first", figure, bands=np.fmax.reduceat(uses[np.argsort(-means)], bands)
-        )
+        shades = np.fmax.reduceat(uses[np.argsort(-means)], bands)
+        yield Lane("Cores, busiest first", figure, bands=shades, height_px=max(18, 2 * len(bands)))
 
     def memory(self) -> Iterator[Lane]:
         for memory in self._run.devices_of("memory"):
             limit = memory.latest("memory_limit_bytes")
-            figure = _held(memory.latest("memory_bytes"), limit)
-            yield Lane(
-                "Host memory", figure, self._area(memory, memory["memory_bytes"] / limit, view.GREY)
-            )
+            if ((used := memory["memory_bytes"] / limit) >= NOTABLE_MEMORY).any():
+                figure = _held(memory.latest("memory_bytes"), limit)
+                yield Lane("Host memory", figure, self._area(memory, used, view.GREY))
 
     def traffic(self) -> Iterator[Lane]:
         for disk in self._busiest("disk", MOST_DISKS):
@@ -194,19 +204,16 @@ class _Rows:
             (area,) = self._area(device, values, colour)
             label = f"Cloud · {_CLOUD_TITLES.get(kind, kind)} {part}".rstrip()
             gaps = np.isnan(area.values)
-            lacking = f"no points for {units.percent(gaps.mean())}" if gaps.any() else ""
+            lacking = f"no samples for {units.percent(gaps.mean())}" if gaps.any() else ""
             yield Lane(label, _joined(figure, lacking), (area,), gaps=gaps)
 
     def _busiest(self, kind: str, most: int) -> list[Device]:
-        """One at least, to show that it is quiet."""
         rates = [
             (self._mean(d, d["read_bytes_per_s"] + d["write_bytes_per_s"]), d)
             for d in self._run.devices_of(kind)
         ]
-        rates = sorted((pair for pair in rates if pair[0] >= 0), key=lambda pair: -pair[0])
-        return [
-            d for n, (rate, d) in enumerate(rates[:most]) if not n or rate > QUIET_BYTES_PER_S / 10
-        ]
+        busy = [pair for pair in rates if pair[0] >= QUIET_BYTES_PER_S]
+        return [device for _, device in sorted(busy, key=lambda pair: -pair[0])[:most]]
 
     def _rates(self, device: Device, inward: str, outward: str) -> str:
         read, written = (self._mean(device, f"{way}_bytes_per_s") for way in ("read", "write"))

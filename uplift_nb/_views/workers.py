@@ -13,20 +13,11 @@ import numpy as np
 from uplift_nb._core import units
 from uplift_nb._core.workers import WorkerRow, slowest_first
 from uplift_nb._views import html, text
-from uplift_nb._views.svg import safe
-from uplift_nb._views.view import BLUE, GREEN, ORANGE, PINK, VERMILLION, Table
+from uplift_nb._views.view import BLUE, GREY, ORANGE, PINK, Lane, Series, Table
 
 MOST_ROWS = 8
 _MOST_REMARKS, _MOST_NAMES, _MOST_COLUMNS, _MOST_GPUS = 6, 8, 400, 16
 _LONGEST_NAME = 32
-_SHADES = 5
-_WIDTH, _LEFT, _TOP, _HEIGHT, _GPU_ROW = 820, 60, 22, 70, 5
-_FAINT = "rgba(128,128,128,0.4)"
-_ON_ITS_OWN = (
-    "<style>text{fill:#333}.back{fill:#fff}"
-    "@media(prefers-color-scheme:dark){text{fill:#ddd}.back{fill:#111}}</style>"
-    '<rect class="back" width="100%" height="100%"/>'
-)
 
 
 @dataclass(frozen=True)
@@ -35,7 +26,6 @@ class WorkerTable:
 
     rows: tuple[WorkerRow, ...]
     notes: tuple[str, ...] = ()
-    is_live: bool = False  # its drawing is inline, since an image would flicker
 
     def html(self) -> str:
         rows = slowest_first(self.rows)
@@ -51,7 +41,7 @@ class WorkerTable:
             legend={label: colour for row in rows for label, colour, _ in _parts(row)},
             lines=[_table_line(row, longest_s) for row in shown],
             extras=_extras(shown),
-            drawing=_drawing(rows, longest_s, inline=self.is_live) if has_drawing else "",
+            lanes=_lanes(rows, longest_s) if has_drawing else (),
             remarks=_remarks(rest),
         )
 
@@ -103,9 +93,9 @@ def _parts(row: WorkerRow) -> list[tuple[str, str, float]]:
     is_split = row.sync_s >= 0
     parts = [
         ("Input wait", ORANGE, row.input_wait_s),
-        ("Host", PINK, row.host_s),
+        ("Host code", PINK, row.host_s),
         ("Own compute" if is_split else "Compute, with any wait for others", BLUE, row.compute_s),
-        ("Waiting for the others", _FAINT, row.sync_s),
+        ("Waiting for the others", GREY, row.sync_s),
     ]
     return [part for part in parts if part[2] >= 0]
 
@@ -165,50 +155,23 @@ def _table_line(row: WorkerRow, longest_s: float) -> dict[str, object]:
     }
 
 
-def _drawing(rows: Sequence[WorkerRow], longest_s: float, *, inline: bool) -> str:
+def _lanes(rows: Sequence[WorkerRow], longest_s: float) -> list[Lane]:
     """A column for each worker: its step, and under it a shaded cell for each of its GPUs."""
-    title = "Every worker, slowest first"
+    title = "Every worker"
     if len(rows) > _MOST_COLUMNS:
-        title = f"{_MOST_COLUMNS} of {len(rows):,} workers, evenly from slowest to fastest"
+        title = f"{_MOST_COLUMNS} of {len(rows):,} workers"
         rows = [rows[i] for i in np.linspace(0, len(rows) - 1, _MOST_COLUMNS).round().astype(int)]
-    bottom = _TOP + _HEIGHT
-    gpus = min(max(len(row.gpus) for row in rows), _MOST_GPUS)
-    paths: dict[tuple[str, float], list[str]] = {}
-
-    def block(colour: str, column: int, top: float, height: float, opacity: float = 1) -> None:
-        if height > 0:
-            paths.setdefault((colour, opacity), []).append(f"M{column} {top:g}h1v{height:g}h-1z")
-
-    for column, row in enumerate(rows):
-        level, total_s = 0, 0.0
-        for _, colour, seconds in _parts(row):
-            total_s += seconds
-            below, level = level, round(min(total_s / longest_s, 1) * _HEIGHT)
-            block(colour, column, bottom - level, level - below)
-        if _remark(row):
-            block(VERMILLION, column, bottom + 1, 4)
-        for number, use in enumerate(row.gpus[:gpus]):
-            if use >= 0:
-                shade = max(round(min(use, 1) * _SHADES), 0.4) / _SHADES
-                block(GREEN, column, bottom + 7 + number * _GPU_ROW, _GPU_ROW, shade)
-
-    def label(y: float, words: str) -> str:
-        return f'<text x="{_LEFT - 5}" y="{y:g}" text-anchor="end">{safe(words)}</text>'
-
-    shapes = "".join(
-        f'<path fill="{colour}" fill-opacity="{opacity:g}" d="{"".join(blocks)}"/>'
-        for (colour, opacity), blocks in paths.items()
+    seconds = [{colour: part_s for _, colour, part_s in _parts(row)} for row in rows]
+    series = tuple(
+        Series("", colour, np.array([each.get(colour, 0) for each in seconds]) / longest_s)
+        for colour in (ORANGE, PINK, BLUE, GREY)
     )
-    parts = [
-        "" if inline else _ON_ITS_OWN,
-        f'<text x="4" y="14" font-weight="bold">{title}</text>',
-        label(_TOP + 9, units.seconds(longest_s)) + label(bottom, "0"),
-        label(bottom + 12 + gpus * _GPU_ROW / 2, "GPU use") if gpus else "",
-        f'<g transform="translate({_LEFT}) scale({(_WIDTH - _LEFT) / len(rows):.4f} 1)" '
-        f'shape-rendering="crispEdges">{shapes}</g>',
-    ]
-    return (
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {_WIDTH} '
-        f'{bottom + 16 + gpus * _GPU_ROW}" role="img" aria-label="{title}" '
-        f'font-family="sans-serif" font-size="12" fill="currentColor">{"".join(parts)}</svg>'
-    )
+    marks = np.array([bool(_remark(row)) for row in rows])
+    figure = f"slowest first; a step takes up to {units.seconds(longest_s)}"
+    lanes = [Lane(title, figure, series, marks=marks, height_px=60)]
+    if gpus := min(max(len(row.gpus) for row in rows), _MOST_GPUS):
+        uses = np.array([[*row.gpus, *[math.nan] * gpus][:gpus] for row in rows]).T
+        lanes.append(
+            Lane("Their GPUs", "a stronger colour is busier", bands=uses, height_px=6 + 4 * gpus)
+        )
+    return lanes

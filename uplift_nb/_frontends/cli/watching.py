@@ -50,15 +50,17 @@ class ScriptWatcher:
         report = guard("the verdict", lambda: public.diagnose(recording, targets=self._targets))
         if recording is None or report is None:
             return status or (NOT_MEASURED if self._targets else PASSED)
+        saved = self._journal.path if self._journal and not self._journal.failure else None
+        written = [f"Saved the recording to {saved}"] if saved else []
         try:
             if not has_failed or any(
                 run.step_count or run.out_of_memory for run in recording._runs
             ):
-                exports.write(recording, report)
+                written += exports.write(recording, report)
         except UpliftError as failure:
             print(f"uplift-nb: {failure}", file=sys.stderr)
             status = status or REFUSED
-        guard("printing the report", lambda: show(f"\n{report}", stdout))
+        guard("printing the report", lambda: show("\n".join(["", str(report), *written]), stdout))
         return status or of_gate(check.status for check in report._checks)
 
     def _run_began(self) -> None:

@@ -68,15 +68,14 @@ class _Output:
     def __init__(self) -> None:
         self._handle: Any = None
 
-    def show(self, shown: Frame, badge: str, is_live: bool = True) -> None:
-        bundle = {"text/html": shown.html(badge, is_live), "text/plain": shown.text(badge)}
+    def show(self, shown: Frame, badge: str) -> None:
+        bundle = {"text/html": shown.html(badge), "text/plain": shown.text(badge)}
         if self._handle:
             self._handle.update(bundle, raw=True)
         else:
             self._handle = display(bundle, raw=True, display_id=True)
 
-    def leave(self, shown: Frame, badge: str) -> None:
-        self.show(shown, badge, is_live=False)
+    leave = show
 
 
 class _Terminal:

@@ -28,10 +28,9 @@ class Frame:
     def gist(self) -> object:
         return self.headline.title, self.trouble, len(self.workers.rows)
 
-    def html(self, badge: str, is_live: bool) -> str:
-        workers = replace(self.workers, is_live=is_live)
+    def html(self, badge: str) -> str:
         return html.render(
-            "workers", "frame", self.headline, self.colour, badge, self.trouble, workers
+            "workers", "frame", self.headline, self.colour, badge, self.trouble, self.workers
         )
 
     def text(self, badge: str) -> str:
@@ -65,7 +64,7 @@ def frame(
     ]
     headline = Card(verdict.title, verdict.summary)
     if verdict.trouble == "straggler":
-        headline = replace(headline, proof=_NEXT)
+        headline = replace(headline, action=_NEXT)
     notes = (*notes, *(_node_notes(rows, nodes) if nodes else ()))
     return Frame(headline, _COLOURS[verdict.trouble], WorkerTable(tuple(rows), notes))
 

@@ -13,12 +13,14 @@ from uplift_nb._api import experimenting, process, public
 from uplift_nb._api.recording import Recording
 from uplift_nb._core import source
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.targets import Aim
-from uplift_nb._frontends.commands import magic_parser, parse_targets
-from uplift_nb._frontends.exports import HOW_TO_REPLACE, Exports
-from uplift_nb._frontends.notebook import words
-from uplift_nb._frontends.notebook.cell import CellWatcher, bundle
+from uplift_nb._core.targets import KINDS, Aim, Targets, spell_bound
+from uplift_nb._files.writing import path_of
+from uplift_nb._frontends.commands import MAGIC_HELP, magic_parser, parse_targets
+from uplift_nb._frontends.exports import HOW_TO_REPLACE, Exports, name_both
+from uplift_nb._frontends.notebook import verdict, words
+from uplift_nb._frontends.notebook.cell import CellWatcher
 from uplift_nb._frontends.notebook.cell_numbers import cell_number
+from uplift_nb._frontends.notebook.outputs import bundle
 from uplift_nb._frontends.wizard import wizard
 from uplift_nb._views.comparison import Comparison, Tuning
 from uplift_nb._views.report import Report
@@ -48,6 +50,10 @@ def _running_cells() -> list[bool]:
     return [f.f_locals["silent"] for f in frames if f.f_code.co_name == "run_cell_async"]
 
 
+def _in_words(targets: Targets) -> list[str]:
+    return [f"{KINDS[name].label} {spell_bound(name, value)}" for name, value in targets._set()]
+
+
 class _Extension:
     def __init__(self, shell: Any) -> None:
         self._shell = shell
@@ -58,9 +64,9 @@ class _Extension:
         self._is_in_script = False
 
     def uplift(self, line: str) -> Comparison | Tuning | Report | None:
-        """Shows what uplift_nb found, tests it, or turns it on or off. See `%uplift --help`."""
+        """Shows what uplift_nb found, tests it, or turns it on or off. See `%uplift help`."""
         try:
-            return self._do(magic_parser().parse_args(words.split(line)))
+            return self._do(magic_parser().parse_args(words.split(line) or ["help"]))
         except UpliftError as error:
             raise UsageError(str(error)) from None
         except SystemExit:
@@ -75,11 +81,12 @@ class _Extension:
         if options.command == "profile":
             return public.profile(logdir=options.logdir)
         if options.command == "compare":
-            before, after = self._recording(options.before), self._recording(options.after)
-            return public.compared(before, after, parse_targets(options.target))
-        if options.command == "save":
+            return self._compare(options)
+        if options.command == "help":
+            print(MAGIC_HELP)
+        elif options.command == "save":
             public.current()._save(options.file, options.overwrite, HOW_TO_REPLACE)
-            print(f"Saved to {options.file}.")
+            print(f"Saved to {path_of(options.file)}")
         elif options.command == "cluster":
             from uplift_nb._frontends.notebook.cluster import watch
 
@@ -93,12 +100,13 @@ class _Extension:
             self.turn_on()
             if self._cell:
                 self._cell.aim_at(self._aim if wanted else Aim(None, process.latest_rate()))
-            print(f"uplift_nb is on, with {wanted}." if wanted else "uplift_nb is on.")
+            targets = f" Targets: {', '.join(_in_words(wanted))}." if wanted else ""
+            print(f"uplift_nb is on, and watches every cell that trains.{targets}")
         elif options.command == "off":
             self.turn_off()
-            print("uplift_nb is off.")
+            print("uplift_nb is off. To turn it on again, run: %uplift on")
         elif options.command == "show":
-            display(bundle(public.current()), raw=True)
+            display(bundle(public.current()._page()), raw=True)
         else:
             self._report(options)
         return None
@@ -106,9 +114,24 @@ class _Extension:
     def _report(self, options: argparse.Namespace) -> None:
         exports = Exports(options.json, options.html, options.tables, overwrite=options.overwrite)
         recording = public.current() if options.path is None else self._recording(options.path)
-        report = public.diagnose(recording, targets=parse_targets(options.target))
-        exports.write(recording, report)
-        display(bundle(report), raw=True)
+        targets = parse_targets(options.target)
+        report = public.diagnose(recording, targets=targets)
+        written = exports.write(recording, report)
+        if options.path is None and process.latest:
+            verdict.show(process.latest, targets=targets)
+        else:
+            display(bundle(report._page()), raw=True)
+        for line in written:
+            print(line)
+
+    def _compare(self, options: argparse.Namespace) -> Comparison:
+        exports = Exports(None, options.html, None, overwrite=options.overwrite)
+        before, after = self._recording(options.before), self._recording(options.after)
+        comparison = public.compared(before, after, parse_targets(options.target))
+        comparison = comparison._between(*name_both(options.before, options.after))
+        for line in exports.write_comparison(comparison):
+            print(line)
+        return comparison
 
     def _recording(self, word: str) -> Recording:
         """A variable that holds one, or else a path."""
@@ -138,6 +161,7 @@ class _Extension:
         on, self._on = self._on, None
         with on or ExitStack():
             self._finish(None)
+        verdict.withdraw_buttons()
         process.session.last_job = None
 
     def _began(self, info: Any) -> None:

@@ -1,4 +1,4 @@
-"""One live bqplot figure for each kind of chart."""
+"""One small bqplot figure for each kind of live chart. Each sends only what has changed."""
 
 from itertools import zip_longest
 from typing import Any
@@ -8,125 +8,98 @@ import ipywidgets
 import numpy as np
 
 from uplift_nb._views import html
+from uplift_nb._views.charts import MOST_POINTS
 from uplift_nb._views.svg import ticks
 from uplift_nb._views.view import BarChart, Plot
 
-_HEIGHT = "150px"
-_TICKS = {"font-size": 11}
-_LABEL_COLOUR = "#858585"  # bqplot's own is orange on a dark page, which here means input wait
+_HEIGHT = "88px"
+_TICKS = {"font-size": "11px"}
+# A figure has fewer pixels than this, so finer changes are not worth a message.
+_RESOLUTION = 200
+# A scale that moved with every frame would be hard to read. It stays while the data fill this much.
+_FULL_ENOUGH, _HEADROOM = 0.6, 1.15
 
 
 class _Figure:
-    """A caption above a figure, which is hidden while there is nothing to draw."""
+    """A caption above a figure. In a row of them, it moves to the next line when space is short."""
 
-    def __init__(self, mark: Any, axes: list[Any], left_px: int) -> None:
+    def __init__(self, mark: Any, axes: list[Any], left_px: int, bottom_px: int) -> None:
         self._mark = mark
-        self._x_axis, self._y_axis = axes
+        self._value_axis = axes[0]
         self._caption = ipywidgets.HTML(layout={"margin": "0"})
         self._figure = bqplot.Figure(
             marks=[mark],
             axes=axes,
             padding_y=0,
             background_style={"fill": "none"},
-            fig_margin={"top": 6, "right": 16, "bottom": 38, "left": left_px},
+            fig_margin={"top": 6, "right": 16, "bottom": bottom_px, "left": left_px},
             layout={"width": "auto", "height": _HEIGHT, "min_width": "0", "margin": "0"},
         )
         if self._figure.has_trait("display_toolbar"):
             self._figure.display_toolbar = False
-        layout = {"width": "50%", "overflow": "hidden"}
+        layout = {"flex": "1 1 210px", "overflow": "hidden"}
         self.widget = ipywidgets.VBox([self._caption, self._figure], layout=layout)
 
-    def _describe(self, chart: Plot | BarChart, *, has_data: bool) -> None:
+    def _draw(self, chart: Plot | BarChart, values: Any, top: float, **traits: Any) -> None:
         self._caption.value = html.caption(chart)
-        self._figure.layout.visibility = "visible" if has_data else "hidden"
-        for part in (self._x_axis, self._y_axis, self._mark):
-            part.visible = has_data  # they do not inherit it
-        self._x_axis.label = chart.x_label
+        scale = self._value_axis.scale
+        if scale.max is None or not _FULL_ENOUGH * scale.max <= top <= scale.max:
+            scale.max = top * _HEADROOM
+            self._value_axis.tick_values = ticks(0, scale.max, 3)
+        pixel = scale.max / _RESOLUTION
+        _update(self._mark, y=(np.round(values / pixel) * pixel).astype(np.float32), **traits)
 
-    @staticmethod
-    def _set_ticks(axis: Any, values: list[float]) -> None:
-        if axis.tick_values is None or list(axis.tick_values) != values:
-            axis.tick_values = values
+
+def _update(mark: Any, **traits: Any) -> None:
+    """In one message. bqplot would send an array even if it were the same as before."""
+    with mark.hold_sync():
+        for name, value in traits.items():
+            old, new = np.asarray(getattr(mark, name)), np.asarray(value)
+            is_numeric = old.dtype.kind == new.dtype.kind == "f"
+            if not np.array_equal(old, new, equal_nan=is_numeric):
+                setattr(mark, name, value)
 
 
 def _axis(scale: Any, **options: Any) -> Any:
     if options.get("side") == "left" and "orientation" in bqplot.Axis.class_trait_names():
         options["orientation"] = "vertical"  # before bqplot 0.13, the side does not imply it
-    return bqplot.Axis(scale=scale, tick_style=_TICKS, label_color=_LABEL_COLOUR, **options)
+    return bqplot.Axis(scale=scale, tick_style=_TICKS, **options)
 
 
 class PlotFigure(_Figure):
     def __init__(self, *, stacked: bool) -> None:
-        self._x = bqplot.LinearScale(allow_padding=False)  # bqplot's own padding goes stale
-        self._y = bqplot.LinearScale(min=0, max=1)
-        scales = {"x": self._x, "y": self._y}
+        columns = bqplot.LinearScale(min=-0.5, max=MOST_POINTS - 0.5, allow_padding=False)
+        scales = {"x": columns, "y": bqplot.LinearScale(min=0)}
         mark = (
-            bqplot.Bars(scales=scales, padding=0, stroke=None)
+            bqplot.Bars(scales=scales, padding=0, stroke=None, color_mode="element")
             if stacked
             else bqplot.Lines(scales=scales)
         )
-        axes = [
-            _axis(self._x, grid_lines="none", label_offset="30px", tick_format=",~f"),
-            _axis(self._y, side="left", label_offset="42px", tick_format=",~f"),
-        ]
-        super().__init__(mark, axes, left_px=58)
+        super().__init__(mark, [_axis(scales["y"], side="left", tick_format=",~f")], 40, 6)
         self._levels: list[Any] = []
 
     def show(self, plot: Plot) -> None:
-        has_data = len(plot.x) > 1  # bqplot drops an array's dimension of length one
-        self._describe(plot, has_data=has_data)
-        if not has_data:
-            return
-        self._y_axis.label = plot.y_label
-        # A scale that moved with every frame would make the chart hard to read.
-        if not 0.7 * self._y.max <= plot.y_max <= self._y.max:
-            self._y.max = plot.y_max * (1 if plot.y_label.startswith("%") else 1.15)
-        self._set_ticks(self._y_axis, ticks(0, self._y.max, 4))
-        margin = (plot.x[1] - plot.x[0]) / 2 if plot.stacked else 0
-        with self._x.hold_sync():
-            self._x.min, self._x.max = float(plot.x[0] - margin), float(plot.x[-1] + margin)
-        marks = ticks(plot.x[0], plot.x[-1])
-        self._set_ticks(self._x_axis, [t for t in marks if t == int(t) or not plot.stacked])
         values = np.array([series.values for series in plot.series])
-        with self._mark.hold_sync():
-            self._mark.colors = [series.colour for series in plot.series]
-            if plot.stacked:
-                self._mark.color_mode = "element"  # one colour for each series
-            self._mark.x = plot.x
-            self._mark.y = np.nan_to_num(values) if plot.stacked else values
-        self._show_levels(plot)
-
-    def _show_levels(self, plot: Plot) -> None:
+        values = np.nan_to_num(values) if plot.stacked else values
+        colours = [series.colour for series in plot.series]
+        self._draw(plot, values.squeeze(), plot.y_max, x=np.arange(MOST_POINTS), colors=colours)
         while len(self._levels) < len(plot.levels):
-            line = bqplot.Lines(scales=self._mark.scales, line_style="dashed")
-            self._levels.append(line)
-            self._figure.marks = [*self._figure.marks, line]
+            self._levels.append(bqplot.Lines(scales=self._mark.scales, line_style="dashed"))
+            self._figure.marks = [self._mark, *self._levels]
         for line, level in zip_longest(self._levels, plot.levels):
-            with line.hold_sync():
-                line.visible = level is not None
-                if level:
-                    line.colors = [level.colour]
-                    line.x, line.y = [self._x.min, self._x.max], [level.value] * 2
+            line.visible = level is not None
+            if level:
+                _update(line, colors=[level.colour], x=[0, MOST_POINTS - 1], y=[level.value] * 2)
 
 
 class BarFigure(_Figure):
     def __init__(self) -> None:
         names, values = bqplot.OrdinalScale(reverse=True), bqplot.LinearScale(min=0)
         mark = bqplot.Bars(scales={"x": names, "y": values}, orientation="horizontal", padding=0.3)
-        axes = [
-            _axis(values, num_ticks=3, label_offset="30px", tick_format=".3~r"),
-            _axis(names, side="left", grid_lines="none"),
-        ]
-        super().__init__(mark, axes, left_px=160)
+        axes = [_axis(values, tick_format=".3~r"), _axis(names, side="left", grid_lines="none")]
+        super().__init__(mark, axes, 132, 22)
 
     def show(self, chart: BarChart) -> None:
-        self._describe(chart, has_data=bool(chart.bars))
-        if not chart.bars:
-            return
-        values = np.nan_to_num([bar.value for bar in chart.bars])
-        self._set_ticks(self._x_axis, ticks(0, float(values.max()), 3))
-        labels = [bar.label + ("" if bar.value >= 0 else " (n/a)") for bar in chart.bars]
-        with self._mark.hold_sync():
-            self._mark.colors = [bar.colour for bar in chart.bars]
-            self._mark.x = labels
-            self._mark.y = values
+        values = np.array([bar.value for bar in chart.bars])
+        labels, colours = [bar.label for bar in chart.bars], [bar.colour for bar in chart.bars]
+        self._draw(chart, values, max(float(values.max()), 1e-6), x=labels, colors=colours)
