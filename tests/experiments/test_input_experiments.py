@@ -108,7 +108,7 @@ def test_each_turn_reads_data_that_none_has_read():
     data = Dataset.range(5000).map(lambda i: tf.numpy_function(note, [i], tf.float32))
     result = experiment("synthetic-input", lambda batch: None, data, budget_s=5)
     assert len(read.seen) == len(set(read.seen)) > 20
-    assert "neither the recorded run nor an earlier turn" in " ".join(str(result).split())
+    assert "that had not been read before" in " ".join(str(result).split())
 
 
 @pytest.mark.slow

@@ -41,7 +41,7 @@ def test_the_batch_sweep_finds_the_knee_and_says_that_learning_changes():
     assert frame.batch_size.tolist() == [4, 16, 32, 64]
     assert set(frame.verdict[1:]) == {"faster"}
     assert (frame.peak_memory_bytes > 0).all()
-    assert "The knee is at a batch of 32" in str(result)
+    assert "With a batch of 32 in place of" in str(result)
     assert "changes what the model learns" in str(result)
 
 
@@ -71,7 +71,7 @@ def test_the_sweep_stops_before_the_hosts_limit(monkeypatch):
     monkeypatch.setattr(MachineMeter, "free_bytes", lambda meter: 4e8)
     frame = experiment("batch-size", step, Dataset.range(10**5).batch(4), values=[4096]).to_frame()
     assert frame.verdict["batch 4096"] == "failed"
-    assert "host's memory" in frame.note["batch 4096"]
+    assert "of RAM" in frame.note["batch 4096"]
     assert max(sizes.seen) * 2e6 < 4e8
 
 

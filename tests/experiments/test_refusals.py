@@ -42,7 +42,7 @@ def test_arguments():
     refused("'off', or 'AUTOTUNE', not 2.5", nothing, batches(4), name="prefetch", values=[2.5])
     refused("is empty", nothing, batches(4), name="prefetch", values=[])
     refused('values={"name": dataset', nothing, batches(4), name="variants")
-    refused("Variant 'a': A list", nothing, batches(4), name="variants", values={"a": [1]})
+    refused("Variant 'a': A str", nothing, batches(4), name="variants", values={"a": "x"})
 
 
 def test_without_a_run():

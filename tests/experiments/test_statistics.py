@@ -242,4 +242,4 @@ def test_an_arm_that_the_budget_does_not_reach_says_so(clock):
     arms = [trained("baseline", clock, lambda: 1.0), trained("other", clock, lambda: 1.0)]
     _, other = compare(Plan(arms), context(clock, 4))
     assert (other.verdict, other.rounds) == ("inconclusive", 0)
-    assert "the budget ended" in other.note
+    assert "time ran out" in other.note

@@ -1,6 +1,6 @@
 """Runs an experiment or a tuning from its request to its result."""
 
-import importlib.util
+import importlib
 import operator
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -11,9 +11,9 @@ from numbers import Real
 from types import SimpleNamespace
 from typing import Any
 
-from uplift_nb._api import front_end, process
+from uplift_nb._api import front_end, process, suggestions
 from uplift_nb._api.progress import Progress, Show
-from uplift_nb._core import units
+from uplift_nb._core import findings, units
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.outcome import Outcome, Trial
@@ -38,6 +38,7 @@ BASELINE_SHARE, BASELINE_STEPS = 0.4, 24
 CHECK_S = 10.0
 
 _one_at_a_time = threading.Lock()
+findings.arguments_for = suggestions.arguments_for
 
 
 def experiment(
@@ -49,7 +50,7 @@ def experiment(
         outcomes = compare(plan, harness.context)
     title = f"Experiment: {name}"
     notes = [*plan.notes, *harness.notes()]
-    if doubt := _doubt(harness, outcomes):
+    if doubt := doubt_of(harness, outcomes):
         return _withhold_verdicts(title, doubt, outcomes, notes)
     if harness.run and process.session.last_job:
         # Trials are saved with the run, and a failed arm's note may quote the user's data.
@@ -58,12 +59,12 @@ def experiment(
     summary = plan.conclude(outcomes) or conclusion.general(outcomes)
     gains = [outcome for outcome in outcomes if outcome.name not in plan.not_gains]
     best = conclusion.fastest([arm for arm in gains if not arm.is_reference])
-    whole, lead = _gain_of_run(harness, best, with_host=name == "callbacks")
+    whole, lead = gain_of_run(harness, best, with_host=name == "callbacks")
     headline = Card(title, f"{lead}{summary}")
     return Comparison(conclusion.tone_of(gains), headline, outcomes, notes, _whole_gain=whole)
 
 
-def _gain_of_run(
+def gain_of_run(
     harness: Harness, arm: Outcome | None, *, with_host: bool = False, cold: Outcome | None = None
 ) -> tuple[float | None, str]:
     """What the recorded run would gain from the arm, and words to begin a summary with."""
@@ -96,11 +97,11 @@ def tune(
         tuned: Tuned = catalogue.choose("tune", harness.job)(harness, pure, namespace)
     original = harness.job.data.value
     notes = [*tuned.notes, *harness.notes()]
-    if doubt := _doubt(harness, tuned.outcomes):
+    if doubt := doubt_of(harness, tuned.outcomes):
         comparison = _withhold_verdicts("Cannot tell", doubt, tuned.outcomes, notes)
         return Tuning(dataset=original, code=UNCHANGED, comparison=comparison)
     arms = {outcome.name: outcome for outcome in tuned.outcomes if tuned.tone == "gain"}
-    whole, lead = _gain_of_run(harness, arms.get(TUNED), cold=arms.get(FIRST_EPOCH))
+    whole, lead = gain_of_run(harness, arms.get(TUNED), cold=arms.get(FIRST_EPOCH))
     title = f"Tuned: the run is about {units.speedup(whole)} as fast" if whole else tuned.title
     comparison = Comparison(
         tuned.tone,
@@ -111,7 +112,10 @@ def tune(
         _whole_gain=whole,
     )
     dataset = original if tuned.dataset is None else tuned.dataset
-    return Tuning(dataset=dataset, code=tuned.code, comparison=comparison)
+    tuning = Tuning(dataset=dataset, code=tuned.code, comparison=comparison, _fix=tuned.fix)
+    if harness.run:
+        process.keep_tuning(tuning)
+    return tuning
 
 
 def _vouched_for(pure: Any, namespace: Mapping[str, Any]) -> list[Any]:
@@ -189,7 +193,7 @@ def _withhold_verdicts(
     return Comparison("unknown", Card(title, why), outcomes, notes)
 
 
-def _doubt(harness: Harness, outcomes: Sequence[Outcome]) -> str | None:
+def doubt_of(harness: Harness, outcomes: Sequence[Outcome]) -> str | None:
     # The first fill of a large shuffle buffer is warm-up in a recording, and not in a miniature.
     with_warmup = harness.data.times_whole_epochs
     return (
@@ -213,10 +217,6 @@ def open_harness(
     if isinstance(budget_s, bool) or not isinstance(budget_s, Real) or not 0 < budget_s < inf:
         raise UpliftError(f"budget_s must be a number of seconds above 0, not {budget_s!r}.")
     budget = Budget(budget_s - min(RESERVE * budget_s, LONGEST_RESERVE_S))
-    if not any(map(importlib.util.find_spec, ("tensorflow", "jax"))):
-        raise UpliftError(
-            "Experiments need TensorFlow, or Keras on JAX. For the first: pip install tensorflow"
-        )
     importlib.import_module("scipy.stats")  # now, and not when the budget has run out
     from uplift_nb._samplers.meter import MachineMeter
 

@@ -14,7 +14,8 @@ from uplift_nb._diagnosis import model_layers
 from uplift_nb._diagnosis.account import Account, saving_of
 from uplift_nb._diagnosis.pooling import pooled
 from uplift_nb._diagnosis.verdict import has_enough_steps, judge
-from uplift_nb._frameworks.keras_versions import is_on_jax
+from uplift_nb._frameworks import borrowing
+from uplift_nb._recorder.assemble import assemble
 from uplift_nb._views.profile import Profile
 
 BUDGET_S, BASELINE_S = 30.0, 1.5
@@ -32,7 +33,7 @@ def profile(
 
     Unless it is given, it is that of the latest run, or of a short one that is recorded first.
     """
-    _require_tensorflow()
+    _require_tensorflow(model)
     from uplift_nb._frameworks.tensorflow.experiments import profile_session
     from uplift_nb._frameworks.tensorflow.profiler import keeping
 
@@ -60,11 +61,13 @@ def profile(
     return Profile(verdict, advice, capture, folder and keeping.keep(space, folder))
 
 
-def _require_tensorflow() -> None:
-    if is_on_jax():
+def _require_tensorflow(model: Any) -> None:
+    last_job = process.session.last_job
+    placement = assemble(last_job.log, 0.0).placement if last_job else None
+    if other := borrowing.find_own_profiler(model, placement.framework if placement else None):
         raise UpliftError(
-            "Looking inside a step needs TensorFlow's profiler, and Keras is running on JAX. "
-            "Use `jax.profiler.trace(logdir)` around `fit`, and open that in XProf."
+            f"`profile` needs TensorFlow's profiler, and this step runs on {other.name}. "
+            f"{other.own_profiler}"
         )
     if not importlib.util.find_spec("tensorflow"):
         raise UpliftError("Looking inside a step needs TensorFlow: pip install tensorflow")

@@ -1,12 +1,21 @@
 """What the rules conclude about a recording."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
 from uplift_nb._core.measurements import Run
 
 Severity = Literal["problem", "advice"]
+
+
+def _needs_nothing(experiment: str) -> str | None:
+    return ""
+
+
+# Set by the API: what has to be passed to an experiment for it to run on the latest run, such as
+# "model=step". Empty if nothing has to be, and None if it cannot run on that job.
+arguments_for: Callable[[str], str | None] = _needs_nothing
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)

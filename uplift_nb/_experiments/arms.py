@@ -125,4 +125,5 @@ class Plan:
     fewest_rounds: int = 0  # for arms that are also compared with each other
     needed: Sequence[Arm] | None = None  # if given, all other arms get only a few rounds
     not_gains: Sequence[str] = ()  # arms whose gain is none that the user could have
+    seeks_fastest: bool = False  # where time is short, the slowest arms are given up first
     measures_memory: bool = False  # memory is watched closely, which takes a little time

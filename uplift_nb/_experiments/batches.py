@@ -17,6 +17,8 @@ class Batches:
     make: Callable[[], Any]  # gives the data for one pass, in a form that the trainer takes
     examples: float  # in a batch
     whole: bool = False  # a pass has to be timed from its beginning to its end
+    burst: int = 1  # so many workers give their batches at about the same time
+    epoch: int | None = None  # if starting a pass has a cost: the batches that training pays it for
     used: Callable[[int], None] = lambda batches: None
     inspect: Callable[[Any], None] | None = None  # is shown the iterator before it is closed
 

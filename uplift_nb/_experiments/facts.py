@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 
 @dataclass(frozen=True, kw_only=True)
 class CodeFacts:
@@ -13,6 +15,10 @@ class CodeFacts:
     packages: tuple[str, ...]
     # Whether one of its objects has nothing to save, beyond what the adapter saves.
     is_inert: Callable[[Any], bool]
+    is_array: Callable[[Any], bool] = lambda value: False
+    concatenate: Callable[[Sequence[Any]], Any] = np.concatenate  # its arrays
+    # For a value that may be gone by the time of an experiment: what makes one that is as good.
+    stand_in: Callable[[Any], Callable[[], Any] | None] = lambda value: None
     # The attributes in which its wrappers keep the user's code, and the function in a wrapper.
     wrapper_attributes: tuple[str, ...] = ()
     unwrap: Callable[[Any], Any | None] = lambda function: None
@@ -20,10 +26,12 @@ class CodeFacts:
     unsaved_classes: tuple[str, ...] = ()
     # Modules that call the user's input code from threads of their own.
     callers: tuple[str, ...] = ()
+    # Modules that compile a step, and may write to a cache or run a compiler as they do.
+    compilers: tuple[str, ...] = ()
     # Its own functions that count as the user's code, since they can be told to write files.
     loader_functions: tuple[str, ...] = ()
-    # Python objects of its own that training changes, and that no user's code names.
-    global_objects: Callable[[], Sequence[Any]] = tuple
+    # Of all objects of the process, those that training changes though no user's code names them.
+    global_objects: Callable[[list[Any]], Sequence[Any]] = lambda everything: ()
 
 
 # The registry of frameworks fills this. A framework comes before the one that it is built on.

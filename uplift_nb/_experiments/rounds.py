@@ -3,7 +3,7 @@
 import random
 from collections.abc import Sequence
 from functools import partial
-from math import isnan, log
+from math import inf, isnan, log
 
 import numpy as np
 
@@ -74,6 +74,9 @@ class Rounds:
     def log_rates(self, arm: Arm) -> dict[int, float]:
         turns = self._turns[arm].items()
         return {number: log(turn.examples / sum(turn.steps_s)) for number, (turn, _) in turns}
+
+    def slowness(self, arm: Arm) -> float:
+        return -max(self.log_rates(arm).values(), default=-inf)
 
     def log_ratios(self, arm: Arm, base: Arm) -> list[float]:
         ours, theirs = self.log_rates(arm), self.log_rates(base)
@@ -161,11 +164,13 @@ def compare(plan: Plan, context: Context) -> list[Outcome]:
     while active and rounds.count < paired.MOST_ROUNDS:
         # Better an answer for most arms than for none.
         wanted = max(1, paired.LOOKS[0] - 1 - rounds.count)
+        wanted = 1 if plan.seeks_fastest and not rounds.count else wanted
         while len(active) > 1 and not rounds.fits([base, *active], context.budget.left_s / wanted):
             if rounds.count >= paired.LOOKS[0]:
                 break
             optional = [arm for arm in active if arm not in (plan.needed or ())]
-            active.remove(max(optional, key=rounds.cost_s) if optional else active[-1])
+            burden = rounds.slowness if plan.seeks_fastest and rounds.count else rounds.cost_s
+            active.remove(max(optional, key=burden) if optional else active[-1])
         if not rounds.fits([base, *active], context.budget.left_s):
             break
         rounds.round([base, *active])

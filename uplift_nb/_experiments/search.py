@@ -13,7 +13,9 @@ MARGINS = (0.4, 0.2, 0.12, 0.08, 0.06)
 WORTH_A_CHANGE = 0.03
 
 
-def best_of(arms: Sequence[Arm], context: Context, seconds: float) -> Arm:
+def best_of(
+    arms: Sequence[Arm], context: Context, seconds: float, lead: float = WORTH_A_CHANGE
+) -> Arm:
     """The arms come in order of preference. The first is known to work."""
     share = Budget(seconds, context.budget.clock)
     rounds = Rounds(arms, context)
@@ -27,4 +29,4 @@ def best_of(arms: Sequence[Arm], context: Context, seconds: float) -> Arm:
         scores = {arm: float(np.mean(values)) for arm, values in rates.items() if values}
         active = [arm for arm in scores if scores[arm] >= max(scores.values()) - margin]
     leading = max(scores.values(), default=0.0)
-    return next((arm for arm in active if scores[arm] >= leading - WORTH_A_CHANGE), arms[0])
+    return next((arm for arm in active if scores[arm] >= leading - lead), arms[0])

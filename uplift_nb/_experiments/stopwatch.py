@@ -1,6 +1,7 @@
 """Times the steps of one turn, and says when there are enough."""
 
 from collections.abc import Callable
+from statistics import fmean
 
 from uplift_nb._experiments import interrupts
 from uplift_nb._experiments.arms import StopRule, Timing
@@ -14,11 +15,17 @@ class Stopwatch:
     """A turn is made of passes over a fresh iterator, each of whose first steps is warm-up.
 
     With `whole`, every pass is timed from its beginning to its end instead. `finish` waits for
-    a device that works asynchronously; it is called only a few times in a turn.
+    a device that works asynchronously; it is called only a few times in a turn. A pass stops only
+    after whole bursts of `burst` steps, since all the waiting falls on one step of each.
     """
 
     def __init__(
-        self, rule: StopRule, *, whole: bool = False, finish: Callable[[], object] | None = None
+        self,
+        rule: StopRule,
+        *,
+        whole: bool = False,
+        finish: Callable[[], object] | None = None,
+        burst: int = 1,
     ) -> None:
         self.steps_seen = 0
         self._rule = rule
@@ -32,6 +39,8 @@ class Stopwatch:
         self._unsettled: list[float] = []  # steps that the device may not have finished
         self._group = 1
         self._in_pass = 0
+        self._burst = burst if rule.seconds else 1
+        self._edges_s: list[float] = []  # for each pass: its first step, and finding its end
 
     @property
     def has_enough(self) -> bool:
@@ -55,26 +64,37 @@ class Stopwatch:
                 self._finish()
             first_s, self._last = self._clock() - self._last, self._clock()
             if self._rule.seconds:
+                self._edges_s.append(first_s)
                 self._wanted_s = max(self._wanted_s, min(2 * first_s, LONGEST_BURSTS_S))
             return self._rule.must_stop()
         now = self._clock()
         self._unsettled.append(now - self._last)
         self._last = now
-        if len(self._unsettled) < self._group:
+        if len(self._unsettled) < self._group or (self._in_pass - 1) % self._burst:
             return self._rule.must_stop()
         self._settle()
         return self._rule.must_stop() if self._whole else self.has_enough
 
     def ran_out(self) -> None:
         """The pass reached its end. Its last batch may be short, or compile, so it is dropped."""
+        ending_s = self._clock() - self._last
+        self._last += ending_s
         self._settle()
+        if self._edges_s:
+            self._edges_s[-1] += ending_s
         if not self._whole and self._in_pass > 2:
             self._total_s -= self._steps_s.pop()
 
-    def timing(self, examples: float, batches: int = 1) -> Timing:
-        """Each timed step trained on `batches` batches of `examples`."""
+    def timing(self, examples: float, batches: int = 1, epoch: int | None = None) -> Timing:
+        """Each timed step trained on `batches` batches of `examples`.
+
+        With `epoch`, each also bears its share of starting and ending an epoch of so many steps.
+        """
         self._settle()
-        steps_s = [seconds / batches for seconds in self._steps_s for _ in range(batches)]
+        scale = 1.0
+        if epoch and self._edges_s and self._steps_s:
+            scale = (fmean(self._edges_s) / fmean(self._steps_s) + epoch - 1) / epoch
+        steps_s = [scale * seconds / batches for seconds in self._steps_s for _ in range(batches)]
         return Timing(steps_s, examples * len(steps_s))
 
     def _settle(self) -> None:

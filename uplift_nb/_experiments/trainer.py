@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from types import GeneratorType
 from typing import Any, TypeVar
 
 from uplift_nb._core.errors import UpliftError
@@ -52,7 +53,7 @@ class Trainer:
     def run(self, batches: Batches, rule: StopRule) -> Timing:
         wait = self.backend.device_wait()
         finish = (lambda: wait(self._result)) if wait else None
-        watch = Stopwatch(rule, whole=batches.whole, finish=finish)
+        watch = Stopwatch(rule, whole=batches.whole, finish=finish, burst=batches.burst)
         with self.around():
             while not watch.has_enough:
                 seen = watch.steps_seen
@@ -63,7 +64,7 @@ class Trainer:
                     watch.ran_out()
                     if watch.steps_seen - seen < 2:
                         raise UpliftError("A pass has too few batches to be timed. Pass more data.")
-        timing = watch.timing(batches.examples, self.batches_per_call)
+        timing = watch.timing(batches.examples, self.batches_per_call, batches.epoch)
         self._result = None
         return timing
 
@@ -79,7 +80,10 @@ class Trainer:
     def _open(self, batches: Batches) -> Iterator[Any]:
         with ExitStack() as stack:
             lists = [stack.enter_context(closer()) for closer in self.input_closers]
-            yield batches.make()
+            made = batches.make()
+            if isinstance(made, GeneratorType):  # which stops its workers
+                stack.callback(made.close)
+            yield made
             if batches.inspect and (iterators := next(filter(None, lists), None)):
                 batches.inspect(iterators[0])
 

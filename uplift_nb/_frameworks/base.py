@@ -15,6 +15,11 @@ from uplift_nb._recorder.patching import Patches
 from uplift_nb._recorder.probes import Probes
 from uplift_nb._recorder.session import Session
 
+PASS_STEP = (
+    "Write a function `step(batch)` that computes the loss and updates the weights, as the body of "
+    "your loop does, and pass it: model=step"
+)
+
 
 class Experiment(NamedTuple):
     """Several may share a name, each for another kind of job."""
@@ -33,6 +38,7 @@ class Framework(Probes):
     experiments: Sequence[Experiment] = ()
     tuner: Experiment | None = None  # its function is called as `tune(harness, pure, namespace)`
     code_facts: CodeFacts | None = None
+    own_profiler = ""  # where `profile` cannot look into its steps: a sentence on what can
 
     def install(self, module: str, session: Session, patches: Patches) -> None:
         """Hooks one of its `modules`, which the user has just imported."""

@@ -14,10 +14,17 @@ from uplift_nb._frameworks.registry import FRAMEWORKS
 
 _PLANS = "uplift_nb._experiments.plans"
 
+
+def _lacks_iterable(job: Job) -> str | None:
+    return None if job.data.kind == "iterable" else "needs a Python iterable."
+
+
 EXPERIMENTS = (
     Experiment("synthetic-input", f"{_PLANS}.input:synthetic_input"),
     Experiment("batch-size", f"{_PLANS}.batch_size:batch_size"),
     *(experiment for framework in FRAMEWORKS for experiment in framework.experiments),
+    Experiment("prefetch", f"{_PLANS}.iterable:prefetch", _lacks_iterable),
+    Experiment("parallelism", f"{_PLANS}.iterable:parallelism", _lacks_iterable),
     Experiment("variants", f"{_PLANS}.input:variants"),
 )
 NAMES = tuple(dict.fromkeys(experiment.name for experiment in EXPERIMENTS))

@@ -11,6 +11,7 @@ from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from uplift_nb._core.source import frames_from, is_user_file
+from uplift_nb._frameworks.data_loaders import copy_loader, is_data_loader
 from uplift_nb._frameworks.keras_versions import is_legacy, is_loader
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.session import Session
@@ -79,6 +80,19 @@ class RecordedJob:
     to_pass: str | None = None
     updates: bool = False
     frame: tuple[int, CodeType] | None = None  # tells the call of an eager step
+    # For a loop of PyTorch or JAX: its source, and what gives its data in place of `data`.
+    loop: Any = None
+    kept_data: Callable[[], Any] | None = None
+    noted_updates: int = 0
+    suggestions: dict[str, str | None] = field(default_factory=dict)  # arguments, by experiment
+
+
+def keep_data(data: Any) -> Callable[[], Any]:
+    """A DataLoader that the user deletes has to stop its workers, so only a copy is kept."""
+    if not is_data_loader(data):
+        return lambda: data
+    reference, other = weakref.ref(data), copy_loader(data)
+    return lambda: other if reference() is None else reference()
 
 
 def as_trained(parts: tuple[Any, ...]) -> Arrays:
@@ -108,6 +122,9 @@ def of_fit(log: RunLog, model: Any, arguments: Mapping[str, Any]) -> RecordedJob
             if id(first := first_array(parts)) not in _batch_sizes:
                 weakref.finalize(first, _batch_sizes.pop, id(first), None)
             _batch_sizes[id(first)] = data.batch_size
+    elif is_data_loader(data):
+        kept = keep_data(data)
+        return RecordedJob(log, copy_loader(data), weakref.ref(model), kept_data=kept)
     elif log.facts.loader and log.facts.loader.kind == "loader":
         data = OneShot(log.facts.loader.label)
     is_whole = arguments.get("steps_per_epoch") is None

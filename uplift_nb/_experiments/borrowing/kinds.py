@@ -10,7 +10,7 @@ from contextlib import suppress
 from types import MethodDescriptorType, SimpleNamespace, WrapperDescriptorType
 from typing import Any
 
-from uplift_nb._core.source import module_of
+from uplift_nb._core.source import is_users_code, module_of
 from uplift_nb._experiments import facts
 from uplift_nb._experiments.purity.libraries import words
 
@@ -34,14 +34,14 @@ _TRANSPARENT = (
 # Using an object of these packages changes nothing that a later result depends on.
 _INERT = words(
     "uplift_nb logging threading thread weakref typing abc operator struct decimal zoneinfo uuid "
-    "IPython pyarrow PIL tokenizers transformers sentencepiece tiktoken jax jaxlib h5py"
+    "IPython pyarrow PIL tokenizers transformers sentencepiece tiktoken h5py"
 )
 # The parts of these that are written in C only compute. Their Python objects are saved.
 _COMPUTING = words("numpy pandas scipy sklearn cv2 functools typing")
 # These keep their state, or send it, where we do not look.
-_ELSEWHERE = words("torch wandb mlflow neptune comet_ml clearml tensorboardX aim dvclive")
-# So do these when they train. A jitted step may also take over the memory of an array.
-_OTHER_MODELS = words("sklearn xgboost lightgbm flax jax jaxlib")
+_ELSEWHERE = words("wandb mlflow neptune comet_ml clearml tensorboardX aim dvclive")
+# So do these when they train.
+_OTHER_MODELS = words("sklearn xgboost lightgbm")
 
 
 def packages_of(value: Any) -> set[str]:
@@ -73,7 +73,7 @@ def obstacle_in(value: Any, *, is_step: bool) -> str | None:
     kind = type(value)
     if issubclass(kind, io.IOBase):
         return _obstacle_in_file(value)
-    if issubclass(kind, queue.Queue | queue.SimpleQueue) or _is_stream(kind):
+    if issubclass(kind, queue.Queue | queue.SimpleQueue) or is_stream(kind):
         return ONE_SHOT
     if kind.__name__ == "CheckpointManager":
         return CHECKPOINTS
@@ -93,10 +93,17 @@ def obstacle_in(value: Any, *, is_step: bool) -> str | None:
     return HIDDEN if is_hidden or kind.__name__.startswith(("Video", "SeedSequence")) else None
 
 
-def _is_stream(kind: type) -> bool:
+def is_stream(kind: type) -> bool:
     # Some loaders can be iterated, and also be indexed.
     is_iterator = hasattr(kind, "__next__") and not hasattr(kind, "__getitem__")
+    is_iterator = is_iterator and not _rewinds(kind)
     return is_iterator or any(hasattr(kind, name) for name in ("recv", "get_nowait", "dequeue"))
+
+
+def _rewinds(kind: type) -> bool:
+    """Whether it is its own iterator, and a class of the user's that starts anew in `__iter__`."""
+    code = getattr(getattr(kind, "__iter__", None), "__code__", None)
+    return bool(code and is_users_code(code) and code.co_names)
 
 
 def _obstacle_in_file(file: Any) -> str | None:

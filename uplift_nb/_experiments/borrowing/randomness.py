@@ -17,9 +17,13 @@ def _state(generator: Any) -> Any:
     return generator.bit_generator.state
 
 
+def global_generators() -> list[Any]:
+    return [vars(random)["_inst"], np.random.random.__self__]  # type: ignore[attr-defined]
+
+
 class Generators:
     def __init__(self, candidates: Iterable[Any]) -> None:
-        found = [vars(random)["_inst"], np.random.random.__self__, *candidates]  # type: ignore[attr-defined]
+        found = [*global_generators(), *candidates]
         self._generators = list(
             {
                 id(value): value

@@ -24,7 +24,7 @@ from uplift_nb._experiments.purity.analysis import analyse
 MOST_OBJECTS = 2_000_000
 _CALLED_UNNAMED = (
     *("__call__", "__iter__", "__next__", "__getitem__", "__setitem__", "__len__", "__getattr__"),
-    *("__enter__", "__exit__", "__iadd__", "call", "build"),
+    *("__enter__", "__exit__", "__iadd__", "__getitems__", "call", "build", "forward"),
 )
 _METHODS = (FunctionType, property, staticmethod, classmethod)
 _REFLECTION = {"getattr", "setattr", "vars", "__dict__", "globals"}
@@ -85,6 +85,7 @@ class _Walker:
         self._is_step = is_step
         self._is_pure = is_pure
         self._used: set[int] = set()
+        self._members: Callable[[Any], set[str]] = functools.cache(_list_members)
         self._queue: deque[tuple[str, Any, bool]] = deque()
         self._owners: list[tuple[Any, set[str]]] = []  # with the attributes already followed
 
@@ -113,6 +114,8 @@ class _Walker:
                 wanted = set(self._names)
                 if wanted & _REFLECTION and not isinstance(owner, ModuleType):
                     wanted.update(getattr(owner, "__dict__", ()))
+                if not isinstance(owner, ModuleType | type):  # a large model has thousands
+                    wanted &= {*getattr(owner, "__dict__", ()), *self._members(type(owner))}
                 for name in wanted - followed - {"__init__", "__dict__", "__class__"}:
                     self._follow(owner, name)
                 followed |= wanted
@@ -172,8 +175,11 @@ class _Walker:
             if is_users_class(value) if isinstance(value, type) else is_users_module(value):
                 self._owners.append((value, set()))
             return
+        framework = kinds.framework_of(value)
+        if framework and framework.is_array(value):
+            return
         own_classes = [kind for kind in type(value).__mro__ if is_users_class(kind)]
-        is_frameworks = kinds.framework_of(value) is not None
+        is_frameworks = framework is not None
         is_named = bool(own_classes) or is_frameworks or libraries.is_record(value)
         if is_named:
             self._owners.append((value, set()))
@@ -265,6 +271,10 @@ class _Walker:
             self.add(name, value, is_used=True)
         else:  # another descriptor, such as a compiled method
             self.add(name, getattr(value, "__wrapped__", None), is_used=True)
+
+
+def _list_members(kind: type) -> set[str]:
+    return {name for base in kind.__mro__ for name in vars(base)}
 
 
 def _items(value: Any) -> list[Any]:

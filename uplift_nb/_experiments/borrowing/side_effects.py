@@ -96,7 +96,7 @@ class SideEffectGuard:
         culprit = None
         for frame in frames_from(sys._getframe(1)):
             module = str(frame.f_globals.get("__name__"))
-            if culprit is None and module in _EXEMPT:
+            if culprit is None and (module in _EXEMPT or _is_compiler(module)):
                 self._temporary += [path] if module == "tempfile" and _is_new(path) else []
                 return
             if culprit and _calls_borrowed_code(module):
@@ -130,6 +130,10 @@ def _is_called_by_user(*_: Any) -> bool:
 
 def _is_new(path: str) -> bool:
     return bool(path) and not os.path.exists(path)
+
+
+def _is_compiler(module: str) -> bool:
+    return any(module.startswith(each.compilers) for each in facts.FRAMEWORKS)
 
 
 def _calls_borrowed_code(module: str) -> bool:

@@ -4,7 +4,7 @@ import gc
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any, Protocol
+from typing import Any
 
 from uplift_nb._core import units
 from uplift_nb._core.errors import UpliftError
@@ -17,9 +17,15 @@ from uplift_nb._experiments.purity.libraries import GENERATORS
 from uplift_nb._recorder.patching import Patches
 
 
-class FrameworkState(Protocol):
-    def watch(self, patches: Patches, guard: SideEffectGuard) -> None: ...
-    def restore(self) -> None: ...
+class FrameworkState:
+    def include(self, found: Reachable) -> None:
+        """Saves its own arrays among these objects, unless it has saved all of the process."""
+
+    def watch(self, patches: Patches, guard: SideEffectGuard) -> None:
+        """Is called once all is saved, before anything runs."""
+
+    def restore(self) -> None:
+        raise NotImplementedError
 
 
 # Is given all objects of the process. Gives None if its framework has nothing to save.
@@ -30,8 +36,8 @@ class StateSnapshot:
     """Enter it before anything of the user's runs. What could not be put back is refused."""
 
     def __init__(self, step: Reachable, data: Reachable, savers: Sequence[StateSaver]) -> None:
-        shared = [value for each in facts.FRAMEWORKS for value in each.global_objects()]
-        self._reachable = step, data, find_reachable(shared)
+        self._reachable = step, data
+        self._states: list[FrameworkState] = []
         self._savers = savers
         self._guard = SideEffectGuard(step.codes)
         self._locked: list[str] = []
@@ -40,14 +46,15 @@ class StateSnapshot:
     def __enter__(self) -> "StateSnapshot":
         with ExitStack() as self._undo:
             everything = gc.get_objects()
-            states = [state for save in self._savers if (state := save(everything))]
+            states = self._states = [state for save in self._savers if (state := save(everything))]
             # These come last, since an attribute may get an array back that a step has taken over.
             for state in states:
                 self._undo.callback(state.restore)
             self._undo.callback(
                 randomness.Generators(instances_of(everything, *GENERATORS)).restore
             )
-            for found in self._reachable:
+            shared = [v for each in facts.FRAMEWORKS for v in each.global_objects(everything)]
+            for found in (*self._reachable, find_reachable(shared)):
                 self.include(found)
             self._undo.callback(logging.disable, logging.root.manager.disable)
             logging.disable()  # a log file is the user's too
@@ -59,6 +66,8 @@ class StateSnapshot:
 
     def include(self, found: Reachable) -> None:
         """For more of the user's code that is about to run."""
+        for state in self._states:
+            state.include(found)
         arrays = Arrays(found)
         self._undo.callback(randomness.Generators(value for _, value in found).restore)
         self._undo.callback(PythonState(found).restore)

@@ -7,7 +7,7 @@ from uplift_nb._core import units
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.outcome import Outcome
 from uplift_nb._experiments import values as checked
-from uplift_nb._experiments.arms import BASELINE, Arm, Plan
+from uplift_nb._experiments.arms import BASELINE, Arm, NotRun, Plan
 from uplift_nb._experiments.batches import Batches
 from uplift_nb._experiments.conclusion import MORE_TIME, as_fast, fastest, named
 from uplift_nb._experiments.harness import Harness
@@ -15,6 +15,8 @@ from uplift_nb._experiments.job import JobData
 
 # Of arms that are about as fast, the cheaper one is recommended.
 AS_GOOD = 0.93
+# A buffer may take this part of the free memory.
+BUFFER_SHARE = 0.5
 
 
 def synthetic_input(harness: Harness, values: Any) -> Plan:
@@ -54,6 +56,11 @@ def cheapest_of_the_fastest(outcomes: Sequence[Outcome]) -> Outcome | None:
     return best and next(o for o in faster if o.speedup >= AS_GOOD * best.speedup)
 
 
+def require_buffer(harness: Harness, needed_bytes: float) -> None:
+    if needed_bytes > BUFFER_SHARE * (free := harness.context.meter.free_bytes()):
+        raise NotRun(f"its buffer would not fit: {units.size(free)} of memory are free.")
+
+
 def in_parallel(harness: Harness, arms: Sequence[Arm], doubt: str | None) -> Plan:
     """`doubt` is a sentence, unless parallel calls are shown to keep the data."""
 
@@ -61,7 +68,7 @@ def in_parallel(harness: Harness, arms: Sequence[Arm], doubt: str | None) -> Pla
         best = cheapest_of_the_fastest(outcomes)
         return " ".join(filter(None, [as_fast(best), doubt])) if best else None
 
-    return Plan([harness.baseline(), *arms], conclude)
+    return Plan([harness.baseline(), *arms], conclude, seeks_fastest=True)
 
 
 def variants(harness: Harness, values: Any) -> Plan:

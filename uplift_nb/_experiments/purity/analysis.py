@@ -27,7 +27,7 @@ MOST_NODES, DEEPEST_CALLS = 20_000, 12
 
 Keywords = Mapping[str, Value]
 # Stands among the keywords for arguments that may go to any parameter.
-_ANY = "*"
+ANY = "*"
 _ARGUMENT = frozenset(["its argument"])
 _GENERATOR_MAKERS = ("default_rng", "RandomState", ".Random")
 _ABOUT_AN_ARRAY = ("shape", "dtype", "size", "ndim")
@@ -47,12 +47,12 @@ class Purity:
 
 def analyse(function: Any, pure: Sequence[Any] = ()) -> Purity:
     """`pure` holds the functions that the user vouches for."""
-    return _Analysis(list(pure)).run(unwrap(function))
+    return Analysis(Outside(list(pure))).run(unwrap(function))
 
 
 def risk_of_threads(function: Any) -> Risk | None:
     """Of calling it from several threads at once. What it only reads may change between epochs."""
-    risks = _Analysis([]).run(unwrap(function), checks_reads=False).risks
+    risks = Analysis(Outside([])).run(unwrap(function), checks_reads=False).risks
     return min(
         (r for r in risks if r.kind != CHANGING), key=lambda r: r.kind != RANDOM, default=None
     )
@@ -62,9 +62,9 @@ class _TooMuch(Exception):
     pass
 
 
-class _Analysis:
-    def __init__(self, pure: list[Any]) -> None:
-        self._outside = Outside(pure)
+class Analysis:
+    def __init__(self, outside: Outside) -> None:
+        self._outside = outside
         self._lines: dict[str, list[range]] = {}
         self._stored: set[str] = set()
         self._reads_files = False
@@ -77,7 +77,7 @@ class _Analysis:
         try:
             callee = outside.resolve(name_of(function), function, frame)
             result = self._call(
-                callee, [], {_ANY: Value(shares=_ARGUMENT)}, frame, name_of(function)
+                callee, [], {ANY: Value(shares=_ARGUMENT)}, frame, name_of(function)
             ).part
         except (_TooMuch, RecursionError):
             outside.flag(UNKNOWN, "so much code", function)
@@ -254,11 +254,10 @@ class _Analysis:
 
     def _call_in(self, node: ast.Call, frame: Frame) -> Value:
         args = [self._value(arg, frame) for arg in node.args]
-        keywords = {word.arg or _ANY: self._value(word.value, frame) for word in node.keywords}
+        keywords = {word.arg or ANY: self._value(word.value, frame) for word in node.keywords}
         if any(isinstance(arg, ast.Starred) for arg in node.args):
-            keywords[_ANY] = join([*args, keywords.get(_ANY, Value())])
-        is_seeded = bool(node.args) and ast.unparse(node.args[0]) != "None"
-        if is_seeded and name_in(node.func).endswith(_GENERATOR_MAKERS):
+            keywords[ANY] = join([*args, keywords.get(ANY, Value())])
+        if self._makes_seeded_generator(node):
             # Whether that seed follows from the input alone is for the user to say.
             self._outside.flag(UNKNOWN, name_in(node.func), frame.function)
             return Value(is_data=False)
@@ -275,6 +274,10 @@ class _Analysis:
         for function in callee.objects:
             self._check_mode(node, name_of(function), 1, frame)
         return self._call(callee, args, keywords, frame, name_in(node.func))
+
+    def _makes_seeded_generator(self, node: ast.Call) -> bool:
+        is_seeded = bool(node.args) and ast.unparse(node.args[0]) != "None"
+        return is_seeded and name_in(node.func).endswith(_GENERATOR_MAKERS)
 
     def _check_mode(self, node: ast.Call, name: str, position: int, frame: Frame) -> None:
         modes = [w.value for w in node.keywords if w.arg in ("mode", "mmap_mode")]
@@ -346,7 +349,7 @@ class _Analysis:
         results = [replace(given.part, objects=(), is_data=True)]
         # It may call any function that it is given, with any of its other arguments.
         for function in given.objects if name != "isinstance" else ():
-            results.append(self._call_one(function, [], {_ANY: results[0]}, frame))
+            results.append(self._call_one(function, [], {ANY: results[0]}, frame))
         result = replace(join(results), is_data=True)
         if name in libraries.COPYING:
             return Value(holds=result.holds if name == "copy" else frozenset())
@@ -385,7 +388,7 @@ class _Analysis:
         given = {**keywords, **dict(zip(ordered, args, strict=False))}
         defaults = [*spec.defaults, *spec.kw_defaults] if frame.parent else []
         others = [self._value(default, frame) for default in defaults]
-        others += [keywords[_ANY].part] if _ANY in keywords else []
+        others += [keywords[ANY].part] if ANY in keywords else []
         for name in syntax.local_names(node):
             frame.variables.setdefault(name, Value(is_data=False))
         for name in (*ordered, *(arg.arg for arg in spec.kwonlyargs)):

@@ -45,19 +45,21 @@ class Read(NamedTuple):
     code: CodeType  # that reads it
     scope: dict[str, Any]  # the globals that it is among, or that its reader has
     needs_definition: bool = False  # a library may be what sets it
+    owner: Any = None  # of an attribute
 
 
-class _Mention(NamedTuple):
+class Mention(NamedTuple):
     where: Where
     how: How
     line: int
     scope: tuple[int, int]  # the lines of the function whose variable it is
     statement: str  # of a definition. A cell that is run twice defines nothing anew
+    path: tuple[ast.AST, ...] = ()  # from the module down to the name
 
 
 def can_change(read: Read, analysed: dict[str, list[range]]) -> bool:
     """`analysed` has the lines, by file, whose stores are accounted for already."""
-    mentions = list(_mentions_of(read))
+    mentions = list(mentions_of(read))
     hows = {mention.how for _, mention in mentions}
     definitions = {(m.scope, m.statement) for _, m in mentions if m.how in ("define", "alias")}
     is_redefined = any(count > 1 for count in Counter(scope for scope, _ in definitions).values())
@@ -87,13 +89,17 @@ def _is_shared(value: Any) -> bool:
     return isinstance(value, memoryview | mmap.mmap) or hasattr(value, "_b_base_")
 
 
-def _mentions_of(read: Read) -> Iterator[tuple[str, _Mention]]:
-    code, scope = read.code, read.scope
-    cells = [
+def list_cells() -> list[str]:
+    """The file names of a notebook's cells."""
+    return [
         name
         for name, entry in list(linecache.cache.items())
         if len(entry) == 4 and entry[1] is None and is_user_file(name)
     ]
+
+
+def mentions_of(read: Read, *, in_any_scope: bool = False) -> Iterator[tuple[str, Mention]]:
+    code, scope, cells = read.code, read.scope, list_cells()
     home = {code.co_filename, scope.get("__file__") or "", *(() if "__file__" in scope else cells)}
     for file in {*home, *cells, *_users_files(len(sys.modules))}:
         text = syntax.text_of(file) if file and not is_generated(file) else ""
@@ -109,7 +115,7 @@ def _mentions_of(read: Read) -> Iterator[tuple[str, _Mention]]:
                 is_it = mention.how not in ("define", "alias")
             else:
                 is_it = mention.where == "global" and file in home
-            if is_it:
+            if is_it or in_any_scope:
                 yield file, mention
 
 
@@ -122,28 +128,33 @@ def _users_files(module_count: int) -> list[str]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _mentions_in(text: str, name: str) -> tuple[_Mention, ...]:
+def _mentions_in(text: str, name: str) -> tuple[Mention, ...]:
     return tuple(_search(syntax.parse(text), [], name))
 
 
-def _search(node: ast.AST, parents: list[ast.AST], name: str) -> Iterator[_Mention]:
+def _search(node: ast.AST, parents: list[ast.AST], name: str) -> Iterator[Mention]:
+    path = [*parents, node]
+    yield from (found._replace(path=tuple(path)) for found in _mentions_at(node, parents, name))
+    for child in ast.iter_child_nodes(node):
+        yield from _search(child, path, name)
+
+
+def _mentions_at(node: ast.AST, parents: list[ast.AST], name: str) -> Iterator[Mention]:
     line = getattr(node, "lineno", 0)
     if isinstance(node, ast.Attribute) and node.attr == name:
         functions = [p.name for p in parents if isinstance(p, ast.FunctionDef)]
         is_made = functions[-1:] in (["__init__"], ["__post_init__"])
         where: Where = "own attribute" if _last_name(node.value) in ("self", "cls") else "attribute"
-        yield _Mention(where, _how(node, parents, is_home=is_made), line, (0, 0), "")
+        yield Mention(where, _how(node, parents, is_home=is_made), line, (0, 0), "")
     elif (isinstance(node, ast.Name) and node.id == name) or getattr(node, "arg", None) == name:
         yield from _of_variable(node, parents, name)
     elif isinstance(node, ast.alias) and node.name == name:  # another module imports it
-        yield _Mention("attribute", "escape", line, (0, 0), "")
+        yield Mention("attribute", "escape", line, (0, 0), "")
     if _names_by_reflection(node, parents, name):
-        yield _Mention("attribute", "rebind", line, (0, 0), "")
-    for child in ast.iter_child_nodes(node):
-        yield from _search(child, [*parents, node], name)
+        yield Mention("attribute", "rebind", line, (0, 0), "")
 
 
-def _of_variable(node: Any, parents: list[ast.AST], name: str) -> Iterator[_Mention]:
+def _of_variable(node: Any, parents: list[ast.AST], name: str) -> Iterator[Mention]:
     scopes = [parent for parent in parents if isinstance(parent, (*syntax.SCOPES, ast.ClassDef))]
     if isinstance(node, ast.keyword) or any(_binds(parent, name) for parent in parents):
         return
@@ -159,10 +170,10 @@ def _of_variable(node: Any, parents: list[ast.AST], name: str) -> Iterator[_Ment
     how = "alias" if isinstance(node, ast.arg) else _how(node, parents, is_home=is_home)
     statement = next((ast.dump(p) for p in reversed(parents) if isinstance(p, ast.stmt)), "")
     if owner is None:
-        yield _Mention("global", how, node.lineno, (0, 0), statement)
+        yield Mention("global", how, node.lineno, (0, 0), statement)
     else:
         where: Where = "own attribute" if isinstance(owner, ast.ClassDef) else "closure"
-        yield _Mention(where, how, node.lineno, (owner.lineno, owner.end_lineno or 0), statement)
+        yield Mention(where, how, node.lineno, (owner.lineno, owner.end_lineno or 0), statement)
 
 
 def _binds(node: ast.AST, name: str) -> bool:

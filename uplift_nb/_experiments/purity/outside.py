@@ -35,6 +35,10 @@ def name_of(function: Any) -> str:
     return str(getattr(function, "__name__", type(function).__name__))
 
 
+def describe(kind: str, what: str, function: str) -> str:
+    return f"`{function}` {_VERBS[kind].format(what)}"
+
+
 class Outside:
     def __init__(self, pure: list[Any]) -> None:
         """`pure` holds the functions that the user vouches for."""
@@ -46,7 +50,7 @@ class Outside:
         return is_among(function, self._pure)
 
     def flag(self, kind: str, what: str, function: Any) -> None:
-        self.risks.append(Risk(kind, f"`{name_of(function)}` {_VERBS[kind].format(what)}"))
+        self.risks.append(Risk(kind, describe(kind, what, name_of(function))))
 
     def variable(self, name: str, frame: Frame) -> Value:
         function = frame.function
@@ -56,7 +60,7 @@ class Outside:
             value = cells[name].cell_contents if name in cells else function.__globals__[name]
         except (KeyError, ValueError):
             return self.resolve(name, getattr(builtins, name, _ABSENT), frame)
-        self._note(Read(name, value, where, function.__code__, function.__globals__))
+        self.note(Read(name, value, where, function.__code__, function.__globals__))
         return self.resolve(name, value, frame)
 
     def attribute(self, owner: Any, name: str, frame: Frame) -> Value:
@@ -75,16 +79,17 @@ class Outside:
             value = getattr(owner, name, _ABSENT)
         code, scope = frame.function.__code__, frame.function.__globals__
         if isinstance(owner, ModuleType):
-            self._note(Read(name, value, "global", code, vars(owner)))
-        elif _is_users(owner) and not callable(value):
-            self._note(Read(name, value, "attribute", code, scope, not libraries.is_record(owner)))
+            self.note(Read(name, value, "global", code, vars(owner)))
+        elif is_users(owner) and not callable(value):
+            is_made = not libraries.is_record(owner)
+            self.note(Read(name, value, "attribute", code, scope, is_made, owner))
         elif is_own:
-            self._note(Read(name, value, "attribute", code, scope))
+            self.note(Read(name, value, "attribute", code, scope, owner=owner))
         return self.resolve(name, value, frame)
 
     def resolve(self, name: str, value: Any, frame: Frame) -> Value:
         value = unwrap(value)
-        if _is_users(value) or isinstance(value, ModuleType | functools.partial):
+        if is_users(value) or isinstance(value, ModuleType | functools.partial):
             return of_object(value)
         if libraries.is_data(value):
             return Value(shares=frozenset([] if libraries.is_immutable(value) else [name]))
@@ -102,7 +107,7 @@ class Outside:
         self.flag(kind, name, frame.function)
         return Value(is_data=False)  # all that follows from it is covered by that risk
 
-    def _note(self, read: Read) -> None:
+    def note(self, read: Read) -> None:
         if not isinstance(read.value, ModuleType):
             self.reads[read.name, id(read.value)] = read
 
@@ -121,7 +126,7 @@ def _is_one_of(function: Any, forms: list[Any]) -> bool:
     return any(function is form for form in forms) or (is_method and function == forms[0])
 
 
-def _is_users(value: Any) -> bool:
+def is_users(value: Any) -> bool:
     function = value.__func__ if isinstance(value, MethodType) else value
     if isinstance(function, FunctionType):
         return is_users_code(function.__code__)

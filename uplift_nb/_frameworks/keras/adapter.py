@@ -16,7 +16,7 @@ from uplift_nb._experiments.trainer import Backend
 from uplift_nb._frameworks.base import Experiment, Framework
 from uplift_nb._frameworks.keras.experiments import borrowing, workers
 from uplift_nb._frameworks.keras_versions import is_on_jax
-from uplift_nb._frameworks.recorded_job import RecordedJob
+from uplift_nb._frameworks.recorded_job import Arrays, RecordedJob
 from uplift_nb._frameworks.tensorflow.code_facts import is_variable_or_graph
 from uplift_nb._recorder.patching import Patches
 from uplift_nb._recorder.probes import Role
@@ -36,7 +36,7 @@ def _lacks_loader(job: Job) -> str | None:
     return None if job.data.kind == "loader" else "needs a PyDataset."
 
 
-def _global_objects() -> list[Any]:
+def _global_objects(everything: list[Any]) -> list[Any]:
     """Keras makes its global seed generator on first use, and numbers the names of its layers."""
     module = sys.modules.get("keras.src.backend.common.global_state")
     return [vars(module.GLOBAL_STATE_TRACKER)] if module else []
@@ -97,7 +97,9 @@ class Keras(Framework):
         for_fit: bool,
         is_pure: Callable[[Any], bool],
     ) -> JobData | None:
-        return borrowing.borrow_data(data, recorded) if for_fit else None
+        if for_fit:
+            return borrowing.borrow_data(data, recorded)
+        return borrowing.borrow_slices(data) if isinstance(data, Arrays) else None
 
     def save_state(self, everything: list[Any]) -> FrameworkState | None:
         if not is_on_jax():

@@ -34,7 +34,7 @@ def _lacks_pipeline(job: Job) -> str | None:
     hint = {
         "arrays": "Arrays in memory have none; `tf.data.Dataset.from_tensor_slices` makes one.",
         "loader": "For a PyDataset, the `parallelism` experiment tries more workers.",
-    }.get(job.data.kind, "The `parallelism` and `prefetch` experiments work on yours.")
+    }.get(job.data.kind, "The `parallelism` and `prefetch` experiments work on your data.")
     return None if job.data.kind == "pipeline" else f"needs a tf.data pipeline. {hint}"
 
 

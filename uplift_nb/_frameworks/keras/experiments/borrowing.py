@@ -2,14 +2,19 @@
 
 from typing import Any
 
+import numpy as np
+
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Run
+from uplift_nb._experiments import parts
 from uplift_nb._experiments.arms import Context
 from uplift_nb._experiments.batches import Data
 from uplift_nb._experiments.borrowing.kinds import comes_from
 from uplift_nb._experiments.borrowing.reachable import Reachable, find_reachable
+from uplift_nb._experiments.iterables import IterableData
 from uplift_nb._experiments.job import JobData, JobModel
-from uplift_nb._experiments.trainer import Backend, Trainer
+from uplift_nb._experiments.trainer import Backend, StepTrainer, Trainer
+from uplift_nb._frameworks.data_loaders import is_data_loader
 from uplift_nb._frameworks.keras.experiments.backend import KerasBackend
 from uplift_nb._frameworks.keras_versions import (
     backend_of,
@@ -29,6 +34,7 @@ _KERAS_METHODS = (
 )
 # A run with more XLA compiles than this met new shapes, which its function has compiled by now.
 _FEW_COMPILES = 3
+MOST_SLICES = 256
 
 
 def load_backend(name: str) -> KerasBackend:
@@ -50,8 +56,8 @@ def borrow_model(model: Any, recorded: RecordedJob | None) -> JobModel | None:
                 f"A {type(model).__name__} cannot be trained. Pass `model`: a compiled Keras model."
             )
         return None
-    if backend_of(model) not in ("tensorflow", "jax"):
-        raise UpliftError("Experiments need Keras on its TensorFlow or its JAX backend.")
+    if backend_of(model) not in ("tensorflow", "jax", "torch"):
+        raise UpliftError("Experiments need Keras on TensorFlow, JAX or PyTorch.")
     if is_legacy(model) and is_on_jax():
         raise UpliftError(
             "The model is one of `tf_keras`, and Keras 3 is set to JAX in the same process. Start "
@@ -62,6 +68,9 @@ def borrow_model(model: Any, recorded: RecordedJob | None) -> JobModel | None:
             "The model is not compiled. Call `model.compile(...)` first, or pass the function "
             "that trains it as `model=lambda batch: train_step(*batch)`."
         )
+    reachable = find_reachable([model, model.optimizer, model.loss, *model.metrics], _KERAS_METHODS)
+    if trains_by_batch(model, recorded):
+        return _borrow_by_batch(model, reachable)
     backend = load_backend(backend_of(model))
 
     def make_trainer(run: Run | None) -> Trainer:
@@ -76,8 +85,36 @@ def borrow_model(model: Any, recorded: RecordedJob | None) -> JobModel | None:
             class_weight=recorded and recorded.class_weight,
         )
 
-    roots = [model, model.optimizer, model.loss, *model.metrics]
-    return JobModel("fit", model, find_reachable(roots, _KERAS_METHODS), backend, make_trainer)
+    return JobModel("fit", model, reachable, backend, make_trainer)
+
+
+def trains_by_batch(model: Any, recorded: RecordedJob | None) -> bool:
+    """On PyTorch, or with its loader, `fit` is a plain loop around what `train_on_batch` does."""
+    return backend_of(model) == "torch" or bool(recorded and is_data_loader(recorded.data))
+
+
+def _borrow_by_batch(model: Any, reachable: Reachable) -> JobModel:
+    is_on_torch = backend_of(model) == "torch"
+    if is_on_torch:
+        from uplift_nb._frameworks.torch.experiments.backend import TorchBackend
+
+    def step(batch: Any) -> None:
+        batch = batch if is_on_torch else parts.map_parts(np.asarray, batch)
+        model.train_on_batch(*keras_of(model).utils.unpack_x_y_sample_weight(batch))
+
+    backend = TorchBackend() if is_on_torch else load_backend(backend_of(model))
+    return JobModel("step", model, reachable, backend, lambda run: StepTrainer(step=step))
+
+
+def borrow_slices(arrays: Arrays) -> JobData:
+    """The arrays that `fit` was given, as batches for a step."""
+    given = tuple(part for part in arrays.parts if part is not None)
+    rows, size = parts.count_examples(given) or 0, arrays.batch_size
+    starts = range(0, min(max(rows - size + 1, 1), MOST_SLICES * size), size)
+    batches = [parts.take_rows(given, slice(start, start + size)) for start in starts]
+    return JobData(
+        "arrays", arrays, Reachable(), lambda context, *_: IterableData(batches, context)
+    )
 
 
 def borrow_data(data: Any, recorded: RecordedJob | None) -> JobData | None:

@@ -12,7 +12,7 @@ import numpy as np
 from keras.src.backend.common.variables import Variable
 
 from uplift_nb._experiments.borrowing.side_effects import SideEffectGuard
-from uplift_nb._experiments.borrowing.snapshot import instances_of
+from uplift_nb._experiments.borrowing.snapshot import FrameworkState, instances_of
 from uplift_nb._recorder.patching import Function, Patches
 
 
@@ -21,7 +21,7 @@ class _Copy(NamedTuple):
     sharding: Any  # None if JAX was free to place it
 
 
-class JaxState:
+class JaxState(FrameworkState):
     def __init__(self, everything: list[Any]) -> None:
         variables = instances_of(everything, Variable)
         self._saved = {id(v): (v, v._value) for v in variables if v._value is not None}

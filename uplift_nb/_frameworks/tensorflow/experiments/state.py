@@ -19,7 +19,7 @@ from tensorflow.python.lib.io import _pywrap_file_io
 from tensorflow.python.ops import script_ops
 
 from uplift_nb._experiments.borrowing.side_effects import SideEffectGuard
-from uplift_nb._experiments.borrowing.snapshot import instances_of
+from uplift_nb._experiments.borrowing.snapshot import FrameworkState, instances_of
 from uplift_nb._frameworks.tensorflow.experiments import variables
 from uplift_nb._frameworks.tensorflow.graph_facts import nodes_in
 from uplift_nb._frameworks.tensorflow.tfdata.effects import graph_effects, lasting_effect
@@ -30,7 +30,7 @@ _OTHER_SEEDS = 1_000_003
 _FILE_WRITERS = "WritableFile DeleteFile DeleteRecursively RenameFile CopyFile"
 
 
-class TensorFlowState:
+class TensorFlowState(FrameworkState):
     def __init__(self, everything: list[Any]) -> None:
         self._thread = threading.get_ident()
         self._variables = variables.Variables(instances_of(everything, variables.KIND))

@@ -1,0 +1,31 @@
+"""Says what the user has to pass to a suggested experiment, so that it is not refused."""
+
+import gc
+from contextlib import suppress
+
+from uplift_nb._api import process
+from uplift_nb._core.errors import UpliftError
+from uplift_nb._frameworks import borrowing, catalogue
+from uplift_nb._frameworks.recorded_job import RecordedJob
+
+
+def arguments_for(name: str) -> str | None:
+    """Empty if it runs on the latest run as it is. None if it cannot run on that job at all."""
+    last_job: RecordedJob | None = process.session.last_job
+    if last_job is None:
+        return ""
+    arguments = borrowing.find_arguments(last_job, looks_inside=False)
+    is_training = any(events.run for events in list(process.session.threads.values()))
+    if arguments or is_training or not last_job.noted_updates:
+        return ", ".join(arguments)
+    if name not in last_job.suggestions:  # looking through a large dataset takes a while
+        last_job.suggestions[name] = _look_inside(name, last_job)
+    return last_job.suggestions[name]
+
+
+def _look_inside(name: str, last_job: RecordedJob) -> str | None:
+    if last_job.loop and last_job.loop.variables:
+        gc.collect()  # what only a finished function's garbage holds would soon be gone
+    with suppress(UpliftError):
+        return "" if catalogue.can_run(name, borrowing.choose_job(None, None, last_job)) else None
+    return ", ".join(borrowing.find_arguments(last_job, looks_inside=True)) or None
