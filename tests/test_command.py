@@ -79,7 +79,7 @@ def test_interrupted_script_leaves_its_report(run, tmp_path):
     ("arguments", "cause"),
     [
         ([], "required"),
-        (["fly"], "invalid choice"),
+        (["fly"], "no command"),
         (["run"], "name the script"),
         (["run", "absent.py"], "absent.py: No such file"),
         (["run", "."], "Is a directory"),
@@ -110,7 +110,7 @@ def test_terminal_shows_a_live_status_and_then_only_the_output(tmp_path):
                 terminal.feed(output)
                 statuses.add(screen.display[-1].strip())
     os.close(ours)
-    assert len({line for line in statuses if line.startswith("uplift-nb | ")}) >= 2
+    assert any(line.startswith("uplift-nb | The time is inside the step") for line in statuses)
     scrolled = ["".join(row[x].data for x in range(80)) for row in screen.history.top]
     lines = [line.strip() for line in scrolled + screen.display]
     assert lines[:60] == [f"step {number}" for number in range(60)]

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from uplift_nb._core import units
@@ -11,7 +12,7 @@ from uplift_nb._core.targets import Aim
 from uplift_nb._files import records, writing
 from uplift_nb._files.records import Contents, Header
 from uplift_nb._views import html, text
-from uplift_nb._views.overview import notes_on, overview
+from uplift_nb._views.overview import notes_on, overview, subject_of
 from uplift_nb._views.report import Origin
 from uplift_nb._views.view import Card, Measurements, Page
 
@@ -97,7 +98,8 @@ class Recording:
         if self._cluster and (worker := own[0].worker):
             found = f"{self._cluster.size - len(self._cluster.absent)} of {self._cluster.size}"
             summary = f"Files of {found} workers. This is {worker.name}: {summary}"
-        measured = overview(own[-1], notes=list(notes_on(own[-1])))
+        measured = overview(own[-1], None, None, subject_of(own[-1]))
+        measured = replace(measured, notes=tuple(notes_on(own[-1])))
         return Page("unknown", Card("Recording", summary), (), measured)
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ from uplift_nb._core import source
 
 LONGEST_LINE = 160
 # Reports are shared, and a string or a comment may hold a password or a home folder.
-_PRIVATE = re.compile(r"""(["'])(?:\\.|(?!\1).)*(?:\1|$)|\s*#.*""")
+_PRIVATE = re.compile(r"""("{3}|'{3}|["'])(?:\\.|(?!\1).)*(?:\1|$)|\s*#.*""")
 
 
 def read_line(file: str, line: int) -> str:

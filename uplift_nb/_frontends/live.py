@@ -19,6 +19,8 @@ from uplift_nb._views.view import Card, Page
 INTERVAL_S, LONGEST_INTERVAL_S = 0.5, 10.0
 # Frames may use this part of a core. Sending them costs the kernel's own thread a little more.
 BUDGET = 0.0045
+# A frame with too few steps for a verdict would delay the first with one, so it waits this long.
+PATIENCE_S = 2.0
 
 MEASURING = Card("Measuring…", "A verdict needs a few steps after the first, which is warm-up.")
 
@@ -46,6 +48,7 @@ class LiveView:
         self._paint = paint
         self._finished: object = None  # the run whose last frame has been painted
         self._due = perf_counter() + INTERVAL_S
+        self._patient_until = perf_counter() + PATIENCE_S
         self._shows_stall = False
         self._training = process.session.events() if from_training else None
         self._painting = threading.Lock()
@@ -81,13 +84,14 @@ class LiveView:
 
     def _frame(self) -> None:
         log = self._runs.logs[-1]
-        if log is self._finished or not (log.calls or log.stall):
+        is_early = log.open and log.calls <= 2 * FEWEST_STEPS
+        if log is self._finished or (is_early and perf_counter() < self._patient_until):
             return
         self._finished = None if log.open else log
         run = self._runs.live()
         page = Report(judge([run]), self._runs.live_aim())._live_page()
         if (stall := log.stall) and stalls.is_stalled(run, stall):
             page = _stalled(page, stall, run)
-        elif page.tone == "unknown" and log.open and log.calls <= 2 * FEWEST_STEPS:
+        elif page.tone == "unknown" and is_early:
             page = replace(page, headline=MEASURING)
         self._paint(page)

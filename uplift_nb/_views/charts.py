@@ -29,10 +29,12 @@ NOTABLE_MEMORY_CHANGE = 1.1
 _GPU_COLOURS = (view.GREEN, view.SKY, view.PINK, view.ORANGE)
 
 
-def charts(run: Run, culprit: int | None, targets: Targets | None) -> tuple[Plot, Plot, BarChart]:
+def charts(
+    run: Run, culprit: int | None, targets: Targets | None, subject: str = view.TRAINING
+) -> tuple[Plot, Plot, BarChart]:
     """Those of the live panel. `culprit` is the index of the stage to highlight."""
-    title = "Step time" if run.trains else f"Step time in {run.kind}"
-    use, step_time = _utilization(run), _step_time(run, f"{title}, ms")
+    title = "Step time, ms" if subject == view.TRAINING else f"{subject} step time, ms"
+    use, step_time = _utilization(run), _step_time(run, title)
     if targets:
         if accelerators(run):
             use = _with_levels(use, 100, ("target", targets.utilization, view.VERMILLION))
@@ -135,6 +137,8 @@ def _gpus(run: Run) -> list[tuple[str, str, Device]]:
 def _utilization(run: Run) -> Plot:
     gpus = _gpus(run)
     lines = [(label, colour, gpu, gpu["utilization"] * 100) for label, colour, gpu in gpus]
+    if len(gpus) == 1 and (use := mean(run, gpus[0][2], "utilization")) >= 0:
+        lines[0] = (f"{lines[0][0]}: {units.percent(use)}", *lines[0][1:])
     for cpu in run.devices_of("cpu"):
         label = "CPU (no GPU found)" if "gpu" in run.unavailable and not gpus else "CPU"
         lines.append((label, view.GREY if gpus else view.GREEN, cpu, cpu["utilization"] * 100))

@@ -158,9 +158,12 @@ class Comparison:
 
 def result_of_trial(trial: Trial) -> Result:
     """An experiment as it is saved with its run."""
-    is_gain = any(arm.verdict == "faster" for arm in trial.arms)
-    headline = Card(f"Experiment: {trial.experiment}", "")
-    return Comparison("gain" if is_gain else "unknown", headline, trial.arms, ())._result()
+    gains = [arm for arm in trial.arms if arm.verdict == "faster"]
+    summary = "No change was measured to be faster."
+    if best := max(gains, key=lambda arm: arm.speedup, default=None):
+        summary = f"With `{best.name}`, steps are {best.pace}."
+    headline = Card(f"Experiment: {trial.experiment}", summary)
+    return Comparison("gain" if best else "unknown", headline, trial.arms, ())._result()
 
 
 def _in_words(outcome: Outcome) -> str:

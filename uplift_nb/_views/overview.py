@@ -20,8 +20,15 @@ _PART = re.compile(r"(gpu|tpu):([\d.]+) ?(.*)")
 _KINDS = {"evaluate": "Evaluation", "predict": "Prediction"}
 
 
+def subject_of(run: Run) -> str:
+    return _KINDS.get(run.kind, TRAINING)
+
+
 def overview(
-    run: Run, culprit: int | None = None, notes: Sequence[str] = (), targets: Targets | None = None
+    run: Run,
+    culprit: int | None,
+    targets: Targets | None,
+    subject: str,
 ) -> Measurements:
     summary, (parts, count) = summarise_runs([run]), whole_parts(run)
     split = tuple(
@@ -31,11 +38,10 @@ def overview(
     return Measurements(
         split=split if summary.total_s > 0 and len(split) > 1 else (),
         figures=tuple(_figures(run, summary)),
-        charts=(*charts(run, culprit, targets), memory(run)),
+        charts=(*charts(run, culprit, targets, subject), memory(run)),
         stages=tuple(_stage_rows(run.stages, culprit)),
         timeline=timeline(run),
-        notes=tuple(notes),
-        subject=_KINDS.get(run.kind, TRAINING),
+        subject=subject,
     )
 
 

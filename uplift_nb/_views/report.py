@@ -18,7 +18,7 @@ from uplift_nb._views import elapsed, html, text
 from uplift_nb._views.charts import charts
 from uplift_nb._views.comparison import result_of_trial
 from uplift_nb._views.finding import Finding, card_of
-from uplift_nb._views.overview import missing, notes_on, overview
+from uplift_nb._views.overview import missing, notes_on, overview, subject_of
 from uplift_nb._views.target_checks import check
 from uplift_nb._views.view import VALIDATION, Card, Goal, Measurements, Page, Result, SourceLine
 
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 _FINDING_KEYS = [item.name for item in fields(Finding) if not item.name.startswith("_")]
-_AGAIN = "Make that change and train again, for a new verdict."
+_AGAIN = "Make that change and run it again, for a new verdict."
 
 
 @dataclass(frozen=True)
@@ -115,10 +115,7 @@ class Report:
             action = headline.action or ("" if tone == "unknown" else _AGAIN)
             headline = replace(headline, line=self._line(problem), action=action)
         others = (f for f in self._findings if f is not problem)
-        run, culprit, targets = self._subject(shown)
-        measured = overview(run, culprit, [*self._notes(shown), *notes_on(shown)], targets)
-        if run is not shown:
-            measured = replace(measured, subject=VALIDATION)
+        notes = (*self._notes(shown), *notes_on(shown))
         account = self._account
         is_search = any(finding.id == "rebuilt-models" for finding in self._findings)
         results = [result_of_trial(trial) for each in self._runs for trial in each.trials]
@@ -126,7 +123,7 @@ class Report:
             tone,
             headline,
             tuple(replace(card_of(finding), line=self._line(finding)) for finding in others),
-            replace(measured, goals=self._goals()),
+            replace(overview(*self._subject(shown)), goals=self._goals(), notes=notes),
             elapsed=elapsed.bars(account.ledger),
             trials=elapsed.trials(account.runs, account.entries) if is_search else None,
             results=(*results, *filter(None, [self._origin.tuning])),
@@ -153,17 +150,19 @@ class Report:
             card = replace(card, title=f"Simulated. {card.title}", action="")
         return tone, card
 
-    def _subject(self, run: Run) -> tuple[Run, int | None, Targets | None]:
-        """The steps that the verdict is about, their stage at fault, and their targets."""
-        culprit, targets = self._problem._stage_index if self._problem else None, self._targets
+    def _subject(self, run: Run) -> tuple[Run, int | None, Targets | None, str]:
+        """The steps that the verdict is about, their stage at fault, their targets and name."""
+        culprit = self._problem._stage_index if self._problem else None
+        targets, name = self._targets, subject_of(run)
         if self._cause == "validation":
             if not (run.validation and len(run.validation.steps)):
-                return run, None, targets
+                return run, None, targets, name
             inner = replace(run.validation, unavailable=run.unavailable, placement=run.placement)
-            run, targets = replace(inner, devices=run.devices, cores=run.cores), None
+            run = replace(inner, devices=run.devices, cores=run.cores)
+            targets, name = None, VALIDATION
         if culprit is not None and not leads(run.stages, culprit):
             culprit = run.stages[culprit].fused_with
-        return run, culprit, targets
+        return run, culprit, targets, name
 
     def _goals(self) -> tuple[Goal, ...]:
         return tuple(item.goal() for item in self._checks)

@@ -111,6 +111,10 @@ class Goal:
     text: str
     status: Literal["met", "missed", "unknown"]
 
+    @property
+    def is_met(self) -> bool:
+        return self.status == "met"
+
 
 @dataclass(frozen=True)
 class Table:

@@ -12,7 +12,7 @@ from uplift_nb._views.charts import MOST_POINTS
 from uplift_nb._views.svg import ticks
 from uplift_nb._views.view import BarChart, Plot
 
-_HEIGHT = "88px"
+_HEIGHT = "82px"
 _TICKS = {"font-size": "11px"}
 # A figure has fewer pixels than this, so finer changes are not worth a message.
 _RESOLUTION = 200
