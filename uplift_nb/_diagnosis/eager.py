@@ -25,7 +25,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     source = run.step_source
     if run.kind == "fit" and source.line == run.source.line:
         source = replace(source, function=None)
-    yield make_finding(
+    finding = make_finding(
         "eager-step",
         severity="problem" if share >= PROBLEM_SHARE else "advice",
         summary=f"The step ({source}) runs eagerly. About {units.percent(share)} of the time goes "
@@ -37,3 +37,6 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         estimated_speedup=speedup_without(share),
         **at(source),
     )
+    # Only Keras and TensorFlow can be told to compile a step that the user has not.
+    can_try = run.kind == "fit" or evidence.advice.try_xla
+    yield finding if can_try else replace(finding, experiment=None)

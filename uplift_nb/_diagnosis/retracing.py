@@ -93,7 +93,11 @@ def _describe(
     run = evidence.run
     usual = Counter((e.kind, e.cause, e.argument) for e in events).most_common(1)[0][0]
     example = next(e for e in reversed(events) if (e.kind, e.cause, e.argument) == usual)
-    advice, source = advice_for(example.framework or evidence.framework), example.source
+    is_foreign = example.framework not in ("", evidence.framework)
+    advice, source = (
+        advice_for(example.framework) if is_foreign else evidence.advice,
+        example.source,
+    )
     verb = "was traced" if example.kind == "trace" else "was compiled by XLA"
     is_recompiled = example.cause == "recompiled"
     facts = [f"Each time cost about {units.seconds(lost_s / len(events))}."]

@@ -144,13 +144,18 @@ class ActiveRun:
                 log.host_times.fromlist([update.start, owner, update.seconds])
             case Follow():
                 self._feed_first_batch, self._input_due = log.batches, 0.0
-                # An iterator's last timings go with it, so short epochs are polled as often as ever.
-                is_lasting = not update.in_graph and perf_counter() - self._followed_at > LONG_EPOCH_S
+                log.sole_loader = None  # its fetches are timed
+                # An iterator's last timings go with it, so short epochs need frequent polls.
+                is_lasting = (
+                    not update.in_graph and perf_counter() - self._followed_at > LONG_EPOCH_S
+                )
                 self._input_interval_s = SETTLED_INPUT_INTERVAL_S if is_lasting else POLL_INTERVAL_S
                 self._followed_at = perf_counter()
                 self._faults.guard("stage timing", self._follow, update)
             case Caller():
-                self._faults.guard("stack sampling", self.input_lines.add, update.stack)
+                log.sole_loader = self._faults.guard(
+                    "stack sampling", self.input_lines.add, update.stack
+                )
             case Compiled() if update.in_validation and self.validation:
                 self.validation.log.compiles.append(update.compile)
             case Compiled():
@@ -268,7 +273,8 @@ class ActiveRun:
         if loader := self.input_lines.find_loader(stack, loop, threads.values()):
             owner: tuple[HostKind, Source] | None = "loader", loader
         else:
-            owner = stacks.find_host_owner(stack, loop, self._frameworks)
+            is_blind = log.sole_loader and self.input_lines.is_at_step(stack)
+            owner = None if is_blind else stacks.find_host_owner(stack, loop, self._frameworks)
         # Each log goes on to ignore the samples that fall in the other's time.
         for each in (log, log.validation if self._samples_validation else None):
             if each and owner and len(each.host_samples) < 2 * MOST_NUMBERS:

@@ -13,6 +13,9 @@ from uplift_nb._recorder.log import RunLog, table
 
 # One or two stack samples can land anywhere.
 FEWEST_SAMPLES = 3
+# No sample can land in Python code that holds the GIL for less than the longer of these. In the
+# shorter one, a loop only goes round.
+UNSAMPLED_GAPS_S = (2e-4, 6e-3)
 
 
 class Attribution(NamedTuple):
@@ -37,6 +40,11 @@ def attribute(
     timed = np.bincount(timed_rows, timings[:, 2], len(start))
     timings[:, 2] *= np.minimum(host_s / np.maximum(timed, 1e-12), 1)[timed_rows]
     untimed = np.maximum(host_s - timed, 0)
+
+    is_brief = steady & (untimed > UNSAMPLED_GAPS_S[0]) & (untimed < UNSAMPLED_GAPS_S[1])
+    is_unseen = is_brief.mean() > 0.5 and is_brief[sample_rows].sum() < FEWEST_SAMPLES
+    is_loading = is_brief & bool(is_unseen and log.sole_loader)
+    unseen_s, untimed = untimed * is_loading, untimed * ~is_loading
 
     weight = samples[steady[sample_rows], 2]
     if len(weight) < FEWEST_SAMPLES:
@@ -64,7 +72,12 @@ def attribute(
     order = np.argsort(seconds)  # the largest is written last
     main_cost[rows[order]] = numbers[owners[order]]
     scale = untimed / max(untimed[steady].sum(), 1e-12)
-    return Attribution(tuple(costs), main_cost, scale * moved["loader"], scale * moved["model"])
+    if log.sole_loader and unseen_s.any():
+        costs.append(
+            HostCost(log.sole_loader, "loader", float(unseen_s.sum()), int(is_loading.sum()))
+        )
+    loader_s = scale * moved["loader"] + unseen_s
+    return Attribution(tuple(costs), main_cost, loader_s, scale * moved["model"])
 
 
 def _by_function(

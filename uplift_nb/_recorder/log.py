@@ -136,6 +136,7 @@ class RunLog:
         self.closings = array("d")  # (start, end) of each long pause to close an iterator
         self.host_times = array("d")  # (time, owner, seconds): host time that was timed
         self.host_samples = array("d")  # (time, owner, weight): host time that was sampled
+        self.sole_loader: Source | None = None  # all that a loop's source runs between its steps
         self.owners: list[tuple[HostKind, Source]] = []
         self._owner_numbers: dict[Hashable, int] = {}
 

@@ -1,31 +1,129 @@
-"""Advice for JAX, under Keras."""
+"""Advice for JAX: in a loop of the user's, and under Keras."""
 
 from typing import ClassVar
 
 from uplift_nb._core.measurements import Compile, Run
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.advice.keras import KerasAdvice
+from uplift_nb._diagnosis.advice.neutral import Advice
+from uplift_nb._diagnosis.advice.stages import UNDER_GIL, SlowStage
 
 
-class JaxAdvice(KerasAdvice):
+class _OnJax(Advice):
+    """What holds whoever runs the loop."""
+
+    native_ops = "`jax.numpy`"
     hiding_setting = "`JAX_PLATFORMS`"
     cpu_scope = "`jax.default_device`"
     grow_memory = (
-        f"{KerasAdvice.grow_memory} Before it is imported:\n"
+        f"{Advice.grow_memory} Before it is imported:\n"
         '    import os\n    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"'
     )
     look_inside = "`jax.profiler.trace(logdir)` shows the time by op."
     packages: ClassVar = {"nvidia": '"jax[cuda12]"', "amd": '"jax[rocm]"', "tpu": '"jax[tpu]"'}
 
+    def stop_recompiling(self, run: Run, event: Compile) -> str:
+        if event.cause == "recreated":
+            return (
+                "Call `jax.jit` once, before the loop. Pass what changes from step to step as an "
+                "argument, and not in a closure or a `partial`."
+            )
+        if event.cause == "value" and event.argument:
+            return (
+                f"Each value of a static argument is compiled for. Take `{event.argument}` out of "
+                "`static_argnums` and `static_argnames`. If it sets a shape or a Python branch, "
+                "let it take only a few values."
+            )
+        if event.cause == "value":
+            return (
+                "Keep the arguments' structure the same in every step. Make functions and "
+                "optimizers once, and hold numbers that change in arrays, not in static fields."
+            )
+        if event.argument is None and not event.trains:
+            return (
+                "Outside `jit`, each op compiles for each shape. Do this line's work in NumPy, or "
+                "keep its shapes and functions the same."
+            )
+        return self.pad(run)
+
+
+class JaxAdvice(_OnJax):
+    accumulation = "`optax.MultiSteps`"
+    whole_batch = "Apply it to the whole batch with `jax.vmap`"
+    host_code = (
+        "Do this work every few hundred steps, or hand it to another thread. While it runs, "
+        "nothing new is queued on the device."
+    )
+    mixed_precision = (
+        "Compute in `jnp.bfloat16` (in Flax, `dtype=jnp.bfloat16` for each layer), and keep the "
+        "parameters and the loss in float32."
+    )
+    full_precision = "Compute in `jnp.float32` on this machine."
+    reuse_model = (
+        "Jit the step once, and pass what differs between trials as arguments. "
+        "`optax.inject_hyperparams` does that for the learning rate."
+    )
+    loop_remedy = "`jax.lax.scan` takes `unroll`, and `jax.vmap` replaces a loop over examples."
+    model_libraries = ("flax", "optax")
+
+    def slow_stage(self, slow: SlowStage) -> str:
+        if slow.instead_of_threads:
+            return slow.instead_of_threads
+        libraries = {line.library for line in slow.run.profile.lines}
+        computes = slow.mechanism in UNDER_GIL
+        if "grain" in libraries:
+            setting = (
+                "processes: `.mp_prefetch(grain.MultiprocessingOptions(num_workers=4))`, or a "
+                "`DataLoader`'s `worker_count`"
+                if computes
+                else "more threads: `grain.ReadOptions(num_threads=32)`, in `to_iter_dataset` or "
+                "as a `DataLoader`'s `read_options`"
+            )
+            return f"Give {slow.name} less to do, or have Grain run it in {setting}."
+        if slow.stage.source.function == slow.run.source.function:
+            return (
+                "This line makes each batch while the device waits. Convert the data to NumPy "
+                "arrays once, before the loop, and take a batch with one index: `x[rows]`."
+            )
+        if computes:
+            return (
+                f"Have {slow.name} work on whole arrays, or move its arithmetic into the jitted "
+                "step. If its batches do not depend on each other, Grain's `mp_prefetch` makes "
+                "several at once, in worker processes."
+            )
+        return (
+            f"{slow.name} loads one batch at a time. Read the data into memory once if it fits. If "
+            "not, load several batches at once in threads, as a `grain.MapDataset` does."
+        )
+
+    def compile_step(self, run: Run, step: Source) -> str:
+        return (
+            "Put the gradient and the optimizer's update into one function, under `@jax.jit` (with "
+            "Flax NNX, `@nnx.jit`). If they are there already, remove `jax.disable_jit()`."
+        )
+
+    def compile_validation(self, run: Run) -> str:
+        return (
+            "Put the model's call and its metrics into one function under `@jax.jit`, and read the "
+            "results once, after the last batch."
+        )
+
+    def cheaper_calls(self, run: Run) -> str:
+        return "several steps in each jitted call, with `jax.lax.scan`"
+
+    def use_all_accelerators(self, kind: str) -> str:
+        return (
+            "Split each batch over them, and enlarge it to match. `jax.jit` does the rest:\n"
+            '    mesh = jax.sharding.Mesh(jax.devices(), ("data",))\n'
+            '    batch = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data")))'
+        )
+
+
+class KerasOnJaxAdvice(_OnJax, KerasAdvice):
     def compile_step(self, run: Run, step: Source) -> str:
         return (
             "Remove `run_eagerly=True` and `jit_compile=False` from `compile`, and compile again."
         )
-
-    def stop_recompiling(self, run: Run, event: Compile) -> str:
-        if event.cause == "recreated":
-            return "Call `jax.jit` once, outside the loop, and pass what changes as an array."
-        return self.pad(run)
 
     def use_all_accelerators(self, kind: str) -> str:
         return (

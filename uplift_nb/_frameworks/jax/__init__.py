@@ -1,1 +1,1 @@
-"""Reads compilations and placement from JAX. It needs neither Keras nor TensorFlow."""
+"""Records plain JAX, and what Keras runs on it. It needs neither Keras nor TensorFlow."""

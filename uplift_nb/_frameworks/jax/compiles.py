@@ -1,90 +1,82 @@
-"""Notes each time that XLA compiles inside a step, and which input made it."""
+"""Notes each time that XLA compiles, and what made it."""
 
-import re
-import weakref
-from collections import deque
-from dataclasses import dataclass, field, replace
-from time import perf_counter
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 from uplift_nb._core.compiles import RECOMPILED
-from uplift_nb._core.measurements import Compile, Work
-from uplift_nb._core.source import Source, innermost, user_stack
+from uplift_nb._core.measurements import Compile, CompileCause
+from uplift_nb._core.source import Stack, innermost, user_stack
+from uplift_nb._frameworks.jax import arguments
+from uplift_nb._frameworks.jax.functions import Jitted
 from uplift_nb._recorder.events import Compiled
-from uplift_nb._recorder.log import RunLog
-from uplift_nb._recorder.tracker import Cycle
+from uplift_nb._recorder.patching import Args
+from uplift_nb._recorder.stream import Events
 
-Cause = Literal["first", "shape", "recreated"]
-
-# A step with more arithmetic than this is not small, and its program is not worth reading.
-MOST_FLOPS = 5e9
-# The optimizer reads and writes each parameter about this often.
-PARAMETER_VISITS = 12
-# On a CPU, drawing random numbers is a loop, but a short one. JAX 0.6 inlines it into the sampler.
-_DRAWS = re.compile(r"threefry|@_(uniform|randint)(_\d+)?$")
+MOST_LINES = 4096
+OP_CHANGE = "code outside `jit` met a new shape, or a new function"
 
 
-@dataclass
-class _History:
-    inputs: dict[str, list[str]] = field(default_factory=dict)  # the latest, by program
-    latest: tuple[int, Compile] | None = None  # with its row
+def describe(
+    events: Events,
+    jitted: Jitted,
+    call: tuple[Any, Args, dict[str, Any]],
+    start: float,
+    compiled_at: float,
+    end: float,
+) -> Compile:
+    """For a call that has compiled."""
+    before, jitted.signature = jitted.signature, arguments.read_signature(*call)
+    is_remade, jitted.is_remade = jitted.is_remade, False
+    cause: CompileCause = "first"
+    change, argument, source = "its first call", None, jitted.source
+    # Whether a `fit` has a model that was built again is judged from all runs.
+    if before is not None and not (events.fit and is_remade):
+        cause, change, argument = arguments.find_change(
+            before, jitted.signature, is_remade=is_remade
+        )
+    if events.fit and events.run:
+        source = events.run.facts.step_source
+    elif events.recompiles and events.is_muted and events.run:
+        source, cause, change = events.recompiles.popleft(), "recompiled", RECOMPILED
+    seconds = end - start, compiled_at - start
+    return Compile(start, "xla", source, cause, change, argument, *seconds, framework="JAX")
 
 
-_histories: "weakref.WeakKeyDictionary[RunLog, _History]" = weakref.WeakKeyDictionary()
+class OpCompiles:
+    """Outside `jit`, each op compiles for each shape. All that do so in one step are one event."""
 
+    def __init__(self) -> None:
+        self._first_steps: dict[Stack, float] = {}  # in which each line compiled
+        self._latest: tuple[float, Compile] | None = None  # with the start of its step
 
-def describe(log: RunLog, cycle: Cycle, program: Any, recompiles: deque[Source]) -> Compiled:
-    """Call when `program` has been compiled. All that one step compiles is one event."""
-    history = _histories.setdefault(log, _History())
-    name = str(program.operation.attributes["sym_name"])
-    main = next(op for op in program.body.operations if hasattr(op, "entry_block"))
-    inputs = [str(kind) for kind in main.type.inputs]
-    cause, change = _difference(history.inputs.get(name), inputs)
-    history.inputs[name] = inputs
+    def describe(self, step: float, start: float, end: float, *, trains: bool) -> Compiled:
+        if len(self._first_steps) > MOST_LINES:
+            self._first_steps.clear()
+        stack, seconds = user_stack(), end - start
+        is_first = self._first_steps.setdefault(stack, step) == step
+        earlier = self._latest[1] if self._latest and self._latest[0] == step else None
+        if earlier:
+            event = replace(
+                earlier, call_s=earlier.call_s + seconds, trace_s=earlier.trace_s + seconds
+            )
+        else:
+            cause: CompileCause = "first" if is_first else "shape"
+            change = "its first call" if is_first else OP_CHANGE
+            event = Compile(
+                start,
+                "xla",
+                innermost(stack),
+                cause,
+                change,
+                None,
+                seconds,
+                seconds,
+                trains,
+                framework="JAX",
+            )
+        self._latest = step, event
+        return Compiled(event, replaces_latest=earlier is not None)
 
-    now = perf_counter()
-    seconds = now - max(cycle.start, cycle.fetch_end, cycle.work_start)
-    source = log.facts.step_source if log.kind != "loop" else innermost(user_stack())
-    event = Compile(now, "xla", source, cause, change, None, seconds, seconds, framework="JAX")
-    earlier = history.latest[1] if history.latest and history.latest[0] == log.calls else None
-    if earlier and earlier.cause != "first":
-        event = replace(earlier, call_s=seconds, trace_s=seconds)
-    elif recompiles and log.kind == "loop":
-        event = replace(event, source=recompiles.popleft(), cause="recompiled", change=RECOMPILED)
-    history.latest = (log.calls, event)
-    return Compiled(event, replaces_latest=earlier is not None)
-
-
-def _difference(before: list[str] | None, now: list[str]) -> tuple[Cause, str]:
-    if before is None:
-        return "first", "its first call"
-    for old, new in zip(before, now, strict=False):
-        if old != new:
-            return "shape", f"an input changed from {_spelled(old)} to {_spelled(new)}"
-    if len(before) != len(now):
-        return "shape", "the number of its inputs changed"
-    return "recreated", "it is jitted anew, or a static argument changed"
-
-
-def _spelled(kind: str) -> str:
-    """Turns "tensor<16x8xf32>" into "f32 (16, 8)"."""
-    found = re.fullmatch(r"tensor<((?:\d+x)*)(.+)>", kind)
-    return f"{found[2]} {tuple(map(int, found[1].split('x')[:-1]))}" if found else kind
-
-
-def work_of(program: Any, executable: Any, parameters: float) -> Work | None:
-    """XLA's own count. It takes a loop for one round, and knows nothing of a foreign call."""
-    try:
-        costs = executable.cost_analysis()
-    except RuntimeError:
-        return None  # not every backend counts
-    flops = max(costs.get("flops", 0.0), 0.0)
-    if flops > MOST_FLOPS:
-        return None
-    text = program.operation.get_asm(large_elements_limit=4)
-    own = [part for part in text.split("func.func") if not _DRAWS.search(part.partition("(")[0])]
-    if any(op in part for part in own for op in ("stablehlo.while", "stablehlo.custom_call")):
-        return None
-    elements = max(costs.get("bytes accessed", 0.0) / 4 - PARAMETER_VISITS * parameters, 0.0) / 4
-    convolving = flops if "stablehlo.convolution" in text else 0.0
-    return Work(flops - convolving, convolving, elements, text.count(" = "), parameters)
+    def close(self) -> None:
+        """Call when another event follows, which the next one must not replace."""
+        self._latest = None

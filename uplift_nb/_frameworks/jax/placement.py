@@ -18,9 +18,8 @@ _STATISTICS = {
 }
 
 
-def locate(model: Any, *, is_float32: bool) -> ModelLocation:
-    # During an epoch the weights are taken out of their variables.
-    state = getattr(model, "_jax_state", None) or [v._value for v in model.trainable_variables]
+def locate(state: Any, *, is_float32: bool) -> ModelLocation:
+    """`state` is any tree of arrays. With none, the answer is JAX's default device."""
     arrays = [leaf for leaf in jax.tree_util.tree_leaves(state) if isinstance(leaf, jax.Array)]
     local = jax.local_devices()
     holders = {device for array in arrays for device in array.sharding.device_set} or {local[0]}

@@ -8,35 +8,11 @@ import jax
 
 from uplift_nb._core.measurements import Eager
 from uplift_nb._frameworks.jax import placement
+from uplift_nb._frameworks.jax.results import Results
 from uplift_nb._frameworks.keras.fit import KerasFit, is_float32
 from uplift_nb._recorder.events import Batches, Fetch
 from uplift_nb._recorder.loader import LoaderTimings
-from uplift_nb._recorder.probes import AsyncDevice, ModelLocation, Wait
-
-
-class Results:
-    """A step is done when its results are. Unlike its state, they are not donated to the next."""
-
-    marks_in_order = True
-
-    def __init__(self) -> None:
-        self.latest: Any = None
-        self.failure: tuple[BaseException, int] | None = None  # the first, and the calls before it
-        self._calls = 0
-
-    def mark(self) -> Wait:
-        results, self.latest = self.latest, None
-        before, self._calls = self._calls, self._calls + 1
-
-        def wait() -> float | None:
-            try:
-                jax.block_until_ready(results)
-            except RuntimeError as error:
-                self.failure = self.failure or (error.with_traceback(None), before)
-                return None
-            return perf_counter()
-
-        return wait
+from uplift_nb._recorder.probes import AsyncDevice, ModelLocation
 
 
 class JaxFit(KerasFit):
@@ -46,7 +22,6 @@ class JaxFit(KerasFit):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.is_eager = bool(self.model.run_eagerly or not self.model.jit_compile)
-        self.compiled_at = 0.0  # when XLA last did
         self._results = Results()
         loader = self.log.facts.loader
         self._loader = self.log.input_probe = LoaderTimings(loader) if loader else None
@@ -54,7 +29,7 @@ class JaxFit(KerasFit):
         self._clocks = (0.0, 0.0)
 
     def locate_model(self) -> ModelLocation | None:
-        return placement.locate(self.model, is_float32=is_float32(self.model))
+        return locate(self.model)
 
     def loaded(self, data: Any, start: float, end: float, cpu_s: float) -> None:
         """Keras has taken a batch from the user's input, perhaps for a later step."""
@@ -80,13 +55,19 @@ class JaxFit(KerasFit):
             self._clocks = thread_time(), perf_counter()
 
     def take_results(self, results: Any) -> None:
-        if self.is_eager and self.log.calls and self.compiled_at < self._clocks[1]:
+        compiles = self.log.compiles
+        if (
+            self.is_eager
+            and self.log.calls
+            and not (compiles and compiles[-1].time_s > self._clocks[1])
+        ):
             # XLA's arithmetic runs on other threads, so this thread's time is Python and dispatch.
             self._cpu_s += thread_time() - self._clocks[0]
             self._wall_s += perf_counter() - self._clocks[1]
             self.log.facts.eager = Eager(nan, min(self._cpu_s / self._wall_s, 1.0))
         self._results.latest = results if self._is_asynchronous else None
         super().take_results(results)
+        self._results.calls += 1
 
     def note_late_failure(self) -> None:
         """Keras lets the error of an asynchronous step pass, and goes on with its broken result."""
@@ -96,6 +77,12 @@ class JaxFit(KerasFit):
 
     def _device(self) -> AsyncDevice | None:
         return self._results if self._is_asynchronous else None
+
+
+def locate(model: Any) -> ModelLocation:
+    # During an epoch the weights are taken out of their variables.
+    state = getattr(model, "_jax_state", None) or [v._value for v in model.trainable_variables]
+    return placement.locate(state, is_float32=is_float32(model))
 
 
 def _shape(leaves: list[Any]) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""Reports fetches, compilation and `train_on_batch`."""
+"""Reports fetches and `train_on_batch`."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -9,13 +9,11 @@ from typing import Any
 
 import jax
 import keras
-from jax._src import compiler
 from keras.src.backend.jax.trainer import JAXEpochIterator
 from keras.src.trainers.data_adapters.data_adapter import DataAdapter
 
-from uplift_nb._frameworks.jax import compiles, placement
-from uplift_nb._frameworks.keras.fit import is_float32
-from uplift_nb._frameworks.keras.jax_fit import JaxFit
+from uplift_nb._frameworks.keras.jax_fit import JaxFit, locate
+from uplift_nb._frameworks.keras.origins import origin_of
 from uplift_nb._recorder.patching import Args, Function, Patches, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
@@ -25,7 +23,6 @@ Report = Callable[..., None]
 
 def install(session: Session, patches: Patches) -> None:
     _hook_batches(session, patches)
-    session.faults.guard("compile tracking", _hook_compiler, session, patches)
     _hook_single_steps(session, patches)
 
 
@@ -71,27 +68,6 @@ def _hook_batches(session: Session, patches: Patches) -> None:
         patches.wrap(adapter, "get_jax_iterator", partial(reporting, lambda _: JaxFit.loaded))
 
 
-def _hook_compiler(session: Session, patches: Patches) -> None:
-    def compiled(events: Events, args: Args, executable: Any, start: float, end: float) -> None:
-        fit = _watched_fit(events)
-        if not events.run or (events.fit and not fit):
-            return
-        events.catch_up()
-        tracker, run = events.tracker, events.run
-        if not (tracker.cycle and tracker.is_in_step):
-            return
-        events.emit(compiles.describe(run.log, tracker.cycle, args[1], events.recompiles))
-        if fit:
-            fit.compiled_at = end
-        if fit and not (fit.training or tracker.calls or fit.is_eager):
-            counted = args[1], executable, fit.model.count_params()
-            work = session.faults.guard("work estimate", compiles.work_of, *counted)
-            run.facts.work.append(lambda examples: work)
-
-    noting = observer(session, compiled, is_inner=True, probe="compile tracking")
-    patches.wrap(compiler, "compile_or_get_cached", noting)
-
-
 def _hook_single_steps(session: Session, patches: Patches) -> None:
     """`train_on_batch` waits for its result, so it is a step like one that the user marks."""
 
@@ -102,8 +78,9 @@ def _hook_single_steps(session: Session, patches: Patches) -> None:
 
     def ended(events: Events, args: Args, result: Any, start: float, end: float) -> None:
         events.end_mark(end, has_failed=isinstance(result, BaseException))
-        if events.run:
-            events.run.locate(lambda: placement.locate(args[0], is_float32=is_float32(args[0])))
+        if (run := events.run) and not run.is_located:
+            run.facts.compiled_at = origin_of(args[0])
+            run.locate(lambda: locate(args[0]))
 
     observed = observer(session, ended, before=begins, failed=ended)
     patches.wrap(keras.Model, "train_on_batch", observed)

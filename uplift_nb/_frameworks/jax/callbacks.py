@@ -1,0 +1,63 @@
+"""Times the Python functions that a compiled step calls back."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from time import thread_time
+from typing import Any
+
+from jax._src import callback, debugging
+
+from uplift_nb._core.observations import StepPart
+from uplift_nb._core.source import Source
+from uplift_nb._frameworks.user_functions import library_name, user_source
+from uplift_nb._recorder.active import ActiveRun
+from uplift_nb._recorder.patching import Args, Patches, observer
+from uplift_nb._recorder.session import Session
+from uplift_nb._recorder.stream import Events
+
+
+@dataclass
+class _Clock:
+    calls: int = 0
+    wall_s: float = 0.0
+    cpu_s: float = 0.0
+
+
+_by_id: dict[int, _Clock] = {}  # of the callbacks in open runs
+
+
+def install(session: Session, patches: Patches) -> None:
+    def calling(events: Events, args: Args, kwargs: Any) -> tuple[_Clock, float] | None:
+        clock = _by_id.get(id(kwargs.get("callback")))
+        return (clock, thread_time()) if clock else None
+
+    def called(events: Events, began: Any, result: Any, start: float, end: float) -> None:
+        clock, cpu_s = began
+        clock.calls += 1
+        clock.wall_s += end - start
+        clock.cpu_s += thread_time() - cpu_s
+
+    timing = observer(session, called, before=calling, is_inner=True, probe="reading the step")
+    patches.wrap(callback, "pure_callback_impl", timing)
+    patches.wrap(callback, "io_callback_impl", timing)
+    patches.wrap(debugging, "debug_callback_impl", timing)
+
+
+def time_callbacks(run: ActiveRun, found: list[Any]) -> Callable[[int], Iterator[StepPart]]:
+    """The result takes the number of steps so far."""
+    clocks: dict[Source, _Clock] = {}
+    for each in found:
+        function = getattr(each, "callback_func", each)
+        source = user_source(function) or Source(library_name(function))
+        _by_id[id(each)] = clocks.setdefault(source, _Clock())
+    keys, first_step = [id(each) for each in found], run.log.batches
+    run.on_close.append(lambda: [_by_id.pop(key, None) for key in keys])  # type: ignore[arg-type]
+
+    def read(steps: int) -> Iterator[StepPart]:
+        for source, clock in clocks.items():
+            if clock.calls and (timed := steps - first_step) > 0:
+                yield StepPart(
+                    "python", source, wall_s=clock.wall_s / timed, cpu_s=clock.cpu_s / timed
+                )
+
+    return read

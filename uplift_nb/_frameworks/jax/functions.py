@@ -1,0 +1,119 @@
+"""Tells JAX's own ops from the functions that the user jitted, and keeps track of the latter."""
+
+import inspect
+import weakref
+from collections.abc import Hashable
+from dataclasses import dataclass, field, replace
+from math import nan
+from types import FunctionType
+from typing import Any
+
+from uplift_nb._core.source import Source, Stack, innermost, module_of, user_stack
+from uplift_nb._frameworks.jax import arguments
+from uplift_nb._frameworks.jax.programs import Program, read_program
+from uplift_nb._frameworks.user_functions import user_source
+from uplift_nb._recorder.patching import Args
+
+ops: set[int] = set()  # the ids of those that have been called
+_origins: dict[int, Source] = {}  # the line that jitted a function, by that function's id
+_SWITCHES = (bool, str)
+LONGEST_ROUND_S = 5.0
+
+
+@dataclass(eq=False)
+class Jitted:
+    """A function as one line calls it, even if jitted anew each time. Or an eager gradient."""
+
+    source: Source
+    stack: Stack
+    program: Program
+    batch: arguments.Batch = field(default_factory=arguments.Batch)
+    signature: arguments.Signature | None = None  # of its latest compile, or else its first call
+    is_remade: bool = False  # since then
+    calls: int = 0  # in a row, while it is not known to train
+    called_at: float = nan
+    trains: bool = False  # its gradient has been seen to change what a later one is given
+    tail: int = 0  # the calls after it that belong to its step
+
+    def count_call(self, time: float) -> None:
+        """A loop that ends, and another that begins, each get their own count."""
+        is_in_row = time - self.called_at < LONGEST_ROUND_S
+        self.calls, self.called_at = self.calls + 1 if is_in_row else 1, time
+
+
+class Functions:
+    def __init__(self) -> None:
+        self._by_id: dict[int, dict[Hashable, Jitted]] = {}
+        self._by_site: dict[Hashable, Jitted] = {}
+
+    def find(self, function: Any, args: Args, kwargs: dict[str, Any]) -> Jitted | None:
+        variants = self._by_id.get(id(getattr(function, "_fun", function)))
+        return variants.get(_read_switches(function, args, kwargs)) if variants else None
+
+    def add(
+        self, function: Any, args: Args, kwargs: dict[str, Any], result: Any, *, has_gradient: bool
+    ) -> Jitted:
+        """Call after its first call. `has_gradient` says that tracing that call took one."""
+        inner, stack = getattr(function, "_fun", function), user_stack()
+        switches, source = _read_switches(function, args, kwargs), _source_of(inner)
+        if jitted := self._by_site.get((source, stack, switches)):
+            jitted.is_remade = True
+            jitted.source = replace(
+                _origins.get(id(inner), jitted.source), function=jitted.source.function
+            )
+        else:
+            program = read_program(function, args, kwargs, has_gradient=has_gradient)
+            batch = arguments.find_batch(function, args, kwargs, result)
+            jitted = Jitted(source or innermost(stack), stack, program, batch)
+            self._by_site[source, stack, switches] = jitted
+        if id(inner) not in self._by_id:
+            weakref.finalize(inner, self._by_id.pop, id(inner), None)
+        self._by_id.setdefault(id(inner), {})[switches] = jitted
+        return jitted
+
+    def find_eager_gradient(self) -> Jitted:
+        stack = user_stack()
+        if stack not in self._by_site:
+            self._by_site[stack] = Jitted(innermost(stack), stack, Program(has_gradient=True))
+        return self._by_site[stack]
+
+
+def is_op(function: Any) -> bool:
+    inner = getattr(function, "_fun", None)
+    if inner is None:
+        return not hasattr(function, "as_text")  # JAX makes a nameless one for a single call
+    if not _is_jaxs(inner):
+        return False
+    if id(function) not in ops:
+        ops.add(id(function))
+        weakref.finalize(function, ops.discard, id(function))
+    return True
+
+
+def note_origin(inner: Any) -> None:
+    """Call as a function is jitted."""
+    if not _is_jaxs(inner) and (stack := user_stack()):
+        if id(inner) not in _origins:
+            weakref.finalize(inner, _origins.pop, id(inner), None)
+        _origins[id(inner)] = innermost(stack)
+
+
+def _is_jaxs(inner: Any) -> bool:
+    """`pmap` jits a function of its own around the user's."""
+    module = module_of(inner)
+    return type(inner) is FunctionType and module.startswith("jax.") and module != "jax._src.pmap"
+
+
+def _source_of(inner: Any) -> Source | None:
+    """Flax wraps the user's function in an object."""
+    return user_source(inner) or user_source(inspect.unwrap(inner))
+
+
+def _read_switches(function: Any, args: Args, kwargs: dict[str, Any]) -> Hashable:
+    """A static argument such as `train=False` makes it another function."""
+    options = getattr(function, "_jit_info", None)
+    if not (options and (options.static_argnums or options.static_argnames)):
+        return ()
+    given = [args[n] for n in options.static_argnums if n < len(args)]
+    given += [kwargs.get(name) for name in options.static_argnames]
+    return tuple([value for value in given if type(value) in _SWITCHES])

@@ -1,0 +1,98 @@
+"""Tells training from other gradients: what one gradient gives comes back to a later one.
+
+JAX has no variables, so an update shows only in where arrays come from.
+"""
+
+import weakref
+from typing import Any, NamedTuple
+
+import jax
+
+from uplift_nb._frameworks.jax.arguments import is_data, is_float
+from uplift_nb._frameworks.jax.functions import Jitted
+
+# Following ops costs as much as running them. It ends after this many that use no gradient, or
+# after this many of any kind.
+MOST_UNRELATED, MOST_FOLLOWED = 300, 50_000
+
+
+class _Origin(NamedTuple):
+    array: "weakref.ref[Any]"
+    gradient: Jitted
+    calls: int  # from the gradient to the one that made the array
+
+
+class Lineage:
+    def __init__(self) -> None:
+        self.is_following = False
+        self._origins: dict[int, _Origin] = {}
+        self._latest: Jitted | None = None
+        self._calls = self._unrelated = 0
+
+    def begin(self, gradient: Jitted) -> None:
+        """Call at each gradient that is not known to train."""
+        self._origins = {
+            key: each for key, each in self._origins.items() if each.array() is not None
+        }
+        self._latest, self._calls, self._unrelated, self.is_following = gradient, 0, 0, True
+
+    def note_result(self, result: Any) -> None:
+        """Of that gradient itself."""
+        if self._latest:
+            self._mark(result, self._latest, 0)
+
+    def pass_on(self, given: Any, result: Any) -> bool:
+        """Says whether this call works on the latest gradient."""
+        self._calls += 1
+        origins = self._find(given)
+        is_latest = any(origin.gradient is self._latest for origin in origins)
+        if is_latest and self._latest:
+            self._mark(result, self._latest, self._calls)
+        elif origins:
+            self._mark(result, origins[0].gradient, origins[0].calls)
+        self._unrelated = 0 if is_latest else self._unrelated + 1
+        self.is_following = self._unrelated < MOST_UNRELATED and self._calls < MOST_FOLLOWED
+        return is_latest
+
+    def note_gradient(self, given: Any) -> None:
+        """Call with the arguments of any gradient. Those that they descend from train."""
+        self.is_following = False
+        if self._origins:
+            for origin in self._find(given):
+                origin.gradient.trains = True
+                origin.gradient.tail = max(origin.gradient.tail, origin.calls)
+            self._origins = {
+                k: each for k, each in self._origins.items() if not each.gradient.trains
+            }
+
+    def _find(self, given: Any) -> list[_Origin]:
+        found = ((self._origins.get(id(leaf)), leaf) for leaf in jax.tree.leaves(given))
+        return [origin for origin, leaf in found if origin and origin.array() is leaf]
+
+    def _mark(self, result: Any, gradient: Jitted, calls: int) -> None:
+        for leaf in filter(is_float, jax.tree.leaves(result)):
+            self._origins[id(leaf)] = _Origin(weakref.ref(leaf), gradient, calls)
+
+
+class Suspect:
+    """One call in a loop that was not recognised, to hold against the next."""
+
+    def __init__(self, given: Any, result: Any) -> None:
+        self._given, self._returned = _refer_to(given), _refer_to(result)
+
+    def seems_to_learn(self, given: Any, *, has_gradient: bool) -> bool:
+        """Inference keeps its weights, and a simulation takes in no data."""
+        arrays = [leaf for leaf in jax.tree.leaves(given) if is_data(leaf)]
+        weights = [leaf for leaf in arrays if isinstance(leaf, jax.Array) and is_float(leaf)]
+        if any(self._given.get(id(leaf)) is leaf for leaf in weights):
+            return False
+        carried = [self._returned.get(id(leaf)) is leaf for leaf in arrays]
+        fresh = [self._given.get(id(leaf)) is not leaf for leaf in arrays]
+        if has_gradient:
+            return sum(fresh) > 1
+        return any(carried) and sum(fresh) > sum(carried)
+
+
+def _refer_to(tree: Any) -> "weakref.WeakValueDictionary[int, Any]":
+    leaves = filter(is_data, jax.tree.leaves(tree))
+    return weakref.WeakValueDictionary({id(leaf): leaf for leaf in leaves})

@@ -1,0 +1,125 @@
+"""Reads what a jitted function does from its jaxpr, which JAX has kept from tracing it."""
+
+from collections import Counter
+from collections.abc import Iterator
+from math import prod
+from typing import Any, NamedTuple
+
+import jax
+from jax._src import core, source_info_util
+
+from uplift_nb._core.measurements import Work
+from uplift_nb._core.observations import StepPart
+from uplift_nb._core.source import Source, is_user_file, source_at
+from uplift_nb._recorder.patching import Args
+
+# Fewer copies than this of a line's ops are no loop.
+FEWEST_TURNS = 12
+_PRODUCTS = ("dot_general", "conv_general_dilated")
+_CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
+# A count of their arithmetic says nothing of their time.
+_UNCOUNTED = {*_CALLBACKS, "while", "scan", "pallas_call", "ffi_call", "custom_linear_solve"}
+_UNCOUNTED |= {"cholesky", "eigh", "lu", "qr", "svd", "sort", "fft", "triangular_solve"}
+
+
+class Program(NamedTuple):
+    has_gradient: bool = False
+    has_products: bool = True  # as a model has, and a helper has not
+    is_float32: bool = False  # all of those
+    jaxpr: Any = None  # None where it could not be read
+
+
+def read_program(
+    function: Any, args: Args, kwargs: dict[str, Any], *, has_gradient: bool
+) -> Program:
+    """Call after the function has run on these arguments. It never traces the user's code."""
+    if isinstance(function, jax.stages.Compiled):
+        text = function.as_text() or ""
+        return Program("transpose(jvp(" in text, "dot_general" in text or "conv_general" in text)
+    try:
+        with jax.no_tracing(True):
+            jaxpr = function.trace(*args, **kwargs).jaxpr.jaxpr
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        # An old `pmap` keeps no trace, and a call that has failed may have none.
+        return Program(has_gradient)
+    equations = list(_equations(jaxpr))
+    types = {str(e.outvars[0].aval.dtype) for e in equations if e.primitive.name in _PRODUCTS}
+    has_gradient = has_gradient or any(map(_is_backward, reversed(equations)))
+    return Program(has_gradient, bool(types), types == {"float32"}, jaxpr)
+
+
+def _equations(jaxpr: Any) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in core.jaxprs_in_params(equation.params):
+            yield from _equations(inner)
+
+
+def _transforms(equation: Any) -> list[str]:
+    stack = equation.source_info.name_stack.stack
+    return [part.name for part in stack if isinstance(part, source_info_util.Transform)]
+
+
+def _is_backward(equation: Any) -> bool:
+    return "transpose" in _transforms(equation)
+
+
+def count_work(jaxpr: Any, parameters: float) -> Work | None:
+    flops, elements, ops = Counter[str](), 0, 0
+    for equation in _equations(jaxpr):
+        name, sizes = equation.primitive.name, [_size(each) for each in equation.outvars]
+        if name in _UNCOUNTED:
+            return None
+        ops += 1
+        if name == "dot_general":
+            (summed, _), _ = equation.params["dimension_numbers"]
+            flops[name] += 2 * sizes[0] * prod(equation.invars[0].aval.shape[n] for n in summed)
+        elif name == "conv_general_dilated":
+            kernel = equation.invars[1].aval
+            features = kernel.shape[equation.params["dimension_numbers"].rhs_spec[0]]
+            flops[name] += 2 * sizes[0] * kernel.size // max(features, 1)
+        elif _transforms(equation):  # the rest is the optimizer's, and the same for any batch
+            elements += sum(sizes)
+    return Work(flops["dot_general"], flops["conv_general_dilated"], elements, ops, parameters)
+
+
+def _size(variable: Any) -> int:
+    return int(getattr(variable.aval, "size", 0))
+
+
+def find_callbacks(jaxpr: Any) -> list[Any]:
+    """JAX's own objects around the Python functions that the program calls."""
+    return [e.params["callback"] for e in _equations(jaxpr) if e.primitive.name in _CALLBACKS]
+
+
+def find_slow_parts(jaxpr: Any, examples: float) -> Iterator[StepPart]:
+    equations = [equation for equation in _equations(jaxpr) if not _is_backward(equation)]
+    if any(
+        e.primitive.name in _PRODUCTS and e.outvars[0].aval.dtype == "float16" for e in equations
+    ):
+        yield StepPart("float16", Source())
+    if not examples >= FEWEST_TURNS:
+        return
+    taken: dict[int, list[Any]] = {}  # the single examples that are sliced from each array
+    for equation in equations:
+        name, params = equation.primitive.name, equation.params
+        if name == "scan" and params["length"] == examples and not params["num_carry"]:
+            ops = sum(1 for _ in _equations(params["jaxpr"].jaxpr))
+            yield StepPart("example loop", _find_author(equation), ops=ops)
+        elif name in ("slice", "dynamic_slice"):
+            whole, part = equation.invars[0], equation.outvars[0]
+            if whole.aval.shape[:1] == (examples,) and part.aval.shape[0] == 1:
+                taken.setdefault(id(whole), []).append(equation)
+    for slices in taken.values():
+        if len(slices) >= examples:  # Python ran this loop, while JAX traced
+            places = {id(equation): n for n, equation in enumerate(equations)}
+            ops = (places[id(slices[-1])] - places[id(slices[0])]) // (len(slices) - 1)
+            yield StepPart("example loop", _find_author(slices[0]), ops=ops)
+            return
+
+
+def _find_author(equation: Any) -> Source:
+    """The user's innermost line that made it."""
+    frames = equation.source_info.traceback.frames if equation.source_info.traceback else ()
+    own = next((frame for frame in frames if is_user_file(frame.file_name)), None)
+    return source_at(own.file_name, own.line_num, own.function_name) if own else Source()

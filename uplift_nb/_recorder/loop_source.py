@@ -1,0 +1,152 @@
+"""Reads from a loop's source which of its lines make the arguments of its step."""
+
+import ast
+import functools
+import linecache
+from collections.abc import Iterator
+from types import CodeType
+from typing import NamedTuple
+
+from uplift_nb._core.source import Source, source_at, source_of
+
+_COLLECTING = {"append", "extend", "add"}
+# Calls that take next to no time, or wait for the step.
+_SLIGHT = {*_COLLECTING, "float", "int", "len", "range", "enumerate", "zip", "item"}
+_SLIGHT |= {"block_until_ready", "step", "time", "perf_counter"}
+_SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_LOOPS = (ast.For, ast.While)
+
+
+class _Statement(NamedTuple):
+    """Of a compound statement, only its header."""
+
+    node: ast.stmt
+    lines: range
+    reads: frozenset[str]
+    writes: frozenset[str]
+    calls: tuple[ast.Call, ...]
+
+
+class Flow(NamedTuple):
+    """Of one function, to the statement in it that runs the step."""
+
+    lines: frozenset[int] = frozenset()  # that come before the step, and make its arguments
+    step_lines: range = range(0)
+    # What the step's statement calls to make its arguments. Indexing is `__getitem__`.
+    preparing: frozenset[str] = frozenset()
+    is_loop: bool = False
+    does_nothing_else: bool = False  # in each round, beside the step and its input
+    loader: Source | None = None  # what most likely takes the time of those lines
+
+
+@functools.lru_cache(maxsize=256)
+def read_flow(filename: str, code: CodeType, line: int) -> Flow:
+    """Follows names back from the statement at `line`. Code objects compare without their file."""
+    try:
+        tree = ast.parse("".join(linecache.getlines(filename)))
+    except (SyntaxError, ValueError):
+        return Flow()  # the file has changed since it ran
+    statements = _read_scope(tree, line)
+    before = [each for each in statements if each.lines.start <= line]
+    if not before or line not in before[-1].lines:
+        return Flow()
+    step = before.pop()
+    inputs = _find_inputs(before, step)
+    loop = next((s.node for s in reversed(before) if _is_loop_around(s.node, line)), None)
+    # What an `if` holds is mostly done in few rounds.
+    each_round = [s for s in statements if not loop or s.node is loop or s.node in loop.body]  # type: ignore[attr-defined]
+    working = [s for s in each_round if s is not step and not _called_in(s.calls) <= _SLIGHT]
+    arguments = [a for call in step.calls for a in (*call.args, *(k.value for k in call.keywords))]
+    parts = [part for argument in arguments for part in ast.walk(argument)]
+    indexing = {"__getitem__" for part in parts if isinstance(part, ast.Subscript)}
+    return Flow(
+        frozenset(n for each in inputs for n in each.lines if n not in step.lines),
+        step.lines,
+        frozenset(_called_in(parts) | indexing),
+        loop is not None,
+        all(each in inputs for each in working),
+        _find_loader(tree, code, inputs, working),
+    )
+
+
+def _find_inputs(before: list[_Statement], step: _Statement) -> list[_Statement]:
+    needed, inputs = set(step.reads), []
+    for statement in reversed(before):
+        if (statement.writes - step.writes) & needed:  # what the step itself writes is its state
+            inputs.append(statement)
+            needed |= statement.reads
+        elif _takes_nothing(step) and _takes_nothing(statement):
+            # `loss.backward()` and `optimizer.step()` are one step, with no name between them.
+            needed |= statement.reads
+    return inputs
+
+
+def _find_loader(
+    tree: ast.Module, code: CodeType, inputs: list[_Statement], working: list[_Statement]
+) -> Source | None:
+    """A generator in this file, or else a function that each round calls, or else a line."""
+    defined = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+    called = [
+        (defined[name], each)
+        for each in inputs
+        for name in sorted(_called_in(each.calls) & set(defined))
+    ]
+    generators = [f for f, _ in called if any(isinstance(n, ast.Yield) for n in ast.walk(f))]
+    for function in generators or [function for function, each in called if each in working]:
+        return source_at(code.co_filename, function.lineno, function.name)
+    return next((source_of(code, each.lines.start) for each in inputs if each in working), None)
+
+
+def _is_loop_around(node: ast.stmt, line: int) -> bool:
+    return isinstance(node, _LOOPS) and line <= (node.end_lineno or 0)
+
+
+def _called_in(parts: "list[ast.AST] | tuple[ast.Call, ...]") -> set[str]:
+    functions = (part.func for part in parts if isinstance(part, ast.Call))
+    return {getattr(function, "id", "") or getattr(function, "attr", "") for function in functions}
+
+
+def _takes_nothing(statement: _Statement) -> bool:
+    return bool(statement.calls) and not any(call.args for call in statement.calls)
+
+
+def _read_scope(scope: ast.AST, line: int) -> list[_Statement]:
+    """The statements of the innermost function around the line, in their order."""
+    statements = []
+    for node in _statements_in(scope):
+        if not isinstance(node, _SCOPES):
+            statements.append(_read_statement(node))
+        elif node.lineno <= line <= (node.end_lineno or 0):
+            return _read_scope(node, line)
+    return statements
+
+
+def _statements_in(parent: ast.AST) -> Iterator[ast.stmt]:
+    for node in ast.iter_child_nodes(parent):
+        if isinstance(node, ast.stmt):
+            yield node
+        if not isinstance(node, (*_SCOPES, ast.expr)):
+            yield from _statements_in(node)
+
+
+def _read_statement(node: ast.stmt) -> _Statement:
+    header = (c for c in ast.iter_child_nodes(node) if isinstance(c, ast.expr | ast.withitem))
+    parts = [part for child in header for part in ast.walk(child)]
+    calls = tuple(part for part in parts if isinstance(part, ast.Call))
+    written = [part for part in parts if isinstance(getattr(part, "ctx", None), ast.Store)]
+    written += [c.func.value for c in calls if getattr(c.func, "attr", None) in _COLLECTING]  # type: ignore[attr-defined]
+    last = max((getattr(part, "end_lineno", 0) for part in parts), default=node.lineno)
+    return _Statement(
+        node,
+        range(node.lineno, last + 1),
+        frozenset(filter(None, map(_name_of, parts))),
+        frozenset(filter(None, map(_name_of, written))),
+        calls,
+    )
+
+
+def _name_of(node: ast.AST) -> str | None:
+    """`batch` for `batch[i]`, and `self.batch` for itself."""
+    while isinstance(node, ast.Subscript):
+        node = node.value
+    return ast.unparse(node) if isinstance(node, ast.Name | ast.Attribute) else None
