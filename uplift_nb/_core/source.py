@@ -15,8 +15,9 @@ from typing import Any
 from uplift_nb._core.privacy import anonymise
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-# The example job plays the part of a user's code.
-EXAMPLE_FILE = os.path.join(_PACKAGE, "_frontends", "example.py")
+# The example jobs play the part of a user's code.
+_EXAMPLES = os.path.join(_PACKAGE, "_frontends", "example", "")
+EXAMPLE_FILE = f"{_EXAMPLES}tf_data.py"
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 _LIBRARY = re.compile(r"[\\/](site|dist)-packages[\\/]|^<frozen |__autograph_generated_file")
 
@@ -56,7 +57,7 @@ class Source:
 
 @functools.lru_cache(maxsize=4096)
 def is_user_file(filename: str) -> bool:
-    if filename == EXAMPLE_FILE:
+    if filename.startswith(_EXAMPLES):
         return True
     # A framework can be anywhere, as after `pip install --target`.
     files = (vars(sys.modules.get(name) or object).get("__file__") for name in framework_modules)
