@@ -21,8 +21,8 @@ import uplift_nb
 from uplift_nb._diagnosis import small_batch
 from uplift_nb._diagnosis.advice.stages import SlowStage, move_shuffle
 from uplift_nb._diagnosis.evidence import Evidence
-from uplift_nb._frontends.wizard.guide import FasterSetting, Job
-from uplift_nb._frontends.wizard.script import code_for
+from uplift_nb._frontends.wizard.guide import Job
+from uplift_nb._frontends.wizard.settings import Subject, fix_for
 
 values = np.float32([[n, 9, n % 3] for n in range(30)])
 strength = tf.Variable(1.0)
@@ -189,6 +189,7 @@ def test_a_larger_batch_keeps_the_other_arguments():
 def test_the_wizards_code_sets_one_thing_and_keeps_the_rest(experiment, value, attribute):
     model = compiled(metrics=["mae"])
     optimizer, rows = model.optimizer, (np.ones((8, 8)), np.ones((8, 1)))
-    exec(code_for(FasterSetting(experiment, value, None), Job("arrays"), "model"), {"model": model})
+    subject = Subject(Job("arrays", frozenset()), "model")
+    exec(fix_for(experiment, [value], subject).code, {"model": model})
     assert getattr(model, attribute) == value and model.optimizer is optimizer
     assert "mae" in fit(model, *rows, batch_size=2).history

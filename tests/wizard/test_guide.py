@@ -7,13 +7,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from test_properties import run_of
 
-from uplift_nb._core.measurements import Compile, Eager, Work
+from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.measurements import Compile, Eager, HostCost, Work
 from uplift_nb._core.outcome import Outcome
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._experiments.conclusion import tone_of
 from uplift_nb._frontends.wizard import script
-from uplift_nb._frontends.wizard.guide import END, PICK, Job, Path
+from uplift_nb._frontends.wizard.ending import ending
+from uplift_nb._frontends.wizard.guide import END, INPUT_TESTS, PICK, Answer, Job, Path
+from uplift_nb._frontends.wizard.typed import read_targets
 from uplift_nb._views.comparison import Comparison
 from uplift_nb._views.report import Report
 from uplift_nb._views.view import Card
@@ -31,92 +34,152 @@ BASELINES = {
     "eager": Report(judge([replace(HEALTHY, eager=Eager(200, 0.8))])),
     "retracing": Report(judge([run_of([(0, 0.5, 0)] * 30, compiles=RECOMPILES)])),
 }
-INPUT_STEPS = ("read-vs-decode", "prefetch", "parallelism", "cache", "tune", END)
+STEP_TESTS = {"profile", "batch-size", "xla", "graph", "steps-per-execution", "callbacks"}
+PIPELINE = Job("pipeline", frozenset({"synthetic-input", *INPUT_TESTS, *STEP_TESTS}))
+LOADER = Job("loader", frozenset({"synthetic-input", "parallelism"}))
+DATA_LOADER = Job(
+    "dataloader", frozenset({"synthetic-input", "prefetch", "parallelism", "tune", "batch-size"})
+)
+FOR_INPUT = ("synthetic-input", *INPUT_TESTS)
+
+
+def two_causes(wait_s, callback_s):
+    cost = HostCost(Source("Upload", "cell 2", 3), "callback", 30 * callback_s, 30)
+    return Report(judge([run_of([(wait_s, 0.01, callback_s)] * 30, host_costs=(cost,))]))
 
 
 def measured(**speedups):
     """A speedup alone is known closely. With it may come its interval."""
-    arms = [Outcome(name="baseline", verdict="baseline")]
+    arms = [Outcome(name="baseline", verdict="baseline", examples_per_s=100)]
     for name, value in speedups.items():
         speedup, low, high = (
             value if isinstance(value, tuple) else (value, value * 0.97, value * 1.03)
         )
         verdict = "faster" if low > 1 else "same" if high < 1.05 else "inconclusive"
-        arms.append(Outcome(name=name, speedup=speedup, low=low, high=high, verdict=verdict))
+        arm = Outcome(name=name, speedup=speedup, low=low, high=high, verdict=verdict)
+        callback = name.removeprefix("without ") * name.startswith("without ")
+        arms.append(replace(arm, examples_per_s=100 * speedup, without_callback=callback))
     return Comparison(tone_of(arms), Card("", ""), arms, ())
 
 
-def after_synthetic(cause, speedup, job=None):
-    assert BASELINES[cause].cause == cause
-    path = Path().picked(job or Job("pipeline")).skipped().answered(BASELINES[cause])
-    return path.skipped() if speedup is None else path.answered(measured(synthetic=speedup))
+def answer(path, result):
+    return path.answered(Answer(path.step, result))
+
+
+def walk(baseline, job=PIPELINE, until=END, **results):
+    """Steps that have no result here are skipped."""
+    path = answer(Path().picked(job).skipped(), BASELINES.get(baseline, baseline))
+    while path.step not in (until, END):
+        result = results.get(path.step.replace("-", "_"))
+        path = answer(path, result) if result else path.skipped()
+    return path
+
+
+def titles(path):
+    return [view.headline.title for view in ending(path)]
 
 
 @pytest.mark.parametrize(
-    ("cause", "speedup", "job", "ahead"),
+    ("cause", "speedup", "job", "route"),
     [
-        ("input", 4, None, INPUT_STEPS),
-        ("input", None, None, INPUT_STEPS),
-        ("input", (2, 0.8, 5), None, INPUT_STEPS),
-        ("compute", 1.5, None, INPUT_STEPS),
-        ("input", 4, Job("loader"), ("parallelism", END)),
-        ("input", 1, None, ("recompiles", "profile", "batch-size", "xla", "hardware", END)),
-        ("compute", 1, Job("loader", on_jax=True), ("recompiles", "hardware", END)),
+        ("input", 4, PIPELINE, " ".join(FOR_INPUT)),
+        ("input", None, PIPELINE, " ".join(FOR_INPUT)),
+        ("input", (2, 0.8, 5), PIPELINE, " ".join(FOR_INPUT)),
+        ("compute", 1.5, PIPELINE, " ".join(FOR_INPUT)),
+        ("input", 4, LOADER, "synthetic-input parallelism"),
+        ("input", 4, DATA_LOADER, "synthetic-input prefetch parallelism tune"),
+        ("compute", 1, DATA_LOADER, "synthetic-input recompiles batch-size hardware"),
+        ("input", 1, PIPELINE, "synthetic-input recompiles profile batch-size xla hardware"),
         (
             "small_batch",
             1.2,
-            None,
-            ("recompiles", "profile", "batch-size", "xla", "steps-per-execution", "hardware", END),
+            PIPELINE,
+            "batch-size synthetic-input recompiles profile xla steps-per-execution hardware",
         ),
-        ("eager", 1, None, ("recompiles", "profile", "batch-size", "graph", "hardware", END)),
-        ("retracing", 30, None, ("recompiles", "xla", "hardware", END)),
+        ("eager", 1, PIPELINE, "graph synthetic-input recompiles profile batch-size hardware"),
+        ("retracing", 30, PIPELINE, "recompiles xla synthetic-input hardware"),
     ],
 )
-def test_the_route_follows_the_evidence(cause, speedup, job, ahead):
-    path = after_synthetic(cause, speedup, job)
-    assert path.route == (PICK, "targets", "baseline", "synthetic-input", *ahead)
-    assert path.step == ahead[0]
+def test_the_route_follows_the_evidence(cause, speedup, job, route):
+    assert BASELINES[cause].cause == cause
+    path = walk(cause, job, synthetic_input=speedup and measured(synthetic=speedup))
+    assert path.route == (PICK, "targets", "baseline", *route.split(), END)
 
 
 def test_an_experiment_overrules_the_baseline():
-    assert after_synthetic("input", 4).verdict.findings[0].outcome == "confirmed"
-    assert after_synthetic("input", 1).verdict.cause == "unknown"
+    confirmed = walk("input", synthetic_input=measured(synthetic=4))
+    assert confirmed.verdict.findings[0].outcome == "confirmed"
+    assert walk("input", synthetic_input=measured(synthetic=1)).verdict.cause == "unknown"
 
 
-def through(path, **answers):
-    while path.step not in ("before-after", END):
-        path = path.answered(answers.get(path.step.replace("-", "_")))
-    return path
+BOTH = {"tune": measured(tuned=2), "callbacks": measured(**{"without Upload": 1.5})}
+
+
+def test_causes_are_treated_in_the_order_of_their_cost_and_end_with_their_combined_gain():
+    both = {**BOTH, "before_after": measured(fixed=6)}
+    path = walk(two_causes(0.06, 0.03), **both)
+    assert path.route[3:] == (*FOR_INPUT, "callbacks", "before-after", END)
+    assert titles(path) == [
+        "With both fixes, steps are 6.0x as fast",
+        "Waiting for input",
+        "Losing time between steps",
+    ]
+    path = walk(two_causes(0.03, 0.06), **both)
+    assert path.route[3:] == ("callbacks", *FOR_INPUT, "before-after", END)
+    assert titles(path)[1:] == ["Losing time between steps", "Waiting for input"]
+
+
+def test_without_the_last_test_the_ending_has_the_best_that_was_measured():
+    path = walk(two_causes(0.06, 0.03), **BOTH)
+    assert titles(path)[0] == "With the best of 2 fixes, steps are 2.0x as fast"
+    path = walk("compute", xla=measured(**{"xla on": 1.3}))
+    assert titles(path)[0] == "With the fix, steps are 1.30x as fast"
+    path = walk("input", prefetch=measured(**{"prefetch 4": 1.2}), parallelism=measured(wide=3))
+    assert titles(path) == [
+        "The best that was measured: steps are 3.0x as fast",
+        "Waiting for input",
+    ]
+    assert ending(path)[1].headline.fix
+
+
+def test_a_setting_that_does_not_win_again_is_not_recommended():
+    path = walk("compute", xla=measured(**{"xla on": 1.3}), before_after=measured(fixed=1))
+    assert not path.remedies and len(ending(path)) == 1
+
+
+def chosen(path):
+    return [(remedy.step, *remedy.values) for remedy in path.remedies]
 
 
 def test_the_cure_comes_before_a_larger_gain_and_the_mildest_setting_is_taken():
     sweep = measured(**{"batch 16": 0.5, "batch 128": 3.6, "batch 256": 4.0})
     calls = measured(**{"16 per call": 6.0})
-    path = through(after_synthetic("small_batch", 1), batch_size=sweep, steps_per_execution=calls)
-    assert (path.step, path.setting[:2]) == ("before-after", ("batch-size", 128))
+    path = walk("small_batch", batch_size=sweep, steps_per_execution=calls)
+    assert chosen(path) == [("batch-size", 128)]
 
 
 def test_a_healthy_job_keeps_its_batch_unless_the_gain_is_large():
-    path = after_synthetic("compute", 1)
-    assert through(path, batch_size=measured(**{"batch 64": 1.3})).step == END
-    both = through(path, batch_size=measured(**{"batch 64": 2}), xla=measured(**{"xla on": 1.2}))
-    assert both.setting[:2] == ("xla", True)
-    assert "jit_compile=True" in script.code_for(both.setting, both.job)
+    assert not chosen(walk("compute", batch_size=measured(**{"batch 64": 1.3})))
+    large = measured(**{"batch 64": 2})
+    assert chosen(walk("compute", batch_size=large)) == [("batch-size", 64)]
+    path = walk("compute", batch_size=large, xla=measured(**{"xla on": 1.2}))
+    assert chosen(path) == [("xla", True)]
 
 
 def test_going_back_forgets_one_answer_and_can_change_the_route():
-    path = after_synthetic("input", 4).back()
+    path = walk("input", until="read-vs-decode", synthetic_input=measured(synthetic=4)).back()
     assert (path.step, path.result("baseline")) == ("synthetic-input", BASELINES["input"])
-    assert path.answered(measured(synthetic=1)).step == "recompiles"
+    assert answer(path, measured(synthetic=1)).step == "recompiles"
 
 
 MOVES = st.lists(st.sampled_from(["answer", "answer", "answer", "skip", "back"]), max_size=40)
 
 
-@given(MOVES, st.builds(Job, st.sampled_from(["pipeline", "loader", "arrays"])), st.data())
-def test_any_clicks_lead_on_to_the_end(moves, job, data):
+@given(MOVES, st.sampled_from([PIPELINE, LOADER, DATA_LOADER]), st.data())
+def test_any_clicks_lead_on_to_an_ending(moves, job, data):
     arms = {"synthetic-input": "synthetic", "batch-size": "batch 64", "xla": "xla on"}
     arms |= {"parallelism": "workers 4", "graph": "graph", "steps-per-execution": "4 per call"}
+    arms |= {"tune": "tuned", "before-after": "fixed"}
     path = Path()
     for move in [*moves, *["answer"] * 20]:
         if move != "answer":
@@ -124,20 +187,39 @@ def test_any_clicks_lead_on_to_the_end(moves, job, data):
         elif path.step == PICK:
             path = path.picked(job)
         elif path.step == "baseline":
-            path = path.answered(BASELINES[data.draw(st.sampled_from(list(BASELINES)))])
+            path = answer(path, BASELINES[data.draw(st.sampled_from(list(BASELINES)))])
         else:
             speedup = data.draw(st.sampled_from([1, 3]))
-            path = path.answered(
-                measured(**{arms[path.step]: speedup}) if path.step in arms else None
+            path = answer(
+                path, measured(**{arms[path.step]: speedup}) if path.step in arms else None
             )
         assert len(set(path.route)) == len(path.route) and path.route[-1] == END
-        assert path.setting is None or script.code_for(path.setting, job)
-    assert path.step == END
+    assert path.step == END and titles(path)
+    assert not path.remedies or "3.0x as fast" in titles(path)[0]
 
 
 def test_every_step_says_two_sentences_and_a_slow_pipeline_takes_two_minutes():
     for step, lines in script.STEPS.items():
         sentences = [lines.what, lines.why]
         assert step == END or all(s.endswith(".") and ". " not in s for s in sentences)
-    path = after_synthetic("input", 4)
+    path = walk("input")
     assert sum(script.lines(path, step).budget_s for step in path.route) <= 110
+
+
+@pytest.mark.parametrize(
+    ("name", "words", "value"),
+    [
+        *(("examples_per_s", words, 1000) for words in ("1,000", " 1 000", "1_000", "1e3", "1k")),
+        ("examples_per_s", "12,345.5", 12345.5),
+        *(("speedup", words, 1.5) for words in ("1.5", "1,5", "1.5x", "1.5 X")),
+        *(("p95_s", words, 0.5) for words in ("500", "500 ms", "0.5s", "0,500 s")),
+    ],
+)
+def test_targets_are_read_as_people_type_them(name, words, value):
+    assert getattr(read_targets({name: words}), name) == pytest.approx(value)
+
+
+@pytest.mark.parametrize("words", ["fast", "0", "-2", "1,2,3", "nan", "1e999", "2 ms"])
+def test_what_is_no_number_is_refused(words):
+    with pytest.raises(UpliftError, match="needs a number above 0"):
+        read_targets({"speedup": words})

@@ -35,7 +35,6 @@ RESERVE, LONGEST_RESERVE_S = 0.08, 2.5
 
 # A baseline trains for this part of its budget, and goes on for this many steps at least.
 BASELINE_SHARE, BASELINE_STEPS = 0.4, 24
-CHECK_S = 10.0
 
 _one_at_a_time = threading.Lock()
 findings.arguments_for = suggestions.arguments_for
@@ -59,15 +58,18 @@ def experiment(
     summary = plan.conclude(outcomes) or conclusion.general(outcomes)
     gains = [outcome for outcome in outcomes if outcome.name not in plan.not_gains]
     best = conclusion.fastest([arm for arm in gains if not arm.is_reference])
-    whole, lead = gain_of_run(harness, best, with_host=name == "callbacks")
-    headline = Card(title, f"{lead}{summary}")
+    whole, saved = gain_of_run(harness, best, with_host=name == "callbacks")
+    if best and whole:
+        lead = f"With `{best.name}`, your whole run would be about {units.speedup(whole)} as fast"
+        summary = f"{lead}{saved}. In the steps alone: {summary}"
+    headline = Card(title, summary)
     return Comparison(conclusion.tone_of(gains), headline, outcomes, notes, _whole_gain=whole)
 
 
 def gain_of_run(
     harness: Harness, arm: Outcome | None, *, with_host: bool = False, cold: Outcome | None = None
 ) -> tuple[float | None, str]:
-    """What the recorded run would gain from the arm, and words to begin a summary with."""
+    """What the recorded run would gain from the arm, and the time saved as words to follow that."""
     if arm is None or harness.run is None or harness.run.steps.warmup.all():
         return None, ""
     latest = process.latest
@@ -77,11 +79,7 @@ def gain_of_run(
     gain, saving_s = recorded.in_whole_run(
         runs, arm.speedup, with_host=with_host, first_epoch=first_epoch
     )
-    saved = f", {units.duration(saving_s)} less" if saving_s > 0 else ""
-    return gain, (
-        f"With `{arm.name}`, your whole run would be about {units.speedup(gain)} as fast{saved}. "
-        "In the steps alone: "
-    )
+    return gain, f" (saves {units.duration(saving_s)})" if saving_s > 0 else ""
 
 
 def tune(
@@ -101,11 +99,13 @@ def tune(
         comparison = _withhold_verdicts("Cannot tell", doubt, tuned.outcomes, notes)
         return Tuning(dataset=original, code=UNCHANGED, comparison=comparison)
     arms = {outcome.name: outcome for outcome in tuned.outcomes if tuned.tone == "gain"}
-    whole, lead = gain_of_run(harness, arms.get(TUNED), cold=arms.get(FIRST_EPOCH))
-    title = f"Tuned: the run is about {units.speedup(whole)} as fast" if whole else tuned.title
+    whole, saved = gain_of_run(harness, arms.get(TUNED), cold=arms.get(FIRST_EPOCH))
+    title = (
+        f"Tuned: the run is about {units.speedup(whole)} as fast{saved}" if whole else tuned.title
+    )
     comparison = Comparison(
         tuned.tone,
-        Card(title, f"{lead}{tuned.summary}"),
+        Card(title, tuned.summary),
         tuned.outcomes,
         notes,
         _question=tuned.question,
@@ -169,15 +169,6 @@ def record_training(harness: Harness, seconds: float) -> tuple[Run, ...]:
     except Exception as error:
         raise training_failed(error) from error
     return runs.snapshot()
-
-
-def rebatch(model: Any, dataset: Any, size: int, namespace: Mapping[str, Any]) -> tuple[Any, str]:
-    """The pipeline with batches of another size, and its code."""
-    from uplift_nb._frameworks.tensorflow.experiments.tuning import tuner
-
-    # Running the code traces the user's functions again, which may touch their state.
-    with open_harness("batch-size", model, dataset, CHECK_S, lambda *_: None) as harness:
-        return tuner.rebatch(harness, size, namespace)
 
 
 def _withhold_verdicts(

@@ -58,10 +58,10 @@ def compare(before: Report, after: Report, targets: Targets | None) -> Compariso
             notes.append(f"`{name}` is simulated.")
     changes = tuple(_changes(before, after))
     title = {
-        "faster": f"Faster than before: {new.gain}",
-        "slower": f"Slower than before: {new.gain}",
-        "same": f"As fast as before: {new.gain}",
-    }.get(new.verdict, f"Cannot tell: {new.gain} may be noise")
+        "faster": f"Faster than before: {new.pace}",
+        "slower": f"{new.pace[0].upper()}{new.pace[1:]} than before",
+        "same": "As fast as before",
+    }.get(new.verdict, "Cannot tell: any difference may be noise")
     table = Table(("What changed", "Before", "After"), changes) if changes else None
     if not changes:
         notes.append("The verdict, the pipeline, the versions and the hardware are the same.")
@@ -199,7 +199,7 @@ def _facts(report: Report) -> dict[str, str]:
     assert run is not None
     top = next((finding for finding in report.findings if finding.severity == "problem"), None)
     sizes = run.steps.examples[run.steps.examples > 0]
-    cards = [d.about.label or d.kind.upper() for d in usage.in_use(run) or usage.accelerators(run)]
+    gpus = [d.about.label or d.kind.upper() for d in usage.in_use(run) or usage.accelerators(run)]
     memory = [
         units.size(device.latest("memory_limit_bytes")) for device in run.devices_of("memory")
     ]
@@ -216,7 +216,7 @@ def _facts(report: Report) -> dict[str, str]:
         "Model on": f"{run.placement.kind.upper()} ({run.placement.framework})"
         if run.placement
         else "",
-        "Accelerators": ", ".join(f"{cards.count(card)} x {card}" for card in dict.fromkeys(cards)),
+        "Accelerators": ", ".join(f"{gpus.count(gpu)} x {gpu}" for gpu in dict.fromkeys(gpus)),
         "Processor": run.setting.processor,
         "Cores": units.number(run.cores) if run.cores > 0 else "",
         "Host memory": "".join(memory),

@@ -1,6 +1,7 @@
 """The wizard's controls. They are made once, so that the keyboard's focus stays where it is."""
 
 from collections.abc import Callable, Mapping, Sequence, Set
+from functools import partial
 from typing import Any
 
 import ipywidgets
@@ -9,17 +10,26 @@ from IPython.display import display
 from uplift_nb._frontends.widgets.showing import close_all, view_of
 from uplift_nb._views.html import MAX_WIDTH_PX
 
-_BUTTONS = {"yes": "Yes", "next": "Next", "all": "Run it all", "skip": "Skip", "back": "Back"}
 _NO_KERNEL = "The wizard's buttons need a running kernel. Its results are below."
+
+Update = Callable[[dict[str, Any]], None]  # puts a mime bundle into one output
 
 
 class WizardBox(ipywidgets.VBox):  # type: ignore[misc]
     def __init__(
-        self, clicked: Callable[[str], None], targets: Mapping[str, str], needs_no_data: str
+        self,
+        clicked: Callable[[str], None],
+        buttons: Mapping[str, str],
+        warning_buttons: Mapping[str, str],
+        targets: Mapping[str, str],
+        needs_no_data: str,
     ) -> None:
+        """The mappings give the labels of the controls, by their names."""
+
         def field(kind: Any, label: str, label_px: int, width_px: int) -> Any:
+            layout = {"width": f"{width_px}px", "max_width": "98%"}
             style = {"description_width": f"{label_px}px"}
-            return kind(description=label, style=style, layout={"width": f"{width_px}px"})
+            return kind(description=label, style=style, layout=layout)
 
         def button(name: str, label: str) -> Any:
             made = ipywidgets.Button(
@@ -28,32 +38,37 @@ class WizardBox(ipywidgets.VBox):  # type: ignore[misc]
             made.on_click(lambda _: clicked(name))
             return made
 
+        def row(parts: Sequence[Any]) -> Any:
+            return ipywidgets.HBox(parts, layout={"flex_flow": "row wrap"})
+
         self.model = field(ipywidgets.Dropdown, "Model", 50, 360)
         self.data = field(ipywidgets.Dropdown, "Data", 50, 360)
         self.targets = {
-            name: field(ipywidgets.Text, text, 220, 340) for name, text in targets.items()
+            name: field(ipywidgets.Text, text, 190, 310) for name, text in targets.items()
         }
         self.variable = field(ipywidgets.Text, "Variable", 60, 240)
-        self._body, self._messages, self._footer, self._copy = (ipywidgets.HTML() for _ in range(4))
-        self._parts = {name: button(name, label) for name, label in _BUTTONS.items()}
-        self._parts["next"].button_style = "primary"
-        buttons = ipywidgets.HBox(list(self._parts.values()))
-        self._parts |= {
+        self._warning, self._body, self._messages, self._footer = (
+            ipywidgets.HTML() for _ in range(4)
+        )
+        labels = {**buttons, **warning_buttons}
+        self._buttons = {name: button(name, label) for name, label in labels.items()}
+        for name in ("next", *list(warning_buttons)[:1]):
+            self._buttons[name].button_style = "primary"
+        self._forms = {
             "pick": ipywidgets.VBox([self.model, self.data]),
             "targets": ipywidgets.VBox(list(self.targets.values())),
-            "copy": self._copy,
-            "keep": ipywidgets.HBox([self.variable, button("keep", "Keep the dataset")]),
+            "keep": row([self.variable, button("keep", "Keep the dataset")]),
         }
-        take = ipywidgets.HBox([self._copy, self._parts["keep"]])
-        forms = [self._parts["pick"], self._parts["targets"], take]
+        above, below = (
+            row([self._buttons[n] for n in each]) for each in (warning_buttons, buttons)
+        )
+        forms = self._forms.values()
         super().__init__(
-            [self._body, *forms, self._messages, buttons, self._footer],
+            [self._warning, above, self._body, *forms, self._messages, below, self._footer],
             layout={"max_width": f"{MAX_WIDTH_PX}px"},
         )
         self.add_class("uplift-nb-wizard")
-        self._outputs: list[
-            tuple[Any, Any]
-        ] = []  # for each display: the widget's, and its record's
+        self._outputs: list[tuple[Update, Update]] = []  # the widget's, and its record's
         self._record = {"text/plain": ""}
 
         def chosen(_: object) -> None:
@@ -62,9 +77,14 @@ class WizardBox(ipywidgets.VBox):  # type: ignore[misc]
         self.model.observe(chosen, "value")
 
     def _ipython_display_(self, **_: Any) -> None:
+        handles = [display({"text/plain": ""}, raw=True, display_id=True) for _ in range(2)]
+        self.show_in(*(partial(handle.update, raw=True) for handle in handles))
+
+    def show_in(self, live: Update, record: Update) -> None:
         """A widget does not outlive its kernel, so a record in plain HTML goes with it."""
-        live = display({**view_of(self), "text/plain": _NO_KERNEL}, raw=True, display_id=True)
-        self._outputs.append((live, display(self._record, raw=True, display_id=True)))
+        self._outputs.append((live, record))
+        live({**view_of(self), "text/plain": _NO_KERNEL})
+        record(self._record)
 
     def list_choices(self, models: Sequence[str], data: Sequence[str]) -> None:
         for menu, options in ((self.model, models), (self.data, data)):
@@ -72,19 +92,20 @@ class WizardBox(ipywidgets.VBox):  # type: ignore[misc]
                 menu.options = options
                 menu.index = 0 if options else None
 
-    def offer(self, copy_html: str, name: str) -> None:
-        self._copy.value = copy_html
-        self.variable.value = self.variable.value or name
-
-    def show(self, body: str, messages: str, parts: Set[str], next_label: str) -> None:
-        self._body.value, self._messages.value = body, messages
-        self._parts["next"].description = next_label
-        is_button_gone = False
-        for name, part in self._parts.items():
-            is_button_gone |= name in _BUTTONS and name not in parts and not part.layout.display
-            part.layout.display = None if name in parts else "none"
-        if is_button_gone and self._outputs and hasattr(self, "focus"):  # from ipywidgets 8 on
-            self._parts["next"].focus()
+    def show(
+        self, warning: str, body: str, messages: str, controls: Set[str], next_label: str
+    ) -> None:
+        self._warning.value, self._body.value, self._messages.value = warning, body, messages
+        self._warning.layout.display = None if warning.strip() else "none"
+        self._buttons["next"].description = next_label
+        is_button_gone = any(
+            name not in controls and not part.layout.display for name, part in self._buttons.items()
+        )
+        for name, part in (self._buttons | self._forms).items():
+            part.layout.display = None if name in controls else "none"
+        # Widgets can take the focus from ipywidgets 8 on.
+        if is_button_gone and "next" in controls and self._outputs and hasattr(self, "focus"):
+            self._buttons["next"].focus()
 
     def show_below(self, html: str) -> None:
         self._footer.value = html
@@ -92,11 +113,11 @@ class WizardBox(ipywidgets.VBox):  # type: ignore[misc]
     def save(self, html: str, text: str) -> None:
         self._record = {"text/html": html, "text/plain": text}
         for _, record in self._outputs:
-            record.update(self._record, raw=True)
+            record(self._record)
 
     def finish(self, html: str, text: str) -> None:
         """Leaves only the record."""
         self.save(html, text)
         for live, _ in self._outputs:
-            live.update({"text/plain": ""}, raw=True)
+            live({"text/plain": ""})
         close_all(self)

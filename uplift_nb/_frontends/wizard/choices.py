@@ -1,21 +1,28 @@
 """Finds what a notebook has to offer the wizard. It keeps names, so that `del` still frees."""
 
-import importlib.util
+import importlib
+import inspect
 import re
-import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from uplift_nb._api import process
+from uplift_nb._core.edits import Fix
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._frameworks.keras_versions import is_compiled, is_loader, is_model
-from uplift_nb._frameworks.tensorflow.code_facts import is_dataset
+from uplift_nb._core.source import is_users_class, is_users_code
+from uplift_nb._experiments.iterables import is_restartable
+from uplift_nb._frameworks.borrowing import is_data, is_step
+from uplift_nb._frameworks.keras_versions import is_compiled, is_model
+from uplift_nb._frontends import example
 
 LAST_MODEL, LAST_DATA = "The last run's model", "The last run's data"
 EXAMPLE = "A slow example (built in)"
+
+_TRAINING = '\nif __name__ == "__main__":'
 
 
 @dataclass(frozen=True)
@@ -30,8 +37,7 @@ class Picked:
 class Choices:
     def __init__(self, namespace: Mapping[str, Any]) -> None:
         self._namespace = namespace
-        self._example: dict[str, Any] = {}
-        self._last_job: Any = None
+        self._example: Mapping[str, Any] = {}
         self.models: list[str] = []
         self.data: list[str] = []
         self.look()
@@ -39,15 +45,17 @@ class Choices:
     def look(self) -> None:
         """The likeliest comes first: the last run's, or else the one that was made last."""
         last_job = process.session.last_job
-        self._last_job = last_job and weakref.ref(last_job)
         names = {
             name: value
             for name, value in reversed(list(self._namespace.items()))
             if name[:1] != "_"
         }
         models = [n for n, v in names.items() if is_model(v) and is_compiled(v)]
-        data = [n for n, v in names.items() if is_dataset(v) or is_loader(v)]
+        models += [n for n, v in names.items() if is_step(v)]
+        data = [n for n, v in names.items() if is_data(v)]
         data += [f"{x}, {y}" for x in names if (y := _labels_of(x, names))]
+        if any(map(is_step, names.values())):
+            data += [n for n, v in names.items() if _gives_batches(v) and n not in data]
         data.sort(key=lambda name: bool(re.search("val|test", name)))
         self.models = [LAST_MODEL] * bool(last_job) + models
         self.data = [LAST_DATA] * bool(last_job) + data
@@ -55,16 +63,11 @@ class Choices:
 
     def get(self, model: str, data: str | None) -> Picked:
         if model == EXAMPLE:
-            self._example = self._example or _example()
-            return Picked(self._example["model"], self._example["train_ds"], self._example)
+            with process.hooks():  # which note the lines that build its data
+                names = self._example = vars(importlib.import_module(example.choose().name))
+            return Picked(names.get("model") or names["train_step"], names["train_data"], names)
         if data is None:
-            raise UpliftError(
-                "This notebook has no tf.data dataset, `PyDataset` or pair of arrays."
-            )
-        if model == LAST_MODEL or data == LAST_DATA:
-            last_job = process.session.last_job
-            if not (last_job and self._last_job and last_job is self._last_job()):
-                raise UpliftError("Another run has been made since. Go back, and choose again.")
+            raise UpliftError("This notebook has no dataset, data loader or pair of arrays.")
         parts = [] if data == LAST_DATA else [self._named(name) for name in data.split(", ")]
         return Picked(
             None if model == LAST_MODEL else self._named(model),
@@ -72,10 +75,29 @@ class Choices:
             self._namespace,
         )
 
+    def fix_example(self, fixes: Iterable[Fix]) -> str:
+        """The whole of its script with these fixes, to be pasted. Empty if they change nothing."""
+        changes = [fix for fix in fixes if fix.sources or fix.code]
+        if not changes:
+            return ""
+        changed = (source.after for fix in changes for source in fix.sources)
+        text = next(changed, None) or Path(self._example["__file__"]).read_text(encoding="utf-8")
+        return text.replace(_TRAINING, "".join(fix.code for fix in changes) + _TRAINING)
+
     def _named(self, name: str) -> Any:
         if name not in self._namespace:
-            raise UpliftError(f"`{name}` no longer exists. Go back, and choose again.")
+            raise UpliftError(f"`{name}` no longer exists.")
         return self._namespace[name]
+
+
+def _gives_batches(value: Any) -> bool:
+    """Whether it looks like data for a step of the user's. Nothing is read from it to find out."""
+    if type(value) is list:
+        return len(value) > 1 and type(value[0]) in (tuple, dict)
+    is_generator = inspect.isfunction(value) and inspect.isgeneratorfunction(value)
+    is_generator = is_generator and is_users_code(value.__code__)
+    is_iterable = hasattr(type(value), "__iter__") and is_users_class(type(value))
+    return (is_generator or is_iterable) and is_restartable(value)
 
 
 def _labels_of(name: str, names: Mapping[str, Any]) -> str | None:
@@ -91,11 +113,3 @@ def _labels_of(name: str, names: Mapping[str, Any]) -> str | None:
         if isinstance(labels, np.ndarray) and labels.shape[:1] == inputs.shape[:1]:
             return other
     return None
-
-
-def _example() -> dict[str, Any]:
-    if not any(map(importlib.util.find_spec, ("tensorflow", "jax"))):
-        raise UpliftError("The example needs TensorFlow. Install it with: pip install tensorflow")
-    from uplift_nb._frontends import example
-
-    return example.build()

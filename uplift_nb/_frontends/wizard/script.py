@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from uplift_nb._frontends.wizard import guide
-from uplift_nb._frontends.wizard.guide import FasterSetting, Job, Path
+from uplift_nb._frontends.wizard.guide import Path
 
 # Budgets suit steps up to this long. Slower ones get more time, up to this many times as much.
 USUAL_STEP_S, LONGEST_STRETCH = 0.1, 8.0
@@ -19,7 +19,7 @@ class Lines(NamedTuple):
 STEPS = {
     guide.PICK: Lines(
         "Which training is slow?",
-        "Choose a model and its data.",
+        "Choose a model, or a function that trains one step, and its data.",
         "The wizard borrows the model for short tests, and gives it back exactly as it was.",
     ),
     guide.TARGETS: Lines(
@@ -48,26 +48,25 @@ STEPS = {
     "prefetch": Lines(
         "Try prefetching",
         "Prefetching prepares the next batch while the model trains on this one.",
-        "This tries it off and at several depths, since it hides loading that is no longer than a "
-        "step.",
+        "This tries keeping more and more batches ready.",
         12,
     ),
     "parallelism": Lines(
         "Try working in parallel",
-        "This prepares several examples at once, on more and more threads.",
+        "This prepares several examples at once, with more and more workers.",
         "That helps where a stage waits for storage, or where cores are idle.",
         13,
     ),
     "cache": Lines(
         "Try a cache",
         "A cache keeps what the pipeline has prepared, so that later epochs need not do it again.",
-        "This tries one in each place, and checks that it fits and freezes nothing random.",
+        "This tries one in each place, and checks that it fits and saves nothing random.",
         12,
     ),
     guide.TUNE: Lines(
         "Put it together",
         "This searches for the fastest pipeline that still gives the same examples.",
-        "It ends by timing that against yours, and writes it out as code.",
+        "It times that against yours, and writes it as a change to your own code.",
         35,
     ),
     guide.RECOMPILES: Lines(
@@ -83,8 +82,8 @@ STEPS = {
     ),
     guide.PROFILE: Lines(
         "Which layer is slow?",
-        "This runs a few steps under TensorFlow's profiler, and adds their ops up by layer.",
-        "One layer, or one loop of small ops, can take most of a step.",
+        "This runs a few steps under TensorFlow's profiler, and adds up the time of each layer.",
+        "One layer, or one loop of small operations, can take most of a step.",
         20,
     ),
     "batch-size": Lines(
@@ -95,13 +94,13 @@ STEPS = {
     ),
     "graph": Lines(
         "Try compiling the step",
-        "This runs the step as one compiled graph, and not op by op from Python.",
-        "Starting each op from Python can take longer than the op itself.",
+        "This runs the step as one compiled graph, and not piece by piece from Python.",
+        "Starting an operation from Python can take longer than running it.",
         15,
     ),
     "xla": Lines(
         "Try the XLA compiler",
-        "This switches XLA, which merges a step's ops into fewer and larger ones.",
+        "This turns XLA on or off, which merges a step's operations into fewer and larger ones.",
         "It speeds some models up and slows others down, so it has to be tried.",
         15,
     ),
@@ -114,19 +113,19 @@ STEPS = {
     "mixed-precision": Lines(
         "Try 16-bit arithmetic",
         "This computes in 16 bits, and keeps the weights in 32.",
-        "Newer accelerators are several times as fast that way.",
+        "Newer GPUs and TPUs are several times as fast that way.",
         20,
     ),
     guide.HARDWARE: Lines(
         "Is it the hardware?",
-        "This looks at what the accelerators, cores and disks did during the baseline.",
-        "Heat, a full link or another program can slow down code that is fine.",
+        "This looks at what the GPUs, cores and disks did during the baseline.",
+        "Heat, a slow connection or another program can slow down code that is fine.",
     ),
     guide.CONFIRM: Lines(
         "Before and after",
-        "This times the best change against your set-up once more.",
+        "This times all the fixes together against your set-up.",
         "The winner of a search is often a little lucky, so it has to win again.",
-        12,
+        15,
     ),
     guide.END: Lines("The verdict", "", ""),
 }
@@ -135,42 +134,8 @@ _RECORDED = STEPS[guide.BASELINE]._replace(
 )
 
 
-def lines(path: Path, step: str) -> Lines:
+def lines(path: Path, step: str, longer: float = 1.0) -> Lines:
     if step == guide.BASELINE and path.job and path.job.is_recorded:
         return _RECORDED
     stretch = min(max(path.step_s / USUAL_STEP_S, 1.0), LONGEST_STRETCH)
-    return STEPS[step]._replace(budget_s=STEPS[step].budget_s * stretch)
-
-
-def code_for(
-    setting: FasterSetting, job: Job, model: str | None = None, data: str | None = None
-) -> str:
-    """It sets one thing on the user's objects, by their names, and so keeps all other arguments.
-
-    Where there is no such name, or nothing to set, a comment says what to pass.
-    """
-    experiment, value = setting.experiment, setting.value
-    if experiment == "mixed-precision":
-        policy = f'keras.mixed_precision.set_global_policy("{value}")'
-        return f"# Before the model is built:\nimport keras\n{policy}\n"
-    if experiment == "callbacks":
-        return f"# Leave {value} out of the callbacks of fit.\n"
-    if experiment == "batch-size":
-        return f"# Pass batch_size={value} to fit.\n"
-    if experiment == "parallelism":
-        if job.is_legacy:
-            return f"# Pass workers={value} to fit.\n"
-        return f"{data}.workers = {value}\n" if data else f"# Pass workers={value} to the loader.\n"
-    if not job.is_keras:
-        options = f"(jit_compile={value})" if experiment == "xla" else ""
-        return f"# Put @tf.function{options} above the definition of your step.\n"
-    settings = {
-        "steps-per-execution": {"steps_per_execution": value},
-        "xla": {"jit_compile": value},
-        "graph": {"run_eagerly": False, **({"jit_compile": True} if job.on_jax else {})},
-    }[experiment]
-    lines = [f"# Pass {', '.join(f'{k}={v}' for k, v in settings.items())} to compile."]
-    if model:
-        lines[0] += " Or, for the model as it stands:"
-        lines += [f"{model}.{k} = {v}" for k, v in {**settings, "train_function": None}.items()]
-    return "\n".join([*lines, ""])
+    return STEPS[step]._replace(budget_s=STEPS[step].budget_s * stretch * longer)

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 from uplift_nb._api import front_end
 from uplift_nb._experiments.errors import describe_error
 from uplift_nb._frontends.wizard import guide
-from uplift_nb._frontends.wizard.choices import EXAMPLE
-from uplift_nb._frontends.wizard.screens import screen
-from uplift_nb._frontends.wizard.session import TARGET_FIELDS, Session
+from uplift_nb._frontends.wizard.choices import EXAMPLE, LAST_DATA, LAST_MODEL
+from uplift_nb._frontends.wizard.screens import LONGER_BUTTON, screen, short_of_time
+from uplift_nb._frontends.wizard.session import Session
+from uplift_nb._frontends.wizard.typed import TARGET_FIELDS, read_targets
 from uplift_nb._views import html
 from uplift_nb._views import wizard as render
 from uplift_nb._views.view import Card
@@ -20,7 +21,17 @@ if TYPE_CHECKING:
 # Clicks that were made during a test arrive just after it, as does the second of a double click.
 DEAF_S = 0.4
 
-_LABELS = {guide.PICK: "Next", guide.TARGETS: "Next", guide.END: "Done"}
+_BUTTONS = {
+    "yes": "Yes",
+    "next": "Next",
+    "all": "Run it all",
+    "longer": LONGER_BUTTON,
+    "skip": "Skip",
+    "back": "Back",
+}
+# These stand at the top, under the warning that the job has changed.
+_WARNING_BUTTONS = {"follow": "Go on with the new job", "finish": "Finish with the results so far"}
+_NEXT_LABELS = {guide.PICK: "Next", guide.TARGETS: "Next", guide.END: "Done"}
 
 
 def start(namespace: MutableMapping[str, Any]) -> "WizardBox | None":
@@ -29,6 +40,12 @@ def start(namespace: MutableMapping[str, Any]) -> "WizardBox | None":
         return _Clicks(session).box
     _straight_through(session)
     return None
+
+
+def start_on_last_run(namespace: MutableMapping[str, Any]) -> "WizardBox":
+    session = Session(namespace)
+    session.attempt(lambda: session.pick(LAST_MODEL, LAST_DATA))
+    return _Clicks(session).box
 
 
 def _straight_through(session: Session) -> None:
@@ -49,8 +66,16 @@ class _Clicks:
         self._session = session
         self._deaf_until = 0.0
         labels = {name: label for name, (label, _) in TARGET_FIELDS.items()}
-        self.box = WizardBox(self._clicked, labels, EXAMPLE)
+        self.box = WizardBox(self._clicked, _BUTTONS, _WARNING_BUTTONS, labels, EXAMPLE)
         self._paint()
+        front_end.shell().events.register("post_run_cell", self._after_cell)
+
+    def _after_cell(self, _: object) -> None:
+        """A cell may have replaced the job. Once the wizard is at its end, that is the aim."""
+        session = self._session
+        is_under_way = session.path.answers and session.path.step != guide.END
+        if is_under_way and session.has_job_changed != session.check_job():
+            self._paint()
 
     def _clicked(self, button: str) -> None:
         if monotonic() < self._deaf_until:
@@ -61,8 +86,12 @@ class _Clicks:
             if button == "next" and session.path.step == guide.END:
                 view = screen(session)
                 self.box.finish(render.saved(view, is_open=True), render.text(view))
+                front_end.shell().events.unregister("post_run_cell", self._after_cell)
                 return
-            front_end.run_on_main_thread(lambda: session.attempt(lambda: self._move(button)))
+            unsettled = short_of_time(session)
+            front_end.run_on_main_thread(
+                lambda: session.attempt(lambda: self._move(button, unsettled))
+            )
             self._paint()
         except Exception as fault:  # raised from a click, it would be shown nowhere
             trouble = Card("The screen could not be drawn", describe_error(fault), proof="Go back.")
@@ -70,21 +99,20 @@ class _Clicks:
         finally:
             self._deaf_until = monotonic() + DEAF_S
 
-    def _move(self, button: str) -> None:
+    def _move(self, button: str, unsettled: list[str]) -> None:
         session = self._session
-        if button == "keep":
-            session.keep(self.box.variable.value)
-        elif button == "yes":
-            self._paint(is_running=True)
-            session.say_yes(self._show_progress)
-        elif button == "back":
-            session.back()
-        elif button == "skip":
-            session.skip()
-        else:
+        moves = {
+            "keep": lambda: session.keep(self.box.variable.value),
+            "yes": lambda: session.say_yes(self._advance),
+            "longer": lambda: session.measure_longer(unsettled, self._advance),
+            "follow": session.follow_job,
+            "finish": session.skip_the_rest,
+            "back": session.back,
+            "skip": session.skip,
+        }
+        moves.get(button, self._advance)()
+        while button == "all" and session.path.step != guide.END:
             self._advance()
-            while button == "all" and session.path.step != guide.END:
-                self._advance()
 
     def _advance(self) -> None:
         session, box = self._session, self.box
@@ -92,7 +120,8 @@ class _Clicks:
         if session.path.step == guide.PICK:
             session.pick(box.model.value, box.data.value)
         elif session.path.step == guide.TARGETS:
-            session.aim({name: field.value for name, field in box.targets.items()})
+            typed = {name: field.value for name, field in box.targets.items()}
+            session.path = session.path.aimed(read_targets(typed))
         else:
             session.run(self._show_progress)
 
@@ -101,20 +130,32 @@ class _Clicks:
 
     def _paint(self, *, is_running: bool = False) -> None:
         session, step = self._session, self._session.path.step
-        view, tuning = screen(session), session.tuning
-        parts = {"next", "back"} if session.path.answers else {"next", "pick"}
-        if step != guide.END:
-            parts |= {"all"} if step == guide.PICK else {"all", "skip"}
-            parts |= {"targets"} if step == guide.TARGETS else set()
-        elif tuning:
-            parts |= {"copy"} if tuning.dataset is None else {"copy", "keep"}
-            self.box.offer(render.copy_button(tuning.code), session.unused_name())
-        if step == guide.END and session.question and session.question.functions:
-            parts |= {"yes"}
+        view = screen(session)
         if step == guide.PICK and not is_running:
             self.box.list_choices(session.choices.models, session.choices.data)
-        label = "Working…" if is_running else _LABELS.get(step, "Run this test")
-        self.box.show(render.live(view), render.messages(view), parts, label)
+        self.box.variable.value = self.box.variable.value or session.unused_name()
+        label = "Working…" if is_running else _NEXT_LABELS.get(step, "Run this test")
+        texts = render.warning(view), render.live(view), render.messages(view)
+        self.box.show(*texts, self._controls(), label)
         self.box.show_below(render.progress(0, "Starting") if is_running else render.footer(view))
         if not is_running:
             self.box.save(render.saved(view, is_open=False), render.text(view))
+
+    def _controls(self) -> set[str]:
+        session, path = self._session, self._session.path
+        is_over, can_test = path.step == guide.END, not session.has_job_changed
+        question = path.asking.question if is_over and path.asking else None
+        shown = {
+            "pick": path.step == guide.PICK,
+            "targets": path.step == guide.TARGETS and can_test,
+            "keep": is_over and session.dataset is not None,
+            "yes": can_test and question and question.functions,
+            "next": can_test or is_over,
+            "all": can_test and not is_over,
+            "longer": can_test and short_of_time(session),
+            "skip": can_test and path.answers and not is_over,
+            "back": path.answers,
+            "follow": not can_test,
+            "finish": not (can_test or is_over),
+        }
+        return {name for name, is_shown in shown.items() if is_shown}

@@ -42,6 +42,12 @@ def workers(harness: Harness, values: Any) -> Plan:
     return in_parallel(harness, arms, question and f"{question} If not, it would change your data.")
 
 
+def _with_settings(harness: Harness, **settings: Any) -> Trainer:
+    """On top of those that the harness's trainer has."""
+    trainer: Any = harness.trainer
+    return harness.trainer.retraced(settings={**trainer.settings, **settings})
+
+
 def graph(harness: Harness, values: Any) -> Plan:
     trainer: Any = harness.trainer
     model, backend = trainer.model, trainer.backend
@@ -50,7 +56,7 @@ def graph(harness: Harness, values: Any) -> Plan:
         settings = {"_run_eagerly": name == "eager"}
         if name == "eager" or backend.name == "JAX":
             settings["_jit_compile"] = name != "eager"
-        changed = trainer.retraced(settings=settings, around=backend.allowing_graphs)
+        changed = replace(_with_settings(harness, **settings), around=backend.allowing_graphs)
         return harness.arm(name, trainer=changed)
 
     is_eager = model.run_eagerly or backend.forces_eager(model)
@@ -70,7 +76,7 @@ def xla(harness: Harness, values: Any) -> Plan:
             raise UpliftError(
                 f"XLA cannot be tried: the layer `{unable[-1].name}` does not support it."
             )
-        return harness.arm(name, trainer=harness.trainer.retraced(settings={"_jit_compile": is_on}))
+        return harness.arm(name, trainer=_with_settings(harness, _jit_compile=is_on))
 
     return xla_plan(harness, values, bool(model.jit_compile), arm)
 
@@ -95,7 +101,7 @@ def steps_per_execution(harness: Harness, values: Any) -> Plan:
         harness.arm(
             f"{count} per call",
             functools.partial(batches, count),
-            harness.trainer.retraced(settings={"steps_per_execution": count}),
+            _with_settings(harness, steps_per_execution=count),
         )
         for count in counts
     ]
@@ -167,7 +173,10 @@ def callbacks(harness: Harness, values: Any) -> Plan:
         return replace(harness.trainer, pause_s=max(seconds, 0.0))
 
     removed = {f"without {name}": costs[name] for name in names}
-    removed |= {"without any": total_s} if len(names) > 1 else {}
+    if len(names) > 1:
+        removed["without any" if len(names) == len(costs) else "without these"] = sum(
+            removed.values()
+        )
     arms = [harness.arm(name, trainer=pausing(total_s - s)) for name, s in removed.items()]
     for arm, callback in zip(arms, [*names, ""], strict=False):
         arm.extras["cost_s"] = removed[arm.name]
@@ -179,8 +188,8 @@ def callbacks(harness: Harness, values: Any) -> Plan:
             return None
         return (
             f"`{best.without_callback}` costs {units.seconds(best.extras['cost_s'])} "
-            f"a step: without it, training is {best.gain} as fast."
+            f"a step: without it, training is {best.pace}."
         )
 
-    note = "Replayed: no callback ran. Each step paused for their recorded time instead."
+    note = "No callback really ran here. Each step paused for as long as they took in your run."
     return Plan([harness.baseline(pausing(total_s)), *arms], conclude, [note])

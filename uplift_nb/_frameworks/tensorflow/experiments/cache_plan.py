@@ -53,16 +53,17 @@ def cache(harness: Harness, values: Any) -> Plan:
         if best and (place := places.get(best.name.removeprefix("after ").removesuffix(", warm"))):
             filled = data.filled(place.stage)
             misfit = data.caches.misfit(filled)
-            fit = f"and fits: it takes {units.size(filled.total_bytes)}"
-            fit = f"but may not fit: {misfit}" if misfit else fit
+            fit = f"It takes {units.size(filled.total_bytes)}, which fits"
+            fit = f"It may not fit: {misfit}" if misfit else fit
             return (
-                f"A cache {best.name.removesuffix(', warm')} makes the epochs after the first "
-                f"{best.gain} as fast, {fit}. {judge.assumptions(place.stage)}"
+                f"With a cache {best.name.removesuffix(', warm')}, the epochs after the first are "
+                f"{best.pace}. {fit}. {judge.assumptions(place.stage)}"
             ).rstrip()
         if not best and (risky := fastest(outcomes)):
             where, risk = risky.name.rpartition(",")[0], unsafe[risky.name]
             if risk.is_a_question:
-                return f"{ask_if_pure([risk.function])} Then a cache {where} gains {risky.gain}."
+                asked = ask_if_pure([risk.function])
+                return f"{asked} Then with a cache {where}, training is {risky.pace}."
             return f"Do not cache {where}: {risk.reason}."
         return as_fast(best) if best else None
 

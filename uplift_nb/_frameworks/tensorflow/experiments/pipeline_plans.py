@@ -55,11 +55,11 @@ def prefetch(harness: Harness, values: Any) -> Plan:
             size = best.extras["buffer_bytes"]
             cost = f", for {units.size(size)} of memory" if size > 0 else ""
             doubt = _doubt(Judge(data.tree).prefetch(data.tree)) or ""
-            return f"`{best.name}` is {best.gain} as fast as your set-up{cost}. {doubt}".rstrip()
+            return f"With `{best.name}`, training is {best.pace}{cost}. {doubt}".rstrip()
         if off and off.verdict == "slower":
             return (
-                f"Prefetching works already: without it, training is {off.gain} as fast, and no "
-                "depth was shown to do better."
+                f"Prefetching works already: without it, training is {off.pace}. Keeping more "
+                "batches ready did not help."
             )
         return None
 
@@ -122,7 +122,7 @@ def _doubt(risk: Risk | None) -> str | None:
     if risk is None:
         return None
     way_on = ask_if_pure([risk.function]) if risk.is_a_question else "`tune` changes only the rest."
-    return f"That is not shown to keep the data: {risk.reason}. {way_on}"
+    return f"But that may change your data, since {risk.reason}. {way_on}"
 
 
 def _with_calls(tree: Node, calls: int) -> Node:

@@ -48,13 +48,15 @@ def read_vs_decode(harness: Harness, values: Any) -> Plan:
         steps = [outcome for outcome in outcomes[1:] if outcome.rounds >= 3]
         if len(steps) < len(prefixes):
             return None
-        read, base = steps[0], outcomes[0]
+        read = steps[0]
         speed = (
-            f"reading alone gives {units.number(read.extras['records_per_s'])} records and "
-            f"{units.size(read.extras['bytes_per_s'])} a second"
+            f"reading alone gives {units.number(read.extras['records_per_s'])} records a second "
+            f"({units.rate(read.extras['bytes_per_s'])})"
         )
         if steps[-1].low > 1.5 and not harness.job.obstacle:
-            return f"Neither is the limit: {speed}, and the whole pipeline outruns the model."
+            return (
+                f"Neither is the limit: {speed}, and the whole pipeline is faster than the model."
+            )
         costs = [0.0, *(1 / step.examples_per_s for step in steps)]
         added = [after - before for before, after in pairwise(costs)]
         worst = steps[added.index(max(added))]
@@ -62,16 +64,14 @@ def read_vs_decode(harness: Harness, values: Any) -> Plan:
             return f"No one stage is the limit: {speed}, and the rest each add a little."
         if worst is read:
             return f"Reading is the slow part: {speed}."
-        taken = f", while training takes {units.number(base.examples_per_s / examples_per_record)}"
         return (
-            f"`{worst.name.removeprefix('+ ')}` is the slow part: {speed}, and with it "
-            f"{units.number(worst.extras['records_per_s'])} records are left"
-            f"{'' if harness.job.obstacle else taken}."
+            f"`{worst.name.removeprefix('+ ')}` is the slow part: {speed}, but only "
+            f"{units.number(worst.extras['records_per_s'])} a second get through that stage."
         )
 
     notes = [
-        "All arms but the baseline run with no model and no cache. Their steps and examples are "
-        "what that much of the pipeline could feed."
+        "Apart from the baseline, these ran with no model and no cache. Each shows how fast "
+        "training could be if the pipeline ended there."
     ]
     if harness.job.obstacle:
         notes = [f"The pipeline was measured alone, in the baseline too. {harness.job.obstacle}"]

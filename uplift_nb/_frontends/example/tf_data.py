@@ -1,0 +1,37 @@
+"""A slow training job. The training is real, and a pause simulates storage that is far away."""
+
+import time
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+
+def read_picture(number: Any) -> Any:
+    time.sleep(0.003)
+    return np.full((24, 24, 1), number % 4 / 4, np.float32)
+
+
+def prepare(number: Any) -> tuple[Any, Any]:
+    picture = tf.numpy_function(read_picture, [number], tf.float32)
+    return tf.reshape(picture, (24, 24, 1)), number % 4
+
+
+train_data = tf.data.Dataset.range(960).map(prepare).batch(16)
+
+# With a seed, the layers draw none of your own random numbers.
+seeded = keras.initializers.GlorotUniform(seed=0)
+model = keras.Sequential(
+    [
+        keras.Input((24, 24, 1)),
+        keras.layers.Conv2D(16, 3, activation="relu", kernel_initializer=seeded),
+        keras.layers.GlobalAveragePooling2D(),
+        keras.layers.Dense(4, activation="softmax", kernel_initializer=seeded),
+    ]
+)
+model.compile("adam", "sparse_categorical_crossentropy")
+
+if __name__ == "__main__":
+    print("Training a small network on generated pictures. A pause simulates slow storage.")
+    model.fit(train_data, epochs=2, shuffle=False)

@@ -1,0 +1,162 @@
+"""The wizard's last screen: what all the fixes gain, and then each cause with its fix."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from uplift_nb._api.front_end import can_click
+from uplift_nb._core import units
+from uplift_nb._core.findings import Finding
+from uplift_nb._core.outcome import Outcome
+from uplift_nb._experiments.conclusion import fastest
+from uplift_nb._frontends.wizard import guide, script
+from uplift_nb._frontends.wizard.guide import Answer, Path, Remedy
+from uplift_nb._views.comparison import Comparison
+from uplift_nb._views.finding import title_of
+from uplift_nb._views.target_checks import check_outcome
+from uplift_nb._views.view import Card, Result
+from uplift_nb._views.wizard import Section
+
+# The experiments that can show a gain, but not that it keeps the data.
+_LEADS = ("prefetch", "parallelism", "cache")
+_AGAIN = "Apply this, train, and start the wizard again."
+
+
+def ending(path: Path) -> list[Result | Section]:
+    gain, sections = _gain(path), [*_causes(path), *_question(path)]
+    if gain:
+        return [gain, *sections]
+    # The targets are then held against the set-up as it stands.
+    arms = (
+        a.result._outcomes[0] for a in reversed(path.answers) if isinstance(a.result, Comparison)
+    )
+    goals = check_outcome(path.targets, next(arms, None))
+    return [replace(sections[0], goals=goals), *sections[1:]]
+
+
+def proof_of(path: Path) -> tuple[Answer, Outcome] | None:
+    """The best that was measured: all the fixes together, or else the best one alone."""
+    together = path.answer(guide.CONFIRM)
+    if arm := fastest(together.arms):
+        return together, arm
+    found = [(remedy.answer, remedy.outcome) for remedy in path.remedies]
+    if not (found or path.asking or _has_tune_decided(path)):
+        leads = (a for a in path.answers if a.step in _LEADS and _tone_of(a) == "gain")
+        safe = ((a, fastest([o for o in a.arms if "not shown" not in o.note])) for a in leads)
+        found = [(answer, arm) for answer, arm in safe if arm]
+    return max(found, key=lambda pair: pair[1].speedup, default=None)
+
+
+def _gain(path: Path) -> Result | None:
+    if (proof := proof_of(path)) is None:
+        return None
+    (answer, arm), count = proof, len(path.remedies)
+    comparison: Comparison = path.result(answer.step)
+    slow, quick = (units.number(each.examples_per_s) for each in (comparison._outcomes[0], arm))
+    summary = f"Training goes from {slow} to {quick} examples a second."
+    # The whole run's gain is that of the fastest arm, which may not be the one that is recommended.
+    is_its_own = answer.step == guide.TUNE or arm is fastest(answer.arms)
+    whole = comparison._whole_gain if is_its_own else None
+    gain = f"the run is about {units.speedup(whole)}" if whole else ""
+    gain = gain or f"steps are {units.speedup(arm.speedup)}"
+    if not count:
+        lead = "The best that was measured"
+        summary = f"{comparison._headline.summary} {summary}"
+        if path.job and guide.TUNE in path.job.tests:
+            title = script.STEPS[guide.TUNE].title
+            summary += f' Only the test "{title}" checks a change, and writes it into your code.'
+    elif count == 1:
+        lead = "With the fix"
+    elif answer.step == guide.CONFIRM:
+        lead = "With both fixes" if count == 2 else f"With all {count} fixes"
+    else:
+        lead = f"With the best of {count} fixes"
+        summary += " They were not shown to be faster together, so this is the best one alone."
+    shown = Comparison("gain", Card("", ""), (comparison._outcomes[0], arm), comparison._notes)
+    headline = Card(f"{lead}: {gain} as fast" if not count else f"{lead}, {gain} as fast", summary)
+    return replace(shown._result(), headline=headline, goals=check_outcome(path.targets, arm))
+
+
+def _causes(path: Path) -> Iterator[Section]:
+    """In the order of the time that they cost. Gains that treat no finding come after them."""
+    report, remedies = path.verdict, path.remedies
+    causes = [f for f in guide.by_cost(report.findings if report else []) if f.outcome != "refuted"]
+    synthetic = path.result(guide.SYNTHETIC)
+    is_unexplained = path.is_input_bound and not any(each.cause == "input" for each in causes)
+    cards: list[tuple[Card, Finding | None]] = [(_card_of(each), each) for each in causes]
+    if is_unexplained and synthetic:
+        cards.insert(0, (Card("Waiting for input", synthetic._headline.summary), None))
+    for card, finding in cards:
+        treating = [remedy for remedy in path.remedies if _treats(remedy, finding)]
+        own = [remedy for remedy in treating if remedy in remedies]
+        remedies = [remedy for remedy in remedies if remedy not in own]
+        if own:
+            yield _with_remedy(card, own[0])
+        elif not treating:
+            yield Section("problem", replace(card, action=_next_for(path, finding)))
+    if not cards and report is None:
+        yield Section(
+            "unknown", Card("Cannot tell", "A verdict needs the baseline, which was skipped.")
+        )
+    elif not cards and report:
+        page = report._page()
+        yield Section(page.tone, Card(page.headline.title, page.headline.summary))
+    for remedy in remedies:
+        yield _with_remedy(Card("A further gain", ""), remedy)
+    if profile := path.result(guide.PROFILE):
+        known = {card.summary for card, _ in cards}
+        advice = (card for card in profile._cards() if card.summary not in known)
+        yield from (Section("unknown", Card(c.title, c.summary, c.fix)) for c in advice)
+
+
+def _card_of(finding: Finding) -> Card:
+    """Without its estimate. The wizard measures the gain, and a second figure would confuse."""
+    return Card(title_of(finding), finding.summary, finding.fix)
+
+
+def _treats(remedy: Remedy, finding: Finding | None) -> bool:
+    if remedy.step in guide.INPUT_TESTS:
+        return finding is None or finding.cause == "input"
+    if finding is None or finding.experiment != remedy.step:
+        return False
+    return remedy.step != "callbacks" or str(finding.function).endswith(tuple(remedy.values))
+
+
+def _with_remedy(card: Card, remedy: Remedy) -> Section:
+    comparison, arm = remedy.answer.result, remedy.outcome
+    assert isinstance(comparison, Comparison)
+    if remedy.step == guide.TUNE:
+        proof = comparison._headline.summary
+    else:
+        proof = f"With `{arm.name}`, training is {arm.pace}.".replace("With `without ", "Without `")
+    fix = remedy.answer.fix
+    # The wizard gives that dataset through a button.
+    notes = tuple(note for note in fix.notes if "`tuning.dataset`" not in note)
+    own_notes = comparison._notes if remedy.step == "batch-size" else ()
+    return Section(
+        "gain", replace(card, fix="", proof=proof), replace(fix, notes=(*notes, *own_notes))
+    )
+
+
+def _next_for(path: Path, finding: Finding | None) -> str:
+    is_of_input = finding is None or finding.cause == "input"
+    if is_of_input and path.asking:
+        return ""
+    tuning = path.result(guide.TUNE) if is_of_input else None
+    return (
+        f"{tuning._headline.summary} {_AGAIN}" if tuning else _AGAIN * bool(finding and finding.fix)
+    )
+
+
+def _question(path: Path) -> Iterator[Section]:
+    """It comes last, just above the button that answers it."""
+    if (asking := path.asking) and (asked := asking.question):
+        how = "If so, press Yes." if asked.functions and can_click() else asked.how
+        yield Section("unknown", Card("One question", f"{asked.text} {how}"))
+
+
+def _has_tune_decided(path: Path) -> bool:
+    return _tone_of(path.answer(guide.TUNE)) == "healthy"
+
+
+def _tone_of(answer: Answer) -> str | None:
+    return answer.result._tone if isinstance(answer.result, Comparison) else None
