@@ -83,7 +83,7 @@ def test_the_panel_is_small_and_alive_and_the_verdict_stays(lab, scheme):
         expect(cell.locator(".jp-InputPrompt")).to_have_text("[*]:")
         top, charts = cell.locator(HEADLINE).bounding_box(), cell.locator(CHARTS).bounding_box()
         assert charts["y"] + charts["height"] - top["y"] <= 260
-        cell.scroll_into_view_if_needed()
+        cell.evaluate("cell => cell.scrollIntoView()")
         expect(cell.locator(HEADLINE)).to_be_in_viewport(ratio=0.99)
         expect(cell.locator("pre", has_text="/2000")).to_be_in_viewport(ratio=0.99)
         assert cell.locator(".jp-OutputArea").first.inner_text().count("/2000") == 1

@@ -1,10 +1,18 @@
 """A finding as the user gets it."""
 
+from dataclasses import replace
+
 from uplift_nb._core import findings, source, units
 from uplift_nb._diagnosis.account import gain_range
 from uplift_nb._diagnosis.kinds import CAUSES, KINDS
 from uplift_nb._views import html, text
 from uplift_nb._views.view import Card
+
+# What the user has to supply for an experiment, by the argument that stands for it.
+_ARGUMENTS = {
+    "model=step": "`step(batch)` trains on one batch",
+    "dataset=": "`dataset` can be read again from its start, as a DataLoader or a list can",
+}
 
 
 class Finding(findings.Finding):
@@ -21,27 +29,36 @@ def title_of(finding: findings.Finding) -> str:
     return (KINDS[finding.id].title if finding.id in KINDS else None) or CAUSES[finding.cause]
 
 
-def card_of(finding: findings.Finding) -> Card:
-    title, proof = title_of(finding), finding._proof
+def headline_of(finding: findings.Finding) -> Card:
+    title = title_of(finding)
     if finding.outcome == "refuted":
-        return Card(f"Ruled out. {title}", finding.summary, "", finding.evidence, proof)
-    if finding.estimated_speedup and finding.estimated_speedup >= 1.05:
+        title = f"Ruled out. {title}"
+    elif finding.estimated_speedup and finding.estimated_speedup >= 1.05:
         title += f": {_gain(finding, finding.estimated_speedup)}"
-    return Card(
-        title,
-        finding.summary,
-        finding.fix,
-        finding.evidence,
-        proof,
+    return Card(title, finding.summary, badge="" if finding.severity == "problem" else "advice")
+
+
+def card_of(finding: findings.Finding) -> Card:
+    proof = finding._proof
+    return replace(
+        headline_of(finding),
+        fix="" if finding.outcome == "refuted" else finding.fix,
+        evidence=finding.evidence,
+        proof=proof,
         action=_how_to_test(finding.experiment) if finding.experiment and not proof else "",
-        badge="" if finding.severity == "problem" else "advice",
     )
 
 
 def _how_to_test(experiment: str) -> str:
-    in_script = f'uplift_nb.experiment("{experiment}")'
-    how = f"%uplift experiment {experiment}" if source.cell_number else in_script
-    return f"Test this with `{how}`."
+    """Nothing, if it cannot be run on this job."""
+    arguments = findings.arguments_for(experiment)
+    if arguments is None:
+        return ""
+    if source.cell_number and not arguments:
+        return f"Test this with `%uplift experiment {experiment}`."
+    call = ", ".join(filter(None, [f'"{experiment}"', arguments]))
+    meanings = " and ".join(words for sign, words in _ARGUMENTS.items() if sign in arguments)
+    return f"Test this with `uplift_nb.experiment({call})`{meanings and f', where {meanings}'}."
 
 
 def _gain(finding: findings.Finding, speedup: float) -> str:

@@ -17,7 +17,7 @@ from uplift_nb._diagnosis.kinds import CAUSES, KINDS
 from uplift_nb._views import elapsed, html, text
 from uplift_nb._views.charts import charts
 from uplift_nb._views.comparison import result_of_trial
-from uplift_nb._views.finding import Finding, card_of
+from uplift_nb._views.finding import Finding, card_of, headline_of
 from uplift_nb._views.overview import missing, notes_on, overview, subject_of
 from uplift_nb._views.target_checks import check
 from uplift_nb._views.view import VALIDATION, Card, Goal, Measurements, Page, Result, SourceLine
@@ -107,7 +107,7 @@ class Report:
         return top if top and top.severity == "problem" and top.cause == self._cause else None
 
     def _page(self) -> Page:
-        tone, headline = self._headline()
+        tone, headline = self._headline(card_of)
         problem, shown = self._problem, self._shown
         if shown is None:
             return Page(tone, headline, (), Measurements(goals=self._goals()))
@@ -134,13 +134,14 @@ class Report:
         """Only what the live panel draws, since each frame takes time from training."""
         drawn = charts(*self._subject(self._shown)) if self._shown else ()
         measured = Measurements(charts=drawn, goals=self._goals())
-        return Page(*self._headline(), (), measured, elapsed=elapsed.bars(self._account.ledger))
+        tone, headline = self._headline(headline_of)
+        return Page(tone, headline, (), measured, elapsed=elapsed.bars(self._account.ledger))
 
-    def _headline(self) -> tuple[Tone, Card]:
+    def _headline(self, describe: Callable[[Finding], Card]) -> tuple[Tone, Card]:
         tone: Tone
         title, shown = self._diagnosis.title, self._shown
         if problem := self._problem:
-            tone, card = "unknown" if KINDS[problem.id].is_doubt else "problem", card_of(problem)
+            tone, card = "unknown" if KINDS[problem.id].is_doubt else "problem", describe(problem)
         else:
             tone = "healthy" if self._cause == "compute" and not title else "unknown"
             card = Card(title or CAUSES[self._cause], self._summary)

@@ -222,15 +222,3 @@ class Result:
     goals: tuple[Goal, ...] = ()
     changes: Table | None = None  # between two separate runs
     fix: Fix = field(default_factory=Fix)
-
-
-@dataclass(frozen=True)
-class Screen:
-    """One of the wizard's."""
-
-    place: str
-    question: Card
-    history: tuple[Page | Result, ...]
-    ending: tuple[Page | Result, ...]  # the verdict and its proof, once it is reached
-    notes: tuple[str, ...]
-    trouble: Card | None

@@ -5,6 +5,7 @@ from time import monotonic
 from typing import Any
 
 from uplift_nb._api import experimenting, front_end, process, public
+from uplift_nb._core import findings
 from uplift_nb._core.targets import Targets
 from uplift_nb._experiments.errors import describe_error
 from uplift_nb._frontends.notebook.outputs import BLANK, Bundle, Output, bundle
@@ -13,6 +14,8 @@ from uplift_nb._views.report import Report
 from uplift_nb._views.view import Card
 
 BUDGET_S = 60
+# The wizard begins with this experiment, which needs the least of a job.
+FIRST_TEST = "synthetic-input"
 # The second click of a double click arrives just after the work that the first began.
 DEAF_S = 0.4
 
@@ -61,7 +64,12 @@ def _is_latest(runs: process.Runs) -> bool:
 def _can_act_on(runs: process.Runs, report: Report) -> bool:
     """Of several runs in a cell, the verdict may be about one that cannot be repeated."""
     is_of_last = report._shown and report._shown.source == runs.logs[-1].source
-    return bool(report._problem and is_of_last and _is_latest(runs))
+    return bool(report._problem and is_of_last and _is_latest(runs) and _can_run(FIRST_TEST))
+
+
+def _can_run(experiment: str | None) -> bool:
+    """Without any argument from the user."""
+    return experiment is not None and findings.arguments_for(experiment) == ""
 
 
 class _Actions:
@@ -74,7 +82,8 @@ class _Actions:
         self._deaf_until = 0.0
         self._has_wizard = False
         actions: dict[str, Callable[[], None]] = {}
-        if (problem := report._problem) and (name := problem.experiment) and not problem.outcome:
+        name = problem.experiment if (problem := report._problem) and not problem.outcome else None
+        if name and _can_run(name):
             actions["Run the experiment"] = lambda: self._clicked(lambda: self._experiment(name))
         actions["Start the wizard"] = lambda: self._clicked(self._start_wizard)
         self._box = ActionBox(actions)
