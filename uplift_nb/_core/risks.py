@@ -26,7 +26,7 @@ class StageRisks:
     """For each change to one stage: its risk, or None if the change is shown to keep the data."""
 
     threads: Risk | None = NOT_JUDGED  # running it in parallel
-    prefetch: Risk | None = NOT_JUDGED  # a prefetch after it
+    prefetch: Risk | None = NOT_JUDGED  # a prefetch after it; in a DataLoader, persistent workers
     batch_first: Risk | None = NOT_JUDGED  # of a map: moving it behind the next batch
     shuffle_first: Risk | None = NOT_JUDGED  # of a map: moving it behind the next shuffle
     cache: Risk | None = NOT_JUDGED  # a cache after it

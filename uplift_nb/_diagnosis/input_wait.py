@@ -176,6 +176,8 @@ def explain_wait(evidence: Evidence, share: float) -> Finding:
         evidence=tuple(_facts(evidence, culprit)),
         estimated_speedup=speedup_without(share),
     )
+    if starting := _worker_start(evidence, finding, opening):
+        return starting
     if culprit:
         finding = _slow_stage(evidence, finding, culprit, opening, why, limit)
     elif "stages" in run.unavailable:
@@ -184,12 +186,9 @@ def explain_wait(evidence: Evidence, share: float) -> Finding:
         if run.is_distributed:
             fix = 'Time the stages apart from training: `uplift_nb.experiment("read-vs-decode")`.'
         finding = replace(finding, summary=reason, fix=fix)
-    finding = _worker_start(evidence, finding, opening) or finding
     has_stages = any(stage.method for stage in run.stages)
     if run.worker or (run.kind == "loop" and run.is_distributed):  # no other can run there
         finding = replace(finding, experiment="read-vs-decode" if has_stages else None)
-    if finding.id == "worker-startup":
-        return finding
 
     if has_stages and not run.overlaps_input and share <= PREFETCH_CURES:
         slow = f" The time goes to {named(run.stages[culprit.stage])}." if culprit else ""
@@ -216,7 +215,10 @@ def _opening(evidence: Evidence) -> str:
     sentence = f"Steps wait for input {least}{waited} of the time"
     if lost < NOTABLE_INTERFERENCE:
         return f"{sentence}."
-    return f"{sentence}, and the pipeline slows them for about {units.percent(lost)} more."
+    return (
+        f"{sentence}, and lose about {units.percent(lost)} more because the pipeline "
+        "competes for the CPU."
+    )
 
 
 def _slow_stage(
@@ -278,7 +280,7 @@ def _worker_start(evidence: Evidence, finding: Finding, opening: str) -> Finding
     stage, wait_s = run.stages[index], evidence.mean_step_s * evidence.summary.input_wait_fraction
     if stage.per_batch_s / stage.parallelism < STARTING * wait_s:
         return None
-    where = f" Most of that is in {stage.source}." if stage.source.file else ""
+    where = f" Each one runs {stage.source}." if stage.source.file else ""
     finding = make_finding(
         "worker-startup",
         severity=finding.severity,
@@ -352,7 +354,8 @@ def _stage_fact(evidence: Evidence, index: int) -> str:
     fused = (
         "" if stage.fused_with is None else f", which {stage.framework or 'the framework'} fused,"
     )
-    threads = f" summed over {stage.parallelism:.0f} threads" if stage.parallelism > 1 else ""
+    noun = "workers" if stage.in_processes else "threads"
+    threads = f" summed over {stage.parallelism:.0f} {noun}" if stage.parallelism > 1 else ""
     return (
         f"{label}{fused} takes {units.seconds(stage.per_batch_s)} a batch{threads}, "
         f"{units.percent(stage_shares(stages)[index])} of the pipeline's time."

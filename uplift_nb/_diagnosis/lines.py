@@ -28,9 +28,10 @@ def hottest(profile: CodeProfile, owner: Source | None = None) -> tuple[HotLine,
 
 
 def _is_inside(line: HotLine, owner: Source) -> bool:
+    name = str(owner.function).partition(" #")[0]  # without its number among its like
     return owner.file is not None and any(
         function.file == owner.file
-        and (function.line == owner.line or str(function.function).startswith(f"{owner.function}."))
+        and (function.line == owner.line or str(function.function).startswith(f"{name}."))
         for function in line.within
     )
 

@@ -3,7 +3,7 @@
 No framework is imported here, since a saved file is judged where its framework may be missing.
 """
 
-from uplift_nb._diagnosis.advice.jax import JaxAdvice
+from uplift_nb._diagnosis.advice.jax import JaxAdvice, KerasOnJaxAdvice
 from uplift_nb._diagnosis.advice.keras import KerasAdvice
 from uplift_nb._diagnosis.advice.neutral import Advice
 from uplift_nb._diagnosis.advice.tensorflow import TensorFlowAdvice
@@ -16,7 +16,7 @@ _ADVICE = {
     "JAX": JaxAdvice(),
     "PyTorch": TorchAdvice(),
 }
-_UNDER_KERAS = {"JAX": JaxAdvice(), "PyTorch": KerasOnTorchAdvice()}
+_UNDER_KERAS = {"JAX": KerasOnJaxAdvice(), "PyTorch": KerasOnTorchAdvice()}
 
 NO_TRAINING = (
     "No training was seen: no Keras `fit`, and no PyTorch, JAX or TensorFlow loop that updates "

@@ -72,7 +72,7 @@ class KerasAdvice(Advice):
     model_libraries = ("keras", "tf_keras")
 
     def fix_callback(self, run: Run, name: str) -> str | None:
-        if name not in _CALLBACKS:
+        if (name := name.partition(" #")[0]) not in _CALLBACKS:
             return None
         aim, *options = _CALLBACKS[name]
         lacking = [f"`{option}`" for option in options if option not in run.options]

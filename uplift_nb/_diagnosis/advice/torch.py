@@ -2,9 +2,11 @@
 
 from typing import ClassVar
 
+from uplift_nb._core import units
 from uplift_nb._core.hardware import Placement
 from uplift_nb._core.measurements import Compile, Run, Stage
 from uplift_nb._core.observations import HotLine
+from uplift_nb._core.risks import NOT_JUDGED, RANDOM
 from uplift_nb._diagnosis.advice.keras import KerasAdvice
 from uplift_nb._diagnosis.advice.neutral import Advice
 from uplift_nb._diagnosis.advice.stages import SlowStage
@@ -84,9 +86,16 @@ class TorchAdvice(Advice):
         return f"{_add_workers(slow)} {less}".strip()
 
     def keep_workers(self, stage: Stage) -> str:
+        passing = _pass(stage, "persistent_workers=True")
+        risk = stage.risks.prefetch or stage.risks.threads
+        if risk and risk.kind != RANDOM and risk != NOT_JUDGED:
+            return (
+                f"Workers that persist keep their own copy of the dataset, and {risk.reason}. If "
+                f"that copy may stay from one epoch to the next, {passing}."
+            )
         return (
-            f"Pass `persistent_workers=True` to {_the_loader(stage)}. Its workers then keep their "
-            "copy of the dataset, and do not see changes that you make to it between epochs."
+            f"Keep the workers: {passing}. They then do not see changes that you make to the "
+            "dataset between epochs."
         )
 
     def fix_callback(self, run: Run, name: str) -> str | None:
@@ -122,7 +131,7 @@ class TorchAdvice(Advice):
 
     def larger_batches(self, run: Run, size: int) -> str:
         if run.stages and run.stages[0].arguments:
-            return f"Pass `batch_size={size}` to {_the_loader(run.stages[0])}."
+            return f"Use larger batches: {_pass(run.stages[0], f'batch_size={size}')}."
         return super().larger_batches(run, size)
 
     def cheaper_calls(self, run: Run) -> str:
@@ -155,9 +164,12 @@ class KerasOnTorchAdvice(KerasAdvice):
         return f"Turn `torch.compile` off with `jit_compile=False`, or pad.\n{self.pad(run)}"
 
 
-def _the_loader(stage: Stage) -> str:
+def _pass(stage: Stage, setting: str) -> str:
+    if stage.written_at.function == "Trainer":
+        prefix = "per_device_train" if setting.startswith("batch_size") else "dataloader"
+        return f"pass `{prefix}_{setting}` to `TrainingArguments`"
     place = stage.written_at.place
-    return f"the DataLoader at {place}" if place else "the DataLoader"
+    return f"pass `{setting}` to the DataLoader" + f" at {place}" * bool(place)
 
 
 def _add_workers(slow: SlowStage) -> str:
@@ -166,11 +178,20 @@ def _add_workers(slow: SlowStage) -> str:
     wanted = max(2 * now, USUAL_WORKERS)
     if slow.mechanism == "cpu" and slow.run.cores > now:
         wanted = min(wanted, int(slow.run.cores))
-    fix = f"Load several batches at once: pass `num_workers={wanted}` to {_the_loader(stage)}"
-    fix += f", which has {now} now." if now else "."
+    fix = f"Load several batches at once: {_pass(stage, f'num_workers={wanted}')}."
+    fix += f" It has {units.count(now, 'worker')} now." * bool(now)
     if any(each.kind == "stream" for each in slow.run.stages):
         return (
             f"{fix} Each worker reads all of an `IterableDataset`, so first make sure that it "
             "splits its data by `torch.utils.data.get_worker_info()`."
         )
-    return f"{fix} `uplift_nb.tune()` checks that this keeps your data, and finds the best number."
+    if (risk := stage.risks.threads) and risk.kind == RANDOM:
+        return (
+            f"{fix} Each worker draws other random numbers than now. If your code keeps a random "
+            "generator of its own, seed it in `worker_init_fn`, or all workers draw the same."
+        )
+    if risk and risk != NOT_JUDGED:
+        return f"{fix} First check that each may have its own copy of the dataset: {risk.reason}."
+    if stage.written_at.function == "Trainer":
+        return fix
+    return f"{fix} `uplift_nb.tune()` finds the best number."

@@ -229,13 +229,16 @@ def _read_options(callbacks: list[Any]) -> Iterator[str]:
 
 def _emit_time(fit: KerasFit, callback: Any, start: float, end: float) -> None:
     if "step timing" not in fit.session.faults.off:
-        source = _callback_source(callback, fit.log.source)
+        source = _callback_source(callback, fit.callback_list.callbacks, fit.log.source)
         fit.events.emit(HostTime(start, end - start, "callback", source))
 
 
-def _callback_source(callback: Any, fit_call: Source) -> Source:
+def _callback_source(callback: Any, callbacks: list[Any], fit_call: Source) -> Source:
     """The callback's class, at its first hook of the user's, or else at the `fit` call."""
     name = type(callback).__qualname__
+    # Several of one class are told apart by their order in the list.
+    alike = [id(each) for each in list.__iter__(callbacks) if type(each) is type(callback)]
+    name += f" #{alike.index(id(callback)) + 1}" if len(alike) > 1 else ""
     for key, value in (*vars(callback).items(), *vars(type(callback)).items()):
         code = getattr(value, "__code__", None) if key.startswith("on_") else None
         if code and is_user_file(code.co_filename):

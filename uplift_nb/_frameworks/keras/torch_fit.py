@@ -27,6 +27,7 @@ class _FetchFirstTracker(FitTracker):
 
 class TorchFit(KerasFit):
     tracker_type = _FetchFirstTracker
+    begins_steps_with_fetch = False
 
     def locate_model(self) -> ModelLocation:
         devices = {weight.value.device for weight in self.model.weights}

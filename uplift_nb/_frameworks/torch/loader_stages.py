@@ -13,8 +13,10 @@ from weakref import WeakKeyDictionary, ref
 
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.observations import HotLine
+from uplift_nb._core.risks import StageRisks
 from uplift_nb._core.source import Source, Stack, is_user_file, module_of, source_at
 from uplift_nb._core.summary import ratio
+from uplift_nb._experiments.purity.workers import BY_EPOCH, risks_in_workers
 from uplift_nb._frameworks.torch.worker import Inbox, Loading, Place, read_loading
 from uplift_nb._frameworks.user_functions import library_name, user_source
 from uplift_nb._recorder.probes import InputProbe
@@ -23,10 +25,12 @@ MOST_REPORTS, MOST_LINES, KEPT_LINES = 1024, 1024, 32
 # The time that one of a `HotLine`'s samples stands for.
 SAMPLE_S = 0.01
 _SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
+_BY_EXAMPLE = ("dataset", "stream", "transform")
 _DATASET_METHODS = ("__getitems__", "__getitem__", "__iter__", "__next__")
 _TRANSFORM_METHODS = ("__call__", "forward", "transform", "apply")
 
 origins: "WeakKeyDictionary[Any, Source]" = WeakKeyDictionary()  # the line that made each loader
+_risks: "WeakKeyDictionary[Any, StageRisks]" = WeakKeyDictionary()
 
 
 class LoaderFeed:
@@ -35,7 +39,7 @@ class LoaderFeed:
     def __init__(self, loader: Any, began: float, start_s: float) -> None:
         self.loader = ref(loader)
         self.began = began
-        self.start_s = start_s  # that making it took, with ending the pass before
+        self.start_s = start_s  # that making its iterator took
         self.serial = -1  # until its first use
         self.site: Stack = ()
         self.batch_size = float(loader.batch_size or nan)
@@ -52,6 +56,18 @@ class LoaderFeed:
 
     def taken(self) -> int:
         return self.batches
+
+    def judge_risks(self) -> None:
+        """Reads from its code what could differ in more workers, or in ones that persist."""
+        if (loader := self.loader()) is None:
+            return
+        if loader not in _risks:
+            parts = loader.dataset, loader.collate_fn
+            found = [risk for part in parts for risk in risks_in_workers(part, lambda _: False)]
+            by_epoch = next((risk for risk in found if risk.kind == BY_EPOCH), None)
+            at_all = next((risk for risk in found if risk.kind != BY_EPOCH), None)
+            _risks[loader] = StageRisks(threads=at_all, prefetch=by_epoch)
+        self.stages = [replace(stage, risks=_risks[loader]) for stage in self.stages]
 
     def make_probe(self, stand_in: Stage | None) -> "LoaderStages":
         """Keras wraps any other input in a DataLoader of its own, which is not the user's."""
@@ -82,9 +98,10 @@ def describe(loader: Any) -> list[Stage]:
     collating = user_source(collate) or Source(library_name(collate))
     stages = [
         replace(common, label=source.name or "", kind=kind, source=source),
-        replace(common, label="transforms", kind="transform"),
         replace(common, label="collate_fn", kind="collate", source=collating),
     ]
+    if not module_of(type(dataset)).startswith(("torch.", "builtins")) and source.name != "Tensor":
+        stages.insert(1, replace(common, label="transforms", kind="transform"))
     if workers:
         starting = user_source(loader.worker_init_fn) or Source()
         stages.insert(0, replace(common, label="worker start-up", kind="start-up", source=starting))
@@ -174,7 +191,9 @@ class LoaderStages(InputProbe):
             if self._stand_in:
                 return [self._timed(self._stand_in, batch_s, self._first.batch_bytes)]
             by_kind = defaultdict[str, dict[Source, float]](lambda: defaultdict(float))
+            has_transforms = any(stage.kind == "transform" for stage in stages)
             for (kind, line), seconds in self._lines.items():
+                kind = "dataset" if kind == "transform" and not has_transforms else kind
                 by_kind[kind][line.within[0] if line.within else Source()] += seconds
             sampled_s = sum(sum(by_kind[kind].values()) for kind in set(by_kind) - {"start-up"})
             timed = []
@@ -197,7 +216,9 @@ class LoaderStages(InputProbe):
             return [*timed[:first], *shared]
 
     def _timed(self, stage: Stage, own_s: float, batch_bytes: float) -> Stage:
-        stage = replace(stage, element_bytes=batch_bytes, per_element_s=own_s, per_batch_s=own_s)
+        size = self._first.batch_size if self._first and stage.kind in _BY_EXAMPLE else nan
+        each_s = own_s / size if size > 0 else own_s
+        stage = replace(stage, element_bytes=batch_bytes, per_element_s=each_s, per_batch_s=own_s)
         if not stage.python:
             return stage
         cpu_s = own_s * min(ratio(self._inspected_cpu_s, self._inspected_wall_s), 1.0)

@@ -4,6 +4,7 @@ Starting and stopping its workers counts as a wait for the next pass's first bat
 """
 
 import weakref
+from dataclasses import replace
 from functools import partial
 from time import thread_time
 from typing import Any
@@ -17,6 +18,7 @@ from uplift_nb._frameworks.torch.batches import count_bytes, count_rows
 from uplift_nb._frameworks.torch.experiments.sites import note_site
 from uplift_nb._frameworks.torch.loader_stages import LoaderFeed, origins
 from uplift_nb._frameworks.torch.steps import Steps
+from uplift_nb._frameworks.torch.trainers import find_trainer
 from uplift_nb._recorder.events import Fetch, IteratorCreated
 from uplift_nb._recorder.loader import feed_serials
 from uplift_nb._recorder.patching import Args, Patches, observer
@@ -25,6 +27,8 @@ from uplift_nb._recorder.stream import Events
 
 # After a fetch this long, the next has its CPU time read and its stack sampled.
 SLOW_FETCH_S = 1e-3
+# A loader whose first batch comes sooner will get no advice, so its code is not read.
+WORTH_JUDGING_S = 3e-3
 
 
 class Loaders:
@@ -48,9 +52,11 @@ class Loaders:
             self._fetched, before=self._prepare, failed=self._ran_out, known=self._quick
         )
         patches.wrap(dataloader._BaseDataLoaderIter, "__next__", fetching)
+        stopped = observe(self._stopped, is_inner=True)
+        patches.wrap(dataloader._MultiProcessingDataLoaderIter, "_shutdown_workers", stopped)
 
     def _made(self, events: Events, args: Args, result: Any, start: float, end: float) -> None:
-        origins[args[0]] = innermost(user_stack())
+        origins[args[0]] = replace(innermost(user_stack()), function=find_trainer())
         note_site(args[0])
 
     def _begins(self, events: Events, args: Args, kwargs: Any) -> Args:
@@ -62,15 +68,17 @@ class Loaders:
 
     def _began(self, events: Events, args: Args, iterator: Any, start: float, end: float) -> None:
         _restore_loop()
-        closing_s = self._closing_s if args[0].num_workers else 0.0
-        feed, key = LoaderFeed(args[0], start, end - start + closing_s), id(iterator)
+        feed, key = LoaderFeed(args[0], start, end - start), id(iterator)
         if key in self._feeds:  # persistent workers keep their iterator
             self._forget(key)
         else:
             weakref.finalize(iterator, self._forget, key).atexit = False
-        self._feeds[key], self._keys[feed], self._closing_s = feed, key, 0.0
+        self._feeds[key], self._keys[feed] = feed, key
         for process in getattr(iterator, "_workers", ()):
             worker.inboxes[process.pid] = feed.inbox
+
+    def _stopped(self, events: Events, args: Args, result: Any, start: float, end: float) -> None:
+        self._closing_s = max(self._closing_s, end - start)  # a second call does nothing
 
     def _forget(self, key: int) -> None:
         self._quick.pop(key, None)
@@ -117,10 +125,13 @@ class Loaders:
             return start
         feed.serial, feed.site = next(feed_serials), user_stack()
         feed.batch_bytes = count_bytes(batch)
+        if end - start + feed.start_s > WORTH_JUDGING_S:
+            self._session.faults.guard("pipeline analysis", feed.judge_risks)
         rows = count_rows(batch)
         feed.counts_rows = rows <= feed.batch_size or not feed.batch_size > 0
         if feed.began > self._fetched_at:  # else other steps have come between
-            start -= feed.start_s
+            start -= feed.start_s + self._closing_s * feed.has_workers
+        self._closing_s = 0.0
         self._steps.threads[events].batches = 0
         events.learn()
         events.emit(IteratorCreated(start, start))
@@ -131,7 +142,6 @@ class Loaders:
     ) -> None:
         feed.cpu_began = None
         if isinstance(error, StopIteration):
-            self._closing_s = end - start if feed.has_workers else 0.0
             self._steps.threads[events].run_out(feed, start, end)
 
 

@@ -1,8 +1,9 @@
 """Names what Lightning and Hugging Face's `Trainer` do between two steps, from a stack."""
 
+import sys
 from types import FrameType
 
-from uplift_nb._core.source import Source
+from uplift_nb._core.source import Source, frames_from
 
 _PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.", "transformers.trainer")
 # Parts that are no callback, by the function that does their work.
@@ -11,6 +12,12 @@ _PARTS = {
     "log": "Trainer.log",
     "log_metrics": "Trainer.log",
 }
+
+
+def find_trainer() -> str | None:
+    """Call while a DataLoader is made. It names the trainer that has its settings, if one does."""
+    modules = (frame.f_globals.get("__name__") for frame in frames_from(sys._getframe()))
+    return "Trainer" if "transformers.trainer" in modules else None
 
 
 def name_host_work(calls: list[FrameType]) -> Source | None:

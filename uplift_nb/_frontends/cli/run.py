@@ -5,18 +5,17 @@ when the script imports something that could train.
 """
 
 import argparse
-import importlib.util
 import os
 from typing import TYPE_CHECKING
 
 from uplift_nb._core.address import parse_address
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.imports import ImportWatcher
-from uplift_nb._core.source import EXAMPLE_FILE
 from uplift_nb._files import writing
 from uplift_nb._files.destination import Destination
 from uplift_nb._frameworks.launchers import read_worker
 from uplift_nb._frameworks.modules import MODULES
+from uplift_nb._frontends import example
 from uplift_nb._frontends.cli.script import Script, exit_status, wait_for_threads
 from uplift_nb._frontends.cli.status import NOT_MEASURED, PASSED
 from uplift_nb._frontends.commands import command_parser, parse_targets
@@ -74,9 +73,7 @@ def run(options: argparse.Namespace) -> int:
 
 
 def demo() -> int:
-    if importlib.util.find_spec("tensorflow") is None:
-        raise UpliftError("the demo needs TensorFlow. Install it with: pip install tensorflow")
-    return run(command_parser().parse_args(["run", EXAMPLE_FILE]))
+    return run(command_parser().parse_args(["run", str(example.choose().origin)]))
 
 
 def _check_outputs(outputs: dict[str, str | None], script_name: str) -> None:
