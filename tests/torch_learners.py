@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset, IterableDataset, get_worker_info
 
+torch.set_num_threads(1)  # on busy cores, threads that wait for each other make steps erratic
+
 
 class Learner:
     """Has every kind of state that a step changes."""

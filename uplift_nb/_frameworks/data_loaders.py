@@ -3,8 +3,13 @@
 import copy
 import sys
 from typing import Any
+from weakref import WeakKeyDictionary
 
+from uplift_nb._core.edits import CallSite
 from uplift_nb._core.source import is_users_code
+
+# The call in the user's code that made each loader, or the one that it is a copy of.
+SITES: WeakKeyDictionary[Any, CallSite] = WeakKeyDictionary()
 
 
 def is_data_loader(value: Any) -> bool:
@@ -20,4 +25,6 @@ def copy_loader(loader: Any, **settings: Any) -> Any:
     """The copy shares the dataset, the samplers and the generator, and has no workers yet."""
     other = copy.copy(loader)
     vars(other).update(settings, _iterator=None)
+    if loader in SITES:
+        SITES[other] = SITES[loader]
     return other

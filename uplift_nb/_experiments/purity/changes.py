@@ -28,7 +28,8 @@ def when_changed(
     mentions = select(mentions_of(read))
     rebinds = [m for m in mentions if m.how == "rebind" and _may_be_of(read, m)]
     changes = list(rebinds)
-    if not (libraries.is_immutable(read.value) or callable(read.value)):
+    # Of any other object, each attribute that is read is judged by itself.
+    if isinstance(read.value, dict | list | set) or hasattr(type(read.value), "shape"):
         for name in _aliases(read):
             mentions += select(mentions_of(read._replace(name=name), in_any_scope=True))
         changes += filter(_writes, mentions)
@@ -48,9 +49,12 @@ def _classes(read: Read) -> set[str]:
 
 
 def _may_be_of(read: Read, mention: Mention) -> bool:
-    """Another class may have an attribute of the same name."""
-    holder = _innermost(mention, ast.ClassDef)
-    return mention.where != "own attribute" or holder is None or holder.name in _classes(read)
+    """Another class may have an attribute of that name, and `setattr` mostly fills in options."""
+    node, holder = mention.path[-1], _innermost(mention, ast.ClassDef)
+    is_open = isinstance(node, ast.Call) and not isinstance(node.args[1], ast.Constant)
+    return not (is_open or mention.where == "own attribute") or (
+        holder is not None and holder.name in _classes(read)
+    )
 
 
 def _is_setup(read: Read, mention: Mention) -> bool:

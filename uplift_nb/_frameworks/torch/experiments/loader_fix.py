@@ -8,8 +8,8 @@ from torch.utils.data import DataLoader, default_collate, default_convert
 
 from uplift_nb._core.edits import Fix
 from uplift_nb._experiments.editing.keywords import set_keywords
+from uplift_nb._frameworks.data_loaders import SITES
 from uplift_nb._frameworks.torch.experiments.loader_data import Settings, is_streamed
-from uplift_nb._frameworks.torch.experiments.sites import SITES
 
 _DEFAULTS = {
     "drop_last": False,

@@ -2,12 +2,10 @@
 
 import sys
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from uplift_nb._core.edits import CallSite
 from uplift_nb._core.source import frames_from, is_user_file
-
-SITES: WeakKeyDictionary[Any, CallSite] = WeakKeyDictionary()
+from uplift_nb._frameworks.data_loaders import SITES
 
 
 def note_site(loader: Any) -> None:

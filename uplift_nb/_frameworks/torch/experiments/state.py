@@ -54,7 +54,7 @@ class TorchState(FrameworkState):
         for tensor in new.values():
             self._save_attributes(tensor)
         for memory in contents.values():
-            self._undo.callback(_refill, memory, memory.to("cpu", copy=True))
+            self._undo.callback(_refill, memory, memory.detach().to("cpu", copy=True))
 
     def watch(self, patches: Patches, guard: SideEffectGuard) -> None:
         # Persistent workers hold random generators of their own, which could not be put back.
@@ -65,7 +65,7 @@ class TorchState(FrameworkState):
         self._loaders = []
         patches.wrap(DataLoader, "_get_iterator", self._noting_workers)
         guard.block(patches, torch.serialization, "_open_zipfile_writer", "writes a file", _is_path)
-        patches.wrap(torch.nn.modules.lazy.LazyModuleMixin, "_infer_parameters", _refusing_to_build)
+        patches.wrap(torch.nn.parameter.UninitializedTensorMixin, "materialize", _refusing_to_build)
         if dynamo := sys.modules.get("torch._dynamo"):
             # A second batch size would make all later code of the user's be compiled for any size.
             self._undo.enter_context(dynamo.config.patch(automatic_dynamic_shapes=False))
@@ -117,12 +117,13 @@ def _place_of(tensor: Any) -> object:
 def _memory_of(tensor: Any) -> tuple[object, Any]:
     """A key that views of the same memory share, and a tensor of all that memory."""
     if not _is_plain(tensor):
-        return ("tensor", id(tensor)), tensor.detach()
+        return ("tensor", id(tensor)), tensor
     storage = tensor.untyped_storage()
     whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
     return (tensor.device, storage.data_ptr(), storage.nbytes()), whole
 
 
+@torch.no_grad()
 def _refill(memory: Any, saved: Any) -> None:
     """Memory that has not changed is not written to, since it may be mapped from a file."""
     if not (_is_plain(memory) and memory.is_cpu and torch.equal(memory, saved)):
@@ -134,9 +135,9 @@ def _is_path(target: Any) -> bool:
 
 
 def _refusing_to_build(_: Function) -> Function:
-    def wrapper(module: Any, *_: Any, **__: Any) -> None:
+    def wrapper(*_: Any, **__: Any) -> None:
         raise UpliftError(
-            f"A {type(module).__name__} has no weights yet, and making them could not be undone. "
+            "A lazy module has no weights yet, and making them could not be undone. "
             "Run one batch through the model first."
         )
 

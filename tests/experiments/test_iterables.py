@@ -1,0 +1,98 @@
+"""Experiments on batches that come from plain Python."""
+
+import time
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import uplift_nb
+from uplift_nb._experiments.arms import StopRule
+from uplift_nb._experiments.iterables import _rebatch
+from uplift_nb._experiments.stopwatch import Stopwatch
+
+
+def batch(first=0, size=4):
+    rows = np.arange(first, first + size)
+    return {"x": rows[:, None] * np.ones(3), "more": (rows, "name")}
+
+
+def step(batch):
+    time.sleep(0.01)
+
+
+def generate():
+    for _ in range(50):
+        time.sleep(0.01)
+        yield batch()
+
+
+class Indexed:
+    def __len__(self):
+        return 50
+
+    def __getitem__(self, index):
+        time.sleep(0.04)
+        return batch(index)
+
+
+class Rewinding:
+    def __init__(self):
+        self.position, self.shuffler = 7, np.random.default_rng(0)
+
+    def __iter__(self):
+        self.position = 0
+        return self
+
+    def __next__(self):
+        self.position += 1
+        if self.position > 9:
+            raise StopIteration
+        return batch(self.shuffler.integers(100))
+
+
+def speedup(name, data, value):
+    frame = uplift_nb.experiment(name, step, data, values=[value], budget_s=1.5).to_frame()
+    return frame.speedup.iloc[1]
+
+
+def test_each_experiment_gains_what_it_should():
+    assert 1.4 < speedup("prefetch", generate, 2) < 2.6
+    assert 2 < speedup("parallelism", Indexed(), 4) < 6
+    assert 2.5 < speedup("batch-size", [batch()] * 5, 16) < 5.5
+
+
+def test_an_object_that_is_its_own_iterator_is_put_back():
+    data = Rewinding()
+    uplift_nb.experiment("prefetch", step, data, values=[2], budget_s=0.5)
+    assert data.position == 7
+    assert data.shuffler.random() == np.random.default_rng(0).random()
+
+
+def test_a_generator_is_refused_before_it_is_read():
+    used_up = generate()
+    for data in (used_up, lambda: used_up):
+        with pytest.raises(uplift_nb.UpliftError, match="a generator function"):
+            uplift_nb.experiment("prefetch", step, data)
+    assert used_up.gi_frame.f_lasti <= 2
+
+
+@given(st.lists(st.integers(1, 9), max_size=12), st.integers(1, 20))
+def test_rebatching_keeps_the_examples_in_order(sizes, size):
+    starts = np.cumsum([0, *sizes])
+    made = list(_rebatch(map(batch, starts, sizes), size))
+    assert [len(each["x"]) for each in made] == [size] * (sum(sizes) // size)
+    assert [row for each in made for row in each["more"][0]] == list(range(len(made) * size))
+
+
+def test_bursts_are_timed_whole_and_an_epoch_bears_its_start():
+    now = 0.0
+    watch = Stopwatch(StopRule(0.1, 2, clock=lambda: now), burst=4)
+    watch.pass_begins()
+    for seconds in [10.0] + [1, 1, 1, 5] * 3:
+        now += seconds
+        if watch.step_ended():
+            break
+    assert sum(watch.timing(1).steps_s) == 8
+    assert np.mean(watch.timing(1, epoch=5).steps_s) == pytest.approx((10 + 4 * 2) / 5)
