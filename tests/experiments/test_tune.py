@@ -1,6 +1,7 @@
 import os
 import pickle
 import re
+import runpy
 import time
 
 import keras
@@ -56,7 +57,6 @@ def test_the_result_is_faster_gives_the_same_batches_and_its_code_makes_it_again
     assert "AUTOTUNE everywhere" in frame.index
     assert "train_ds = (\n    tf.data.Dataset.from_tensor_slices((x, y))" in tuning.code
     assert ".map(fetch" in tuning.code
-    assert tuning.code in str(tuning)
     again = pasted(tuning, {**globals(), **locals()})
     assert calls(again) == calls(tuning.dataset)
 
@@ -169,3 +169,20 @@ def test_too_small_a_budget_is_not_taken_for_a_good_pipeline():
 def test_data_that_is_no_pipeline_is_sent_to_the_right_experiment():
     with pytest.raises(uplift_nb.UpliftError, match="from_tensor_slices"):
         uplift_nb.tune(compiled(), table(64))
+
+
+@pytest.mark.slow
+def test_a_pipeline_inside_a_function_comes_back_as_a_diff_and_its_code_still_runs(tmp_path):
+    (tmp_path / "flowers.py").write_text(
+        "from jobs import examples, pause, tf\n\n"
+        "def make():\n"
+        "    def load(x, y):\n"
+        "        return tf.ensure_shape(pause(x, 0.004), (8,)), y\n"
+        "    return examples(256).map(load).batch(16)\n"
+    )
+    with uplift_nb.record():
+        data = runpy.run_path(str(tmp_path / "flowers.py"))["make"]()
+    tuning = uplift_nb.tune(quick, data, budget_s=25)
+    assert "flowers.py\n@@" in tuning.diff and "-    return examples(256)" in tuning.diff
+    assert "._map_func" in tuning.code and "._" not in str(tuning) + tuning._repr_html_()
+    assert rows(pasted(tuning, {**globals(), **locals()})) == rows(data)

@@ -234,7 +234,7 @@ def run_all(session, *skipped):
 @pytest.mark.slow
 def test_slow_input_and_one_of_two_like_callbacks_end_in_two_fixes_and_their_combined_gain():
     quick, slow = (
-        keras.callbacks.LambdaCallback(on_train_batch_end=lambda *_, s=s: time.sleep(s))
+        keras.callbacks.LambdaCallback(on_train_batch_end=lambda batch, logs, s=s: time.sleep(s))
         for s in (0.0002, 0.03)
     )
     model, data = compiled(), examples(320).map(slowly(0.012)).batch(8)

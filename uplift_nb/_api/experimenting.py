@@ -61,7 +61,7 @@ def experiment(
     whole, saved = gain_of_run(harness, best, with_host=name == "callbacks")
     if best and whole:
         lead = f"With `{best.name}`, your whole run would be about {units.speedup(whole)} as fast"
-        summary = f"{lead}{saved}. In the steps alone: {summary}"
+        summary = f"{lead}{saved}. What follows is for the training steps alone. {summary}"
     headline = Card(title, summary)
     return Comparison(conclusion.tone_of(gains), headline, outcomes, notes, _whole_gain=whole)
 

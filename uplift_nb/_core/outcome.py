@@ -12,6 +12,8 @@ Verdict = Literal["baseline", "faster", "slower", "same", "inconclusive", "faile
 
 # Where an interval's ends are further apart than this factor, its middle says nothing.
 WIDEST_INTERVAL = 3.0
+# How the note of an arm begins that is measured although it may change the data.
+UNSAFE = "not shown to be safe"
 
 
 @dataclass(frozen=True, kw_only=True)

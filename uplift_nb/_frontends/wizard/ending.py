@@ -1,13 +1,14 @@
 """The wizard's last screen: what all the fixes gain, and then each cause with its fix."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from uplift_nb._api.front_end import can_click
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
-from uplift_nb._core.outcome import Outcome
+from uplift_nb._core.outcome import UNSAFE, Outcome
 from uplift_nb._experiments.conclusion import fastest
+from uplift_nb._experiments.plans.input import cheapest_of_the_fastest
 from uplift_nb._frontends.wizard import guide, script
 from uplift_nb._frontends.wizard.guide import Answer, Path, Remedy
 from uplift_nb._views.comparison import Comparison
@@ -41,7 +42,7 @@ def proof_of(path: Path) -> tuple[Answer, Outcome] | None:
     found = [(remedy.answer, remedy.outcome) for remedy in path.remedies]
     if not (found or path.asking or _has_tune_decided(path)):
         leads = (a for a in path.answers if a.step in _LEADS and _tone_of(a) == "gain")
-        safe = ((a, fastest([o for o in a.arms if "not shown" not in o.note])) for a in leads)
+        safe = ((a, cheapest_of_the_fastest(_without_unsafe(a.arms))) for a in leads)
         found = [(answer, arm) for answer, arm in safe if arm]
     return max(found, key=lambda pair: pair[1].speedup, default=None)
 
@@ -152,6 +153,10 @@ def _question(path: Path) -> Iterator[Section]:
     if (asking := path.asking) and (asked := asking.question):
         how = "If so, press Yes." if asked.functions and can_click() else asked.how
         yield Section("unknown", Card("One question", f"{asked.text} {how}"))
+
+
+def _without_unsafe(arms: Sequence[Outcome]) -> list[Outcome]:
+    return [arm for arm in arms if not arm.note.startswith(UNSAFE)]
 
 
 def _has_tune_decided(path: Path) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 from uplift_nb._core import units
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.outcome import Outcome
+from uplift_nb._core.outcome import UNSAFE, Outcome
 from uplift_nb._core.risks import Risk, ask_if_pure
 from uplift_nb._experiments import values as checked
 from uplift_nb._experiments.arms import Arm, NotRun, Plan
@@ -97,7 +97,7 @@ def _arm(
         misfit = data.caches.misfit(filled)
         if data.caches.is_too_large(filled):
             raise NotRun(f"it does not fit in memory: {misfit}. `cache(filename)` uses the disk.")
-        remarks = [f"not shown to be safe: {risk.reason}."] if risk else []
+        remarks = [f"{UNSAFE}: {risk.reason}."] if risk else []
         if warm and not filled.is_complete:
             remarks.append("an estimate, since it was not filled.")
         remarks += [f"It may not fit: {misfit}."] if misfit else []
