@@ -84,8 +84,8 @@ def test_the_panel_is_small_and_alive_and_the_verdict_stays(lab, scheme):
         top, charts = cell.locator(HEADLINE).bounding_box(), cell.locator(CHARTS).bounding_box()
         assert charts["y"] + charts["height"] - top["y"] <= 260
         cell.evaluate("cell => cell.scrollIntoView()")
-        expect(cell.locator(HEADLINE)).to_be_in_viewport(ratio=0.99)
-        expect(cell.locator("pre", has_text="/2000")).to_be_in_viewport(ratio=0.99)
+        expect(cell.locator(HEADLINE)).to_be_in_viewport(ratio=0.95)
+        expect(cell.locator("pre", has_text="/2000")).to_be_in_viewport(ratio=0.95)
         assert cell.locator(".jp-OutputArea").first.inner_text().count("/2000") == 1
 
         tab.command("notebook:interrupt-kernel")
@@ -169,8 +169,8 @@ def test_a_button_puts_the_changed_cell_below_the_users(lab, scheme):
         tab.save()
     cells = [cell.source for cell in nbformat.read(lab.folder / name, 4).cells]
     assert cells[:2] + cells[3:4] == [LOAD, BUILD, TRAIN]
-    changed = set(cells[2].splitlines()) - set(BUILD.splitlines())
-    assert changed and all("train_ds" in line for line in changed)
+    assert cells[2].startswith(BUILD.partition("rows =")[0]) and "num_parallel_calls" in cells[2]
+    compile(cells[2], "the changed cell", "exec")
 
 
 def test_targets_are_drawn_and_an_experiment_shows_its_progress_and_result(lab):

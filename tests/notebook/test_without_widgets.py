@@ -41,8 +41,8 @@ def test_under_nbconvert_or_papermill_the_wizard_runs_by_itself():
     assert "live, provisional" in str(updates) and "s left" in str(updates)
     assert WIDGET not in str(book)
     shown = book.cells[3].outputs[-1].data
-    assert all(words in shown["text/html"] for words in ("Waiting for input", "The fix: ", "<img"))
-    assert "train_ds = (" in shown["text/plain"]
+    assert all(words in shown["text/html"] for words in ("Waiting for input", "With the fix, ", "<img"))
+    assert "+++ cell 2" in shown["text/plain"]
 
 
 @pytest.mark.slow
@@ -60,5 +60,5 @@ def test_terminal_ipython_gets_a_status_line_and_the_wizards_verdict(tmp_path):
             while chunk := terminal.read(4096):
                 chunks.append(chunk)
     shown = b"".join(chunks).decode()
-    for words in ("uplift-nb | Waiting for input", "s left", "The fix: ", "train_ds = ("):
+    for words in ("uplift-nb | Waiting for input", "s left", "With the fix, ", "+++ cell "):
         assert words in shown, shown[-3000:]

@@ -5,7 +5,7 @@ import threading
 from contextlib import ExitStack
 from typing import Any
 
-from uplift_nb._api import front_end, process
+from uplift_nb._api import front_end, process, public
 from uplift_nb._core.targets import Aim
 from uplift_nb._frontends.live import LiveView
 from uplift_nb._frontends.notebook import verdict
@@ -30,12 +30,15 @@ class CellWatcher:
     def finish(self, error: BaseException | None) -> None:
         with self._live:
             self._runs.stop(error)
-        outputs = (self._panel.head, self._panel.foot) if self._panel else ()
-        provisional = self._panel and self._panel.head.content
-        if self._runs.has_measurements:
-            process.session.faults.guard("the verdict", verdict.show, self._runs, *outputs)
-        if self._panel and self._panel.head.content is provisional:
+        faults = process.session.faults
+        is_shown = self._runs.has_measurements and faults.guard("the verdict", self._show_verdict)
+        if self._panel and not is_shown:
             self._panel.head.update(BLANK)
+
+    def _show_verdict(self) -> bool:
+        outputs = (self._panel.head, self._panel.foot) if self._panel else ()
+        verdict.show(self._runs, public.diagnose(self._runs.recording()), *outputs)
+        return True
 
     def _run_began(self) -> None:
         # Output from another thread may land in another cell.

@@ -114,11 +114,10 @@ class _Extension:
     def _report(self, options: argparse.Namespace) -> None:
         exports = Exports(options.json, options.html, options.tables, overwrite=options.overwrite)
         recording = public.current() if options.path is None else self._recording(options.path)
-        targets = parse_targets(options.target)
-        report = public.diagnose(recording, targets=targets)
+        report = public.diagnose(recording, targets=parse_targets(options.target))
         written = exports.write(recording, report)
         if options.path is None and process.latest:
-            verdict.show(process.latest, targets=targets)
+            verdict.show(process.latest, report)
         else:
             display(bundle(report._page()), raw=True)
         for line in written:

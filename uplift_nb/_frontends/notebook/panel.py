@@ -5,6 +5,7 @@ They are two outputs, so that a notebook that is saved meanwhile keeps the headl
 
 import sys
 import threading
+from collections.abc import Mapping
 from math import inf
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
@@ -117,4 +118,4 @@ def _is_captured() -> bool:
     module: Any = sys.modules.get("ipywidgets.widgets.widget")
     # Before ipywidgets 8, the class held them.
     widgets = module and (vars(module).get("_instances") or vars(module.Widget).get("widgets"))
-    return isinstance(widgets, dict) and any(getattr(w, "msg_id", "") for w in [*widgets.values()])
+    return isinstance(widgets, Mapping) and any(getattr(w, "msg_id", "") for w in [*widgets.values()])

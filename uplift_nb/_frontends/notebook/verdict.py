@@ -6,7 +6,6 @@ from typing import Any
 
 from uplift_nb._api import experimenting, front_end, process, public
 from uplift_nb._core import findings
-from uplift_nb._core.targets import Targets
 from uplift_nb._experiments.errors import describe_error
 from uplift_nb._frontends.notebook.outputs import BLANK, Bundle, Output, bundle
 from uplift_nb._views import html, text
@@ -28,15 +27,11 @@ _offered: "_Actions | None" = None
 
 
 def show(
-    runs: process.Runs,
-    head: Output | None = None,
-    foot: Output | None = None,
-    targets: Targets | None = None,
+    runs: process.Runs, report: Report, head: Output | None = None, foot: Output | None = None
 ) -> None:
-    """In these outputs, or else in new ones."""
+    """The report on those runs: in these outputs, or else in new ones."""
     global _offered
     withdraw_buttons()
-    report = public.diagnose(runs.recording(), targets=targets)
     if head:
         head.update(bundle(report._page()))
     else:
