@@ -36,20 +36,22 @@ _risks: "WeakKeyDictionary[Any, StageRisks]" = WeakKeyDictionary()
 class LoaderFeed:
     """One pass over a DataLoader. The training thread counts, and its run's probe reads."""
 
-    def __init__(self, loader: Any, began: float, start_s: float) -> None:
+    def __init__(self, loader: Any, key: int, began: float, start_s: float) -> None:
+        self.key = key  # the id of its iterator
         self.loader = ref(loader)
         self.began = began
         self.start_s = start_s  # that making its iterator took
         self.serial = -1  # until its first use
         self.site: Stack = ()
         self.batch_size = float(loader.batch_size or nan)
-        self.counts_rows = True  # a batch's first dimension is its examples
+        self.full_batches = 0.0  # so many are known to have `batch_size` examples
         self.batch_bytes = nan
         self.stages = describe(loader)
         self.has_workers = loader.num_workers > 0
         self.inbox = Inbox(maxlen=MOST_REPORTS)
         self.batches, self.wall_s = 0, 0.0
         # The fetches whose CPU time is read too, which are also the ones that are sampled.
+        self.is_slow = False
         self.cpu_began: float | None = None
         self.inspected_wall_s = self.inspected_cpu_s = 0.0
         self.is_over = False

@@ -4,12 +4,20 @@ Starting and stopping its workers counts as a wait for the next pass's first bat
 """
 
 import weakref
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from time import thread_time
+from math import inf
+from time import perf_counter, thread_time
 from typing import Any
 
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    dataloader,
+)
 from torch.utils.data._utils import worker as torch_worker
 
 from uplift_nb._core.source import innermost, user_stack
@@ -21,7 +29,7 @@ from uplift_nb._frameworks.torch.steps import Steps
 from uplift_nb._frameworks.torch.trainers import find_trainer
 from uplift_nb._recorder.events import Fetch, IteratorCreated
 from uplift_nb._recorder.loader import feed_serials
-from uplift_nb._recorder.patching import Args, Patches, observer
+from uplift_nb._recorder.patching import Args, Function, Patches, hide_frame, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 
@@ -29,6 +37,7 @@ from uplift_nb._recorder.stream import Events
 SLOW_FETCH_S = 1e-3
 # A loader whose first batch comes sooner will get no advice, so its code is not read.
 WORTH_JUDGING_S = 3e-3
+_SIZED_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
 
 
 class Loaders:
@@ -37,7 +46,6 @@ class Loaders:
         self._steps = steps
         self._feeds: dict[int, LoaderFeed] = {}  # by the id of the iterator
         self._quick: dict[int, LoaderFeed] = {}  # those whose next fetch needs no preparation
-        self._keys: dict[LoaderFeed, int] = {}
         self._closing_s = 0.0  # that the latest pass took to stop its workers
         self._fetched_at = 0.0
 
@@ -51,9 +59,51 @@ class Loaders:
         fetching = observe(
             self._fetched, before=self._prepare, failed=self._ran_out, known=self._quick
         )
-        patches.wrap(dataloader._BaseDataLoaderIter, "__next__", fetching)
+        patches.wrap(dataloader._BaseDataLoaderIter, "__next__", partial(self._lighten, fetching))
         stopped = observe(self._stopped, is_inner=True)
         patches.wrap(dataloader._MultiProcessingDataLoaderIter, "_shutdown_workers", stopped)
+
+    def _lighten(self, observe: Callable[[Function], Function], original: Function) -> Function:
+        """The fetch of a steady loop does no more than it must."""
+        observed, steps, faults = observe(original), self._steps, self._session.faults
+
+        def wrapper(iterator: Any) -> Any:
+            step: Any = steps.resting
+            try:
+                if not step:
+                    return observed(iterator)
+                if id(iterator) != steps.resting_on or step.is_fed:
+                    faults.guard("step timing", steps.wake)
+                    return observed(iterator)
+                events, feed, start = step.events, step.feed, perf_counter()
+                try:
+                    events.is_muted = True
+                    batch = original(iterator)
+                except BaseException as error:
+                    faults.guard("step timing", steps.wake)
+                    faults.guard(
+                        "step timing", self._ran_out, events, feed, error, start, perf_counter()
+                    )
+                    raise
+                finally:
+                    events.is_muted = False
+            except BaseException as error:
+                hide_frame(error)
+                raise
+            end = perf_counter()
+            try:
+                feed.batches += 1
+                feed.wall_s += end - start
+                is_full = feed.batches <= feed.full_batches
+                events.emit(
+                    Fetch(start, end, feed, feed.batch_size if is_full else count_rows(batch))
+                )
+                step.idle_since, step.is_fed = end, True
+            except Exception as fault:
+                faults.turn_off("step timing", fault)
+            return batch
+
+        return wrapper
 
     def _made(self, events: Events, args: Args, result: Any, start: float, end: float) -> None:
         origins[args[0]] = replace(innermost(user_stack()), function=find_trainer())
@@ -68,12 +118,15 @@ class Loaders:
 
     def _began(self, events: Events, args: Args, iterator: Any, start: float, end: float) -> None:
         _restore_loop()
-        feed, key = LoaderFeed(args[0], start, end - start), id(iterator)
+        key = id(iterator)
+        feed = LoaderFeed(args[0], key, start, end - start)
+        if feed.batch_size > 0 and type(args[0].sampler) in _SIZED_SAMPLERS:
+            feed.full_batches = len(args[0].sampler) // feed.batch_size
         if key in self._feeds:  # persistent workers keep their iterator
             self._forget(key)
         else:
             weakref.finalize(iterator, self._forget, key).atexit = False
-        self._feeds[key], self._keys[feed] = feed, key
+        self._feeds[key] = feed
         for process in getattr(iterator, "_workers", ()):
             worker.inboxes[process.pid] = feed.inbox
 
@@ -84,7 +137,6 @@ class Loaders:
         self._quick.pop(key, None)
         if feed := self._feeds.pop(key, None):
             feed.is_over = True
-            self._keys.pop(feed, None)
 
     def _prepare(self, events: Events, args: Args, kwargs: Any) -> LoaderFeed | None:
         feed = self._feeds.get(id(args[0]))
@@ -103,7 +155,7 @@ class Loaders:
             step.end_forward(start)
         if feed.cpu_began is not None or seconds > SLOW_FETCH_S or feed.serial < 0:
             start = self._inspect(events, feed, batch, start, end)
-        examples = count_rows(batch) if feed.counts_rows else feed.batch_size
+        examples = feed.batch_size if feed.batches <= feed.full_batches else count_rows(batch)
         events.emit(Fetch(start, end, feed, examples))
         self._fetched_at = end
         step.take_batch(feed, end)
@@ -116,19 +168,19 @@ class Loaders:
             feed.inspected_cpu_s += thread_time() - feed.cpu_began
             feed.inspected_wall_s += end - start
             feed.cpu_began = None
-        key = self._keys[feed]
-        if feed.has_workers or end - start <= SLOW_FETCH_S:
-            self._quick[key] = feed
+        feed.is_slow = not feed.has_workers and end - start > SLOW_FETCH_S
+        if feed.is_slow:
+            self._quick.pop(feed.key, None)
         else:
-            self._quick.pop(key, None)
+            self._quick[feed.key] = feed
         if feed.serial >= 0:
             return start
         feed.serial, feed.site = next(feed_serials), user_stack()
         feed.batch_bytes = count_bytes(batch)
         if end - start + feed.start_s > WORTH_JUDGING_S:
             self._session.faults.guard("pipeline analysis", feed.judge_risks)
-        rows = count_rows(batch)
-        feed.counts_rows = rows <= feed.batch_size or not feed.batch_size > 0
+        if feed.batch_size > 0 and not count_rows(batch) <= feed.batch_size:
+            feed.full_batches = inf  # its first dimension is something else, such as time
         if feed.began > self._fetched_at:  # else other steps have come between
             start -= feed.start_s + self._closing_s * feed.has_workers
         self._closing_s = 0.0

@@ -23,6 +23,7 @@ from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.events import (
     GRADIENT,
     UPDATE,
+    Call,
     Evaluated,
 )
 from uplift_nb._recorder.patching import Args, Patches, observer
@@ -33,6 +34,7 @@ MOST_MODELS = 64
 _PROBE = "step timing"
 _ARMED: dict[Any, Any] = torch_module._global_forward_pre_hooks
 _KEY = "uplift_nb"
+_BACKWARD = "_engine_run_backward"
 
 
 class _Threads(dict[Events, Step]):
@@ -52,16 +54,39 @@ class Steps:
         # Dynamo warns of a global hook, and may compile again for one. So once it has compiled
         # anything, the hook stays off.
         self.may_arm = True
+        self.resting: Step | None = None
+        self.resting_on = 0  # the id of that loop's iterator
         self._hook = self._module_called
+        self._backward: Any = None
 
     def install(self, patches: Patches) -> None:
         backward = observer(self.session, self._differentiated, before=self._differentiating)
-        patches.wrap(torch.autograd, "_engine_run_backward", backward)
+        patches.wrap(torch.autograd, _BACKWARD, backward)
+        self._backward = vars(torch.autograd)[_BACKWARD]
         patches.on_undo += [
             torch_optimizer.register_optimizer_step_pre_hook(self._updating).remove,
             torch_optimizer.register_optimizer_step_post_hook(self._updated).remove,
             self.disarm,
+            self.wake,
         ]
+
+    def _rest(self, step: Step) -> None:
+        engine = vars(torch.autograd)
+        is_alone = sum(bool(each.run) for each in list(self.session.threads.values())) == 1
+        if is_alone and engine[_BACKWARD] is self._backward:
+            engine[_BACKWARD] = self._backward.__wrapped__
+            self.resting, step.is_resting = step, True
+            self.resting_on = step.feed.key if step.feed else 0
+            self.disarm()
+
+    def wake(self) -> None:
+        """Puts every hook back."""
+        step, self.resting, self.resting_on = self.resting, None, 0
+        if step:
+            engine = vars(torch.autograd)
+            if engine[_BACKWARD] is self._backward.__wrapped__:
+                engine[_BACKWARD] = self._backward
+            step.wake(perf_counter())
 
     def arm(self) -> None:
         if self.may_arm:
@@ -72,6 +97,7 @@ class Steps:
 
     def stop_arming(self) -> None:
         if self.may_arm:
+            self.wake()
             self.may_arm = False
             self.disarm()
             for step in list(self.threads.values()):
@@ -167,6 +193,8 @@ class Steps:
         # Each of the batches that were fetched together has a key of its own.
         key, step.batches = step.batches, max(step.batches - 1, 0)
         start = step.since or (step.idle_since if step.run or step.is_fed else start)
+        step.steadiness.gap_s = start - step.idle_since
+        step.backward_passes += 1
         step.report_work(start, end, UPDATE if is_update else GRADIENT, key)
         step.updated_by, step.trained_on = 0, step.feed
         if run := events.run:
@@ -180,30 +208,50 @@ class Steps:
             self.arm()
 
     def _updating(self, optimizer: Any, args: Args, kwargs: Any) -> None:
-        if step := self.find_step():
+        if not self.resting and (step := self.find_step()):
             step.updating_since = perf_counter()
 
     def _updated(self, optimizer: Any, args: Args, kwargs: Any) -> None:
-        end = perf_counter()
+        end, step = perf_counter(), self.resting
         try:
-            step, key = self.find_step(), id(optimizer)
-            if step is None:
-                return
-            began, step.updating_since = step.updating_since, 0.0
-            # An optimizer that calls its base class's `step` comes here twice.
-            if key == step.updated_by and not step.since:
-                return
-            # Its closure may have run the forward and the backward pass.
-            start = step.since or max(began, step.idle_since)
-            step.report_work(start, end, UPDATE, key)
-            step.updated_by, step.manual.is_awaited = key, False
-            if run := step.events.run:
-                if run is not step.run:
-                    self._adopt(step, run, optimizer.param_groups[0]["params"][0].device)
-                self._end_update(step, end)
-                self.arm()
+            if (
+                step
+                and id(optimizer) == step.updated_by
+                and (step.is_fed or not step.feed)
+                and end - step.updated_at < step.steadiness.limit_s
+                and end < step.probe_due
+            ):
+                start = step.idle_since + step.steadiness.gap_s
+                step.events.emit(Call(min(start, end), end, UPDATE, 0, None, step.examples))
+                step.idle_since = step.updated_at = end
+                step.is_fed = False
+            else:
+                self._report_update(optimizer, end)
         except Exception as fault:
             self.session.faults.turn_off(_PROBE, fault)
+
+    def _report_update(self, optimizer: Any, end: float) -> None:
+        rested = self.resting
+        self.wake()
+        step, key = self.find_step(), id(optimizer)
+        if step is None:
+            return
+        began, step.updating_since = step.updating_since, 0.0
+        # An optimizer that calls its base class's `step` comes here twice.
+        if key == step.updated_by and not step.since:
+            return
+        # Its closure may have run the forward and the backward pass.
+        start = min(step.since or max(began, step.idle_since), end)
+        step.report_work(start, end, UPDATE, 0 if step is rested else key)
+        step.updated_by, step.manual.is_awaited = key, False
+        if run := step.events.run:
+            if run is not step.run:
+                self._adopt(step, run, optimizer.param_groups[0]["params"][0].device)
+            self._end_update(step, end)
+            if step.may_rest(end):
+                self._rest(step)
+            else:
+                self.arm()
 
     def _end_update(self, step: Step, end: float) -> None:
         step.end_update(end)
@@ -214,7 +262,12 @@ class Steps:
     def _adopt(self, step: Step, run: ActiveRun, device: torch.device) -> None:
         step.adopt(run, device)
         guard = self.session.faults.guard
-        run.on_close += [self.disarm, self.models.clear, lambda: guard(_PROBE, step.release)]
+        run.on_close += [
+            self.disarm,
+            self.models.clear,
+            lambda: guard(_PROBE, step.release),
+            self.wake,
+        ]
         for prepare in self.on_adoption:
             prepare(step, run)
 

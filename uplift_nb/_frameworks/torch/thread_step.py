@@ -9,15 +9,16 @@ import torch
 from uplift_nb._core.measurements import Compile
 from uplift_nb._frameworks.torch.gradients import ManualUpdates
 from uplift_nb._frameworks.torch.loader_stages import LoaderFeed
+from uplift_nb._frameworks.torch.steadiness import Steadiness
 from uplift_nb._frameworks.torch.step_samples import StepSamples
 from uplift_nb._frameworks.torch.timeline import Timeline
 from uplift_nb._recorder.active import ActiveRun
-from uplift_nb._recorder.events import FORWARD, Call, Collective, Compiled, Fetch
+from uplift_nb._recorder.events import FORWARD, UPDATE, Call, Collective, Compiled, Fetch
 from uplift_nb._recorder.loop import PAUSE_S, ZIPPED_S
 from uplift_nb._recorder.stream import Events
 
 # The parts of one step in this long are timed on the device.
-PROBE_INTERVAL_S = 0.05
+PROBE_INTERVAL_S = 0.1
 
 
 class Step:
@@ -43,16 +44,22 @@ class Step:
         self.ran_out_at = 0.0
         self.updated_by = 0  # the optimizer's id, until the next backward pass
         self.compiled: Compile | None = None
+        self.updated_at = 0.0
+        self.backward_passes = 0  # since the latest update
+        self.steadiness = Steadiness()
+        self.is_resting = False  # most hooks are off
         self.manual = ManualUpdates()
         self.is_distributed = False
         self.samples = StepSamples(lambda: self.is_in_step)
         self._timeline: Timeline | None = None
-        self._probe_due = 0.0
+        self.probe_due = 0.0
         self._compiled_in = -1  # the number of the step
 
     @property
     def is_in_step(self) -> bool:
-        may_be_unseen = not self.sees_forward and (self.is_fed or not self.feed)
+        may_be_unseen = (self.is_resting or not self.sees_forward) and (
+            self.is_fed or not self.feed
+        )
         return bool(self.since or self.updating_since or may_be_unseen)
 
     def take_batch(self, feed: LoaderFeed, end: float) -> None:
@@ -87,6 +94,9 @@ class Step:
 
     def report_work(self, start: float, end: float, level: int, key: int) -> None:
         events = self.events
+        if level == UPDATE and self.timeline:
+            self.timeline.mark("optimizer", end)
+            self.timeline = None
         if self.ran_out_at:
             if self.feed and start - self.ran_out_at < PAUSE_S:  # its last batch was fetched ahead
                 events.emit(Fetch(start, start, self.feed, nan))
@@ -125,13 +135,28 @@ class Step:
             self.events.emit(Compiled(self.compiled))
             self.compiled = None
 
+    def wake(self, now: float) -> None:
+        """The hooks are back on. A step may have begun unseen."""
+        self.is_resting, steadiness = False, self.steadiness
+        if self.is_fed or not self.feed:
+            # With no fetch to tell, a long pause is taken to lie between two steps.
+            earliest = 0.0 if self.feed else now - steadiness.usual_s
+            self.since = min(max(self.idle_since + steadiness.gap_s, earliest), now)
+            self.is_forward_open, self.backward_passes = True, 1
+
+    def may_rest(self, end: float) -> bool:
+        """Call after `end_update`."""
+        seconds, self.updated_at = end - self.updated_at, end
+        is_plain = self.backward_passes == 1 and not (self.batches or self.is_distributed)
+        self.backward_passes = 0
+        allows = self.steadiness.allows_rest(end, seconds, is_plain=is_plain)
+        is_sampled = self.feed and self.feed.is_slow
+        return allows and not (self.timeline or is_sampled or self.events.is_learning)
+
     def end_update(self, end: float) -> None:
         """Decides whether the next step's parts are timed."""
-        if self.timeline:
-            self.timeline.mark("optimizer", end)
-            self.timeline = None
-        if (end >= self._probe_due or self.is_distributed) and (timeline := self._timeline):
-            self._probe_due = end + PROBE_INTERVAL_S
+        if (end >= self.probe_due or self.is_distributed) and (timeline := self._timeline):
+            self.probe_due = end + PROBE_INTERVAL_S
             if timeline.read():
                 self.timeline = timeline
                 timeline.mark()
@@ -139,7 +164,8 @@ class Step:
                 self.run.facts.is_step_opaque = not self.sees_forward
 
     def adopt(self, run: ActiveRun, device: torch.device) -> None:
-        self.run, self.sees_forward, self._probe_due = run, False, 0.0
+        self.run, self.sees_forward, self.probe_due = run, False, 0.0
+        self.steadiness = Steadiness()
         self.feed = None if self.feed and self.feed.is_over else self.feed
         self._timeline = timeline = Timeline(device, run.log.completions)
         self.samples = samples = StepSamples(lambda: self.is_in_step)
