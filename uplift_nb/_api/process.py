@@ -72,9 +72,9 @@ def latest_rate() -> float:
 
 
 def keep_tuning(tuning: Tuning) -> Tuning:
-    """Notes it for the latest run's report. Its notes are left out, since one may quote data."""
+    """Notes it for the latest run's report. The arms' own notes are left out: one may quote data."""
     if latest:
-        latest.tuning = replace(tuning._result(), notes=())
+        latest.tuning = replace(tuning._result(), notes=tuning.comparison._notes)
     return tuning
 
 

@@ -167,7 +167,7 @@ def result_of_trial(trial: Trial) -> Result:
 
 
 def _in_words(outcome: Outcome) -> str:
-    return outcome.verdict if outcome.verdict in ("baseline", "failed") else outcome.pace
+    return {"baseline": "for reference", "failed": "failed"}.get(outcome.verdict, outcome.pace)
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
