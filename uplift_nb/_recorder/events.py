@@ -131,6 +131,7 @@ class Evaluated:
     site: Stack
     examples: float = nan
     compile: Compile | None = None
+    goes_on: bool = False  # with the batch of the one before
 
 
 @dataclass(slots=True)

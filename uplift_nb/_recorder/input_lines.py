@@ -8,7 +8,7 @@ from collections.abc import Iterable, Set
 from types import CodeType, FrameType
 
 from uplift_nb._core.source import Source, Stack, is_user_file, source_of
-from uplift_nb._recorder.loop_source import Flow, read_flow
+from uplift_nb._recorder.loop_flow import Flow, read_flow
 
 LOADER_METHODS = {"__getitem__", "__next__"}
 
@@ -36,6 +36,11 @@ class InputLines:
 
     def feeds_step(self, stack: Stack) -> bool:
         return any(line in flow.lines for code, line in stack for flow in self._flows_of(code))
+
+    def cut_to_callee(self, stack: Stack) -> Stack:
+        """Leaves out what lies deeper than the function that the loop has called."""
+        depth = next((n for n, (code, _) in enumerate(stack) if code in self.codes), len(stack))
+        return stack[max(depth - 1, 0) :]
 
     def find_loader(
         self, stack: list[FrameType], loop: Set[CodeType], others: Iterable[list[FrameType]]

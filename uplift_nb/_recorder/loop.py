@@ -8,6 +8,8 @@ again, or at the user's `step()` marks.
 Cycles that only may train are held back, and become steps if the same loop then updates.
 """
 
+from dataclasses import replace
+
 from uplift_nb._core.source import Stack
 from uplift_nb._recorder.events import (
     FORWARD,
@@ -166,6 +168,8 @@ class LoopTracker(Tracker):
             cycle.last_launch = event.end
             if event.compile:
                 cycle.compiles += (Compiled(event.compile),)
+        elif event.goes_on and self._evaluated:
+            self._evaluated = replace(self._evaluated, end=event.end)
         elif self.is_open:
             self._end_evaluation(event.start)
             self._end_cycle(cycle.work_end if cycle and cycle.work_end else event.start)

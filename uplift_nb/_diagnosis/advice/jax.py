@@ -96,6 +96,15 @@ class JaxAdvice(_OnJax):
             "not, load several batches at once in threads, as a `grain.MapDataset` does."
         )
 
+    def fix_callback(self, run: Run, name: str) -> str | None:
+        if name != "nnx.jit":
+            return None
+        return (
+            "`nnx.jit` walks through the whole model in Python at every call. Do that once, before "
+            "the loop, and then pass only the batch:\n"
+            "    train_step = nnx.cached_partial(train_step, model, optimizer)"
+        )
+
     def compile_step(self, run: Run, step: Source) -> str:
         return (
             "Put the gradient and the optimizer's update into one function, under `@jax.jit` (with "

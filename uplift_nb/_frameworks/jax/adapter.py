@@ -14,12 +14,18 @@ _WAITS_FOR_STEP = ("block_until_ready", "_value", "compile_or_get_cached")
 
 class Jax(JaxExperiments):
     name = "JAX"
-    modules = ("jax",)
+    modules = ("jax", "flax.nnx")
 
     def install(self, module: str, session: Session, patches: Patches) -> None:
         from uplift_nb._frameworks.jax import hooks
 
-        hooks.install(session, patches)
+        if module == "jax":
+            self._thread = hooks.PerThread(session)
+            hooks.install(session, patches, self._thread)
+        else:
+            from uplift_nb._frameworks.jax import nnx
+
+            nnx.install(session, patches, self._thread)
 
     def locate_default(self) -> ModelLocation | None:
         from jax._src import xla_bridge

@@ -1,6 +1,6 @@
 """Times the Python functions that a compiled step calls back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from time import thread_time
 from typing import Any
@@ -9,7 +9,6 @@ from jax._src import callback, debugging
 
 from uplift_nb._core.observations import StepPart
 from uplift_nb._core.source import Source
-from uplift_nb._frameworks.user_functions import library_name, user_source
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.patching import Args, Patches, observer
 from uplift_nb._recorder.session import Session
@@ -40,18 +39,20 @@ def install(session: Session, patches: Patches) -> None:
     timing = observer(session, called, before=calling, is_inner=True, probe="reading the step")
     patches.wrap(callback, "pure_callback_impl", timing)
     patches.wrap(callback, "io_callback_impl", timing)
-    patches.wrap(debugging, "debug_callback_impl", timing)
+    patches.wrap(debugging.debug_callback_p, "impl", timing)
 
 
-def time_callbacks(run: ActiveRun, found: list[Any]) -> Callable[[int], Iterator[StepPart]]:
-    """The result takes the number of steps so far."""
-    clocks: dict[Source, _Clock] = {}
-    for each in found:
-        function = getattr(each, "callback_func", each)
-        source = user_source(function) or Source(library_name(function))
-        _by_id[id(each)] = clocks.setdefault(source, _Clock())
-    keys, first_step = [id(each) for each in found], run.log.batches
-    run.on_close.append(lambda: [_by_id.pop(key, None) for key in keys])  # type: ignore[arg-type]
+def time(run: ActiveRun, callbacks: Mapping[int, Source]) -> Callable[[int], Iterator[StepPart]]:
+    """`callbacks` are by the id of JAX's object around each. The result takes the steps so far."""
+    clocks = {source: _Clock() for source in callbacks.values()}
+    _by_id.update({key: clocks[source] for key, source in callbacks.items()})
+    first_step = run.log.batches
+
+    def forget() -> None:
+        for key in callbacks:
+            _by_id.pop(key, None)
+
+    run.on_close.append(forget)
 
     def read(steps: int) -> Iterator[StepPart]:
         for source, clock in clocks.items():

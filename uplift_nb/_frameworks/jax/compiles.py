@@ -1,7 +1,6 @@
 """Notes each time that XLA compiles, and what made it."""
 
 from dataclasses import replace
-from typing import Any
 
 from uplift_nb._core.compiles import RECOMPILED
 from uplift_nb._core.measurements import Compile, CompileCause
@@ -9,7 +8,6 @@ from uplift_nb._core.source import Stack, innermost, user_stack
 from uplift_nb._frameworks.jax import arguments
 from uplift_nb._frameworks.jax.functions import Jitted
 from uplift_nb._recorder.events import Compiled
-from uplift_nb._recorder.patching import Args
 from uplift_nb._recorder.stream import Events
 
 MOST_LINES = 4096
@@ -19,20 +17,19 @@ OP_CHANGE = "code outside `jit` met a new shape, or a new function"
 def describe(
     events: Events,
     jitted: Jitted,
-    call: tuple[Any, Args, dict[str, Any]],
+    before: arguments.Signature | None,
     start: float,
     compiled_at: float,
     end: float,
 ) -> Compile:
-    """For a call that has compiled."""
-    before, jitted.signature = jitted.signature, arguments.read_signature(*call)
+    """For a call that has compiled. `before` is the signature that it had until then."""
     is_remade, jitted.is_remade = jitted.is_remade, False
     cause: CompileCause = "first"
     change, argument, source = "its first call", None, jitted.source
     # Whether a `fit` has a model that was built again is judged from all runs.
     if before is not None and not (events.fit and is_remade):
         cause, change, argument = arguments.find_change(
-            before, jitted.signature, is_remade=is_remade
+            before, jitted.signature or {}, is_remade=is_remade
         )
     if events.fit and events.run:
         source = events.run.facts.step_source

@@ -10,12 +10,13 @@ from typing import Any
 
 from uplift_nb._core.source import Source, Stack, innermost, module_of, user_stack
 from uplift_nb._frameworks.jax import arguments
-from uplift_nb._frameworks.jax.programs import Program, read_program
+from uplift_nb._frameworks.jax.programs import Program, find_trace, read_program
 from uplift_nb._frameworks.user_functions import user_source
 from uplift_nb._recorder.patching import Args
 
-ops: set[int] = set()  # the ids of those that have been called
+ops: set[int] = set()  # the ids of those that have been called, and that matter only in a step
 _origins: dict[int, Source] = {}  # the line that jitted a function, by that function's id
+_PRODUCTS = {"dot", "dot_general", "matmul", "_einsum", "conv_general_dilated"}
 _SWITCHES = (bool, str)
 LONGEST_ROUND_S = 5.0
 
@@ -30,15 +31,21 @@ class Jitted:
     batch: arguments.Batch = field(default_factory=arguments.Batch)
     signature: arguments.Signature | None = None  # of its latest compile, or else its first call
     is_remade: bool = False  # since then
+    captured: Any = ()  # the arrays in the closure that it was just made with
     calls: int = 0  # in a row, while it is not known to train
     called_at: float = nan
     trains: bool = False  # its gradient has been seen to change what a later one is given
     tail: int = 0  # the calls after it that belong to its step
 
-    def count_call(self, time: float) -> None:
+    def count_call(self, time: float) -> int:
         """A loop that ends, and another that begins, each get their own count."""
         is_in_row = time - self.called_at < LONGEST_ROUND_S
         self.calls, self.called_at = self.calls + 1 if is_in_row else 1, time
+        return self.calls
+
+    def take_captured(self) -> Any:
+        captured, self.captured = self.captured, ()
+        return captured
 
 
 class Functions:
@@ -61,9 +68,13 @@ class Functions:
             jitted.source = replace(
                 _origins.get(id(inner), jitted.source), function=jitted.source.function
             )
+            is_on_trial = jitted.program.has_gradient and not jitted.trains
+            if is_on_trial and (trace := find_trace(function, args, kwargs)):
+                jitted.captured = trace.consts
         else:
-            program = read_program(function, args, kwargs, has_gradient=has_gradient)
             batch = arguments.find_batch(function, args, kwargs, result)
+            trace = find_trace(function, args, kwargs)
+            program = read_program(function, trace, batch, has_gradient=has_gradient)
             jitted = Jitted(source or innermost(stack), stack, program, batch)
             self._by_site[source, stack, switches] = jitted
         if id(inner) not in self._by_id:
@@ -84,10 +95,15 @@ def is_op(function: Any) -> bool:
         return not hasattr(function, "as_text")  # JAX makes a nameless one for a single call
     if not _is_jaxs(inner):
         return False
-    if id(function) not in ops:
+    if id(function) not in ops and not is_product(function):
         ops.add(id(function))
         weakref.finalize(function, ops.discard, id(function))
     return True
+
+
+def is_product(op: Any) -> bool:
+    """Whether it is one that only a model runs."""
+    return (getattr(op, "__name__", None) or op.__getstate__()["function_name"]) in _PRODUCTS
 
 
 def note_origin(inner: Any) -> None:

@@ -27,13 +27,12 @@ _HAS_VECTORCALL = 1 << 11
 _WORDS_BEFORE_FLAGS = 21  # in a type object of Python 3.10 and 3.11
 
 
-class _Thread(threading.local):
+class PerThread(threading.local):
     def __init__(self, session: Session) -> None:
         self.watcher = Watcher(session)
 
 
-def install(session: Session, patches: Patches) -> None:
-    thread = _Thread(session)
+def install(session: Session, patches: Patches, thread: PerThread) -> None:
     # JAX names the innermost frame that is not its own as the origin of an op.
     for file in (__file__, patching.__file__):
         source_info_util.register_exclusion(file)
@@ -75,7 +74,7 @@ def install(session: Session, patches: Patches) -> None:
     session.faults.guard("reading the step", callbacks.install, session, patches)
 
 
-def _make_watch(session: Session, thread: _Thread) -> Callable[[Function], Function]:
+def _make_watch(session: Session, thread: PerThread) -> Callable[[Function], Function]:
     """This is `observer`, cut down: outside `jit`, every single op comes through here."""
     threads, faults, off = session.threads, session.faults, session.faults.off
     ops, is_jit_off = functions.ops, jax._src.config.disable_jit
@@ -114,7 +113,10 @@ def _make_watch(session: Session, thread: _Thread) -> Callable[[Function], Funct
                 end = perf_counter()
                 events.is_muted = was_muted
                 try:
-                    watcher.note_call(events, function, args, kwargs, result, start, end)
+                    if watcher.wrapped is None:
+                        watcher.note_call(events, (function, args, kwargs, result), start, end)
+                    else:
+                        watcher.wrapped.append(((function, args, kwargs, result), start, end))
                 except Exception as fault:
                     faults.turn_off("step timing", fault)
                 finally:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from uplift_nb._frameworks.jax.arguments import is_data, is_float
+from uplift_nb._frameworks.jax.arguments import is_float
 from uplift_nb._frameworks.jax.functions import Jitted
 
 # Following ops costs as much as running them. It ends after this many that use no gradient, or
@@ -72,27 +72,3 @@ class Lineage:
     def _mark(self, result: Any, gradient: Jitted, calls: int) -> None:
         for leaf in filter(is_float, jax.tree.leaves(result)):
             self._origins[id(leaf)] = _Origin(weakref.ref(leaf), gradient, calls)
-
-
-class Suspect:
-    """One call in a loop that was not recognised, to hold against the next."""
-
-    def __init__(self, given: Any, result: Any) -> None:
-        self._given, self._returned = _refer_to(given), _refer_to(result)
-
-    def seems_to_learn(self, given: Any, *, has_gradient: bool) -> bool:
-        """Inference keeps its weights, and a simulation takes in no data."""
-        arrays = [leaf for leaf in jax.tree.leaves(given) if is_data(leaf)]
-        weights = [leaf for leaf in arrays if isinstance(leaf, jax.Array) and is_float(leaf)]
-        if any(self._given.get(id(leaf)) is leaf for leaf in weights):
-            return False
-        carried = [self._returned.get(id(leaf)) is leaf for leaf in arrays]
-        fresh = [self._given.get(id(leaf)) is not leaf for leaf in arrays]
-        if has_gradient:
-            return sum(fresh) > 1
-        return any(carried) and sum(fresh) > sum(carried)
-
-
-def _refer_to(tree: Any) -> "weakref.WeakValueDictionary[int, Any]":
-    leaves = filter(is_data, jax.tree.leaves(tree))
-    return weakref.WeakValueDictionary({id(leaf): leaf for leaf in leaves})

@@ -1,7 +1,8 @@
 """Reads what a jitted function does from its jaxpr, which JAX has kept from tracing it."""
 
+import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from jax._src import core, source_info_util
 from uplift_nb._core.measurements import Work
 from uplift_nb._core.observations import StepPart
 from uplift_nb._core.source import Source, is_user_file, source_at
+from uplift_nb._frameworks.jax.arguments import Batch
+from uplift_nb._frameworks.user_functions import library_name, user_source
 from uplift_nb._recorder.patching import Args
 
 # Fewer copies than this of a line's ops are no loop.
@@ -18,34 +21,56 @@ FEWEST_TURNS = 12
 _PRODUCTS = ("dot_general", "conv_general_dilated")
 _CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
 # A count of their arithmetic says nothing of their time.
-_UNCOUNTED = {*_CALLBACKS, "while", "scan", "pallas_call", "ffi_call", "custom_linear_solve"}
-_UNCOUNTED |= {"cholesky", "eigh", "lu", "qr", "svd", "sort", "fft", "triangular_solve"}
+_UNCOUNTED = {*_CALLBACKS, "debug_print", "while", "scan", "pallas_call", "ffi_call"}
+_UNCOUNTED |= {"custom_linear_solve", "cholesky", "eigh", "lu", "qr", "svd", "sort", "fft"}
 
 
 class Program(NamedTuple):
+    """It holds nothing of the user's, not even the jaxpr, which has the arrays of a closure."""
+
     has_gradient: bool = False
     has_products: bool = True  # as a model has, and a helper has not
     is_float32: bool = False  # all of those
-    jaxpr: Any = None  # None where it could not be read
+    is_read: bool = False  # so the rest is known
+    work: Work | None = None
+    slow_parts: tuple[StepPart, ...] = ()
+    callbacks: Mapping[int, Source] = {}  # by the id of JAX's object around each
 
 
-def read_program(
-    function: Any, args: Args, kwargs: dict[str, Any], *, has_gradient: bool
-) -> Program:
+def find_trace(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
     """Call after the function has run on these arguments. It never traces the user's code."""
+    try:
+        with jax.no_tracing(True):
+            return function.trace(*args, **kwargs).jaxpr
+    except (AttributeError, RuntimeError, TypeError, ValueError):
+        return None  # an old `pmap` keeps none, and a call that has failed may have none
+
+
+def read_program(function: Any, trace: Any, batch: Batch, *, has_gradient: bool) -> Program:
+    """`has_gradient` says that one was seen while it was traced."""
     if isinstance(function, jax.stages.Compiled):
         text = function.as_text() or ""
         return Program("transpose(jvp(" in text, "dot_general" in text or "conv_general" in text)
-    try:
-        with jax.no_tracing(True):
-            jaxpr = function.trace(*args, **kwargs).jaxpr.jaxpr
-    except (AttributeError, RuntimeError, TypeError, ValueError):
-        # An old `pmap` keeps no trace, and a call that has failed may have none.
+    if trace is None:
         return Program(has_gradient)
-    equations = list(_equations(jaxpr))
+    equations = list(_equations(trace.jaxpr))
     types = {str(e.outvars[0].aval.dtype) for e in equations if e.primitive.name in _PRODUCTS}
-    has_gradient = has_gradient or any(map(_is_backward, reversed(equations)))
-    return Program(has_gradient, bool(types), types == {"float32"}, jaxpr)
+    callbacks = [e.params["callback"] for e in equations if e.primitive.name in _CALLBACKS]
+    parts = [StepPart("float16", Source())] * ("float16" in types)
+    parts += _find_example_loops(equations, batch.first_size)
+    return Program(
+        has_gradient or any(map(_is_backward, reversed(equations))),
+        bool(types),
+        types == {"float32"},
+        True,
+        _count_work(equations, batch.state_size),
+        tuple(dict.fromkeys(parts)),
+        {id(each): _source_of(getattr(each, "callback_func", each)) for each in callbacks},
+    )
+
+
+def _source_of(function: Any) -> Source:
+    return user_source(function) or Source(library_name(function))
 
 
 def _equations(jaxpr: Any) -> Iterator[Any]:
@@ -64,9 +89,9 @@ def _is_backward(equation: Any) -> bool:
     return "transpose" in _transforms(equation)
 
 
-def count_work(jaxpr: Any, parameters: float) -> Work | None:
+def _count_work(equations: list[Any], parameters: float) -> Work | None:
     flops, elements, ops = Counter[str](), 0, 0
-    for equation in _equations(jaxpr):
+    for equation in equations:
         name, sizes = equation.primitive.name, [_size(each) for each in equation.outvars]
         if name in _UNCOUNTED:
             return None
@@ -87,21 +112,11 @@ def _size(variable: Any) -> int:
     return int(getattr(variable.aval, "size", 0))
 
 
-def find_callbacks(jaxpr: Any) -> list[Any]:
-    """JAX's own objects around the Python functions that the program calls."""
-    return [e.params["callback"] for e in _equations(jaxpr) if e.primitive.name in _CALLBACKS]
-
-
-def find_slow_parts(jaxpr: Any, examples: float) -> Iterator[StepPart]:
-    equations = [equation for equation in _equations(jaxpr) if not _is_backward(equation)]
-    if any(
-        e.primitive.name in _PRODUCTS and e.outvars[0].aval.dtype == "float16" for e in equations
-    ):
-        yield StepPart("float16", Source())
+def _find_example_loops(equations: list[Any], examples: float) -> Iterator[StepPart]:
     if not examples >= FEWEST_TURNS:
         return
     taken: dict[int, list[Any]] = {}  # the single examples that are sliced from each array
-    for equation in equations:
+    for equation in itertools.filterfalse(_is_backward, equations):
         name, params = equation.primitive.name, equation.params
         if name == "scan" and params["length"] == examples and not params["num_carry"]:
             ops = sum(1 for _ in _equations(params["jaxpr"].jaxpr))

@@ -1,0 +1,281 @@
+"""Verdicts on plain JAX loops."""
+
+import linecache
+import queue
+import threading
+import time
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from naming import is_named
+from plain_jobs import (
+    X,
+    Y,
+    apply,
+    descend,
+    judged,
+    loss,
+    make_heavy,
+    pause,
+    recorded,
+    start,
+    taking,
+    train,
+)
+
+import uplift_nb
+
+slow = pytest.mark.slow
+
+
+def line_of(report):
+    return linecache.getline(__file__, report.findings[0].line)
+
+
+def read_slowly(count=40, seconds=0.02):
+    for _ in range(count):
+        time.sleep(seconds)
+        yield X, Y
+
+
+def test_a_slow_generator():
+    report = judged("input", train, taking(0.003), read_slowly(), says=["mostly waits"])
+    assert is_named(report.findings[0], read_slowly) and "time.sleep" in line_of(report)
+
+
+@slow
+def test_a_generator_that_never_lets_go_of_the_gil():
+    def count_up():
+        for _ in range(400):
+            until = time.perf_counter() + 0.002
+            while time.perf_counter() < until:
+                pass
+            yield X, Y
+
+    def job():
+        params, step = start(), jax.jit(descend)
+        for x, y in count_up():
+            params, _ = step(params, x, y)
+
+    assert "count_up" in judged("input", job).findings[0].function
+
+
+@slow
+def test_a_function_that_makes_the_steps_argument_is_input_and_one_that_does_not_is_not():
+    def wait(seconds):
+        time.sleep(seconds)
+        return X
+
+    def job(loading_s, logging_s):
+        params, step = start(), taking(0.003)
+        for _ in range(40):
+            x = wait(loading_s)
+            wait(logging_s)
+            params, _ = step(params, x, Y)
+
+    assert is_named(judged("input", job, 0.02, 0).findings[0], wait)
+    assert is_named(judged("host", job, 0, 0.02).findings[0], wait)
+
+
+@slow
+def test_a_thread_that_loads_ahead_is_looked_into():
+    def job():
+        ready, params, step = queue.Queue(2), start(), taking(0.003)
+        threading.Thread(target=lambda: [*map(ready.put, read_slowly(50))]).start()
+        for _ in range(50):
+            x, y = ready.get()
+            params, _ = step(params, x, y)
+
+    assert is_named(judged("input", job).findings[0], read_slowly)
+
+
+@slow
+def test_grain_is_advised_in_its_own_terms():
+    grain = pytest.importorskip("grain")
+
+    def look_up(batch):
+        time.sleep(0.02)
+        return batch
+
+    data = grain.MapDataset.source([(X, Y)] * 50).map(look_up)
+    data = data.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=2))
+    report = judged("input", train, taking(0.003), data, says=["grain.ReadOptions"])
+    assert is_named(report.findings[0], look_up)
+
+
+@pytest.mark.parametrize("loading", [0.0, pytest.param(0.4, marks=slow)])
+def test_queued_steps_are_compute_though_all_their_results_are_donated(loading):
+    step, step_s = make_heavy()
+
+    def job():
+        params = start()
+        for x, y in read_slowly(50, loading * step_s):
+            params = step(params, x, y)
+        jax.block_until_ready(params)
+
+    began = time.perf_counter()
+    seconds = judged("compute", job).to_dict()["time"]
+    assert seconds["compute_s"] > 0.7 * seconds["total_s"] > 0.5 * (time.perf_counter() - began)
+
+
+@slow
+def test_waiting_for_the_loss_is_compute():
+    step, _ = make_heavy()
+
+    def job():
+        params = start()
+        for _ in range(30):
+            params = step(params, X, Y)
+            float(params["b"][0])
+
+    assert judged("compute", job).to_dict()["steps"]["compute_fraction"] > 0.85
+
+
+def test_a_shape_that_changes():
+    rows = [(np.tile(X, (n, 1)), np.tile(Y, (n, 1))) for n in range(1, 9)]
+    says = ["`x` changed from float32 (168, 8) to float32 (192, 8)"]
+    report = judged("retracing", train, jax.jit(partial(descend)), rows, says=says)
+    assert report.findings[0].experiment is None
+
+
+@slow
+def test_a_static_argument_that_changes_is_named_and_its_value_is_not():
+    @partial(jax.jit, static_argnums=1)
+    def step(params, rate):
+        return apply(params, jax.grad(loss)(params, X, Y), rate)
+
+    def job():
+        params = start()
+        for number in range(8):
+            params = step(params, 0.0777 + number / 1e6)
+
+    report = judged("retracing", job, says=["the static argument `rate`", "`static_argnums`"])
+    assert "0777" not in report.findings[0].summary
+
+
+@slow
+@pytest.mark.parametrize("captures_everything", [False, True])
+def test_a_jit_in_the_loop(captures_everything):
+    def job():
+        params = start()
+        for _ in range(9):
+            bound, free = ([params], []) if captures_everything else ([], [params])
+            step = jax.jit(partial(descend, *bound, x=X, y=Y))
+            params, _ = step(*free)
+
+    assert "jax.jit" in line_of(judged("retracing", job, says=["Call `jax.jit` once"]))
+
+
+@slow
+def test_a_list_that_grows_recompiles_outside_the_step():
+    def job():
+        params, step, losses = start(), jax.jit(descend), []
+        for _ in range(20):
+            params, value = step(params, X, Y)
+            losses.append(float(value))
+            float(jnp.mean(np.array(losses)))
+
+    assert "jnp.mean" in line_of(judged("retracing", job, says=["in NumPy"]))
+
+
+@slow
+@pytest.mark.parametrize("is_disabled", [False, True])
+def test_a_step_with_no_jit(is_disabled):
+    with jax.disable_jit(is_disabled):
+        step = jax.jit(descend) if is_disabled else descend
+        report = judged("eager", train, step, [(X, Y)] * 30, says=["`@jax.jit`"])
+    assert is_named(report.findings[0], descend) and report.findings[0].experiment is None
+
+
+@slow
+def test_an_eager_step_that_is_all_arithmetic_is_healthy():
+    square = jnp.ones((1024, 1024))
+
+    def step(params, x, y):
+        return descend(params, x, y + 1e-30 * (square @ square @ square @ square).sum())
+
+    judged("compute", train, step, [(X, Y)] * 16)
+
+
+@pytest.mark.parametrize("compile", [jax.jit, pytest.param(jax.vmap, marks=slow)])
+def test_validation_is_in_the_ledger_until_its_results_are_there(compile):
+    step, square, spent = taking(0.002), jnp.ones((2, 600, 600)), []
+    evaluate = compile(lambda a: (a @ a @ a @ a @ a).sum())
+    float(evaluate(square).sum())
+
+    def job():
+        params = start()
+        for _ in range(4):
+            for _ in range(5):
+                params, value = step(params, X, Y)
+            value.block_until_ready()
+            began = time.perf_counter()
+            np.mean(jax.device_get([evaluate(square) for _ in range(3)]))
+            spent.append(time.perf_counter() - began)
+
+    seconds = uplift_nb.diagnose(recorded(job)).to_dict()["time"]
+    assert seconds["validation_s"] == pytest.approx(sum(spent), rel=0.3)
+
+
+@slow
+def test_a_slow_generator_of_validation_is_named():
+    def job():
+        params, step, evaluate = start(), taking(0.003), jax.jit(loss)
+        for _ in range(3):
+            for _ in range(8):
+                params, _ = step(params, X, Y)
+            for x, y in read_slowly(15):
+                float(evaluate(params, x, y))
+
+    assert is_named(judged("validation", job).findings[0], read_slowly)
+
+
+@slow
+def test_python_that_the_step_calls_back():
+    def count(value):
+        until = time.thread_time() + 0.01
+        while time.thread_time() < until:
+            pass
+
+    @jax.jit
+    def step(params, x, y):
+        params, value = descend(params, x, y)
+        jax.debug.callback(count, value)
+        return params, value
+
+    assert is_named(judged("host", train, step, [(X, Y)] * 30).findings[0], count)
+
+
+@slow
+@pytest.mark.parametrize("is_unrolled", [False, True])
+def test_a_loop_over_examples_is_read_from_the_step(is_unrolled):
+    def one_by_one(params, x, y):
+        if is_unrolled:
+            rows = jnp.stack([jnp.tanh(x[n] @ params["w"]) for n in range(len(x))])
+        else:
+            rows = jax.lax.map(lambda row: jnp.tanh(row @ params["w"]), x)
+        return jnp.mean((pause(rows, 0.01) - y) ** 2)
+
+    step = jax.jit(lambda p, x, y: (apply(p, jax.grad(one_by_one)(p, x, y)), 0))
+    judged("compute", train, step, [(X, Y)] * 14)
+    [part] = [
+        part for part in uplift_nb.current()._runs[0].step_parts if part.kind == "example loop"
+    ]
+    assert "rows = " in linecache.getline(__file__, part.source.line) and part.ops >= 2
+
+
+@slow
+def test_nnx_that_walks_through_a_large_model():
+    optax, nnx = pytest.importorskip("optax"), pytest.importorskip("flax.nnx")
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(*(nnx.Linear(8, 8, rngs=rngs) for _ in range(80)))
+    optimizer = nnx.Optimizer(model, optax.sgd(0.01, 0.9), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: model(x).mean())(model))
+
+    judged("host", lambda: [step(model, optimizer, X) for _ in range(40)], says=["cached_partial"])
