@@ -124,6 +124,8 @@ def _stage_rows(stages: Sequence[Stage], culprit: int | None) -> Iterator[StageR
             figures.append(f"{units.number(stage.parallelism)} in parallel")
         if stage.buffer_fill >= 0:
             figures.append(f"buffer {units.percent(stage.buffer_fill)} full")
-        code = str(stage.source).replace("`", "") if stage.source.file else stage.written_at.place
+        place = stage.source if stage.source.file else stage.written_at
+        is_named = stage.source.name is None or stage.source.name in stage.label
+        code = place.place if is_named or not place.file else f"{stage.source.name}, {place.place}"
         label, colour = f"{index + 1} {stage.label}", ORANGE if index == culprit else GREY
         yield StageRow(label, code, " · ".join(figures) or "not timed", share, colour)

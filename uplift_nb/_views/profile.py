@@ -96,7 +96,7 @@ class Profile(Report):
         advice = [finding.summary for finding in self._advice]
         others = tuple(card for card in page.others if card.summary not in advice)
         inside = replace(self._inside(), advice=self._cards())
-        return Page(page.tone, page.headline, others, Measurements(), (inside,))
+        return Page(page.tone, page.headline, others, Measurements(), (inside,), is_folded=True)
 
     def _cards(self) -> tuple[Card, ...]:
         return tuple(replace(card_of(f), title=title_of(f), badge="") for f in self._advice)
