@@ -92,7 +92,10 @@ def _look_inside(run: Run) -> Evidence | None:
         warmup=np.zeros(len(steps), dtype=bool),
     )
     inner = replace(inner, steps=steps, devices=(), cores=run.cores, profile=run.profile)
-    return Evidence(discount_handover(replace(inner, framework=run.framework)))
+    # Its advice is in the terms of the training around it.
+    kind = run.kind if run.kind == "loop" else inner.kind
+    inner = replace(inner, framework=run.framework, compiled_at=run.compiled_at, kind=kind)
+    return Evidence(discount_handover(inner))
 
 
 def _part(run: Run, column: str) -> float:
