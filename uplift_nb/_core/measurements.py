@@ -161,6 +161,7 @@ class Compile:
     trains: bool = True  # false for a helper function that runs between steps
     suspected: bool = False  # only the call's length points to it
     framework: str = ""  # the one that compiled, which for a helper need not be the run's
+    gave_up: bool = False  # it had too many versions, so further ones run uncompiled
 
 
 @dataclass(frozen=True)

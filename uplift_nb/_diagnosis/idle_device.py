@@ -95,7 +95,7 @@ def _causes(evidence: Evidence, idle_s: float) -> Iterator[Finding]:
     batch_bytes = run.stages[-1].element_bytes if run.stages else nan
     sent = usage.mean_of(run, "gpu", "pcie_in_bytes_per_s") * evidence.mean_step_s
     batch_bytes = batch_bytes if batch_bytes > 0 else sent
-    if (copy_s := batch_bytes / COPY_BYTES_PER_S) >= MOSTLY * idle_s:
+    if (copy_s := batch_bytes / COPY_BYTES_PER_S) >= MOSTLY * idle_s and "copy" not in run.phases:
         yield make_finding(
             "host-copies",
             severity="problem",

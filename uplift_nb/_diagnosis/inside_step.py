@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import nan
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from uplift_nb._core.findings import Finding
 from uplift_nb._core.ledger import uses_cpu
 from uplift_nb._core.observations import StepPart
 from uplift_nb._diagnosis.evidence import Evidence, as_subject, at, speedup_without
+from uplift_nb._diagnosis.idle_device import COPY_BYTES_PER_S, MOSTLY
 from uplift_nb._diagnosis.kinds import make_finding
 
 PROBLEM_SHARE, ADVICE_SHARE = 0.2, 0.1
@@ -39,6 +41,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             yield from _dense_update(evidence, part, WEIGHT_S[device])
         elif part.kind == "float16" and run.placement and run.placement.kind == "cpu":
             yield from _float16(evidence)
+    yield from _timed_copies(evidence)
+    yield from _compile_limit(evidence)
 
 
 def _untimed_shares(evidence: Evidence, usual_s: float) -> tuple[float, float]:
@@ -95,6 +99,35 @@ def _dense_update(evidence: Evidence, part: StepPart, weight_s: float) -> Iterat
         fix=evidence.advice.sparse_update,
         **at(replace(evidence.run.compiled_at, function=part.source.function)),
     )
+
+
+def _timed_copies(evidence: Evidence) -> Iterator[Finding]:
+    """The time before the forward pass, if a batch is large enough for its copy to explain it."""
+    run, step_s = evidence.run, evidence.mean_step_s
+    copy_s = run.phases.get("copy", nan)
+    size = next((s.element_bytes for s in reversed(run.stages) if s.element_bytes > 0), nan)
+    if size / COPY_BYTES_PER_S >= MOSTLY * copy_s:
+        yield from _make(
+            "host-copies",
+            copy_s / step_s,
+            summary=f"Copying each batch of {units.size(size)} to the GPU takes "
+            f"{units.percent(copy_s / step_s)} of the time.",
+            fix=evidence.advice.copy_less,
+            evidence=(f"That is {units.seconds(copy_s)} a step, timed on the GPU.",),
+            **at(replace(run.source, function=None)),
+        )
+
+
+def _compile_limit(evidence: Evidence) -> Iterator[Finding]:
+    for event in [event for event in evidence.run.compiles if event.gave_up][:1]:
+        yield make_finding(
+            "compile-limit",
+            severity="advice",
+            summary=f"{as_subject(event.source)} was compiled so often that the compiler gave up, "
+            f"and now runs it uncompiled: {event.change}.",
+            fix=evidence.advice.stop_recompiling(evidence.run, event),
+            **at(event.source),
+        )
 
 
 def _float16(evidence: Evidence) -> Iterator[Finding]:

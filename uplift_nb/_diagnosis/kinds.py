@@ -61,6 +61,14 @@ def _is_on_same_line(problem: Finding, symptom: Finding, evidence: Evidence) -> 
     return symptom.line == problem.line
 
 
+def _is_no_larger(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
+    """The line that copies a batch also looks like slow code between steps."""
+    index = symptom._stage_index
+    is_loaders = index is not None and evidence.run.stages[index].framework
+    gain = 1.2 * (problem.estimated_speedup or 1)
+    return not is_loaders and (symptom.estimated_speedup or 1) <= gain
+
+
 def _hits_quota(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
     return problem.layer == "quota"
 
@@ -89,6 +97,7 @@ _FILLS_STEP: dict[str, Explains] = dict.fromkeys(("small-batch", "idle-device"),
 # Compiled graphs pile up in memory, and a helper that compiles between steps looks like host time.
 _RECOMPILING = _FILLS_STEP | {"memory-growth": _always}
 _RECOMPILING |= dict.fromkeys(_HOST_CODE, _compiles_between_steps)
+_COPYING = dict.fromkeys((*_HOST_CODE, "slow-stage"), _is_no_larger)
 _RESTARTING = dict.fromkeys((*_HOST_CODE, "short-epochs", "iterator-closing"), _is_on_same_line)
 
 KINDS = {
@@ -103,6 +112,7 @@ KINDS = {
     "loader-epoch-end": Kind("input"),
     "retracing": Kind("retracing", explains=_RECOMPILING),
     "xla-recompiles": Kind("retracing", "xla", explains=_RECOMPILING),
+    "compile-limit": Kind("retracing", title="The compiler gave up"),
     "rebuilt-models": Kind("retracing"),
     "eager-step": Kind("eager", "graph", explains=_FILLS_STEP),
     "slow-callback": Kind("host", "callbacks"),
@@ -131,7 +141,9 @@ KINDS = {
         ranks_like=_rank_as_accelerated,
         title="float16 on a CPU",
     ),
-    "host-copies": Kind("interconnect", explains=_FILLS_STEP),
+    "host-copies": Kind(
+        "interconnect", title="Copying batches to the GPU", explains=_FILLS_STEP | _COPYING
+    ),
     "idle-device": Kind(
         "unknown", "batch-size", title="Cannot tell why the GPU or TPU is idle", is_doubt=True
     ),

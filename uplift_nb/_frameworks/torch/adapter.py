@@ -57,6 +57,8 @@ class Torch(TorchExperiments):
         return out_of_memory.read(str(error)) if isinstance(error, RuntimeError) else None
 
     def role_of(self, code: CodeType) -> Role | None:
+        if code.co_name == "_call_impl" and not self._steps.may_arm:
+            return "model"  # beside compiled code, the call of a plain model is not seen
         return "model" if code.co_filename.endswith(_SCALER_FILE) else _ROLES.get(code.co_name)
 
     def name_host_work(self, calls: list[FrameType]) -> Source | None:

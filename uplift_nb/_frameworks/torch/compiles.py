@@ -3,7 +3,7 @@
 import re
 import threading
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from time import perf_counter
 from types import CodeType
 from typing import Any
@@ -36,11 +36,18 @@ def install(session: Session, patches: Patches, steps: Steps) -> None:
     trace_rules.add("uplift_nb")  # or it would compile our hooks along with the user's step
     reasons = _Reasons()
     observe = partial(observer, session, is_inner=True, probe=_PROBE)
+
+    @cache
+    def watch_entries() -> None:
+        """Every optimizer passes this function too, so it is left alone until it matters."""
+        patches.wrap(eval_frame, "_maybe_set_eval_frame", partial(_note_entries, steps))
+
     if convert_frame.output_codes.seen:
-        steps.stop_arming()
+        watch_entries()
 
     def compiling(events: Events, args: Args, kwargs: Any) -> CodeType:
-        steps.stop_arming()
+        watch_entries()
+        steps.note_compiled_code()
         reasons.latest = None
         code: CodeType = args[0]
         return code
@@ -52,9 +59,23 @@ def install(session: Session, patches: Patches, steps: Steps) -> None:
         if session.recorders:
             steps.threads[events].add_compile(_describe(code, reasons.latest, end, end - start))
 
+    def failed(events: Events, code: CodeType, error: Any, start: float, end: float) -> None:
+        if session.recorders and "recompile limit" in str(error):
+            event = _describe(code, reasons.latest, end, end - start)
+            steps.threads[events].add_compile(replace(event, gave_up=True))
+
     patches.wrap(convert_frame, "get_and_maybe_log_recompilation_reasons", observe(explained))
-    patches.wrap(convert_frame, "_compile", observe(compiled, before=compiling))
+    patches.wrap(convert_frame, "_compile", observe(compiled, before=compiling, failed=failed))
     patches.wrap(eval_frame.OptimizedModule, "__call__", partial(_report_calls, steps))
+
+
+def _note_entries(steps: Steps, original: Function) -> Function:
+    def wrapper(callback: Any) -> Any:
+        if callback:
+            steps.note_compiled_code()
+        return original(callback)
+
+    return wrapper
 
 
 def _report_calls(steps: Steps, original: Function) -> Function:
@@ -63,8 +84,7 @@ def _report_calls(steps: Steps, original: Function) -> Function:
 
     def wrapper(module: Any, *args: Any, **kwargs: Any) -> Any:
         start, step = perf_counter(), steps.find_step()
-        if steps.may_arm:
-            steps.stop_arming()
+        steps.note_compiled_code()
         is_own = step and step.run and guard(_PROBE, steps.begin_call, step, module, args, start)
         try:
             return original(module, *args, **kwargs)

@@ -6,6 +6,7 @@ between steps, and takes itself off as the first module with weights is called.
 
 from collections.abc import Callable
 from functools import partial
+from math import inf
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -24,7 +25,6 @@ from uplift_nb._recorder.events import (
     GRADIENT,
     UPDATE,
     Call,
-    Evaluated,
 )
 from uplift_nb._recorder.patching import Args, Patches, observer
 from uplift_nb._recorder.session import Session
@@ -51,9 +51,10 @@ class Steps:
         self.threads = _Threads(self)
         self.models: dict[int, bool] = {}  # by id: whether it has been called with gradients
         self.on_adoption: list[Callable[[Step, ActiveRun], None]] = []
-        # Dynamo warns of a global hook, and may compile again for one. So once it has compiled
-        # anything, the hook stays off.
+        # Dynamo warns of a global hook, and may compile again for one. So the hook stays off
+        # in a run that has compiled code.
         self.may_arm = True
+        self._compiled_at = -inf
         self.resting: Step | None = None
         self.resting_on = 0  # the id of that loop's iterator
         self._hook = self._module_called
@@ -95,7 +96,9 @@ class Steps:
     def disarm(self) -> None:
         _ARMED.pop(_KEY, None)
 
-    def stop_arming(self) -> None:
+    def note_compiled_code(self) -> None:
+        """Call before any is made or run."""
+        self._compiled_at = perf_counter()
         if self.may_arm:
             self.wake()
             self.may_arm = False
@@ -159,14 +162,11 @@ class Steps:
         """Of a model without gradients. An agent that acts between its steps validates nothing."""
         end = perf_counter()
         if step.is_fed:
-            timeline = step.timeline
             step.report_forward(start, end)
-            step.timeline = timeline if step.feed is step.trained_on else None
         elif step.run and (step.feed or not module.training):
             site = user_stack()
             if not step.run.input_lines.feeds_step(site):
-                compiled, step.compiled = step.compiled, None
-                step.events.emit(Evaluated(start, end, site, count_rows(args), compiled))
+                step.report_validation(start, end, site, count_rows(args))
         step.idle_since = end
         self.arm()
 
@@ -193,7 +193,7 @@ class Steps:
         # Each of the batches that were fetched together has a key of its own.
         key, step.batches = step.batches, max(step.batches - 1, 0)
         start = step.since or (step.idle_since if step.run or step.is_fed else start)
-        step.steadiness.gap_s = start - step.idle_since
+        step.steadiness.gap_s, step.began = start - step.idle_since, step.idle_since
         step.backward_passes += 1
         step.report_work(start, end, UPDATE if is_update else GRADIENT, key)
         step.updated_by, step.trained_on = 0, step.feed
@@ -261,6 +261,7 @@ class Steps:
 
     def _adopt(self, step: Step, run: ActiveRun, device: torch.device) -> None:
         step.adopt(run, device)
+        self.may_arm = self._compiled_at < step.began
         guard = self.session.faults.guard
         run.on_close += [
             self.disarm,

@@ -7,13 +7,14 @@ from math import nan
 import torch
 
 from uplift_nb._core.measurements import Compile
+from uplift_nb._core.source import Stack
 from uplift_nb._frameworks.torch.gradients import ManualUpdates
 from uplift_nb._frameworks.torch.loader_stages import LoaderFeed
 from uplift_nb._frameworks.torch.steadiness import Steadiness
 from uplift_nb._frameworks.torch.step_samples import StepSamples
 from uplift_nb._frameworks.torch.timeline import Timeline
 from uplift_nb._recorder.active import ActiveRun
-from uplift_nb._recorder.events import FORWARD, UPDATE, Call, Collective, Compiled, Fetch
+from uplift_nb._recorder.events import FORWARD, UPDATE, Call, Collective, Compiled, Evaluated, Fetch
 from uplift_nb._recorder.loop import PAUSE_S, ZIPPED_S
 from uplift_nb._recorder.stream import Events
 
@@ -44,7 +45,7 @@ class Step:
         self.ran_out_at = 0.0
         self.updated_by = 0  # the optimizer's id, until the next backward pass
         self.compiled: Compile | None = None
-        self.updated_at = 0.0
+        self.began = self.updated_at = 0.0  # the latest step
         self.backward_passes = 0  # since the latest update
         self.steadiness = Steadiness()
         self.is_resting = False  # most hooks are off
@@ -84,13 +85,23 @@ class Step:
     def end_forward(self, end: float) -> None:
         """For a forward pass that no backward pass has followed."""
         start, self.is_forward_open = self.since or self.idle_since, False
-        if self.since or end - start > ZIPPED_S:
+        if self.is_fed and (self.since or end - start > ZIPPED_S):
             self.report_forward(start, end)
+        self.since = 0.0
 
     def report_forward(self, start: float, end: float) -> None:
-        self.since, self.is_batch_used, self.batches, self.timeline = 0.0, True, 0, None
-        self.events.emit(Call(start, end, FORWARD, 0))
-        self.report_compile()
+        """Of the latest batch, with no gradient: for validation, or by a teacher."""
+        self.since, self.is_batch_used, self.batches = 0.0, True, 0
+        if self.feed is self.trained_on:
+            self.events.emit(Call(start, end, FORWARD, 0))
+        else:
+            self.report_validation(start, end, (), nan)
+
+    def report_validation(self, start: float, end: float, site: Stack, examples: float) -> None:
+        compiled, self.compiled, self.timeline = self.compiled, None, None
+        self.events.emit(Evaluated(start, end, site, examples, compiled))
+        if (timeline := self._timeline) and timeline.is_cuda and timeline.read():
+            timeline.mark("validation", end)
 
     def report_work(self, start: float, end: float, level: int, key: int) -> None:
         events = self.events
@@ -107,7 +118,8 @@ class Step:
         self.since, self.idle_since = 0.0, end
         self.is_fed = self.is_forward_open = False
         if self.compiled:
-            self.report_compile()
+            events.emit(Compiled(self.compiled))
+            self.compiled = None
         if self.is_distributed and (timeline := self._timeline):
             timeline.read()
             events.emit(Collective(timeline.sync_s, end))
@@ -124,16 +136,12 @@ class Step:
             self.compiled = None
         if earlier := self.compiled:
             seconds = earlier.call_s + event.call_s
-            kept = event if earlier.cause == "first" != event.cause else earlier
+            is_telling = event.gave_up or earlier.cause == "first" != event.cause
+            kept = event if is_telling else earlier
             event = replace(kept, time_s=event.time_s, call_s=seconds, trace_s=seconds)
         self.compiled, self._compiled_in = event, calls
         if events.fit:  # whose steps these hooks do not see ending
             events.emit(Compiled(event, replaces_latest=earlier is not None))
-
-    def report_compile(self) -> None:
-        if self.compiled:
-            self.events.emit(Compiled(self.compiled))
-            self.compiled = None
 
     def wake(self, now: float) -> None:
         """The hooks are back on. A step may have begun unseen."""
@@ -167,7 +175,7 @@ class Step:
         self.run, self.sees_forward, self.probe_due = run, False, 0.0
         self.steadiness = Steadiness()
         self.feed = None if self.feed and self.feed.is_over else self.feed
-        self._timeline = timeline = Timeline(device, run.log.completions)
+        self._timeline = timeline = Timeline(device, run.log)
         self.samples = samples = StepSamples(lambda: self.is_in_step)
         run.use_device(None)
         run.sample_step = samples.take

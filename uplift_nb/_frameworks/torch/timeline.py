@@ -4,7 +4,6 @@ On a GPU each mark is a CUDA event. The training thread reads those that have pa
 later. No other thread touches them, since that would break a CUDA graph that is being captured.
 """
 
-from array import array
 from collections import defaultdict, deque
 from math import inf
 from time import perf_counter
@@ -12,8 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from uplift_nb._recorder.log import RunLog
+
 # A device that is this far behind gets no more marks until it has caught up.
 MOST_PENDING = 256
+_PHASES = ("copy", "forward", "backward", "optimizer")
 
 
 class _Mark(NamedTuple):
@@ -24,12 +26,11 @@ class _Mark(NamedTuple):
 
 
 class Timeline:
-    def __init__(self, device: torch.device, completions: "array[float]") -> None:
-        """Adds (time of a launch, time at which a GPU had finished it) to `completions`."""
+    def __init__(self, device: torch.device, log: RunLog) -> None:
         self.sync_s = 0.0  # spent on other workers, and not yet reported
         self._device = device
-        self._is_cuda = device.type == "cuda"
-        self._completions = completions
+        self.is_cuda = device.type == "cuda"
+        self._log = log
         self._seconds = defaultdict[str, float](float)
         self._counted_steps = 0
         self._pending: deque[_Mark] = deque()
@@ -39,7 +40,7 @@ class Timeline:
     def mark(self, phase: str = "", launch: float | None = None) -> None:
         """Ends `phase`, which began at the mark before. `launch` is given at a step's last mark."""
         now = perf_counter()
-        if not self._is_cuda:
+        if not self.is_cuda:
             self._add(phase, now - self._latest_at)
             self._latest_at = now
         elif not torch.cuda.is_current_stream_capturing():
@@ -59,20 +60,21 @@ class Timeline:
             self._latest_at = min(max(self._latest_at + seconds, mark.queued_at), perf_counter())
             self._latest = mark.event
             self._add(mark.phase, seconds)
-            if mark.launch:
-                self._completions.fromlist([mark.launch, self._latest_at])
+            log = self._log.validation if mark.phase == "validation" else self._log
+            if mark.launch and log:
+                log.completions.fromlist([mark.launch, self._latest_at])
         return len(self._pending) < MOST_PENDING
 
     def _add(self, phase: str, seconds: float) -> None:
         if phase == "sync":
             self.sync_s += seconds
-        elif phase and seconds < inf:
+        elif phase in _PHASES and seconds < inf:
             self._seconds[phase] += seconds
             self._counted_steps += phase == "backward"
 
     def phases(self) -> dict[str, float]:
         """Mean seconds for each backward pass. Any thread may ask."""
         count, seconds = self._counted_steps, dict(self._seconds)
-        if not self._is_cuda:
+        if not self.is_cuda:
             seconds.pop("copy", None)
         return {phase: total / count for phase, total in seconds.items()} if count else {}

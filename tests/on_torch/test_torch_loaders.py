@@ -1,0 +1,103 @@
+"""A DataLoader's slow part is named with its line, in this process and in workers."""
+
+import random
+
+import pytest
+import torch
+import torch_jobs
+from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch_jobs import (
+    Blur,
+    Rows,
+    connect,
+    line_of,
+    only_run,
+    pad,
+    stepper,
+    table,
+    top_finding,
+    train,
+)
+
+import uplift_nb
+
+FAULTS = {
+    "Rows": ({"dataset": Subset(Rows(80, 0.008), range(80))}, "reading"),
+    "Blur": ({"dataset": Rows(80, transform=Blur())}, "blurring"),
+    "pad": ({"dataset": Rows(80), "collate_fn": pad}, "padding"),
+}
+
+
+@pytest.mark.parametrize("start", [None, "fork", pytest.param("spawn", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("function", FAULTS)
+def test_the_slow_part_is_named_with_its_line(function, start):
+    options, words = FAULTS[function]
+    loader = DataLoader(
+        **options, batch_size=4, num_workers=1 if start else 0, multiprocessing_context=start
+    )
+    finding = top_finding("input", train, loader, 0.001)
+    assert (finding.id, finding.function) == ("slow-stage", function)
+    assert words in line_of(finding, torch_jobs)
+    assert "PyDataset" not in finding.fix
+
+
+def test_workers_that_start_in_every_epoch():
+    loader = table(5, num_workers=1, worker_init_fn=connect)
+    finding = top_finding("input", train, loader, epochs=4)
+    assert (finding.id, finding.function) == ("worker-startup", "connect")
+    assert "persistent_workers=True" in finding.fix
+
+
+def test_persistent_workers_start_once_and_outlive_the_recording():
+    loader = table(5, num_workers=1, worker_init_fn=connect, persistent_workers=True)
+    run = only_run(train, loader, epochs=3)
+    assert (run.stages[0].kind, run.stages[0].per_batch_s) == ("start-up", 0)
+    assert run.steps.epoch[-1] == 2
+    assert torch.equal(torch.cat([x for x, _ in loader]), loader.dataset.tensors[0])
+
+
+def test_an_iterator_for_each_step():
+    loader, step = DataLoader(Rows(8, 0.002), 4), stepper(torch_jobs.network(0.001))
+    finding = top_finding("input", lambda: [step(*next(iter(loader))) for _ in range(15)])
+    assert finding.id == "iterator-per-step"
+    assert "next(iter(loader))" in finding.fix
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        rows = Rows(60, 0.004)
+        return (rows[index] for index in range(len(rows)))
+
+
+def test_more_workers_for_a_stream_come_with_their_condition():
+    assert "get_worker_info" in top_finding("input", train, DataLoader(Stream(), 4), 0.001).fix
+
+
+class Broken(Rows):
+    def __getitem__(self, index):
+        return super().__getitem__(index) if index < 240 else {}[index]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_an_error_of_the_dataset_passes_through(workers):
+    with pytest.raises(KeyError, match="240") as caught, uplift_nb.record() as recorder:
+        train(DataLoader(Broken(400), 4, num_workers=workers), 0)
+    assert "uplift_nb/" not in str(caught.value)
+    assert len(recorder.snapshot().steps) == 60
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_weights_and_random_numbers_are_the_same_without_the_kit(workers):
+    def job():
+        torch.manual_seed(0)
+        random.seed(0)
+        model = torch.nn.Sequential(torch.nn.Dropout(), torch_jobs.network(0))
+        step = stepper(model)
+        for _ in range(2):
+            for x, y in DataLoader(Rows(40), 4, shuffle=True, num_workers=workers):
+                step(x, y)
+        return [*(w.tolist() for w in model.parameters()), torch.rand(1).item(), random.random()]
+
+    with uplift_nb.record():
+        watched = job()
+    assert watched == job()

@@ -1,0 +1,233 @@
+"""The steps of plain PyTorch loops are found, and split as they really passed."""
+
+import copy
+import pickle
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch_jobs import (
+    WIDTH,
+    line_of,
+    network,
+    only_run,
+    recorded,
+    stepper,
+    table,
+    top_finding,
+    train,
+)
+
+import uplift_nb
+from uplift_nb._frameworks.torch.steadiness import FEWEST_ALIKE, Steadiness
+
+HERE = sys.modules[__name__]
+
+
+def median(run, column):
+    return float(np.nanmedian(getattr(run.steps, column)))
+
+
+def test_steps_epochs_and_examples_are_counted():
+    run = only_run(train, table(6, short_by=1), epochs=3)
+    assert (run.framework, run.placement.kind) == ("PyTorch", "cpu")
+    assert run.steps.examples.tolist() == [4, 4, 4, 4, 4, 3] * 3
+    assert run.steps.epoch.tolist() == [0] * 6 + [1] * 6 + [2] * 6
+    assert median(run, "compute_s") >= 0.005
+    assert set(run.phases) == {"forward", "backward", "optimizer"}
+    assert run.phases["forward"] >= 0.005
+
+
+def test_accumulated_batches_are_steps_and_no_validation():
+    model, loader = network(0.001), table(8)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def job():
+        for _ in range(3):
+            for number, (x, _) in enumerate(loader, 1):
+                model(x).sum().backward()
+                if number % 4 == 0:
+                    optimizer.step()
+
+    run = only_run(job)
+    assert (run.step_count, run.validation_steps, run.steps.epoch[-1]) == (24, 0, 2)
+
+
+def test_two_optimizers_on_one_batch_are_one_step():
+    first, second = stepper(network(0.003)), stepper(network(0.003))
+    run = only_run(lambda: [(first(x, y), second(x, y)) for x, y in table(12)])
+    assert run.step_count == 12
+    assert median(run, "compute_s") >= 0.006
+
+
+def test_a_closure_that_runs_several_times_is_one_step():
+    model = network(0.001)
+    optimizer = torch.optim.LBFGS(model.parameters(), max_iter=3)
+
+    def job():
+        for x, y in table(8):
+
+            def closure(x=x, y=y):
+                optimizer.zero_grad()
+                loss = (model(x) - y).square().mean()
+                loss.backward()
+                return loss
+
+            optimizer.step(closure)
+
+    assert only_run(job).step_count == 8
+
+
+@pytest.mark.parametrize("through_data", [False, True])
+def test_weights_that_are_updated_by_hand_are_training(through_data):
+    weights, x = torch.ones(WIDTH, requires_grad=True), torch.rand(4, WIDTH)
+
+    def job():
+        for _ in range(20):
+            (x @ weights).square().mean().backward()
+            with torch.no_grad():
+                (weights.data if through_data else weights).sub_(0.01 * weights.grad)
+
+    assert only_run(job).step_count >= 19
+
+
+def test_a_loop_with_no_loader_has_its_batch_size():
+    step, rows = stepper(network(0.001)), torch.rand(6, WIDTH)
+    run = only_run(lambda: [step(rows, rows[:, :1]) for _ in range(150)])
+    assert (run.step_count, median(run, "examples")) == (150, 6)
+
+
+@pytest.mark.parametrize("has_gradients", [False, True])
+def test_a_loop_that_only_computes_is_no_run(has_gradients):
+    model = network(0.001)
+
+    def job():
+        for x, _ in table(20):
+            with torch.set_grad_enabled(has_gradients):
+                score = model(x.requires_grad_()).sum()
+            if has_gradients:
+                score.backward()
+
+    assert not recorded(job)._runs
+
+
+@pytest.mark.parametrize("way", ["loader", "loader with gradients", "tensors"])
+def test_validation_is_set_apart(way):
+    model, loader, held_out = network(0.004), table(6), table(5)
+    step, batches = stepper(model), list(held_out)
+
+    def job():
+        for _ in range(3):
+            for x, y in loader:
+                step(x, y)
+            with torch.set_grad_enabled(way == "loader with gradients"):
+                for x, _ in batches if way == "tensors" else held_out:
+                    model(x)
+
+    run = only_run(job)
+    assert (run.step_count, run.validation_steps) == (18, 15)
+    assert run.validation_s >= 15 * 0.004
+    assert median(run.validation, "duration_s") >= 0.004
+
+
+def test_a_teacher_is_part_of_the_step():
+    teacher, step = network(0.01).eval(), stepper(network(0.001))
+
+    def job():
+        for x, _ in table(12):
+            with torch.no_grad():
+                y = teacher(x)
+            step(x, y)
+
+    run = only_run(job)
+    assert (run.step_count, run.validation_steps) == (12, 0)
+    assert median(run, "compute_s") >= 0.01
+
+
+def send(loss):
+    time.sleep(0.02)  # sending
+
+
+@pytest.mark.parametrize("place", ["after the step", "before the update", "before backward"])
+def test_logging_is_named_with_its_line(place):
+    model = network(0.002)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def job():
+        for x, _ in table(25):
+            loss = model(x).sum()
+            if place == "before backward":
+                send(loss)
+            loss.backward()
+            if place == "before the update":
+                send(loss)
+            optimizer.step()
+            if place == "after the step":
+                send(loss.item())
+
+    finding = top_finding("host", job)
+    assert (finding.function, "sending" in line_of(finding, HERE)) == ("send", True)
+
+
+def test_quick_steps_rest_their_hooks_and_lose_nothing():
+    model, loader, held_out, resting = network(0), table(400, short_by=1), table(3), []
+    step = stepper(model)
+
+    def job():
+        for _ in range(2):
+            for x, y in loader:
+                step(x, y)
+                resting.append(not hasattr(torch.autograd._engine_run_backward, "__wrapped__"))
+            with torch.no_grad():
+                [model(x) for x, _ in held_out]
+
+    with pytest.MonkeyPatch.context() as patch:  # a busy machine makes steps unusual
+        patch.setattr("uplift_nb._frameworks.torch.steadiness.WATCH_FACTOR", 0)
+        patch.setattr("uplift_nb._frameworks.torch.steadiness.LARGEST_GAP", 9)
+        run = only_run(job)
+    assert any(resting)
+    assert (run.step_count, run.validation_steps, run.steps.examples.sum()) == (800, 6, 2 * 1599)
+
+
+def test_an_unusual_step_keeps_the_hooks_on_until_it_could_have_come_again():
+    steadiness, now, rests = Steadiness(), 0.0, []
+    for number in range(2000):
+        now += (seconds := 0.051 if number == 100 else 0.001)
+        rests.append(steadiness.allows_rest(now, seconds, is_plain=True))
+    assert rests.index(True) == FEWEST_ALIKE - 1
+    assert rests.index(True, 100) == pytest.approx(1100, abs=2)
+
+
+def test_watching_leaves_nothing_on_the_model_or_in_pytorch():
+    model, loader = network(0), table(5)
+    step, before = stepper(model), pickle.dumps(loader)
+
+    def job():
+        for x, y in loader:
+            step(x, y)
+            with torch.no_grad():
+                model(x)
+            assert not any(module._forward_hooks for module in copy.deepcopy(model).modules())
+
+    recorded(job)
+    assert len(pickle.dumps(loader)) == len(before)
+    assert not nn.modules.module._has_any_global_hook()
+    assert not sys.modules["torch.optim.optimizer"]._global_optimizer_post_hooks
+
+
+def test_running_out_of_host_memory_is_the_verdict():
+    step = stepper(network(0.001))
+
+    def job():
+        for number, (x, y) in enumerate(table(8)):
+            step(x, y)
+            torch.empty(2**58 * (number == 5), dtype=torch.uint8)
+
+    with pytest.raises(RuntimeError), uplift_nb.record():
+        job()
+    finding = uplift_nb.diagnose().findings[0]
+    assert finding.id == "out-of-memory"
+    assert "The host ran out of memory after 6 steps" in finding.summary
