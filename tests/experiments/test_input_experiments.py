@@ -91,7 +91,7 @@ def test_a_baseline_that_is_not_the_recorded_run_concludes_nothing():
     recorded(fit, model, Dataset.range(12).map(load))
     result = experiment("synthetic-input", budget_s=8)
     assert "does not reproduce the recorded run" in str(result)
-    assert "Warm" in str(result)
+    assert "This data may have been read before" in str(result)
     assert set(verdicts(result).values()) == {"baseline", "inconclusive"}
     assert uplift_nb.diagnose().findings[0].outcome is None
 

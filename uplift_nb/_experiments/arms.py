@@ -95,6 +95,7 @@ class Arm:
     extras: dict[str, float] = field(default_factory=dict)
     is_reference: bool = False  # these two are explained at `Outcome`
     without_callback: str = ""
+    is_ready: bool = False  # it has nothing to compile, so its first turn counts
     # For each turn so far: its mean step, and the time that it took beside its steps.
     costs: list[tuple[float, float]] = field(default_factory=list)
     peak_bytes: float = nan

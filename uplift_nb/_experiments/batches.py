@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 WARM = (
-    "Warm: this data may have been read before. Files then come from memory, so slow storage can "
+    "This data may have been read before. Its files then come from memory, so slow storage can "
     "look faster than it is."
 )
 UNSEEN = "Each measurement read data that had not been read before, so storage was timed as it is."

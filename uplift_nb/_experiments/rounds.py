@@ -47,17 +47,20 @@ class Rounds:
         """Compiles each arm, and returns those that are ready. Half the time is left to measure."""
         budget, reserve_s = self._context.budget, self._context.budget.left_s / 2
         for index, arm in enumerate(self._arms):
-            if isnan(arm.step_s) and arm.failure is None:
+            if isnan(arm.step_s) and arm.failure is None and not arm.is_ready:
                 if index and budget.left_s <= (reserve_s if index > 1 else 0):
                     break
                 self._context.announce(f"preparing {arm.name}")
                 self._turn(arm, StopRule(0, 2, self._must_stop, self._clock), is_first=True)
-        return [arm for arm in self._arms if arm.failure is None and not isnan(arm.step_s)]
+        sound = (arm for arm in self._arms if arm.failure is None)
+        return [arm for arm in sound if arm.is_ready or not isnan(arm.step_s)]
 
     def fits(self, arms: Sequence[Arm], seconds: float) -> bool:
         return sum(self.cost_s(arm) for arm in arms) <= seconds
 
     def cost_s(self, arm: Arm) -> float:
+        if not arm.costs:
+            return FIRST_OVERHEAD_S + self._timed_s
         return arm.overhead_s + max(self._timed_s, self._steps(arm) * arm.step_s)
 
     def round(self, arms: Sequence[Arm]) -> None:
@@ -120,6 +123,8 @@ class Rounds:
 
     def _steps(self, arm: Arm) -> int:
         """Slow steps get fewer to a turn, so that there is time for some rounds."""
+        if not arm.costs:
+            return 2
         affordable = self._context.budget.seconds / len(self._arms) / 8 / arm.step_s
         return max(2, min(self._context.steps, int(affordable)))
 

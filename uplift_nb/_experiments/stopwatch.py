@@ -65,6 +65,7 @@ class Stopwatch:
             first_s, self._last = self._clock() - self._last, self._clock()
             if self._rule.seconds:
                 self._edges_s.append(first_s)
+            if self._rule.seconds and self._burst == 1:  # there may be bursts of an unknown size
                 self._wanted_s = max(self._wanted_s, min(2 * first_s, LONGEST_BURSTS_S))
             return self._rule.must_stop()
         now = self._clock()

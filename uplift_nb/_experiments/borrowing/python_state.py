@@ -102,13 +102,20 @@ def _saved(value: Any) -> Iterator[Restore]:
     elif issubclass(kind, io.IOBase):
         with suppress(OSError, ValueError):
             if not value.writable():
-                yield partial(value.seek, value.tell())
+                yield partial(_seek, value, value.tell())
     elif not (kind in (FunctionType, ModuleType, np.ndarray) or kinds.is_inert(value)):
         if base := next((base for base in kinds.CONTAINERS if issubclass(kind, base)), None):
             yield partial(_refill, base, value, _contents(base, value))
         if type(attributes := getattr(value, "__dict__", None)) is dict:
             yield partial(_refill, dict, attributes, _contents(dict, attributes))
         yield from (_saved_attribute(value, slot.__name__) for slot in slots_of(value))
+
+
+def _seek(file: Any, position: int) -> None:
+    if type(file) in (io.BufferedReader, io.TextIOWrapper):
+        # A forked worker moves the system's position, which a seek inside the buffer would keep.
+        file.seek(0, io.SEEK_END)
+    file.seek(position)
 
 
 def _contents(base: Any, container: Any) -> list[Any]:

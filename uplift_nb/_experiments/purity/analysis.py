@@ -73,7 +73,7 @@ class Analysis:
 
     def run(self, function: Any, *, checks_reads: bool = True) -> Purity:
         outside, result = self._outside, Value()
-        frame = Frame(_stand_in(function), {})
+        frame = Frame(stand_in(function), {})
         try:
             callee = outside.resolve(name_of(function), function, frame)
             result = self._call(
@@ -404,10 +404,10 @@ class Analysis:
         return join(frame.results)
 
 
-def _stand_in(function: Any) -> Any:
+def stand_in(function: Any) -> Any:
     """Makes the first call, and takes the blame under the name of what it calls."""
 
     def caller() -> None: ...
 
-    caller.__name__ = name_of(function)
+    caller.__name__ = caller.__qualname__ = name_of(function)
     return caller

@@ -5,6 +5,7 @@ counts as changed only if a loop, or a function that a loop could call, assigns 
 """
 
 import ast
+import re
 import sys
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -25,7 +26,7 @@ def when_changed(
     def select(mentions: Iterator[tuple[str, Mention]]) -> list[Mention]:
         return [m for f, m in mentions if not any(m.line in r for r in analysed.get(f, ()))]
 
-    mentions = select(mentions_of(read))
+    mentions = [m for m in select(mentions_of(read)) if not _is_of_weights(m)]
     rebinds = [m for m in mentions if m.how == "rebind" and _may_be_of(read, m)]
     changes = list(rebinds)
     # Of any other object, each attribute that is read is judged by itself.
@@ -38,6 +39,11 @@ def when_changed(
     definitions = {m.statement for m in mentions if m.where == "global" and m.how == "define"}
     is_reset = any(_innermost(mention, ast.FunctionDef) is None for mention in rebinds)
     return "between runs" if is_reset or (read.where == "global" and len(definitions) > 1) else None
+
+
+def _is_of_weights(mention: Mention) -> bool:
+    """As in `layer.weight.data.normal_()`. Many datasets call their examples `data` too."""
+    return bool(re.search(r"\b(weight|bias|grad|p|param\w*)\.data$", ast.unparse(mention.path[-1])))
 
 
 def _innermost(mention: Mention, kind: Any) -> Any:

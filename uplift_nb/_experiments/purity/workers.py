@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
-from uplift_nb._core.risks import CHANGING, RANDOM, STATE, Risk
+from uplift_nb._core.risks import CHANGING, RANDOM, STATE, UNKNOWN, Risk
 from uplift_nb._core.source import is_users_code, module_of
 from uplift_nb._experiments import facts
 from uplift_nb._experiments.purity import libraries
-from uplift_nb._experiments.purity.analysis import ANY, Analysis, Keywords
+from uplift_nb._experiments.purity.analysis import ANY, Analysis, Keywords, stand_in
 from uplift_nb._experiments.purity.changes import when_changed
 from uplift_nb._experiments.purity.constants import Read
 from uplift_nb._experiments.purity.outside import Outside, describe, is_among, is_users, name_of
@@ -105,6 +105,8 @@ class _WorkersOutside(Outside):
     def resolve(self, name: str, value: Any, frame: Frame) -> Value:
         if any(each.is_array(value) for each in facts.FRAMEWORKS):
             return Value(shares=frozenset([name]))
+        if module_of(type(value)) == "logging":
+            return Value()
         if isinstance(value, dict | list | tuple) and not is_users(value):
             return self._resolve_items(name, value, frame)
         if is_users(value) or libraries.is_data(value):
@@ -151,12 +153,17 @@ class _InWorkers(Analysis):
 
     def _call_inherited(self, node: ast.Call, name: str, frame: Frame) -> Value:
         given = join(self._value(each, frame) for each in [*node.args, *node.keywords])
-        own = frame.variables.get(frame.function.__code__.co_varnames[0], Value())
+        own = join(frame.variables[first] for first in frame.function.__code__.co_varnames[:1])
         results = []
         for owner in own.objects:
             methods = [vars(kind)[name] for kind in type(owner).__mro__ if name in vars(kind)]
-            for method in methods[methods.index(frame.function) + 1 :][:1]:
-                results.append(self._call_one(MethodType(method, owner), [], {ANY: given}, frame))
+            later = (
+                methods[methods.index(frame.function) + 1 :] if frame.function in methods else []
+            )
+            if later:
+                results.append(self._call_one(MethodType(later[0], owner), [], {ANY: given}, frame))
+            else:
+                self._outside.flag(UNKNOWN, "super", frame.function)
         return join(results)
 
     def _call(
@@ -182,7 +189,7 @@ class _InWorkers(Analysis):
             self._outside.flag(RANDOM, name_in(node), frame.function)
         if name in libraries.CHANGING_IN_PLACE or _is_in_place(name) or "inplace" in keywords:
             self._store(owner, node.value, frame, join(args))
-        having = tuple(found for found in owner.objects if hasattr(found, name))
+        having = tuple(found for found in owner.objects if name in dir(found))
         if having:
             method = self._attribute(Value(having, is_data=False), name, frame)
             return self._call(method, args, keywords, frame, name)
@@ -228,15 +235,19 @@ class _InWorkers(Analysis):
             return join(self._call_one(MethodType(m, owner), args, keywords, frame) for m in own)
         if id(owner) not in self._entered and not self._outside.is_vouched_for(type(owner)):
             self._entered.add(id(owner))
-            self._enter_parts(owner, frame)
+            self._enter_parts(owner)
         return Value()
 
-    def _enter_parts(self, owner: Any, frame: Frame) -> None:
+    def _enter_parts(self, owner: Any) -> None:
         outside, attributes = self._outside, getattr(owner, "__dict__", {})
+        frame = Frame(stand_in(type(owner)), {})
         if attributes.get("_parameters"):  # a model, which may be the one that is being trained
             outside.flag(CHANGING, type(owner).__name__, frame.function)
         for name, value in attributes.items():
-            outside.note(Read(name, value, "attribute", frame.function.__code__, {}, owner=owner))
+            if not name.startswith("_"):
+                outside.note(
+                    Read(name, value, "attribute", frame.function.__code__, {}, owner=owner)
+                )
             for found in _called(outside.resolve(name, value, frame).objects):
                 self._call_one(found, [], {ANY: Value()}, frame)
 

@@ -38,6 +38,15 @@ def _lacks_pipeline(job: Job) -> str | None:
     return None if job.data.kind == "pipeline" else f"needs a tf.data pipeline. {hint}"
 
 
+def _lacks_settings(job: Job) -> str | None:
+    if job.data.kind != "iterable":
+        return _lacks_pipeline(job)
+    return (
+        "needs a tf.data pipeline or a plain DataLoader. If your batches come from one, pass it as "
+        "`dataset`. If not, try the `prefetch` and `parallelism` experiments."
+    )
+
+
 def _lacks_step(job: Job) -> str | None:
     if job.model.kind == "step" and job.model.backend.name == TensorFlow.name:
         return None
@@ -60,7 +69,7 @@ class TensorFlow(Framework):
         Experiment("graph", f"{_PLANS}.step_plans:graph", _lacks_step),
         Experiment("xla", f"{_PLANS}.step_plans:xla", _lacks_step),
     )
-    tuner = Experiment("tune", f"{_PLANS}.tuning.tuner:tune", _lacks_pipeline)
+    tuner = Experiment("tune", f"{_PLANS}.tuning.tuner:tune", _lacks_settings)
     code_facts = CODE_FACTS
 
     def install(self, module: str, session: Session, patches: Patches) -> None:

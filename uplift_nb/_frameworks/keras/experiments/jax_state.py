@@ -1,24 +1,18 @@
-"""Saves every Keras variable on JAX, and puts it back.
+"""Gives every Keras variable on JAX the array that it had.
 
-An array never changes, so keeping it is enough, until a step is given it: a step takes its
-state's memory over. Those are copied to the host first.
+JAX's adapter gives those arrays their memory back. A variable that is made meanwhile, as an
+optimizer is built, is copied here before a step takes its memory over.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import keras
-import numpy as np
 from keras.src.backend.common.variables import Variable
 
 from uplift_nb._experiments.borrowing.side_effects import SideEffectGuard
 from uplift_nb._experiments.borrowing.snapshot import FrameworkState, instances_of
 from uplift_nb._recorder.patching import Function, Patches
-
-
-class _Copy(NamedTuple):
-    values: Any
-    sharding: Any  # None if JAX was free to place it
 
 
 class JaxState(FrameworkState):
@@ -41,13 +35,8 @@ class JaxState(FrameworkState):
 
     def restore(self) -> None:
         for variable, value in self._saved.values():
-            is_copy = isinstance(value, _Copy)
-            variable._value = jax.device_put(*value).copy() if is_copy else value
+            variable._value = value
 
     def _copy(self, variable: Any) -> None:
         if id(variable) not in self._saved:
-            self._saved[id(variable)] = (variable, variable.value)
-        value = self._saved[id(variable)][1]
-        if isinstance(value, jax.Array):
-            sharding = value.sharding if value.committed else None
-            self._saved[id(variable)] = (variable, _Copy(np.array(value), sharding))
+            self._saved[id(variable)] = (variable, jax.numpy.copy(variable.value))

@@ -9,6 +9,7 @@ from itertools import islice
 from time import perf_counter
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import BatchSampler, IterableDataset
 
 from uplift_nb._core import units
@@ -81,10 +82,8 @@ def borrow_loader(loader: Any, is_pure: Callable[[Any], bool]) -> JobData:
     reachable = find_reachable(roots, is_pure=is_pure)
     if not reachable.codes and loader.batch_sampler is not None:
         # Batches are copies, and no code of the user's could write to the tensors behind them.
-        tensors = getattr(loader.dataset, "tensors", ())
-        reachable.objects = {
-            k: v for k, v in reachable.objects.items() if k not in map(id, tensors)
-        }
+        found = reachable.objects.items()
+        reachable.objects = {key: pair for key, pair in found if not torch.is_tensor(pair[1])}
     return JobData(
         "dataloader", loader, reachable, lambda context, _, run: LoaderData(loader, context, run)
     )

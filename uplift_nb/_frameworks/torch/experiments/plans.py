@@ -25,6 +25,7 @@ def arm_of(harness: Harness, name: str, settings: Settings, note: str = "") -> A
     data = loader_of(harness)
     arm = harness.arm(name, functools.partial(data.batches, settings), note=note)
     arm.extras["buffer_bytes"] = data.buffer_bytes(settings)
+    arm.is_ready = True  # the step has been run on these batches before its turn comes
     return arm
 
 

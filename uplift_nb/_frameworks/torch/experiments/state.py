@@ -6,6 +6,7 @@ Modules, optimizers and schedulers are Python objects, and are put back as all o
 import sys
 from contextlib import ExitStack
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.utils.data import DataLoader
@@ -32,6 +33,7 @@ class TorchState(FrameworkState):
     def __init__(self, everything: list[Any]) -> None:
         self._undo = ExitStack()
         self._loaders = instances_of(everything, DataLoader)
+        self._iterators: WeakSet[Any] = WeakSet()  # those that were made meanwhile
         self._saved: set[object] = set()  # the ids of tensors, and the addresses of their memory
         self._undo.callback(torch.set_rng_state, torch.get_rng_state())
         if device := accelerator_in_use():
@@ -72,6 +74,8 @@ class TorchState(FrameworkState):
             self._undo.callback(_forget_compiles, dynamo, _count_compiles(dynamo))
 
     def restore(self) -> None:
+        for iterator in list(self._iterators):
+            self._undo.callback(stop_workers, iterator)
         self._undo.close()
 
     def _save_attributes(self, tensor: Any) -> None:
@@ -95,8 +99,7 @@ class TorchState(FrameworkState):
     def _noting_workers(self, start: Function) -> Function:
         def wrapper(loader: Any) -> Any:
             iterator = start(loader)
-            if loader.persistent_workers:
-                self._undo.callback(stop_workers, iterator)
+            self._iterators.add(iterator)
             return iterator
 
         return wrapper
@@ -123,11 +126,11 @@ def _memory_of(tensor: Any) -> tuple[object, Any]:
     return (tensor.device, storage.data_ptr(), storage.nbytes()), whole
 
 
-@torch.no_grad()
 def _refill(memory: Any, saved: Any) -> None:
     """Memory that has not changed is not written to, since it may be mapped from a file."""
     if not (_is_plain(memory) and memory.is_cpu and torch.equal(memory, saved)):
-        memory.copy_(saved)
+        with torch.no_grad():
+            memory.copy_(saved)
 
 
 def _is_path(target: Any) -> bool:

@@ -12,7 +12,7 @@ import torch
 from uplift_nb._core import units
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.risks import ask_if_pure
-from uplift_nb._experiments.arms import Arm, Plan, StopRule
+from uplift_nb._experiments.arms import BASELINE, Arm, Budget, Plan, StopRule
 from uplift_nb._experiments.errors import training_failed
 from uplift_nb._experiments.harness import Harness
 from uplift_nb._experiments.purity.workers import is_vouched_for
@@ -26,13 +26,13 @@ from uplift_nb._frameworks.torch.experiments.plans import arm_of, loader_of
 from uplift_nb._samplers.cgroups import cpu_quota
 from uplift_nb._samplers.host import usable_cores
 
-# The parts of the time left that the search for workers, and each later search, may take.
-WORKERS_SHARE, LATER_SHARE = 0.4, 0.25
-# With less than this part of the budget left, the search ends. The rest is for the proof.
+# The parts of the spare time that the search for workers, and each later search, may take.
+WORKERS_SHARE, LATER_SHARE = 0.55, 0.5
+# This part of the budget is kept for the proof.
 PROOF_SHARE = 0.35
 MOST_WORKERS = 32
 # Around the number of workers that should keep up with the step, these multiples are tried.
-MULTIPLES = (0.5, 1, 1.5, 2)
+MULTIPLES = (0.25, 0.5, 1, 1.5, 2)
 DEEPER = (4, 8)  # prefetch factors, which help where some batches take far longer than others
 # A loader keeps up if training takes less than this many times as long as the step alone.
 KEEPS_UP = 1.1
@@ -54,8 +54,9 @@ def tune(harness: Harness, pure: Sequence[Any], namespace: Mapping[str, Any]) ->
     step_s, step_draws = _probe_step(harness)
     judge = Judge(data, functools.partial(is_vouched_for, pure=pure), step_draws=step_draws)
     needed = _workers_needed(judge, step_s, data.length)
-    search, notes = _Search(harness, lambda settings: not judge.doubts(settings)), judge.notes()
-    best = search.run(needed, step_s)
+    search = _Search(harness, lambda settings: not judge.doubts(settings), step_s)
+    notes = judge.notes()
+    best = search.run(needed)
     if best.num_workers != data.own.num_workers and not judge.gives_same_batches(best):
         notes.append("Another number of workers was faster, but was dropped: its batches differed.")
         best = data.own
@@ -83,13 +84,16 @@ def tune(harness: Harness, pure: Sequence[Any], namespace: Mapping[str, Any]) ->
 
 
 class _Search:
-    def __init__(self, harness: Harness, is_safe: Callable[[Settings], bool]) -> None:
+    def __init__(
+        self, harness: Harness, is_safe: Callable[[Settings], bool], step_s: float
+    ) -> None:
         self.is_thorough = True
         self._harness, self._data = harness, loader_of(harness)
         self._is_safe = is_safe
-        self._arms: dict[Settings, Arm] = {self._data.own: harness.baseline()}
+        self._step_s = step_s
+        self._arms: dict[Settings, Arm] = {}
 
-    def run(self, needed: int, step_s: float) -> Settings:
+    def run(self, needed: int) -> Settings:
         own, length = self._data.own, self._data.length
         most = min(MOST_WORKERS, length or MOST_WORKERS)
         counts = {min(ceil(needed * multiple), most) for multiple in MULTIPLES}
@@ -103,7 +107,7 @@ class _Search:
             best = self._race([best, self._with_workers(max(counts))], LATER_SHARE)
         milder = best._replace(persistent_workers=own.persistent_workers)
         deeper = [best._replace(prefetch_factor=n) for n in DEEPER if 0 < best.depth < n]
-        if self._arms[best].step_s < KEEPS_UP * step_s:
+        if self._arm(best).step_s < KEEPS_UP * self._step_s:
             deeper = []
         if best.num_workers:
             best = self._race([milder, best, *deeper], LATER_SHARE, best, WORTH_AN_ARGUMENT)
@@ -131,16 +135,22 @@ class _Search:
         leader, budget = leader or field[0], self._harness.context.budget
         if len(field) < 2:
             return leader
-        if budget.left_s < PROOF_SHARE * budget.seconds:
+        if budget.left_s <= PROOF_SHARE * budget.seconds:
             self.is_thorough = False
             return leader
-        for each in field:
-            name = ", ".join(each.spelled_against(self._data.own))
-            self._arms.setdefault(each, arm_of(self._harness, name, each))
-        arms = [self._arms[each] for each in field]
-        winner = best_of(arms, self._harness.context, share * budget.left_s, lead)
-        self.is_thorough &= all(len(arm.costs) > 1 or arm.failure is not None for arm in arms)
-        return field[arms.index(winner)]
+        arms = [self._arm(each) for each in field]
+        # Starting many workers can be slow, and must not take the time that the proof needs.
+        spare = Budget(budget.left_s - PROOF_SHARE * budget.seconds)
+        context = replace(self._harness.context, budget=spare)
+        winner = best_of(arms, context, share * spare.seconds, lead)
+        self.is_thorough &= all(arm.costs or arm.failure is not None for arm in arms)
+        return field[arms.index(winner)] if winner.costs else leader
+
+    def _arm(self, settings: Settings) -> Arm:
+        if settings not in self._arms:
+            name = ", ".join(settings.spelled_against(self._data.own)) or BASELINE
+            self._arms[settings] = arm_of(self._harness, name, settings)
+        return self._arms[settings]
 
 
 def _probe_step(harness: Harness) -> tuple[float, bool]:
