@@ -128,6 +128,23 @@ def test_a_healthy_verdict_is_two_lines_and_the_bar(lab):
         expect(tab.cell(2).locator("button.jupyter-button")).to_have_count(0)
 
 
+def test_the_panel_outlives_a_callback_that_clears_the_output(lab):
+    train = (
+        "from IPython.display import clear_output\n"
+        "plot = lambda epoch, logs: (clear_output(wait=True), print('loss plot', epoch))\n"
+        "callbacks = [keras.callbacks.LambdaCallback(on_epoch_end=plot)]\n"
+        "model.fit(train_ds.repeat(4), epochs=50, callbacks=callbacks, verbose=0, shuffle=False)"
+    )
+    nbformat.write(notebook(LOAD, BUILD, train), lab.folder / "plot.ipynb")
+    with lab.open("plot.ipynb") as tab:
+        tab.command("notebook:run-all-cells")
+        expect(tab.cell(2)).to_contain_text(re.compile("live, provisional.*loss plot [1-9]", re.S))
+        tab.page.wait_for_function(f"({DRAWN})().filter(Boolean).length == 3")
+        expect(tab.cell(2).locator(HEADLINE)).to_have_count(1)
+        tab.command("notebook:interrupt-kernel")
+        expect_verdict(tab.cell(2))
+
+
 def test_a_notebook_that_was_saved_in_training_reopens_to_its_headline(lab):
     nbformat.write(notebook(LOAD, BUILD, TRAIN_ON), lab.folder / "saved.ipynb")
     with lab.open("saved.ipynb") as tab:

@@ -288,6 +288,7 @@ def test_show_and_report(kernel):
         ("", "%uplift experiment synthetic-input"),
         ("help", "%uplift save slow.uplift"),
         ("--help", "usage"),
+        ("help tune", "--budget"),
         ("show '", "quotation"),
     ],
 )

@@ -204,7 +204,7 @@ class _Rows:
             (area,) = self._area(device, values, colour)
             label = f"Cloud · {_CLOUD_TITLES.get(kind, kind)} {part}".rstrip()
             gaps = np.isnan(area.values)
-            lacking = f"no samples for {units.percent(gaps.mean())}" if gaps.any() else ""
+            lacking = f"no points for {units.percent(gaps.mean())}" if gaps.any() else ""
             yield Lane(label, _joined(figure, lacking), (area,), gaps=gaps)
 
     def _busiest(self, kind: str, most: int) -> list[Device]:

@@ -50,6 +50,11 @@ def _running_cells() -> list[bool]:
     return [f.f_locals["silent"] for f in frames if f.f_code.co_name == "run_cell_async"]
 
 
+def _with_help(typed: list[str]) -> list[str]:
+    """No command asks for the list of them, and `help tune` for that command's options."""
+    return [*typed[1:], "--help"] if typed[1:] and typed[0] == "help" else typed or ["help"]
+
+
 def _in_words(targets: Targets) -> list[str]:
     return [f"{KINDS[name].label} {spell_bound(name, value)}" for name, value in targets._set()]
 
@@ -66,7 +71,7 @@ class _Extension:
     def uplift(self, line: str) -> Comparison | Tuning | Report | None:
         """Shows what uplift_nb found, tests it, or turns it on or off. See `%uplift help`."""
         try:
-            return self._do(magic_parser().parse_args(words.split(line) or ["help"]))
+            return self._do(magic_parser().parse_args(_with_help(words.split(line))))
         except UpliftError as error:
             raise UsageError(str(error)) from None
         except SystemExit:
