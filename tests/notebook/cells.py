@@ -17,11 +17,4 @@ model = keras.Sequential([keras.Input((8,)), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 """
 TRAIN = "history = model.fit(train_ds, epochs=2, shuffle=False)"
-HEALTHY = """\
-rows = np.ones((4096, 256), "float32"), np.ones((4096, 1), "float32")
-layers = [keras.layers.Dense(size) for size in (1024, 1024, 1)]
-large = keras.Sequential([keras.Input((256,)), *layers])
-large.compile(keras.optimizers.SGD(0.0), "mse")
-history = large.fit(*rows, batch_size=256, epochs=4, verbose=0)
-"""
 TRAIN_ON = "model.fit(train_ds.repeat(), steps_per_epoch=2000, shuffle=False)"

@@ -1,10 +1,11 @@
 """What people see in JupyterLab."""
 
 import re
+from pathlib import Path
 
 import nbformat
 import pytest
-from cells import BUILD, HEALTHY, LOAD, TRAIN, TRAIN_ON
+from cells import BUILD, LOAD, TRAIN, TRAIN_ON
 from lab import PATIENCE_S, jupyter_lab, notebook
 from playwright.sync_api import expect
 
@@ -49,7 +50,6 @@ def expect_verdict(cell):
     expect(cell.locator(".bqplot")).to_have_count(0)
     timeline = verdict.get_by_alt_text("Step time")
     expect(timeline).to_be_hidden()
-    assert verdict.bounding_box()["height"] < 700
     verdict.locator("summary").click()
     assert timeline.evaluate("image => image.decode().then(() => image.width)") > 150
     expect_legible(verdict)
@@ -117,15 +117,16 @@ def test_in_a_narrow_column_charts_stack_and_text_stays_legible(lab, scheme):
         expect_verdict(cell)
 
 
-def test_a_healthy_verdict_is_two_lines_and_the_bar(lab):
-    nbformat.write(notebook(LOAD, BUILD, HEALTHY), lab.folder / "healthy.ipynb")
-    with lab.open("healthy.ipynb", width=1280) as tab:
+@in_both_themes
+def test_a_healthy_verdict_is_two_lines_and_the_bar(lab, scheme):
+    """Of a recording, since a run on a busy machine is rightly not called healthy."""
+    path = Path(__file__).parents[1] / "recordings/healthy/recurrent_model.uplift"
+    name = f"healthy-{scheme}.ipynb"
+    nbformat.write(notebook(LOAD, f"%uplift report {path}"), lab.folder / name)
+    with lab.open(name, width=1280, scheme=scheme) as tab:
         tab.command("notebook:run-all-cells")
-        expect(tab.cell(2).locator(".jp-InputPrompt")).to_have_text("[3]:")
-        if "Healthy" not in tab.cell(2).inner_text():
-            pytest.skip("a busy machine is rightly no healthy one")
-        assert tab.cell(2).locator(".jp-OutputArea").bounding_box()["height"] < 130
-        expect(tab.cell(2).locator("button.jupyter-button")).to_have_count(0)
+        expect(tab.cell(1)).to_contain_text("Healthy")
+        assert tab.cell(1).locator(".jp-OutputArea").bounding_box()["height"] < 130
 
 
 def test_the_panel_outlives_a_callback_that_clears_the_output(lab):

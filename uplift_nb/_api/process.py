@@ -71,11 +71,10 @@ def latest_rate() -> float:
     return latest.rate() if latest else nan
 
 
-def keep_tuning(tuning: Tuning) -> Tuning:
-    """Notes it for the latest run's report. The arms' own notes are left out: one may quote data."""
+def keep_tuning(tuning: Tuning) -> None:
+    """Keeps it for the latest run's report, without its arms' notes, which may quote data."""
     if latest:
         latest.tuning = replace(tuning._result(), notes=tuning.comparison._notes)
-    return tuning
 
 
 def _failed_at_once(log: RunLog) -> bool:

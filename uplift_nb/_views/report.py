@@ -35,7 +35,7 @@ _AGAIN = "Make that change and run it again, for a new verdict."
 class Origin:
     """What only the process that trained knows. A saved file holds none of it."""
 
-    read_line: Callable[[str, int], str] = lambda file, line: ""
+    read_line: Callable[[str, int], str] | None = None
     tuning: Result | None = None
 
 
@@ -169,8 +169,8 @@ class Report:
         return tuple(item.goal() for item in self._checks)
 
     def _line(self, finding: Finding) -> SourceLine | None:
-        file, line = finding.file, finding.line
-        code = self._origin.read_line(file, line) if file and line else ""
+        file, line, read = finding.file, finding.line, self._origin.read_line
+        code = read(file, line) if read and file and line else ""
         return SourceLine(Source(None, file, line).place, code) if code else None
 
     def _notes(self, shown: Run) -> list[str]:
