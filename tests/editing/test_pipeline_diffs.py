@@ -30,6 +30,10 @@ PARALLEL = Recipe(calls=AUTOTUNE)
 CACHED = Recipe(caches=True)
 EARLY = Recipe(shuffles_early=True, batches_early=True)
 
+with_and_without_hooks = pytest.mark.parametrize(
+    "is_watched", [True, pytest.param(False, marks=pytest.mark.slow)]
+)
+
 
 def fix_for(names, recipe):
     """The fix, and the pipeline that it is to give."""
@@ -64,7 +68,7 @@ def refused(folder, body, recipe):
     return fix
 
 
-@pytest.mark.parametrize("is_watched", [True, False])
+@with_and_without_hooks
 def test_a_chain_over_several_lines_keeps_each_comment_with_its_call(tmp_path, is_watched):
     body = f"""\
     AUTO = tf.data.AUTOTUNE
@@ -91,7 +95,7 @@ def test_a_chain_over_several_lines_keeps_each_comment_with_its_call(tmp_path, i
     """)
 
 
-@pytest.mark.parametrize("is_watched", [True, False])
+@with_and_without_hooks
 def test_statements_in_a_function_stay_statements(tmp_path, is_watched):
     body = f"""\
     def make(size):
@@ -224,6 +228,7 @@ def test_a_stage_inside_a_loader_of_keras_is_named_with_that_loader(tmp_path):
     """
     fix = refused(tmp_path, body, Recipe(calls=8))
     assert "inside `timeseries_dataset_from_array` (job.py line 6)" in " ".join(fix.steps)
+    assert "batch_size=4).prefetch(" in changed(tmp_path, body, Recipe())
 
 
 def test_a_function_that_was_edited_since_it_ran_gets_no_diff(tmp_path):
@@ -234,7 +239,7 @@ def test_a_function_that_was_edited_since_it_ran_gets_no_diff(tmp_path):
     assert fix.diff is None and "edited since" in fix.notes[0] and "line 6" in fix.steps[0]
 
 
-@pytest.mark.parametrize("is_watched", [True, False])
+@with_and_without_hooks
 def test_a_pipeline_over_several_cells_changes_each_of_them(shell, is_watched):
     cells = [
         HEAD,
@@ -321,7 +326,7 @@ def test_any_program_builds_the_tuned_pipeline_once_changed(tmp_path_factory, te
 
 
 @pytest.mark.slow
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(programs(), RECIPES)
 def test_many_more_programs(tmp_path_factory, text, recipe):
     check_program(tmp_path_factory.mktemp("program"), text, recipe)

@@ -186,3 +186,21 @@ def test_a_pipeline_inside_a_function_comes_back_as_a_diff_and_its_code_still_ru
     assert "flowers.py\n@@" in tuning.diff and "-    return examples(256)" in tuning.diff
     assert "._map_func" in tuning.code and "._" not in str(tuning) + tuning._repr_html_()
     assert rows(pasted(tuning, {**globals(), **locals()})) == rows(data)
+
+
+@pytest.mark.slow
+def test_a_shuffle_that_gains_nothing_stays_where_moving_it_would_cost_the_diff(tmp_path):
+    (tmp_path / "job.py").write_text(
+        "from jobs import examples, pause, tf\n"
+        "def load(x, y):\n"
+        "    return tf.ensure_shape(pause(x + tf.random.uniform(()), 0.004), (8,)), y\n"
+        "loaded = examples(512).map(load)\n"
+        "preview = loaded.take(4)\n"
+        "data = loaded.shuffle(4).batch(16)\n"
+    )
+    with uplift_nb.record():
+        names = runpy.run_path(str(tmp_path / "job.py"))
+    tuning = uplift_nb.tune(quick, names["data"], budget_s=40)
+    assert "+loaded = examples(512).map(load, num_parallel_calls=" in (tuning.diff or ""), str(
+        tuning
+    )

@@ -48,7 +48,7 @@ with uplift_nb.record():
         train_step(batch)
 """
     shown = shown_for(tmp_path, JOB + loop)
-    assert "With the fix, the run is about" in shown, shown
+    assert "With the fix, the whole run is about" in shown, shown
     assert "+    loader = DataLoader(Rows(), batch_size=8, num_workers=" in shown, shown
 
 

@@ -99,7 +99,9 @@ def measure_together(
     whole, _ = experimenting.gain_of_run(
         harness, conclusion.fastest(outcomes), with_host="callbacks" in settings, cold=first_epoch
     )
-    headline = Card(TITLE, conclusion.general(outcomes))
+    is_settled = outcomes[1].verdict in ("faster", "same", "slower")
+    summary = f"Training is {outcomes[1].pace}." if is_settled else conclusion.general(outcomes)
+    headline = Card(TITLE, summary)
     return Comparison(conclusion.tone_of(outcomes), headline, outcomes, notes, _whole_gain=whole)
 
 

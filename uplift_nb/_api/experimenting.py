@@ -60,8 +60,8 @@ def experiment(
     best = conclusion.fastest([arm for arm in gains if not arm.is_reference])
     whole, saved = gain_of_run(harness, best, with_host=name == "callbacks")
     if best and whole:
-        lead = f"With `{best.name}`, your whole run would be about {units.speedup(whole)} as fast"
-        summary = f"{lead}{saved}. What follows is for the training steps alone. {summary}"
+        gain = f"about {units.speedup(whole)} as fast{saved}"
+        summary += f" With `{best.name}`, your whole run would be {gain}."
     headline = Card(title, summary)
     return Comparison(conclusion.tone_of(gains), headline, outcomes, notes, _whole_gain=whole)
 

@@ -75,6 +75,11 @@ class Choices:
             self._namespace,
         )
 
+    def stamp(self, model: str, data: str | None) -> list[int]:
+        """It differs once there has been another run, or one of these names is bound anew."""
+        names = [model, *(data or "").split(", ")]
+        return [id(process.session.last_job), *(id(self._namespace.get(name)) for name in names)]
+
     def fix_example(self, fixes: Iterable[Fix]) -> str:
         """The whole of its script with these fixes, to be pasted. Empty if they change nothing."""
         changes = [fix for fix in fixes if fix.sources or fix.code]

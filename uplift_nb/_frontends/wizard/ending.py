@@ -19,6 +19,8 @@ from uplift_nb._views.wizard import Section
 
 # The experiments that can show a gain, but not that it keeps the data.
 _LEADS = ("prefetch", "parallelism", "cache")
+# The first note of these says what else their setting changes.
+_WITH_SIDE_EFFECTS = ("batch-size", "steps-per-execution", "mixed-precision")
 _AGAIN = "Apply this, train, and start the wizard again."
 
 
@@ -53,27 +55,28 @@ def _gain(path: Path) -> Result | None:
     (answer, arm), count = proof, len(path.remedies)
     comparison: Comparison = path.result(answer.step)
     slow, quick = (units.number(each.examples_per_s) for each in (comparison._outcomes[0], arm))
-    summary = f"Training goes from {slow} to {quick} examples a second."
     # The whole run's gain is that of the fastest arm, which may not be the one that is recommended.
     is_its_own = answer.step == guide.TUNE or arm is fastest(answer.arms)
-    whole = comparison._whole_gain if is_its_own else None
-    gain = f"the run is about {units.speedup(whole)}" if whole else ""
-    gain = gain or f"steps are {units.speedup(arm.speedup)}"
+    if whole := comparison._whole_gain if is_its_own else None:
+        gain, subject = f"the whole run is about {units.speedup(whole)}", "The training steps alone go"
+    else:
+        gain, subject = f"steps are {units.speedup(arm.speedup)}", "Training goes"
+    summary = f"{subject} from {slow} to {quick} examples a second."
     if not count:
-        lead = "The best that was measured"
+        lead = "The best that was measured:"
         summary = f"{comparison._headline.summary} {summary}"
         if path.job and guide.TUNE in path.job.tests:
             title = script.STEPS[guide.TUNE].title
             summary += f' Only the test "{title}" checks a change, and writes it into your code.'
     elif count == 1:
-        lead = "With the fix"
+        lead = "With the fix,"
     elif answer.step == guide.CONFIRM:
-        lead = "With both fixes" if count == 2 else f"With all {count} fixes"
+        lead = "With both fixes," if count == 2 else f"With all {count} fixes,"
     else:
-        lead = f"With the best of {count} fixes"
+        lead = f"With the best of {count} fixes,"
         summary += " They were not shown to be faster together, so this is the best one alone."
     shown = Comparison("gain", Card("", ""), (comparison._outcomes[0], arm), comparison._notes)
-    headline = Card(f"{lead}: {gain} as fast" if not count else f"{lead}, {gain} as fast", summary)
+    headline = Card(f"{lead} {gain} as fast", summary)
     return replace(shown._result(), headline=headline, goals=check_outcome(path.targets, arm))
 
 
@@ -91,7 +94,7 @@ def _causes(path: Path) -> Iterator[Section]:
         own = [remedy for remedy in treating if remedy in remedies]
         remedies = [remedy for remedy in remedies if remedy not in own]
         if own:
-            yield _with_remedy(card, own[0])
+            yield _with_remedy(path, card, own[0])
         elif not treating:
             yield Section("problem", replace(card, action=_next_for(path, finding)))
     if not cards and report is None:
@@ -102,7 +105,7 @@ def _causes(path: Path) -> Iterator[Section]:
         page = report._page()
         yield Section(page.tone, Card(page.headline.title, page.headline.summary))
     for remedy in remedies:
-        yield _with_remedy(Card("A further gain", ""), remedy)
+        yield _with_remedy(path, Card("A further gain", ""), remedy)
     if profile := path.result(guide.PROFILE):
         known = {card.summary for card, _ in cards}
         advice = (card for card in profile._cards() if card.summary not in known)
@@ -116,26 +119,24 @@ def _card_of(finding: Finding) -> Card:
 
 def _treats(remedy: Remedy, finding: Finding | None) -> bool:
     if remedy.step in guide.INPUT_TESTS:
-        return finding is None or finding.cause == "input"
+        # One with no experiment, such as a new iterator for each step, is not in the pipeline.
+        return finding is None or (finding.cause == "input" and finding.experiment is not None)
     if finding is None or finding.experiment != remedy.step:
         return False
     return remedy.step != "callbacks" or str(finding.function).endswith(tuple(remedy.values))
 
 
-def _with_remedy(card: Card, remedy: Remedy) -> Section:
-    comparison, arm = remedy.answer.result, remedy.outcome
-    assert isinstance(comparison, Comparison)
+def _with_remedy(path: Path, card: Card, remedy: Remedy) -> Section:
+    comparison, arm, fix = path.result(remedy.step), remedy.outcome, remedy.answer.fix
     if remedy.step == guide.TUNE:
-        proof = comparison._headline.summary
+        has_callbacks = any(other.step == "callbacks" for other in path.remedies)
+        proof = comparison._headline.summary + " That was timed with no callbacks." * has_callbacks
     else:
         proof = f"With `{arm.name}`, training is {arm.pace}.".replace("With `without ", "Without `")
-    fix = remedy.answer.fix
     # The wizard gives that dataset through a button.
-    notes = tuple(note for note in fix.notes if "`tuning.dataset`" not in note)
-    own_notes = comparison._notes if remedy.step == "batch-size" else ()
-    return Section(
-        "gain", replace(card, fix="", proof=proof), replace(fix, notes=(*notes, *own_notes))
-    )
+    notes = [note for note in fix.notes if "`tuning.dataset`" not in note]
+    notes += comparison._notes[:1] if remedy.step in _WITH_SIDE_EFFECTS else ()
+    return Section("gain", replace(card, fix="", proof=proof), replace(fix, notes=tuple(notes)))
 
 
 def _next_for(path: Path, finding: Finding | None) -> str:

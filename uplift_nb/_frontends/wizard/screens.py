@@ -26,8 +26,7 @@ _SIMULATED = "This is the built-in example. A pause simulates its slow storage."
 _NOTHING_TO_DIAGNOSE = "This notebook has no model with data yet, so you can try a slow example."
 _JOB_CHANGED = Card(
     "The job has changed",
-    "The model or the data is no longer the one that the results below were measured on, so no "
-    "further test can run beside them.",
+    "You now have another model or other data. The results below are still about the earlier job.",
 )
 _STEP_TIME = 1  # among a page's charts
 _SENTENCE_END = re.compile(r"(?<=[.?]) (?=[A-Z`])")
@@ -43,9 +42,10 @@ def screen(session: Session) -> Screen:
     notes = [_SIMULATED] if path.answers and is_example else []
     if step == guide.PICK and session.choices.models[0] == EXAMPLE:
         notes = [_NOTHING_TO_DIAGNOSE]
-    last = ending(path) if step == guide.END else []
-    once = _Once()
-    last = [once.shorten(view) for view in last]
+    once, last = _Once(), ending(path) if step == guide.END else []
+    # A caveat is best beside its fix, and the notes on the gain are folded away.
+    for kind in (Section, Result):
+        last = [once.shorten(view) if isinstance(view, kind) else view for view in last]
     views = filter(None, (_shown(session, answer) for answer in path.answers))
     is_decided = guide.SYNTHETIC in path.route[: len(path.answers)]
     sections = (view for view in last if isinstance(view, Section))

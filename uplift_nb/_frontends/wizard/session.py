@@ -252,7 +252,8 @@ class Session:
             [size] = remedy.values
             dataset, fix = combining.rebatch(picked.model, picked.data, size, picked.namespace)
             # Two diffs of one cell would each undo the other.
-            return replace(answer, dataset=dataset, fix=answer.fix if is_tuned else fix)
+            fix = answer.fix if is_tuned else replace(fix, notes=(*fix.notes, *answer.fix.notes))
+            return replace(answer, dataset=dataset, fix=fix)
         return answer
 
     def _ask_about_workers(self, loader: Any, remedy: Remedy) -> Question | None:

@@ -28,9 +28,11 @@ def fix_for(experiment: str, values: Sequence[Any], subject: Subject) -> Fix:
     if experiment == "callbacks":
         return Fix(steps=tuple(_without_callback(name, subject.callbacks) for name in values))
     if experiment == "batch-size":
-        if job.data == "iterable" or job.data == "pipeline":
-            return _words(f"Make batches of {value}.")
-        return _words(f"Pass `batch_size={value}` to {'`fit`' if job.is_keras else 'the loader'}.")
+        taker = {"arrays": "`fit`", "dataloader": "the DataLoader"}.get(job.data)
+        step = f"Pass `batch_size={value}` to {taker}." if taker else f"Make batches of {value}."
+        return Fix(
+            steps=(step,), notes=("Adjust any count of steps that rests on the batch size.",)
+        )
     if experiment == "parallelism":
         if job.is_legacy:
             return _words(f"Pass `workers={value}` to `fit`.")

@@ -1,6 +1,7 @@
 """Starts the wizard: as a widget where someone can click, and otherwise straight through."""
 
-from collections.abc import MutableMapping
+from collections.abc import Callable, MutableMapping
+from contextlib import suppress
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,8 @@ _BUTTONS = {
 _WARNING_BUTTONS = {"follow": "Go on with the new job", "finish": "Finish with the results so far"}
 _NEXT_LABELS = {guide.PICK: "Next", guide.TARGETS: "Next", guide.END: "Done"}
 
+_watcher: Callable[[object], None] | None = None
+
 
 def start(namespace: MutableMapping[str, Any]) -> "WizardBox | None":
     session = Session(namespace)
@@ -57,6 +60,16 @@ def _straight_through(session: Session) -> None:
     front_end.show(render.saved(view, is_open=True), render.text(view))
 
 
+def _watch_cells(watcher: Callable[[object], None] | None) -> None:
+    """Only the latest wizard looks after each cell. Earlier ones look when they are clicked."""
+    global _watcher
+    events = front_end.shell().events
+    if _watcher:
+        events.unregister("post_run_cell", _watcher)
+    if _watcher := watcher:
+        events.register("post_run_cell", _watcher)
+
+
 class _Clicks:
     """Work runs on the main thread, while the click's handler waits, so no cell runs beside it."""
 
@@ -68,14 +81,17 @@ class _Clicks:
         labels = {name: label for name, (label, _) in TARGET_FIELDS.items()}
         self.box = WizardBox(self._clicked, _BUTTONS, _WARNING_BUTTONS, labels, EXAMPLE)
         self._paint()
-        front_end.shell().events.register("post_run_cell", self._after_cell)
+        self._stamp: list[int] = []
+        _watch_cells(self._after_cell)
 
     def _after_cell(self, _: object) -> None:
         """A cell may have replaced the job. Once the wizard is at its end, that is the aim."""
         session = self._session
-        is_under_way = session.path.answers and session.path.step != guide.END
-        if is_under_way and session.has_job_changed != session.check_job():
-            self._paint()
+        before, self._stamp = self._stamp, session.choices.stamp(*session.names)
+        if before != self._stamp and session.path.answers and session.path.step != guide.END:
+            with suppress(Exception):  # the next click checks again, and shows what went wrong
+                if session.has_job_changed != session.check_job():
+                    self._paint()
 
     def _clicked(self, button: str) -> None:
         if monotonic() < self._deaf_until:
@@ -86,7 +102,8 @@ class _Clicks:
             if button == "next" and session.path.step == guide.END:
                 view = screen(session)
                 self.box.finish(render.saved(view, is_open=True), render.text(view))
-                front_end.shell().events.unregister("post_run_cell", self._after_cell)
+                if _watcher == self._after_cell:
+                    _watch_cells(None)
                 return
             unsettled = short_of_time(session)
             front_end.run_on_main_thread(

@@ -9,7 +9,7 @@ from uplift_nb._core.targets import Targets
 
 # For each target that can be set: its label, and the scale of each unit that may follow a number.
 TARGET_FIELDS = {
-    "speedup": ("Times as fast as now, at least", {"": 1.0, "x": 1.0, "times": 1.0}),
+    "speedup": ("Times as fast, at least", {"": 1.0, "x": 1.0, "times": 1.0}),
     "examples_per_s": ("Examples a second, at least", {"": 1.0, "k": 1e3, "/s": 1.0}),
     "p95_s": ("95% of steps within, in ms", {"": 1e-3, "ms": 1e-3, "s": 1.0}),
 }

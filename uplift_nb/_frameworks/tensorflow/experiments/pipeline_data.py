@@ -46,13 +46,12 @@ START_MARGIN = 1.5
 
 _KEEPING_COUNT = ("map", "shuffle", "prefetch", "cache", "with_options", *BATCHES)
 _NOTES = {
-    "miniature": "A large shuffle buffer was measured in a miniature epoch, with the same share "
-    "of it in the buffer, so those figures are estimates.",
-    "shrunk": "Shuffle buffers were made smaller, so that a turn need not wait for them to fill.",
-    "estimate": "A cache could not be filled within the budget. Its warm figures are an estimate, "
-    "from its first elements.",
-    "warm": "Your cache was measured warm, as it is after the first epoch, on a copy.",
-    "cold": "Your cache was measured cold, as it was in the recorded run, on a copy.",
+    "miniature": "A large shuffle buffer was measured on a shortened epoch, so those figures are "
+    "estimates.",
+    "shrunk": "Shuffle buffers were made smaller for the test, so that it did not wait for them.",
+    "estimate": "There was no time to fill a cache, so its speed once full is an estimate.",
+    "warm": "The cache was measured warm: full, as it is after the first epoch.",
+    "cold": "The cache was measured cold: still filling, as it was in the recorded run.",
 }
 
 

@@ -45,5 +45,5 @@ class Rotation:
         if not self._is_shuffled:
             return UNSEEN
         if self._position <= MOSTLY_UNSEEN * self._size:
-            return "The data is shuffled and large, so most of what the arms read was unseen."
+            return "The data is shuffled and large, so most of what was read was new."
         return WARM

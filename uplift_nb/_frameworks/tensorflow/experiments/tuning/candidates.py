@@ -23,6 +23,7 @@ WIDE_CALLS = (8, 32)
 DEEP_PREFETCH = 16
 MOST_CACHE_PLACES = 3
 MOST_NAMED = 3
+_SHUFFLE_BEFORE = "`shuffle` before `{}`"
 
 Daring = Literal["in parallel", "batch first", "cache"]
 
@@ -171,7 +172,7 @@ class Candidates:
             return self._is_consistent(node)
 
         tree = rewrites.shuffling_early(found.tree, may_pass)
-        return _with(found, tree, f"`shuffle` before `{passed[-1]}`") if passed else found
+        return _with(found, tree, _SHUFFLE_BEFORE.format(passed[-1])) if passed else found
 
     def _in_parallel(self, found: Candidate, calls: int) -> Candidate:
         changed: dict[str, list[str]] = {}
@@ -195,7 +196,8 @@ class Candidates:
                 return node
             new = rewrites.in_parallel(node, wanted, unordered=self._is_unordered)
             if new is not node:
-                changed.setdefault(f"in parallel ({spelled(wanted)})", []).append(f"`{node.label}`")
+                how = "in parallel" + f" ({wanted} at a time)" * (wanted != AUTOTUNE)
+                changed.setdefault(how, []).append(f"`{node.label}`")
                 questions.extend([_ask_about_threads(node, risk)] if risk else [])
                 mixes.append(node.method in ("flat_map", *READERS))
             return new
@@ -240,10 +242,13 @@ class Candidates:
             misfit, label = caches.misfit(filled), f"`{place.stage.label}`"
             if not misfit or (is_dared and not caches.is_too_large(filled)):
                 size = "" if misfit else f" of {units.size(filled.total_bytes)}"
-                questions = [f"Does all that {label} gives fit in memory?"] * bool(misfit)
+                questions = [f"Do all the results of {label} fit in memory?"] * bool(misfit)
                 questions += [f"Does all code after {label} leave its arrays unchanged?"] * bool(
                     risk
                 )
+                # A shuffle that was moved before these stages is now behind them again.
+                undone = {_SHUFFLE_BEFORE.format(node.label) for node in place.stage.walk()}
+                found = replace(found, changes=tuple(c for c in found.changes if c not in undone))
                 found = _with(found, place.tree, f"a `cache`{size} after {label}")
                 assumes = self._judge.assumptions(place.stage)
                 return replace(found, questions=tuple(questions), assumes=assumes)

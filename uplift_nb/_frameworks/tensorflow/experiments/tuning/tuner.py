@@ -37,8 +37,8 @@ from uplift_nb._frameworks.tensorflow.tfdata.rewrites import (
 from uplift_nb._frameworks.tensorflow.tfdata.tree import Node
 from uplift_nb._frameworks.tensorflow.tfdata.verifying import Reference, checked_code
 
-# The parts of the time left that the two searches may take. The rest is for the proof.
-UNCACHED_SHARE, CACHED_SHARE = 0.35, 0.2
+# The parts of the time left that the searches may take. The rest is for the proof.
+UNCACHED_SHARE, CACHED_SHARE, PLAIN_SHARE = 0.35, 0.2, 0.15
 # With less than this part of the budget left, the search ends.
 PROOF_SHARE = 0.3
 # The last checks start the pipeline about this often.
@@ -84,13 +84,25 @@ def tune(harness: Harness, pure: Sequence[Any], namespace: Mapping[str, Any]) ->
         context.announce("checking the elements, and the code")
         reference = Reference(judge, data.sample_s / 2)
         matches = functools.partial(reference.is_matched_by, keeps_order=best.keeps_order)
+
+        def fix_of(found: Candidate) -> Fix:
+            fits = functools.partial(_have_room, data, found.tree)
+            checks = Checks(matches, fits, pure, found.keeps_order)
+            return write_fix(data.tree, found.tree, namespace, checks)
+
+        fix = fix_of(best)
+        # An early shuffle comes with most candidates, and is the hardest change to write.
+        if not fix.sources and best.recipe.shuffles_early and has_time():
+            plain = candidates.made(replace(best.recipe, shuffles_early=False))
+            is_other = plain.changes not in ((), best.changes)
+            if is_other and (other := fix_of(plain)).sources:
+                is_as_fast = winner([plain, best], PLAIN_SHARE) is plain
+                best, fix = (plain, other) if is_as_fast else (best, fix)
         if matches(best.tree):
             text = checked_code(best.tree, data.tree.original, namespace, matches)
-            fits = functools.partial(_have_room, data, best.tree)
-            checks = Checks(matches, fits, pure, best.keeps_order)
-            fix = _with_code(write_fix(data.tree, best.tree, namespace, checks), text)
+            fix = _with_code(fix, text)
         else:
-            candidates.notes.append("A faster pipeline was dropped, because its elements differed.")
+            candidates.notes.append("A faster pipeline was dropped, because its data differed.")
             best = unchanged
 
     arms = [baseline, *([arm_of(best, TUNED)] if best.changes else [])]

@@ -46,15 +46,19 @@ class Places:
             raise NoDiff(self._why[node])
         return self.found[node]
 
+    def is_named_result(self, node: Node) -> bool:
+        """Whether its call is assigned to a global name, which holds this very dataset."""
+        place = self.of(node)
+        target = None if place.function else flow.target_of(place)
+        return isinstance(target, ast.Name) and self._namespace.get(target.id) is node.original
+
     def _noted(self, node: Node) -> Place:
         origin = origin_of(node.original)
         if origin is None:
             raise NoDiff(NOT_SEEN)
         place = self._program.locate(origin.site)
         if place.name != (node.method if origin.entry == "__init__" else origin.entry):
-            raise NoDiff(
-                f"`{node.label}` is made inside `{ast.unparse(place.call.func)}` ({place})"
-            )
+            raise made_inside(node, place)
         return place
 
     def _read_from_source(self) -> list[Reading]:
@@ -99,6 +103,13 @@ class Places:
         if place.function or not isinstance(target, ast.Name):
             return not isinstance(place.document.parents[place.call], ast.Attribute)
         return self._namespace.get(target.id, self.tree.original) is self.tree.original
+
+
+def made_inside(node: Node, place: Place) -> NoDiff:
+    return NoDiff(
+        f"`{place.name}` ({place}) builds `{node.label}` itself. To make the change in your code, "
+        "build those stages with tf.data calls of your own"
+    )
 
 
 def is_written_out(node: Node, place: Place) -> bool:

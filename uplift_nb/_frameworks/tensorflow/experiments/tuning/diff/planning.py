@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import combinations, groupby, islice, product
 from typing import Any
 
@@ -16,6 +16,7 @@ from uplift_nb._frameworks.tensorflow.experiments.tuning.diff.places import (
     Places,
     is_shuffle_of_files,
     is_written_out,
+    made_inside,
 )
 from uplift_nb._frameworks.tensorflow.tfdata.code import spell_argument
 from uplift_nb._frameworks.tensorflow.tfdata.tree import READERS, Node, is_function
@@ -131,7 +132,7 @@ class Planner:
     def _own_place(self, node: Node) -> Place:
         place = self._places.of(node)
         if not is_written_out(node, place):
-            raise NoDiff(f"`{node.label}` is made inside `{place.name}` ({place})")
+            raise made_inside(node, place)
         if node.inputs and node.method not in READERS and _is_on_class(place):
             raise NoDiff(f"`{node.label}` is not called on its dataset ({place})")
         return place
@@ -150,9 +151,11 @@ class Planner:
         inner = [
             n for n in inner if not (is_written_out(n, place) or is_shuffle_of_files(n, place))
         ]
-        # Keras's loaders may give two datasets, and hang `class_names` on them.
-        if inner or not (hasattr(tf.data.Dataset, place.name) or is_written_out(node, place)):
-            raise NoDiff(f"`{node.label}` is made inside `{place.name}` ({place})")
+        # Another library's loader may give two datasets, or hang `class_names` on one.
+        is_plain = all(name.startswith("_") for name in vars(node.original))
+        is_result = hasattr(tf.data.Dataset, place.name) or is_written_out(node, place)
+        if inner or not (is_result or (is_plain and self._places.is_named_result(node))):
+            raise made_inside(node, place)
         return place
 
     def _left_behind(self, node: Node) -> list[Call]:
@@ -202,7 +205,7 @@ class Planner:
         )
         setup = [f"{name} = {spelling.adapt('tf.data.Options()')}"]
         setup += [f"{name}.{path} = {value!r}" for path, value in node.args.items()]
-        return replace(Call(text=f"with_options({name})", setup=setup), imports=spelling.imports)
+        return Call(text=f"with_options({name})", setup=setup, imports=spelling.imports)
 
 
 class _Spelling:
@@ -220,8 +223,9 @@ class _Spelling:
             return text
         if own := next((name for name, it in names if it in TENSORFLOW), None):
             return text.replace("tf.", f"{own}.")
-        if "tf" in self._meanings:
-            raise NoDiff("`tf` is not the name of TensorFlow there")
+        if "tf" in self._meanings:  # as something that cannot be told from the source
+            self.imports[:] = ["import tensorflow"]
+            return text.replace("tf.", "tensorflow.")
         self.imports[:] = ["import tensorflow as tf"]
         return text
 

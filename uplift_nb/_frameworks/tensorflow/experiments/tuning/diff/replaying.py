@@ -37,11 +37,11 @@ class Replay:
     def __init__(self, program: Program, editor: Editor, edits: Edits) -> None:
         self._program, self._editor, self._edits = program, editor, edits
 
-    def run(self, tree: Node, places: Reading) -> Node:
+    def run(self, tree: Node, places: Reading, consumer: Node | None = None) -> Node:
         chain = tree.chain()
         stages: dict[Place | None, Node] = {places[n]: n for n in chain if n in places}
-        made = chain[0].on(*(self.run(source, places) for source in chain[0].inputs))
-        for node, following in zip(chain, [*chain[1:], None], strict=True):
+        made = chain[0].on(*(self.run(source, places, chain[0]) for source in chain[0].inputs))
+        for node, following in zip(chain, [*chain[1:], consumer], strict=True):
             place = places.get(node)
             if place is None or place not in self._edits or _goes_on(place, following, places):
                 made = made if node is chain[0] else node.on(made)

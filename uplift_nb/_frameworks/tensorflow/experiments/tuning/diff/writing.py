@@ -52,7 +52,9 @@ def write_fix(old: Node, new: Node, namespace: Mapping[str, Any], checks: Checks
         found = places.found
         return _Writer(program, places, namespace, checks).write(new)
     except Exception as error:
-        return Fix(steps=tuple(steps_between(old, new, found)), notes=(explain(error),))
+        return Fix(
+            steps=tuple(dict.fromkeys(steps_between(old, new, found))), notes=(explain(error),)
+        )
 
 
 class _Writer:
