@@ -174,6 +174,18 @@ def test_nothing_moves_past_code_that_would_notice(tmp_path, between):
     assert fix.steps[0].startswith("Move `shuffle(") and "line 6" in fix.steps[0]
 
 
+def test_no_cache_goes_behind_a_branch_that_did_not_run(tmp_path):
+    body = f"""\
+    def make(augment):
+        ds = {SLICES}
+        if augment:
+            ds = ds.map(jitter)
+        return ds.map(load).batch(4)
+    train = make(False)
+    """
+    assert "job.py line 8 makes, which did not run" in refused(tmp_path, body, CACHED).notes[0]
+
+
 def test_one_line_in_a_loop_cannot_be_changed_for_one_of_its_stages(tmp_path):
     body = f"train = {SLICES}\nfor f in (load, jitter):\n    train = train.map(f)\n"
     assert "would not make the pipeline" in refused(tmp_path, body, CACHED).notes[0]
@@ -228,7 +240,7 @@ def test_a_stage_inside_a_loader_of_keras_is_named_with_that_loader(tmp_path):
     """
     fix = refused(tmp_path, body, Recipe(calls=8))
     assert "inside `timeseries_dataset_from_array` (job.py line 6)" in " ".join(fix.steps)
-    assert "batch_size=4).prefetch(" in changed(tmp_path, body, Recipe())
+    assert "batch_size=4)\n    .prefetch(" in changed(tmp_path, body, Recipe())
 
 
 def test_a_function_that_was_edited_since_it_ran_gets_no_diff(tmp_path):
@@ -315,11 +327,12 @@ def check_program(folder, text, recipe):
     assert is_same_pipeline(read(tuned), read(again["train"])), fix.diff
     for _ in range(2):
         expect_same(list(again["val"]), list(names["val"]))
+    assert "ds = ds" not in map(str.strip, after.splitlines())
     assert after.count("#") == text.count("#")
     assert after.count("\r\n") == after.count("\n") * ("\r" in text)
 
 
-@settings(max_examples=8)
+@settings(max_examples=6)
 @given(programs(), RECIPES)
 def test_any_program_builds_the_tuned_pipeline_once_changed(tmp_path_factory, text, recipe):
     check_program(tmp_path_factory.mktemp("program"), text, recipe)

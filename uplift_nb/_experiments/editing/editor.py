@@ -123,6 +123,7 @@ class _Rewriter(cst.CSTTransformer):
         self._before: dict[cst.CSTNode, dict[str, None]] = defaultdict(dict)
         self._comments: dict[cst.CSTNode, list[cst.EmptyLine]] = defaultdict(list)
         self._after: dict[cst.CSTNode, list[Link]] = {}
+        self._emptied: set[cst.CSTNode] = set()  # they would only say `ds = ds`
         for node, (_, calls) in self._edits.items():
             for call in calls:
                 self._before[self._place_for_imports(node)] |= dict.fromkeys(call.imports)
@@ -145,6 +146,8 @@ class _Rewriter(cst.CSTTransformer):
         links: list[Link] = []
         for old, link in zip(Chain(original).links, chain.links, strict=True):
             links += self._links_for(old.call, link)
+        if is_assigned and not links and chain.root_text == _target_of(statement):
+            self._emptied.add(statement)
         # Where the user writes a statement for each stage, new ones at the end get theirs too.
         if is_assigned and _target_of(statement) in self._restated and not chain.line_break:
             kept = max((n for n, link in enumerate(links) if link.gap), default=0) + 1
@@ -172,6 +175,8 @@ class _Rewriter(cst.CSTTransformer):
         if is_restatement(original) and original in self._after:
             # Its comments have gone with its call.
             own, leading = after, [line for line in original.leading_lines if not line.comment]
+        elif original in self._emptied and not _comments([original]):
+            own, leading = [], list(original.leading_lines)
         else:
             first = updated.with_changes(leading_lines=self._comments[original])
             own, leading = [first, *after], list(original.leading_lines)
@@ -200,7 +205,5 @@ def _target_of(statement: Any) -> str | None:
     return text_of(statement.body[0].targets[0].target) if is_simple else None
 
 
-def _comments(modules: Sequence[cst.Module]) -> Counter[str]:
-    return Counter(
-        text_of(c) for each in modules for c in matchers.findall(each, matchers.Comment())
-    )
+def _comments(nodes: Sequence[cst.CSTNode]) -> Counter[str]:
+    return Counter(text_of(c) for each in nodes for c in matchers.findall(each, matchers.Comment()))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from uplift_nb._experiments.editing.bytecode import calls_in
 from uplift_nb._experiments.editing.program import Document, Place, Program
 from uplift_nb._experiments.purity.syntax import SCOPES, local_names, own_nodes
 
@@ -22,7 +23,7 @@ class _Mention(NamedTuple):
 
 def meanings_at(program: Program, place: Place) -> dict[str, str | None]:
     """For each name that is bound by then: the module or the dotted name that it stands for."""
-    start, found = _start(place.document, _statement_of(place)), dict[str, str | None]()
+    start, found = _start(place.document, place.statement), dict[str, str | None]()
     scopes = [(document, document.tree) for document in program.around(place.document)]
     functions = [node for node in place.ancestors() if isinstance(node, SCOPES)]
     for document, scope in (*scopes, *((place.document, each) for each in reversed(functions))):
@@ -63,6 +64,18 @@ def feeds(program: Program, first: Place, second: Place) -> bool:
     )
 
 
+def conditional_feeders(program: Program, place: Place) -> Iterator[Place]:
+    """The calls under an `if` that assign to the name with which this call's chain begins."""
+    first = place
+    while isinstance(first.receiver, ast.Call) and isinstance(first.receiver.func, ast.Attribute):
+        first = Place(place.document, first.receiver)
+    for call in calls_in(_scope_of(place) or place.document.tree):
+        other = Place(place.document, call)
+        is_conditional = any(isinstance(node, ast.If) for node in other.ancestors())
+        if is_conditional and feeds(program, other, first):
+            yield other
+
+
 def can_move(program: Program, path: Sequence[Place], moved: Place, *, runs_code: bool) -> bool:
     """Whether a call can go from one end of `path` to the other, with no other code noticing.
 
@@ -92,16 +105,12 @@ def can_move(program: Program, path: Sequence[Place], moved: Place, *, runs_code
 
 
 def _result_of(place: Place) -> ast.expr | None:
-    statement = _statement_of(place)
+    statement = place.statement
     return statement.targets[0] if isinstance(statement, ast.Assign) else None
 
 
 def _arguments(place: Place) -> list[ast.expr]:
     return [*place.call.args, *(keyword.value for keyword in place.call.keywords)]
-
-
-def _statement_of(place: Place) -> ast.stmt:
-    return next(node for node in place.ancestors() if isinstance(node, ast.stmt))
 
 
 def _scope_of(place: Place) -> ast.AST | None:
@@ -110,7 +119,7 @@ def _scope_of(place: Place) -> ast.AST | None:
 
 def _branch_of(place: Place) -> object:
     """Equal for calls that run under the same conditions."""
-    statement = _statement_of(place)
+    statement = place.statement
     parent = place.document.parents[statement]
     if any(isinstance(node, _BRANCHING) for node in place.ancestors()):
         return place.document.parents[place.call], place.call

@@ -74,6 +74,7 @@ class Chain:
             self.links.insert(0, Link(node, gap, getattr(gap, "empty_lines", ()), ending))
             ending, node = getattr(gap, "first_line", None), method.value if method else None
         self._root, self._root_ending = node, ending
+        self.root_text = node and text_of(node)
         gaps = (link.gap for link in reversed(self.links) if link.gap)
         self.line_break = next((gap for gap in gaps if "\n" in text_of(gap)), None)
 

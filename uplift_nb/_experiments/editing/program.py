@@ -102,6 +102,10 @@ class Place:
         """The name of the function that it stands in."""
         return next((n.name for n in self.ancestors() if isinstance(n, ast.FunctionDef)), None)
 
+    @property
+    def statement(self) -> ast.stmt:
+        return next(node for node in self.ancestors() if isinstance(node, ast.stmt))
+
     def ancestors(self) -> Iterator[ast.AST]:
         node: ast.AST = self.call
         while node in self.document.parents:

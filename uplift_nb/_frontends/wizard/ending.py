@@ -58,7 +58,10 @@ def _gain(path: Path) -> Result | None:
     # The whole run's gain is that of the fastest arm, which may not be the one that is recommended.
     is_its_own = answer.step == guide.TUNE or arm is fastest(answer.arms)
     if whole := comparison._whole_gain if is_its_own else None:
-        gain, subject = f"the whole run is about {units.speedup(whole)}", "The training steps alone go"
+        gain, subject = (
+            f"the whole run is about {units.speedup(whole)}",
+            "The training steps alone go",
+        )
     else:
         gain, subject = f"steps are {units.speedup(arm.speedup)}", "Training goes"
     summary = f"{subject} from {slow} to {quick} examples a second."

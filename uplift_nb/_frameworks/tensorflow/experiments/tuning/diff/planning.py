@@ -91,7 +91,8 @@ class Planner:
         parts = []
         for stretch in stretches(self._places.tree, tuned):
             self._refusals.clear()
-            parts.append(list(islice(self._ways_in(stretch), MOST_WAYS)))
+            ways = islice(self._ways_in(stretch), MOST_WAYS)
+            parts.append(sorted(ways, key=_count_far_moves))
             if not parts[-1]:
                 raise self._refusals[0]
         for choice in islice(product(*parts), MOST_WAYS):
@@ -228,6 +229,12 @@ class _Spelling:
             return text.replace("tf.", "tensorflow.")
         self.imports[:] = ["import tensorflow as tf"]
         return text
+
+
+def _count_far_moves(edits: Edits) -> int:
+    """Of the calls that leave their statement."""
+    moves = ((call.place, place) for place, calls in edits.items() for call in calls if call.place)
+    return sum(source.statement is not place.statement for source, place in moves)
 
 
 def _is_on_class(place: Place) -> bool:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from uplift_nb._core import units
 from uplift_nb._core.edits import Fix
+from uplift_nb._experiments.editing import flow
 from uplift_nb._experiments.editing.editor import Editor, Edits
 from uplift_nb._experiments.editing.program import NoDiff, Program, explain
 from uplift_nb._frameworks.tensorflow.experiments.tuning.diff.places import (
@@ -79,6 +80,7 @@ class _Writer:
         raise refusals[0]
 
     def _check(self, edits: Edits, expected: Node) -> Fix:
+        self._require_seen_before_caches(edits)
         sources = self._editor.apply(edits)
         replay = Replay(self._program, self._editor, edits)
         made = read(build(replay.run(self._places.tree, self._places.found)))
@@ -94,8 +96,19 @@ class _Writer:
                     f"the same lines also build {other}, for which the change may not be safe. "
                     "Make it for the training data alone"
                 )
-        checked = f"The same lines also build {units.listed(dict.fromkeys(names))}, "
-        return Fix(sources, notes=(f"{checked}whose data stays the same too.",) * bool(names))
+        return Fix(sources, notes=tuple(_notes_on(edits, list(dict.fromkeys(names)))))
+
+    def _require_seen_before_caches(self, edits: Edits) -> None:
+        """A branch that did not run, such as `if augment:`, could be frozen by a cache after it."""
+        seen = {place for each in (self._places, *self._others) for place in each.found.values()}
+        for place, calls in edits.items():
+            if any(call.text == "cache()" for call in calls):
+                feeders = flow.conditional_feeders(self._program, place)
+                if unseen := next((other for other in feeders if other not in seen), None):
+                    raise NoDiff(
+                        f"the cache would also hold what {unseen} makes, which did not run and "
+                        "so could not be checked"
+                    )
 
     def _touched(self, edits: Edits) -> Iterator[tuple[Node, Reading]]:
         for other in self._others:
@@ -111,3 +124,10 @@ class _Writer:
             ).is_matched_by(read(build(after)), keeps_order=checks.keeps_order)
         except (tf.errors.OpError, TypeError, ValueError):  # it cannot be built or read that way
             return False
+
+
+def _notes_on(edits: Edits, others: list[str]) -> Iterator[str]:
+    if others:
+        yield f"The same lines also build {units.listed(others)}, whose data stays the same too."
+    if functions := {f"`{place.function}`": None for place in edits if place.function}:
+        yield f"Any dataset that you build with {units.listed(functions)} later gets the change too."
