@@ -1,7 +1,6 @@
 """JAX behaves under the kit as it does without."""
 
 import gc
-import pickle
 import subprocess
 import sys
 import traceback
@@ -30,11 +29,18 @@ def test_a_jitted_function_keeps_its_interface_and_is_traced_once():
         train(step, [(X, Y)] * 4)
         step(params, X, Y)
         assert params["w"].is_deleted() and len(traces) == step._cache_size() == 1
-        assert pickle.loads(pickle.dumps(jax.jit(abs)))(-3) == 3
+        assert type(step) is type(jax.jit(abs))
         assert jax.jit(loss).lower(start(), X, Y).as_text() == before
         assert jax.vmap(jax.jit(loss), (None, 0, 0))(start(), X, Y).shape == (24,)
         assert jax.jit(lambda function: function + 1)(function=1) == 2
     assert type(step).__call__ is call
+
+
+def test_a_jitted_function_pickles():
+    cloudpickle = pytest.importorskip("cloudpickle")
+    with uplift_nb.record():
+        pickled = cloudpickle.dumps(jax.jit(lambda x: x + 1))
+        assert b"uplift_nb" not in pickled and cloudpickle.loads(pickled)(1) == 2
 
 
 def test_ops_keep_their_origin_and_errors_their_traceback():

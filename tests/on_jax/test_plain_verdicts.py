@@ -109,6 +109,8 @@ def test_grain_is_advised_in_its_own_terms():
 @pytest.mark.parametrize("loading", [0.0, pytest.param(0.4, marks=slow)])
 def test_queued_steps_are_compute_though_all_their_results_are_donated(loading):
     step, step_s = make_heavy()
+    if loading and step(start(), X, Y)["w"].is_ready():
+        pytest.skip("this JAX finishes a step that donates before it returns")
 
     def job():
         params = start()

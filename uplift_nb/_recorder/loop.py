@@ -63,6 +63,7 @@ class LoopTracker(Tracker):
         super().__init__()
         self._held: tuple[_Cycle, ...] = ()
         self._evaluated: Evaluated | None = None  # the latest, if it had no fetch
+        self._begins_pass = False  # that one
         self._told: frozenset[Stack] = frozenset()  # the callers that the open run knows
         self.sites: frozenset[Stack] = frozenset()  # the lines that make up the open run's loop
         self._caller: Stack = ()
@@ -171,7 +172,9 @@ class LoopTracker(Tracker):
         elif event.goes_on and self._evaluated:
             self._evaluated = replace(self._evaluated, end=event.end)
         elif self.is_open:
+            is_first = self._evaluated is None
             self._end_evaluation(event.start)
+            self._begins_pass = is_first
             self._end_cycle(cycle.work_end if cycle and cycle.work_end else event.start)
             self._evaluated = event
 
@@ -185,6 +188,10 @@ class LoopTracker(Tracker):
         cycle.feeds, cycle.examples = (UnseenFeed(event.site),), event.examples
         cycle.last_launch = event.end
         cycle.compiles = (Compiled(event.compile),) if event.compile else ()
+        if self._begins_pass and next_start:
+            # Loading the first batch took about as long as loading the second.
+            loading_s = min(next_start - event.end, event.start - self._last_work_end)
+            cycle.created = (event.start - loading_s, event.start)
         self._validate(cycle, next_start or event.end)
 
     def _begin_mark(self, event: MarkBegan) -> None:

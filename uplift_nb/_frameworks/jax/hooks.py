@@ -40,7 +40,7 @@ def install(session: Session, patches: Patches, thread: PerThread) -> None:
 
     watching = _make_watch(session, thread)
     # Up to JAX 0.7, `pmap` makes objects of another type.
-    mapped = getattr(getattr(lib, "pmap_lib", None), "PmapFunction", None)
+    mapped = getattr(lib._jax, "PmapFunction", None)
     for kind in filter(None, (lib._jax.PjitFunction, mapped)):
         patches.wrap(kind, "__call__", watching)
         _heed_call_method(kind)
@@ -90,8 +90,8 @@ def _make_watch(session: Session, thread: PerThread) -> Callable[[Function], Fun
                 )
                 or not session.recorders
                 or "step timing" in off
-                or not core.trace_state_clean()
-                or is_jit_off.value
+                or core.trace_ctx.trace is not core.eval_trace
+                or (is_jit_off.value and not functions.is_op(function))
             ):
                 try:
                     return original(function, *args, **kwargs)
