@@ -82,6 +82,10 @@ def module_of(value: Any) -> str:
     return module if isinstance(module, str) else ""
 
 
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def is_users_class(kind: type) -> bool:
     codes = (getattr(member, "__code__", None) for member in list(vars(kind).values()))
     is_written = any(isinstance(code, CodeType) and is_users_code(code) for code in codes)

@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Iterable, Set
 from types import CodeType, FrameType
 
-from uplift_nb._core.source import Source, Stack, is_user_file, source_of
+from uplift_nb._core.source import Source, Stack, is_user_file, package_of, source_of
 from uplift_nb._recorder.loop_flow import Flow, read_flow
 
 LOADER_METHODS = {"__getitem__", "__next__"}
@@ -50,9 +50,15 @@ class InputLines:
         called = [frame for frame in own if frame.f_code not in loop]
         if not (any(map(_is_loader, called)) or self._is_at_input_line(stack, loop)):
             return None
-        if _waits(stack):
-            workers = (named_frames(other, loop) for other in others if not _waits(other))
-            called = next(filter(None, workers), called)
+        # A loader's threads may keep this one from the GIL, so it need not be seen to wait.
+        library = package_of(stack[0]) if not called and stack[0] is not own[0] else None
+        workers = [
+            frames
+            for other in others
+            if (_waits(stack) or library in map(package_of, other)) and not _waits(other)
+            if (frames := named_frames(other, loop))
+        ]
+        called = max(workers, key=lambda frames: any(map(_is_loader, frames)), default=called)
         if not called:
             return source_of(own[0].f_code, own[0].f_lineno)
         # In a chain of generators, those further out only wait for the innermost.
@@ -100,4 +106,4 @@ def _is_loader(frame: FrameType) -> bool:
 
 
 def _waits(stack: list[FrameType]) -> bool:
-    return not stack or str(stack[0].f_globals.get("__name__")).partition(".")[0] in _WAITING_IN
+    return not stack or package_of(stack[0]) in _WAITING_IN

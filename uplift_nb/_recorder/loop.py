@@ -65,6 +65,7 @@ class LoopTracker(Tracker):
         self._evaluated: Evaluated | None = None  # the latest, if it had no fetch
         self._begins_pass = False  # that one
         self._told: frozenset[Stack] = frozenset()  # the callers that the open run knows
+        self._is_told = False  # whether the latest is among them
         self.sites: frozenset[Stack] = frozenset()  # the lines that make up the open run's loop
         self._caller: Stack = ()
         self._last_work_end = 0.0
@@ -108,7 +109,7 @@ class LoopTracker(Tracker):
             case Unwrap() if cycle and cycle.fetch_end and not cycle.work_end:
                 cycle.add_fetch(cycle.fetch_end, event.time, event.examples)
             case Caller():
-                self._caller = event.stack
+                self._caller, self._is_told = event.stack, event.stack in self._told
             case IteratorCreated():
                 self._note_iterator(event)
             case FirstUse() if self.is_open and event.feed.site in self.sites:
@@ -264,7 +265,12 @@ class LoopTracker(Tracker):
             cycle.last_launch = end
         if level > cycle.level:
             cycle.level = level
-            goes_on = cycle.feeds and cycle.feeds == self.feeds and not cycle.created
+            if cycle.feeds:
+                goes_on = cycle.feeds == self.feeds and not cycle.created
+            else:
+                is_prompt = cycle.start - self._last_work_end <= PAUSE_S
+                goes_on = is_prompt and self._is_told and self.calls >= YOUNG_RUN_STEPS
+                goes_on = goes_on and not (self._held or self.feeds)
             is_new_epoch = self.is_open and cycle.feeds and cycle.feeds[0].site in self.sites
             if (level == UPDATE or is_new_epoch) and not goes_on:
                 self._place(cycle)
@@ -293,6 +299,7 @@ class LoopTracker(Tracker):
         if self._caller not in self._told:
             self._told |= {self._caller}
             self.updates.append(Caller(self._caller))
+        self._is_told = True
         self._follow(cycle)
         for earlier in held:
             self.updates += earlier.compiles

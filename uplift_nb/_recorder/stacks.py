@@ -6,7 +6,7 @@ from dataclasses import replace
 from types import CodeType, FrameType
 
 from uplift_nb._core.observations import Activity, CodeProfile, HotLine, ModelCalls, Stall
-from uplift_nb._core.source import Source, is_user_file, source_of
+from uplift_nb._core.source import Source, is_user_file, package_of, source_of
 from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.input_lines import LOADER_METHODS, named_frames
 from uplift_nb._recorder.probes import Probes, Role
@@ -38,7 +38,7 @@ class Profiler:
                 elif not own and frame.f_code.co_name not in _DECORATORS:
                     callee = frame
             if own:
-                called = (_package(callee), callee.f_code.co_name) if callee else ("", "")
+                called = (package_of(callee), callee.f_code.co_name) if callee else ("", "")
                 codes = tuple(frame.f_code for frame in own[:DEEPEST])
                 key = (codes, own[0].f_lineno or 0, *called)
                 if key in self._samples or len(self._samples) < MOST_LINES:
@@ -59,10 +59,6 @@ class Profiler:
             )
         )
         return CodeProfile(tuple(lines), tuple(self._calls.copy().values()))
-
-
-def _package(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
 def find_host_owner(
@@ -94,7 +90,7 @@ def describe_stall(
 def _roles(stack: list[FrameType], frameworks: Frameworks) -> set[Role | None]:
     return {
         frameworks[module].role_of(frame.f_code)
-        for module, frame in zip(map(_package, stack), stack, strict=True)
+        for module, frame in zip(map(package_of, stack), stack, strict=True)
         if module in frameworks
     }
 

@@ -71,6 +71,12 @@ class JaxAdvice(_OnJax):
             return slow.instead_of_threads
         libraries = {line.library for line in slow.run.profile.lines}
         computes = slow.mechanism in UNDER_GIL
+        is_inline = slow.stage.source.function == slow.run.source.function
+        if "grain" in libraries and is_inline:
+            return (
+                "None of your functions was seen at work in this process. If Grain has worker "
+                "processes, give it more; run once without them to see which function is slow."
+            )
         if "grain" in libraries:
             setting = (
                 "processes: `.mp_prefetch(grain.MultiprocessingOptions(num_workers=4))`, or a "
@@ -80,7 +86,7 @@ class JaxAdvice(_OnJax):
                 "as a `DataLoader`'s `read_options`"
             )
             return f"Give {slow.name} less to do, or have Grain run it in {setting}."
-        if slow.stage.source.function == slow.run.source.function:
+        if is_inline:
             return (
                 "This line makes each batch while the device waits. Convert the data to NumPy "
                 "arrays once, before the loop, and take a batch with one index: `x[rows]`."

@@ -28,7 +28,8 @@ class Batch(NamedTuple):
         try:
             for key in self.path:
                 part = part[key]
-            return float(prod(part.shape[: self.axes]))
+            shape: tuple[int, ...] = part.shape
+            return shape[0] if self.axes == 1 else prod(shape[:2])
         except (LookupError, TypeError, AttributeError):
             return self.first_size
 

@@ -55,7 +55,9 @@ class Functions:
 
     def find(self, function: Any, args: Args, kwargs: dict[str, Any]) -> Jitted | None:
         variants = self._by_id.get(id(getattr(function, "_fun", function)))
-        return variants.get(_read_switches(function, args, kwargs)) if variants else None
+        if variants is None:
+            return None
+        return variants.get(()) or variants.get(_read_switches(function, args, kwargs))
 
     def add(
         self, function: Any, args: Args, kwargs: dict[str, Any], result: Any, *, has_gradient: bool

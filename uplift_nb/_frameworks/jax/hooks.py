@@ -78,23 +78,22 @@ def _make_watch(session: Session, thread: PerThread) -> Callable[[Function], Fun
     """This is `observer`, cut down: outside `jit`, every single op comes through here."""
     threads, faults, off = session.threads, session.faults, session.faults.off
     ops, is_jit_off = functions.ops, jax._src.config.disable_jit
+    context, eval_trace = core.trace_ctx, core.eval_trace
 
     def make_wrapper(original: Function) -> Function:
-        def watch(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-            watcher, events = thread.watcher, threads.get(get_ident())
+        def watch(*args: Any, **kwargs: Any) -> Any:
+            watcher, events, function = thread.watcher, threads.get(get_ident()), args[0]
+            is_marking = events and events.is_marking
             if (
-                watcher.is_inside
-                or (
-                    id(function) in ops
-                    and not (watcher.follows_ops or (events and events.is_marking))
-                )
+                (id(function) in ops and not (watcher.follows_ops or is_marking))
+                or watcher.is_inside
                 or not session.recorders
                 or "step timing" in off
-                or core.trace_ctx.trace is not core.eval_trace
+                or context.trace is not eval_trace
                 or (is_jit_off.value and not functions.is_op(function))
             ):
                 try:
-                    return original(function, *args, **kwargs)
+                    return original(*args, **kwargs)
                 except BaseException as error:
                     hide_frame(error)
                     raise
@@ -105,18 +104,18 @@ def _make_watch(session: Session, thread: PerThread) -> Callable[[Function], Fun
             watcher.is_inside = events.is_muted = True
             start = perf_counter()
             try:
-                result = original(function, *args, **kwargs)
+                result = original(*args, **kwargs)
             except BaseException as error:
                 hide_frame(error)
                 raise
             finally:
                 end = perf_counter()
-                events.is_muted = was_muted
+                events.is_muted, called = was_muted, (function, args[1:], kwargs, result)
                 try:
                     if watcher.wrapped is None:
-                        watcher.note_call(events, (function, args, kwargs, result), start, end)
+                        watcher.note_call(events, called, start, end)
                     else:
-                        watcher.wrapped.append(((function, args, kwargs, result), start, end))
+                        watcher.wrapped.append((called, start, end))
                 except Exception as fault:
                     faults.turn_off("step timing", fault)
                 finally:

@@ -29,6 +29,11 @@ class Lineage:
         self._latest: Jitted | None = None
         self._calls = self._unrelated = 0
 
+    @property
+    def has_origins(self) -> bool:
+        """Whether any gradient may yet prove to train."""
+        return any(each.array() is not None for each in self._origins.values())
+
     def begin(self, gradient: Jitted) -> None:
         """Call at each gradient that is not known to train."""
         self._origins = {

@@ -27,6 +27,16 @@ class _Function:
     is_keeping_up: bool = False  # at the latest look, its result was ready before the next call
     latencies_s: deque[float] = field(default_factory=lambda: deque(maxlen=3))
     timing_due: float = 0.0
+    smallest: tuple[int, int] = (-1, 0)  # how many results it has, and which of them that is
+
+    def pick(self, results: Any) -> list[Any]:
+        leaves = jax.tree.leaves(results)
+        if len(leaves) == self.smallest[0] and isinstance(leaves[self.smallest[1]], jax.Array):
+            return [leaves[self.smallest[1]]]
+        found = find_smallest(leaves)
+        if found:
+            self.smallest = len(leaves), [*map(id, leaves)].index(id(found[0]))
+        return found
 
 
 @dataclass
@@ -69,10 +79,10 @@ class Results:
         self.latest = None
 
     def mark(self) -> Wait:
-        arrays = [*find_smallest(self.latest), *(each() for each in self.marked)]
-        self.latest, calls = None, self.calls
+        function, calls = self._functions[self.key], self.calls
+        arrays = [*function.pick(self.latest), *(each() for each in self.marked)]
+        self.latest = None
         self.marked.clear()
-        function = self._functions[self.key]
         probe = _Probe(function, perf_counter(), thread_time())
         if function.is_keeping_up and probe.launch >= function.timing_due:
             if done := self._wait(arrays, calls):

@@ -45,12 +45,21 @@ class Watcher:
         self._eager: Jitted | None = None  # the gradient that is being taken op by op
         self._tail_left = 0  # calls that the step has yet to make
         self._tail = (0.0, 0.0)  # the start and end of those so far
-        self._first_product: Stack | None = None  # of a model that is evaluated op by op
+        # Of a model that is evaluated op by op, with the gradient that it came after.
+        self._first_product: tuple[float, Stack] = (nan, ())
         self._run: JaxRun | None = None
+        self._steady: set[Jitted] = set()  # whole steps of that run, with nothing left to learn
 
     def note_call(self, events: Events, called: Called, start: float, end: float) -> None:
         function, args, kwargs, result = called
         jitted = self._functions.find(function, args, kwargs)
+        if jitted in self._steady and not (events.is_muted or events.is_marking):
+            results, key = self.results, id(jitted)
+            examples = jitted.batch.count_examples(args, kwargs)  # type: ignore[union-attr]
+            self._gradient_at, results.latest, results.key = start, result, key
+            events.emit_work(Call(start, end, UPDATE, key, None, examples))
+            results.latest = None
+            return
         if jitted is None:
             if is_op(function):
                 self._note_op(events, called, start, end)
@@ -71,7 +80,6 @@ class Watcher:
             self._end_gradient(events, jitted, result, start, end, examples)
         elif not self._note_other_work(events, jitted, given, result, start, end):
             if jitted.program.has_products and (site := self._find_validation_site(events, jitted)):
-                self._first_product = None
                 events.emit(Evaluated(start, end, site, examples, compiled))
                 self._launch(events, id(jitted), result, end, validates=True)
                 return
@@ -94,9 +102,10 @@ class Watcher:
         stack = user_stack()
         if events.run and self._find_validation_site(events, stack):
             # The first line that multiplies is reached once for each batch, or else once a layer.
-            self._first_product = self._first_product or stack
+            if self._first_product[0] != self._gradient_at:
+                self._first_product = self._gradient_at, stack
             site = events.run.input_lines.cut_to_callee(stack)
-            events.emit(Evaluated(start, end, site, goes_on=stack != self._first_product))
+            events.emit(Evaluated(start, end, site, goes_on=stack != self._first_product[1]))
             self._launch(events, 0, result, end, validates=True)
 
     def _note_signature(
@@ -121,6 +130,7 @@ class Watcher:
     def note_compile(self, events: Events, start: float, end: float) -> None:
         """Call when XLA has compiled anything."""
         self._compiled_at = end
+        self._steady.clear()
         if not self.is_inside:
             self._note_op_compile(events, start, end)
 
@@ -153,10 +163,12 @@ class Watcher:
     def _begin_gradient(self, events: Events, jitted: Jitted, given: Any, start: float) -> None:
         if self._tail_left:
             self._end_tail(events, None)
-        self._gradient_at, self._first_product = start, None
+        self._gradient_at = start
         self._lineage.note_gradient(given)
         if not jitted.trains and jitted.count_call(start) <= MOST_HELD:
             self._lineage.begin(jitted)
+        if not jitted.trains or jitted.tail:
+            self._steady.clear()
         if (own := self._run) and own.meter:
             own.meter.begin_gradient(jitted, start, self._compiled_at)
             own.meter = own.meter if own.meter.is_sampling else None
@@ -181,9 +193,12 @@ class Watcher:
         elif jitted.trains and (run := events.run):
             if not own or own.active() is not run:
                 self._run = own = JaxRun(self._session, run, results)
+                run.on_close.append(self._steady.clear)
                 self._launch(events, id(jitted), result, end)
             if own.to_inspect > 0:
                 own.inspect(events, run, jitted, result)
+            elif not (jitted.tail or own.meter or self._lineage.has_origins):
+                self._steady.add(jitted)
 
     def _note_other_work(
         self,
