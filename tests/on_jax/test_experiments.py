@@ -1,8 +1,8 @@
 """Experiments for Keras on JAX, with no TensorFlow."""
 
 import sys
+import weakref
 
-import jax
 import keras
 import pytest
 from jax_jobs import (
@@ -95,10 +95,10 @@ def test_an_arm_gets_a_trace_of_its_own():
 
     class Notes(keras.layers.Layer):
         def call(self, x):
-            note(str(x.dtype))
+            note().add(str(x.dtype))
             return x
 
-    note = jax.tree_util.Partial(seen.add)  # out of the reach of what is put back
+    note = weakref.ref(seen)  # out of the reach of what is put back
     model = keras.Sequential(
         [keras.Input((8,)), keras.layers.Dense(4), Notes(), keras.layers.Dense(1)]
     )
@@ -111,13 +111,14 @@ def test_an_arm_gets_a_trace_of_its_own():
 @pytest.mark.slow
 def test_an_interrupt_in_the_middle_of_an_epoch_puts_the_model_back():
     def interrupt(_):
-        if next(counter) > 12:
+        reads.append(None)
+        if len(reads) > 12:
             raise KeyboardInterrupt
 
-    model, counter = compiled(dropout=0.3), iter(range(10**6))
+    model, reads = compiled(dropout=0.3), []
     model.fit(*table(64), verbose=0)
     before = state_of(model)
-    loader = Loader(40, wait=jax.tree_util.Partial(interrupt))
+    loader = Loader(40, wait=interrupt)
     with pytest.raises(KeyboardInterrupt):
         run("synthetic-input", model, loader)
     assert_same(state_of(model), before)
