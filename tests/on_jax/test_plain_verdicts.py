@@ -172,6 +172,16 @@ def test_a_jit_in_the_loop(captures_everything):
 
 
 @slow
+def test_a_rare_compile_is_not_spread_over_the_quick_steps_before_it():
+    def job():
+        for _ in range(5):
+            train(jax.jit(partial(descend)), [(X, Y)] * 50)
+
+    seconds = uplift_nb.diagnose(recorded(job)).to_dict()["time"]
+    assert seconds["recompile_s"] > 0.7 * (seconds["total_s"] - seconds["startup_s"])
+
+
+@slow
 def test_a_list_that_grows_recompiles_outside_the_step():
     def job():
         params, step, losses = start(), jax.jit(descend), []

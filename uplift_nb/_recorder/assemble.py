@@ -125,8 +125,7 @@ def _read_validations(log: RunLog, rows: Rows, last: int | None) -> Floats:
     if not (log.kind == "loop" and inner and inner.calls and inner.completions):
         return spans
     calls = inner.rows(last)[1]
-    probes = _completions_by_row(table(inner.completions, 2), calls)
-    done = completion_times(calls.work_start, calls.work_end, probes)
+    done, _ = _find_completions(inner, calls)
     latest = np.searchsorted(calls.start, spans[:, 1], side="left") - 1
     next_step = np.append(rows.start, inf)[np.searchsorted(rows.start, spans[:, 0], side="right")]
     until = np.minimum(np.where(latest >= 0, done[latest], -inf), next_step)
@@ -156,18 +155,18 @@ def _with_steps(
     if in_graph:
         rows, lower_bound = _with_graph_fetches(run, log, rows)
 
-    probes = _completions_by_row(table(log.completions, 2), rows)
+    done, is_queued = _find_completions(log, rows)
     closings = table(log.closings, 2)
     closings = closings[~inside(closings[:, 0], validations)]
     closing_s = _seconds_by_row(closings, rows)
-    queued_s = _queued_by_row(validations, rows, probes)
+    queued_s = _queued_by_row(validations, rows, done)
     validating_s = np.maximum(_seconds_by_row(validations, rows) - queued_s, 0)
-    parts = split(rows, probes, validating_s + closing_s)
+    parts = split(rows, done, validating_s + closing_s, is_queued=is_queued)
 
     compiles = _confirmed(log, rows, parts.compute_s)
     warmup = _warmup(compiles, rows, first_row)
     ignored = np.concatenate([validations, closings, [[max(rows.end[-1], parts.done[-1]), inf]]])
-    if len(probes):
+    if is_queued:
         ignored = np.concatenate([ignored, np.column_stack([rows.work_start, parts.done])])
     host = attribute(log, rows.start, parts.host_s, ~warmup, ignored[ignored[:, 0].argsort()], last)
 
@@ -213,22 +212,28 @@ def _with_steps(
     )
 
 
-def _completions_by_row(completions: Floats, rows: Rows) -> Floats:
-    """(row, time at which it was finished), for the rows whose last launch was waited for."""
+def _find_completions(log: RunLog, rows: Rows) -> tuple[Floats, bool]:
+    """When the device finished each row, and whether any row's last launch was waited for."""
+    completions = table(log.completions, 2)
     launches, first = np.unique(completions[:, 0], return_index=True)
     probed = np.flatnonzero(np.isin(rows.last_launch, launches))
     done = completions[first[np.searchsorted(launches, rows.last_launch[probed])], 1]
-    return np.column_stack([probed, done])
+    # A call that compiles queues its work only afterwards.
+    compiles = [e for e in log.compiles[:] if e.trains and e.time_s >= rows.start[0]]
+    compiling_s = np.bincount(
+        steps_of(compiles, rows.start), [event.trace_s for event in compiles], len(rows.start)
+    )
+    queued = np.maximum(np.minimum(rows.work_start + compiling_s, rows.work_end), rows.work_start)
+    return completion_times(queued, rows.work_end, np.column_stack([probed, done])), len(probed) > 0
 
 
-def _queued_by_row(validations: Floats, rows: Rows, probes: Floats) -> Floats:
+def _queued_by_row(validations: Floats, rows: Rows, done: Floats) -> Floats:
     """Validation begins on the host while an asynchronous device still trains. This is how long."""
     if not len(validations):
         return np.zeros(len(rows.start))
     row = np.searchsorted(rows.start, validations[:, 0], side="right") - 1
     spans, row = validations[row >= 0], row[row >= 0]
-    done = completion_times(rows.work_start, rows.work_end, probes)[row]
-    overlap = np.clip(done - spans[:, 0], 0, spans[:, 1] - spans[:, 0])
+    overlap = np.clip(done[row] - spans[:, 0], 0, spans[:, 1] - spans[:, 0])
     return np.bincount(row, overlap, len(rows.start)).astype(float)
 
 

@@ -51,7 +51,7 @@ class InputLines:
         if not (any(map(_is_loader, called)) or self._is_at_input_line(stack, loop)):
             return None
         # A loader's threads may keep this one from the GIL, so it need not be seen to wait.
-        library = package_of(stack[0]) if not called and stack[0] is not own[0] else None
+        library = package_of(stack[0]) if not called and stack[0] is not own[0] else ""
         workers = [
             frames
             for other in others

@@ -59,10 +59,11 @@ def read_flow(filename: str, code: CodeType, line: int) -> Flow:
     arguments = [a for call in step.calls for a in (*call.args, *(k.value for k in call.keywords))]
     parts = [part for argument in arguments for part in ast.walk(argument)]
     indexing = {"__getitem__" for part in parts if isinstance(part, ast.Subscript)}
+    iterating = {"__next__", "__iter__"} if loop and loop.lineno == line else set()
     return Flow(
         frozenset(n for each in inputs for n in each.lines if n not in step.lines),
         step.lines,
-        frozenset(_called_in(parts) | indexing),
+        frozenset(_called_in(parts) | indexing | iterating),
         loop is not None,
         all(each in inputs for each in working),
         _find_loader(tree, code, inputs, working),

@@ -42,8 +42,8 @@ def completion_times(launch: Floats, returned: Floats, probes: Floats) -> Floats
     return np.asarray(np.maximum(done, returned))
 
 
-def split(rows: Rows, probes: Floats, apart_s: Floats) -> Split:
-    done = completion_times(rows.work_start, rows.work_end, probes)
+def split(rows: Rows, done: Floats, apart_s: Floats, *, is_queued: bool) -> Split:
+    """`is_queued` says that the device worked on after calls had returned."""
     # Whatever the host does while the device still works on the step before costs nothing.
     start = np.maximum(rows.start, np.append(-np.inf, done[:-1]))
     end = np.maximum(np.append(rows.start[1:], rows.end[-1]), done)
@@ -51,7 +51,7 @@ def split(rows: Rows, probes: Floats, apart_s: Floats) -> Split:
     fetch_s = np.nan_to_num(rows.fetch_s)
     stall = np.clip(rows.fetch_end - start, 0, fetch_s)
     # Between two calls of one step, an asynchronous device is busy and a synchronous one is not.
-    busy = done - np.maximum(rows.work_start, start) if len(probes) else rows.work_s
+    busy = done - np.maximum(rows.work_start, start) if is_queued else rows.work_s
     host = np.maximum(end - start - apart_s - stall - busy, 0)
 
     return Split(start, stall, busy, host, done)

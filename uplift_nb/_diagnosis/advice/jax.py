@@ -102,6 +102,14 @@ class JaxAdvice(_OnJax):
             "not, load several batches at once in threads, as a `grain.MapDataset` does."
         )
 
+    def stop_recompiling(self, run: Run, event: Compile) -> str:
+        if event.cause == "shape" and event.argument is None and event.trains:
+            return (
+                "Put the whole step into one function under `@jax.jit`, and keep its inputs on the "
+                f"same devices. If their shapes vary: {self.pad(run).lower()}"
+            )
+        return super().stop_recompiling(run, event)
+
     def fix_callback(self, run: Run, name: str) -> str | None:
         if name != "nnx.jit":
             return None

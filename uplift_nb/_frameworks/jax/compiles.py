@@ -36,7 +36,7 @@ def describe(
     elif events.recompiles and events.is_muted and events.run:
         source, cause, change = events.recompiles.popleft(), "recompiled", RECOMPILED
     seconds = end - start, compiled_at - start
-    return Compile(start, "xla", source, cause, change, argument, *seconds, framework="JAX")
+    return Compile(compiled_at, "xla", source, cause, change, argument, *seconds, framework="JAX")
 
 
 class OpCompiles:
@@ -60,7 +60,7 @@ class OpCompiles:
             cause: CompileCause = "first" if is_first else "shape"
             change = "its first call" if is_first else OP_CHANGE
             event = Compile(
-                start,
+                end,
                 "xla",
                 innermost(stack),
                 cause,

@@ -55,7 +55,7 @@ class Watcher:
         jitted = self._functions.find(function, args, kwargs)
         if jitted in self._steady and not (events.is_muted or events.is_marking):
             results, key = self.results, id(jitted)
-            examples = jitted.batch.count_examples(args, kwargs)  # type: ignore[union-attr]
+            examples = jitted.batch.count_examples(args, kwargs)
             self._gradient_at, results.latest, results.key = start, result, key
             events.emit_work(Call(start, end, UPDATE, key, None, examples))
             results.latest = None
