@@ -1,11 +1,12 @@
 """A DataLoader's slow part is named with its line, in this process and in workers."""
 
 import random
+import time
 
 import pytest
 import torch
 import torch_jobs
-from torch.utils.data import DataLoader, IterableDataset, Subset
+from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset
 from torch_jobs import (
     Blur,
     Rows,
@@ -39,6 +40,20 @@ def test_the_slow_part_is_named_with_its_line(function, start):
     assert (finding.id, finding.function) == ("slow-stage", function)
     assert words in line_of(finding, torch_jobs)
     assert "PyDataset" not in finding.fix
+
+
+class Choosy(Sampler):
+    def __iter__(self):
+        for index in range(80):
+            time.sleep(0.008)
+            yield index
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_slow_sampler_is_not_told_to_use_workers(workers):
+    loader = DataLoader(Rows(80), 4, sampler=Choosy(), num_workers=workers)
+    finding = top_finding("input", train, loader, 0.001)
+    assert (finding.function, "num_workers" in finding.fix) == ("Choosy", False)
 
 
 def test_workers_that_start_in_every_epoch():

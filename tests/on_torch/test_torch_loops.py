@@ -1,6 +1,7 @@
 """The steps of plain PyTorch loops are found, and split as they really passed."""
 
 import copy
+import itertools
 import pickle
 import sys
 import time
@@ -23,6 +24,7 @@ from torch_jobs import (
 
 import uplift_nb
 from uplift_nb._frameworks.torch.steadiness import FEWEST_ALIKE, Steadiness
+from uplift_nb._recorder.loop import MOST_CALLS_PER_BATCH
 
 HERE = sys.modules[__name__]
 
@@ -98,6 +100,24 @@ def test_a_loop_with_no_loader_has_its_batch_size():
     step, rows = stepper(network(0.001)), torch.rand(6, WIDTH)
     run = only_run(lambda: [step(rows, rows[:, :1]) for _ in range(150)])
     assert (run.step_count, median(run, "examples")) == (150, 6)
+
+
+def test_a_loop_that_leaves_its_loader_keeps_its_steps():
+    step, batches = stepper(network(0)), itertools.cycle(table(40))
+    run = only_run(lambda: [step(*next(batches)) for _ in range(300)])
+    assert 300 - MOST_CALLS_PER_BATCH <= run.step_count <= 300
+
+
+def test_an_optimizer_that_calls_its_base_class_steps_once():
+    class Clipped(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    model, rows = network(0), torch.rand(4, WIDTH)
+    torch.optim.SGD(model.parameters())  # which puts PyTorch's hooks on the base class too
+    optimizer = Clipped(model.parameters(), 1e-6)
+    run = only_run(lambda: [(model(rows).sum().backward(), optimizer.step()) for _ in range(200)])
+    assert run.step_count == 200
 
 
 @pytest.mark.parametrize("has_gradients", [False, True])

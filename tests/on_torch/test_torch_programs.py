@@ -24,7 +24,7 @@ CASES = HERE.parents[1] / "benchmarks" / "cases"
 
 
 def test_the_command_waits_for_every_framework():
-    assert set(MODULES) == {m.partition(".")[0] for each in FRAMEWORKS for m in each.modules}
+    assert {each.modules[0] for each in FRAMEWORKS} <= set(MODULES)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The modules of the frameworks in `registry.py`, for the command to wait for.
+"""The modules with which the frameworks in `registry.py` begin, for the command to wait for.
 
 It may not ask the adapters, which load NumPy. A test holds this list against theirs.
 """

@@ -42,10 +42,6 @@ class TorchAdvice(Advice):
         "`next(iter(loader))` starts the DataLoader again each time. Write `for batch in loader`, "
         "or call `iter(loader)` once, before the loop."
     )
-    host_code = (
-        f"{Advice.host_code} If it prepares the batch, move it into the dataset or `collate_fn`, "
-        "where the DataLoader's workers can run it."
-    )
     validate_less = (
         "Validate less often or on less data, or in larger batches, and under `torch.no_grad()`."
     )
@@ -78,11 +74,21 @@ class TorchAdvice(Advice):
                 f"Move the work of {slow.name} into a `torch.utils.data.Dataset`, and read that "
                 f"through a DataLoader with `num_workers={USUAL_WORKERS}`."
             )
+        if stage.kind == "sampler":
+            return (
+                "A sampler runs in the training process, so workers will not help. Work out the "
+                "whole epoch's order at once, with tensor ops, and yield from that."
+            )
         less = _LESS_WORK.get(stage.kind, "") if slow.mechanism == "cpu" else ""
         if slow.instead_of_threads:
             return less or slow.instead_of_threads
         if stage.parallel and slow.at_epoch_starts:
-            return self.longer_epochs(slow.run)
+            if "persistent_workers=True" in stage.arguments:
+                return self.longer_epochs(slow.run)
+            return (
+                f"The wait is for each epoch's first batches. {self.keep_workers(stage)} Longer "
+                "epochs help too."
+            )
         return f"{_add_workers(slow)} {less}".strip()
 
     def keep_workers(self, stage: Stage) -> str:

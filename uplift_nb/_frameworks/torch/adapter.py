@@ -45,7 +45,7 @@ class Torch(TorchExperiments):
     def describe_input(self, data: Any) -> Stage | None:
         if not isinstance(data, sys.modules["torch"].utils.data.DataLoader):
             return None
-        dataset = loader_stages.describe(data)[1 if data.num_workers else 0]
+        dataset = next(s for s in loader_stages.describe(data) if s.kind in loader_stages.READING)
         return replace(dataset, consumer=None)
 
     def locate_default(self) -> ModelLocation | None:

@@ -1,4 +1,4 @@
-"""The stages of a DataLoader: its workers' start-up, the dataset, transforms and `collate_fn`.
+"""The stages of a DataLoader: worker start-up, sampler, dataset, transforms and `collate_fn`.
 
 A batch is timed as a whole. Stack samples share that time out, so nothing runs for each example.
 """
@@ -25,7 +25,7 @@ MOST_REPORTS, MOST_LINES, KEPT_LINES = 1024, 1024, 32
 # The time that one of a `HotLine`'s samples stands for.
 SAMPLE_S = 0.01
 _SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
-_BY_EXAMPLE = ("dataset", "stream", "transform")
+READING = ("dataset", "stream")
 _DATASET_METHODS = ("__getitems__", "__getitem__", "__iter__", "__next__")
 _TRANSFORM_METHODS = ("__call__", "forward", "transform", "apply")
 
@@ -48,6 +48,8 @@ class LoaderFeed:
         self.batch_bytes = nan
         self.stages = describe(loader)
         self.has_workers = loader.num_workers > 0
+        # Some of the user's loading code runs on the training thread.
+        self.loads_here = not self.has_workers or any(s.kind == "sampler" for s in self.stages)
         self.inbox = Inbox(maxlen=MOST_REPORTS)
         self.batches, self.wall_s = 0, 0.0
         # The fetches whose CPU time is read too, which are also the ones that are sampled.
@@ -104,6 +106,10 @@ def describe(loader: Any) -> list[Stage]:
     ]
     if not module_of(type(dataset)).startswith(("torch.", "builtins")) and source.name != "Tensor":
         stages.insert(1, replace(common, label="transforms", kind="transform"))
+    samplers = (user_source(type(each)) for each in (loader.batch_sampler, loader.sampler))
+    if sampling := next(filter(None, samplers), None):
+        sampler = replace(common, label="sampler", kind="sampler", source=sampling)
+        stages.insert(0, replace(sampler, parallel=False, parallelism=1))
     if workers:
         starting = user_source(loader.worker_init_fn) or Source()
         stages.insert(0, replace(common, label="worker start-up", kind="start-up", source=starting))
@@ -119,12 +125,14 @@ def _inner_dataset(dataset: Any) -> list[Any]:
 
 
 class LoaderStages(InputProbe):
-    """All the loaders that feed a run count as one, which the first of them describes."""
+    """All the loaders that feed a run count as one, which the slowest of them describes."""
 
     def __init__(self, stand_in: Stage | None) -> None:
         super().__init__()
         self._stand_in = stand_in
         self._first: LoaderFeed | None = None
+        # By where it was made and what it reads: the time that it took, and its latest pass.
+        self._loaders: dict[object, tuple[float, LoaderFeed]] = {}
         self._feeds: dict[LoaderFeed, tuple[int, float, float, float]] = {}  # as last read
         self._batches, self._wall_s, self._start_s = 0, 0.0, 0.0
         self._inspected_wall_s = self._inspected_cpu_s = 0.0
@@ -141,6 +149,7 @@ class LoaderStages(InputProbe):
             self.poll()
             self._first = self._first or feed
             self._feeds.setdefault(feed, (0, 0.0, 0.0, 0.0))
+            self._add_batches(feed, 0, 0.0, 0.0, 0.0)
             self.overlaps |= feed.has_workers
 
     def sample(self, stack: list[FrameType], weight_s: float) -> None:
@@ -157,7 +166,7 @@ class LoaderStages(InputProbe):
                 else:
                     now = feed.batches, feed.wall_s, feed.inspected_wall_s, feed.inspected_cpu_s
                     self._feeds[feed] = now
-                    self._add_batches(*(a - b for a, b in zip(now, before, strict=True)))
+                    self._add_batches(feed, *(a - b for a, b in zip(now, before, strict=True)))
                 if is_over:
                     del self._feeds[feed]
                     self._start_s += self._starts.pop(feed, 0.0)
@@ -165,7 +174,7 @@ class LoaderStages(InputProbe):
     def _read_reports(self, feed: LoaderFeed) -> None:
         while feed.inbox:
             report = feed.inbox.popleft()
-            self._add_batches(report.batches, report.wall_s, report.wall_s, report.cpu_s)
+            self._add_batches(feed, report.batches, report.wall_s, report.wall_s, report.cpu_s)
             is_warmup = feed is self._first
             if report.ready_at and not is_warmup:
                 self._starts[feed] = max(self._starts.get(feed, 0), report.ready_at - feed.began)
@@ -173,7 +182,11 @@ class LoaderStages(InputProbe):
                 if not (is_warmup and found.part == "start-up"):
                     self._add_sample(found, seconds)
 
-    def _add_batches(self, batches: float, wall_s: float, seen_s: float, cpu_s: float) -> None:
+    def _add_batches(
+        self, feed: LoaderFeed, batches: float, wall_s: float, seen_s: float, cpu_s: float
+    ) -> None:
+        key = tuple((stage.label, stage.written_at) for stage in feed.stages)
+        self._loaders[key] = self._loaders.get(key, (0.0,))[0] + wall_s, feed
         self._batches += int(batches)
         self._wall_s += wall_s
         self._inspected_wall_s += seen_s
@@ -187,40 +200,45 @@ class LoaderStages(InputProbe):
     def stages(self, fetches: int) -> list[Stage]:
         with self._lock:
             self.poll()
-            if self._first is None:
+            if not self._loaders:
                 return []
-            stages, batch_s = self._first.stages, ratio(self._wall_s, self._batches)
+            feed = max(self._loaders.values(), key=lambda each: each[0])[1]
+            batch_s = ratio(self._wall_s, self._batches)
             if self._stand_in:
-                return [self._timed(self._stand_in, batch_s, self._first.batch_bytes)]
-            by_kind = defaultdict[str, dict[Source, float]](lambda: defaultdict(float))
-            has_transforms = any(stage.kind == "transform" for stage in stages)
+                return [self._timed(self._stand_in, batch_s, feed)]
+            functions = {stage.kind: defaultdict[Source, float](float) for stage in feed.stages}
+            reading = next(functions[kind] for kind in READING if kind in functions)
             for (kind, line), seconds in self._lines.items():
-                kind = "dataset" if kind == "transform" and not has_transforms else kind
-                by_kind[kind][line.within[0] if line.within else Source()] += seconds
-            sampled_s = sum(sum(by_kind[kind].values()) for kind in set(by_kind) - {"start-up"})
-            timed = []
-            for stage in stages:
-                kind = "dataset" if stage.kind == "stream" else stage.kind
-                functions = by_kind[kind]
-                if kind == "start-up":
-                    start_s = self._start_s + sum(self._starts.values())
-                    own_s = ratio(start_s * stage.parallelism, fetches)
-                elif sampled_s:
-                    own_s = batch_s * sum(functions.values()) / sampled_s
-                else:  # too quick to have been sampled
-                    own_s = batch_s if kind == "dataset" else nan
-                size = self._first.batch_bytes if kind == "collate" else nan
-                timed.append(self._timed(_with_busiest(stage, functions), own_s, size))
-            if sampled_s or not self._batches:
-                return timed
-            first = int(self._first.has_workers)
-            shared = (replace(s, per_batch_s=batch_s, fused_with=first) for s in timed[first:])
-            return [*timed[:first], *shared]
+                functions.get(kind, reading)[line.within[0] if line.within else Source()] += seconds
+            sampled = {kind: sum(each.values()) for kind, each in functions.items()}
+            start_s = self._start_s + sum(self._starts.values())
 
-    def _timed(self, stage: Stage, own_s: float, batch_bytes: float) -> Stage:
-        size = self._first.batch_size if self._first and stage.kind in _BY_EXAMPLE else nan
-        each_s = own_s / size if size > 0 else own_s
-        stage = replace(stage, element_bytes=batch_bytes, per_element_s=each_s, per_batch_s=own_s)
+        # Beside workers, these two are no part of the time that a batch was measured to take.
+        apart: dict[str, float] = {}
+        if feed.has_workers:
+            apart["start-up"] = ratio(start_s * feed.stages[0].parallelism, fetches)
+            apart["sampler"] = ratio(sampled.get("sampler", 0.0), fetches)
+        sampled_s = sum(seconds for kind, seconds in sampled.items() if kind not in apart)
+        first = next(n for n, stage in enumerate(feed.stages) if stage.kind not in apart)
+        timed = []
+        for stage in feed.stages:
+            stage = _with_busiest(stage, functions[stage.kind])
+            if stage.kind in apart:
+                timed.append(self._timed(stage, apart[stage.kind], feed))
+            elif sampled_s:
+                timed.append(self._timed(stage, batch_s * sampled[stage.kind] / sampled_s, feed))
+            else:  # too quick to have been sampled, so they share one figure
+                timed.append(replace(self._timed(stage, batch_s, feed), fused_with=first))
+        return timed
+
+    def _timed(self, stage: Stage, own_s: float, feed: LoaderFeed) -> Stage:
+        is_by_example = stage.kind in (*READING, "transform") and feed.batch_size > 0
+        stage = replace(
+            stage,
+            element_bytes=feed.batch_bytes if stage.consumer is None else nan,
+            per_element_s=own_s / feed.batch_size if is_by_example else own_s,
+            per_batch_s=own_s,
+        )
         if not stage.python:
             return stage
         cpu_s = own_s * min(ratio(self._inspected_cpu_s, self._inspected_wall_s), 1.0)
@@ -241,7 +259,7 @@ def _with_busiest(stage: Stage, functions: dict[Source, float]) -> Stage:
     busiest = max(functions, key=functions.__getitem__, default=Source())
     if not busiest.function or busiest.function == stage.source.function:
         return stage
-    label = (busiest.name or "") if stage.kind in ("dataset", "stream") else stage.label
+    label = (busiest.name or "") if stage.kind in READING else stage.label
     return replace(stage, label=label, source=busiest)
 
 

@@ -140,7 +140,7 @@ class Loaders:
 
     def _prepare(self, events: Events, args: Args, kwargs: Any) -> LoaderFeed | None:
         feed = self._feeds.get(id(args[0]))
-        if feed and not feed.has_workers:
+        if feed and feed.loads_here:
             feed.cpu_began = thread_time()
         return feed
 
@@ -168,7 +168,7 @@ class Loaders:
             feed.inspected_cpu_s += thread_time() - feed.cpu_began
             feed.inspected_wall_s += end - start
             feed.cpu_began = None
-        feed.is_slow = not feed.has_workers and end - start > SLOW_FETCH_S
+        feed.is_slow = feed.loads_here and end - start > SLOW_FETCH_S
         if feed.is_slow:
             self._quick.pop(feed.key, None)
         else:

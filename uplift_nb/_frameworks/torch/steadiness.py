@@ -27,6 +27,9 @@ class Steadiness:
         self._alike = 0
         self._watch_until = 0.0
 
+    def note_other_pattern(self) -> None:
+        self._alike = 0
+
     def allows_rest(self, end: float, seconds: float, *, is_plain: bool) -> bool:
         """Call for each update that all hooks see. A plain step has one fetch and one backward."""
         if seconds > self.limit_s:

@@ -164,7 +164,7 @@ class Steps:
         if step.is_fed:
             step.report_forward(start, end)
         elif step.run and (step.feed or not module.training):
-            site = user_stack()
+            site = tuple(each for each in user_stack() if not each[0].co_name.endswith("comp>"))
             if not step.run.input_lines.feeds_step(site):
                 step.report_validation(start, end, site, count_rows(args))
         step.idle_since = end
@@ -195,6 +195,7 @@ class Steps:
         start = step.since or (step.idle_since if step.run or step.is_fed else start)
         step.steadiness.gap_s, step.began = start - step.idle_since, step.idle_since
         step.backward_passes += 1
+        step.reuses = step.reuses + 1 if step.feed and not step.is_fed else 0
         step.report_work(start, end, UPDATE if is_update else GRADIENT, key)
         step.updated_by, step.trained_on = 0, step.feed
         if run := events.run:
@@ -238,7 +239,8 @@ class Steps:
             return
         began, step.updating_since = step.updating_since, 0.0
         # An optimizer that calls its base class's `step` comes here twice.
-        if key == step.updated_by and not step.since:
+        if key == step.updated_by and not (step.since or step is rested):
+            step.steadiness.note_other_pattern()
             return
         # Its closure may have run the forward and the backward pass.
         start = min(step.since or max(began, step.idle_since), end)

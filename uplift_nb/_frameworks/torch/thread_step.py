@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from math import nan
+from math import inf, nan
 
 import torch
 
@@ -15,7 +15,7 @@ from uplift_nb._frameworks.torch.step_samples import StepSamples
 from uplift_nb._frameworks.torch.timeline import Timeline
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.events import FORWARD, UPDATE, Call, Collective, Compiled, Evaluated, Fetch
-from uplift_nb._recorder.loop import PAUSE_S, ZIPPED_S
+from uplift_nb._recorder.loop import MOST_CALLS_PER_BATCH, PAUSE_S, ZIPPED_S
 from uplift_nb._recorder.stream import Events
 
 # The parts of one step in this long are timed on the device.
@@ -47,6 +47,7 @@ class Step:
         self.compiled: Compile | None = None
         self.began = self.updated_at = 0.0  # the latest step
         self.backward_passes = 0  # since the latest update
+        self.reuses = 0  # backward passes on the latest batch, after its first
         self.steadiness = Steadiness()
         self.is_resting = False  # most hooks are off
         self.manual = ManualUpdates()
@@ -155,21 +156,30 @@ class Step:
     def may_rest(self, end: float) -> bool:
         """Call after `end_update`."""
         seconds, self.updated_at = end - self.updated_at, end
-        is_plain = self.backward_passes == 1 and not (self.batches or self.is_distributed)
+        if self.reuses >= MOST_CALLS_PER_BATCH:  # the batches no longer come from that loader
+            self.feed, self.reuses = None, 0
+        is_plain = self.backward_passes == 1 and not (
+            self.batches or self.reuses or self.is_distributed
+        )
         self.backward_passes = 0
         allows = self.steadiness.allows_rest(end, seconds, is_plain=is_plain)
         is_sampled = self.feed and self.feed.is_slow
-        return allows and not (self.timeline or is_sampled or self.events.is_learning)
+        is_timed = self.timeline or (self._timeline and self._timeline.unread_since < inf)
+        return allows and not (is_timed or is_sampled or self.events.is_learning)
 
     def end_update(self, end: float) -> None:
         """Decides whether the next step's parts are timed."""
-        if (end >= self.probe_due or self.is_distributed) and (timeline := self._timeline):
-            self.probe_due = end + PROBE_INTERVAL_S
-            if timeline.read():
+        timeline, is_due = self._timeline, end >= self.probe_due
+        if timeline and (is_due or self.is_distributed or timeline.unread_since < inf):
+            has_room = timeline.read()
+            # While the GPU is a whole step behind, the host has time to spare.
+            if has_room and (is_due or self.is_distributed or timeline.unread_since < self.began):
                 self.timeline = timeline
                 timeline.mark()
-            if self.run:
-                self.run.facts.is_step_opaque = not self.sees_forward
+        if is_due:
+            self.probe_due = end + PROBE_INTERVAL_S
+        if self.run:
+            self.run.facts.is_step_opaque = not self.sees_forward
 
     def adopt(self, run: ActiveRun, device: torch.device) -> None:
         self.run, self.sees_forward, self.probe_due = run, False, 0.0

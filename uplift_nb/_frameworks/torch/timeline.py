@@ -37,6 +37,11 @@ class Timeline:
         self._latest: Any = None  # the last event that was read
         self._latest_at = -inf  # when the device reached the last mark that was read
 
+    @property
+    def unread_since(self) -> float:
+        """When the oldest mark that has not been read was queued."""
+        return self._pending[0].queued_at if self._pending else inf
+
     def mark(self, phase: str = "", launch: float | None = None) -> None:
         """Ends `phase`, which began at the mark before. `launch` is given at a step's last mark."""
         now = perf_counter()

@@ -23,6 +23,7 @@ REPORT_INTERVAL_S = 0.05
 # Samples come quickly in a young worker, which may live for one short epoch, and then slow down.
 FIRST_SAMPLE_S, LAST_SAMPLE_S = 0.007, 0.1
 _FETCH_FILE = os.path.join("_utils", "fetch.py")
+_PARTS = {"_worker_loop": "start-up", "_next_index": "sampler"}
 
 
 class Place(NamedTuple):
@@ -38,7 +39,7 @@ class Place(NamedTuple):
 class Loading(NamedTuple):
     """What a sample found a loader doing."""
 
-    part: str  # "start-up", "dataset" or "collate"
+    part: str  # "start-up", "sampler", "dataset" or "collate"
     calls: tuple[Place, ...]  # outermost first
 
 
@@ -69,9 +70,8 @@ def read_loading(stack: Iterable[FrameType]) -> Loading | None:
             # Its last line is the one that collates.
             is_last = line == max(number or 0 for *_, number in code.co_lines())
             return Loading("collate" if is_last else "dataset", tuple(calls[::-1]))
-        if code.co_name in ("_worker_loop", "_next_data") and "torch" in code.co_filename:
-            part = "start-up" if code.co_name == "_worker_loop" else "dataset"
-            return Loading(part, tuple(calls[::-1]))
+        if code.co_name in _PARTS and "torch" in code.co_filename:
+            return Loading(_PARTS[code.co_name], tuple(calls[::-1]))
         name, module = getattr(code, "co_qualname", code.co_name), frame.f_globals.get("__name__")
         calls.append(Place(code.co_filename, code.co_firstlineno, name, line, str(module)))
     return None
