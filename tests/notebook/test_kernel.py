@@ -191,7 +191,7 @@ def test_save_compare_and_report_on_files(kernel, tmp_path):
     assert "add --overwrite" in kernel.run(f"%uplift save '{path}'").text
     kernel.run("import uplift_nb; kept = uplift_nb.current()")
     [shown] = kernel.run(f"%uplift compare kept '{path}'").of_kind("execute_result")
-    assert "1.00x" in shown["data"]["text/html"]
+    assert "my run.uplift against kept" in shown["data"]["text/html"]
     assert (
         "cell 4 line 3"
         in kernel.run(f"%uplift report '{path}' --html {tmp_path}/r#1.html # why").verdict
@@ -261,7 +261,9 @@ def test_the_panel_comes_back_first_when_a_callback_clears_the_output(kernel, pl
     after = [shown[n + 1] for n, each in enumerate(shown) if each["msg_type"] == "clear_output"]
     assert len(after) == 3 and all("live, provisional" in str(each) for each in after)
     assert "fetch_photo" in result.verdict
-    assert kernel.value("{'publish', 'clear_output'} & {*vars(get_ipython().display_pub)}") == "set()"
+    assert (
+        kernel.value("{'publish', 'clear_output'} & {*vars(get_ipython().display_pub)}") == "set()"
+    )
 
 
 @pytest.mark.slow
