@@ -56,7 +56,7 @@ class Job(NamedTuple):
 
 JOBS = {
     "storage": Job(Records(60, wait_s=0.004), 0.01, {}),
-    "network": Job(Records(48, wait_s=0.015), 0.01, {"num_workers": 2}),
+    "network": Job(Records(32, wait_s=0.012), 0.01, {"num_workers": 2}),
     "decoding": Job(Records(60, work=150_000), 0.01, {}),
     "stalls": Job(Records(80, wait_s=0.001, stall_every=80), 0.008, {"num_workers": 1}),
     "short-epochs": Job(

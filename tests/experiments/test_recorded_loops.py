@@ -147,6 +147,17 @@ for x, y in loader:
     learn(x, y)
 """,
     ),
+    "a large local table": (
+        "model=step",
+        TORCH
+        + """
+def train():
+    table = [[0] * 100 for _ in range(100)]
+    for x, y in loader:
+        learn(x + table[0][0], y)
+train()
+""",
+    ),
     "a generator": (
         "dataset=dataset",
         JAX + "batches = make_batches(8)\nfor x, y in batches:\n"

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import count
 from types import CellType, CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import TRAINING
@@ -29,7 +29,7 @@ from uplift_nb._recorder.stream import Events
 
 # So many updates are looked at, since one round of a loop may make several.
 NOTED_UPDATES = 8
-# A larger container among the loop's variables is not looked through.
+# A local variable with more nested items is not kept, since going through it would hold up a step.
 MOST_ITEMS = 5_000
 _COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<setcomp>")
 
@@ -135,8 +135,7 @@ def _note(session: Session, events: Events, loader: Any) -> None:
     item = (variables.get(n, frame.f_globals.get(n)) for n in loop_source.names_in(loop.target))
     recorded.items.add(tuple(map(id, item)))
     for name in loop.inputs & variables.keys() - recorded.variables.keys():
-        value = variables[name]
-        recorded.variables[name] = _Variable(_keep_weakly(value), _stand_in_for(value))
+        recorded.variables[name] = _keep_variable(variables[name])
 
 
 def _find_loop() -> tuple[Loop, FrameType] | None:
@@ -209,20 +208,37 @@ def _look_up(node: ast.AST, scope: dict[str, Any], variables: dict[str, Any]) ->
     return None
 
 
-def _stand_in_for(value: Any) -> Kept | None:
-    return next(filter(None, (each.stand_in(value) for each in facts.FRAMEWORKS)), None)
+def _keep_variable(value: Any) -> _Variable:
+    if not _is_small(value):
+        return _Variable(_give_nothing, None)
+    stand_ins = (each.stand_in(value) for each in facts.FRAMEWORKS)
+    return _Variable(_keep_weakly(value), next(filter(None, stand_ins), None))
+
+
+def _is_small(value: Any) -> bool:
+    waiting, count = [value], 0
+    while waiting:
+        if isinstance(found := waiting.pop(), list | tuple | dict):
+            if (count := count + len(found)) > MOST_ITEMS:
+                return False
+            waiting += found.values() if isinstance(found, dict) else found
+    return True
+
+
+def _give_nothing() -> NoReturn:
+    raise ReferenceError
 
 
 def _keep_argument(value: Any) -> Kept:
     """Of a call that makes the batches. Any other object may hold the model."""
-    is_data = hasattr(type(value), "__iter__") or inspect.isgeneratorfunction(value)
-    is_data = is_data or isinstance(value, libraries.GENERATORS)
+    is_data = hasattr(type(value), "__iter__") and not callable(value)
+    is_data |= inspect.isgeneratorfunction(value) or isinstance(value, libraries.GENERATORS)
     return keep_data(value) if is_data else _keep_weakly(value)
 
 
 def _keep_weakly(value: Any) -> Kept:
     kind = type(value)
-    if kind in (list, tuple, dict) and len(value) <= MOST_ITEMS:
+    if kind in (list, tuple, dict):
         pairs = value.items() if kind is dict else enumerate(value)
         items = {key: _keep_weakly(item) for key, item in pairs}
         if kind is dict:
@@ -231,13 +247,8 @@ def _keep_weakly(value: Any) -> Kept:
     is_plain_function = inspect.isfunction(value) and not value.__closure__
     if libraries.is_immutable(value) or is_plain_function or kind.__name__ in ("device", "dtype"):
         return lambda: value
-    reference: Callable[[], Any] = type(None)
-    with suppress(TypeError):
-        reference = (weakref.WeakMethod if inspect.ismethod(value) else weakref.ref)(value)
-
-    def get() -> Any:
-        if (found := reference()) is None:
-            raise ReferenceError
-        return found
-
-    return get
+    try:
+        reference: Any = (weakref.WeakMethod if inspect.ismethod(value) else weakref.ref)(value)
+    except TypeError:
+        return _give_nothing
+    return lambda: _give_nothing() if (found := reference()) is None else found
