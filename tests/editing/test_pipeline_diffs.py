@@ -6,13 +6,14 @@ from contextlib import nullcontext
 from functools import partial
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from tuned import candidates_of, expect_same
 
 from uplift_nb._api import process
 from uplift_nb._frameworks.tensorflow.experiments.tuning import tuner
 from uplift_nb._frameworks.tensorflow.experiments.tuning.candidates import Recipe
+from uplift_nb._frameworks.tensorflow.experiments.tuning.diff.replaying import other_pipelines
 from uplift_nb._frameworks.tensorflow.experiments.tuning.diff.writing import Checks, write_fix
 from uplift_nb._frameworks.tensorflow.tfdata.building import build
 from uplift_nb._frameworks.tensorflow.tfdata.equivalence import is_same_pipeline
@@ -37,10 +38,11 @@ with_and_without_hooks = pytest.mark.parametrize(
 
 def fix_for(names, recipe):
     """The fix, and the pipeline that it is to give."""
+    others = other_pipelines(names["train"])
     candidates = candidates_of(names["train"], has_second_check=False)
     candidates._probe.waits = lambda node: (recipe.calls or 0) > 1
     tree, data = candidates.made(recipe).tree, candidates._data
-    checks = Checks(fits=partial(tuner._have_room, data, tree))
+    checks = Checks(others, fits=partial(tuner._have_room, data, tree))
     return write_fix(data.tree, tree, names, checks), build(tree)
 
 
@@ -332,14 +334,14 @@ def check_program(folder, text, recipe):
     assert after.count("\r\n") == after.count("\n") * ("\r" in text)
 
 
-@settings(max_examples=6)
+@settings(max_examples=6, phases=[Phase.generate])  # shrinking would take minutes
 @given(programs(), RECIPES)
 def test_any_program_builds_the_tuned_pipeline_once_changed(tmp_path_factory, text, recipe):
     check_program(tmp_path_factory.mktemp("program"), text, recipe)
 
 
 @pytest.mark.slow
-@settings(max_examples=60)
+@settings(max_examples=60, phases=[Phase.generate])
 @given(programs(), RECIPES)
 def test_many_more_programs(tmp_path_factory, text, recipe):
     check_program(tmp_path_factory.mktemp("program"), text, recipe)

@@ -22,6 +22,7 @@ from uplift_nb._frameworks.tensorflow.experiments.tuning.candidates import (
     Recipe,
     new_cache,
 )
+from uplift_nb._frameworks.tensorflow.experiments.tuning.diff.replaying import other_pipelines
 from uplift_nb._frameworks.tensorflow.experiments.tuning.diff.writing import Checks, write_fix
 from uplift_nb._frameworks.tensorflow.experiments.tuning.probe import Probe
 from uplift_nb._frameworks.tensorflow.tfdata import code
@@ -47,6 +48,7 @@ CHECK_STARTS = 6
 
 def tune(harness: Harness, pure: Sequence[Any], namespace: Mapping[str, Any]) -> Tuned:
     _require_known(pure, read(harness.job.data.value))
+    others = other_pipelines(harness.job.data.value)
     data, context, budget = pipeline_of(harness), harness.context, harness.context.budget
     context.announce("timing each stage, and checking what may change")
     judge, probe = Judge(data.tree, pure), Probe(data, budget)
@@ -87,7 +89,7 @@ def tune(harness: Harness, pure: Sequence[Any], namespace: Mapping[str, Any]) ->
 
         def fix_of(found: Candidate) -> Fix:
             fits = functools.partial(_have_room, data, found.tree)
-            checks = Checks(matches, fits, pure, found.keeps_order)
+            checks = Checks(others, matches, fits, pure, found.keeps_order)
             return write_fix(data.tree, found.tree, namespace, checks)
 
         fix = fix_of(best)
@@ -128,12 +130,13 @@ def tune(harness: Harness, pure: Sequence[Any], namespace: Mapping[str, Any]) ->
 
 def rebatch(harness: Harness, size: int, namespace: Mapping[str, Any]) -> tuple[Any, Fix]:
     """The pipeline with batches of another size, if it can be given them, and that change."""
+    checks = Checks(other_pipelines(harness.job.data.value))
     old = pipeline_of(harness).tree
     tree = pin(old, Judge(old).is_repeatable)
     if not final_batches(tree):
         return None, Fix(steps=(f"Make batches of {size} where the pipeline is built.",))
     tree = batching(tree, size)
-    return build(tree), write_fix(old, tree, namespace, Checks())
+    return build(tree), write_fix(old, tree, namespace, checks)
 
 
 def _with_code(fix: Fix, text: str | None) -> Fix:

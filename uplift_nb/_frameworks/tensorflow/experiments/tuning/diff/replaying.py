@@ -91,14 +91,17 @@ def _goes_on(place: Place, following: Node | None, places: Reading) -> bool:
     )
 
 
-def other_pipelines(tree: Node) -> list[Any]:
-    """The user's other datasets that exist now, but for those that only feed another."""
+def other_pipelines(dataset: Any) -> list[Any]:
+    """The user's other datasets that exist now, but for those that only feed another.
+
+    Ask before an experiment begins, since it makes datasets of its own.
+    """
     gc.collect()
     live = [each for each in gc.get_objects() if issubclass(type(each), tf.data.Dataset)]
     # One that was made inside a traced function has no values to read.
     live = [each for each in live if hasattr(vars(each).get("_variant_tensor_attr"), "numpy")]
     live = [each for each in live if not any(map(is_ours, _with_inputs(each)))]
-    parts = {id(node.original) for node in tree.walk()}
+    parts = set(map(id, _with_inputs(dataset)))
     parts |= {id(part) for each in live for part in (*each._inputs(), *vars(each).values())}
     return [each for each in live if id(each) not in parts]
 

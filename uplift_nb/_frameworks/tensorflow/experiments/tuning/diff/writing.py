@@ -20,7 +20,6 @@ from uplift_nb._frameworks.tensorflow.experiments.tuning.diff.planning import Pl
 from uplift_nb._frameworks.tensorflow.experiments.tuning.diff.replaying import (
     Replay,
     keeps_data,
-    other_pipelines,
 )
 from uplift_nb._frameworks.tensorflow.experiments.tuning.diff.words import steps_between
 from uplift_nb._frameworks.tensorflow.tfdata.building import build
@@ -39,6 +38,7 @@ SAMPLE_S = 0.3
 class Checks:
     """What the changed source has to pass, beside making the pipeline that was measured."""
 
+    others: Sequence[Any]  # the datasets that must keep their data, if the same lines build them
     matches: Callable[[Node], bool] = lambda tree: True  # on the elements of that pipeline
     fits: Callable[[Sequence[Node]], bool] = lambda stages: True  # on further caches
     pure: Sequence[Any] = ()
@@ -64,9 +64,7 @@ class _Writer:
     ) -> None:
         self._program, self._places, self._checks = program, places, checks
         self._names, self._editor = Names(namespace), Editor()
-        self._others = [
-            Places(program, read(dataset), namespace) for dataset in other_pipelines(places.tree)
-        ]
+        self._others = [Places(program, read(dataset), namespace) for dataset in checks.others]
 
     def write(self, tuned: Node) -> Fix:
         for code in (code for node in self._places.tree.walk() for code in codes_of(node)):
@@ -130,4 +128,4 @@ def _notes_on(edits: Edits, others: list[str]) -> Iterator[str]:
     if others:
         yield f"The same lines also build {units.listed(others)}, whose data stays the same too."
     if functions := {f"`{place.function}`": None for place in edits if place.function}:
-        yield f"Any dataset that you build with {units.listed(functions)} later gets the change too."
+        yield f"Whatever you build with {units.listed(functions)} later gets the change too."
