@@ -65,7 +65,7 @@ def test_readings_through_sysfs(sysfs):
 
 def test_throttling_that_amdsmi_reports(amd):
     amd.add(violations=(1, 0), clock=1000, power=300, cap=300, default_cap=560)
-    expect(verdict(), "throttling", "power-throttling", "1,000 MHz in place of 1,700")
+    expect(verdict(), "throttling", "power-throttling", "1,000 MHz instead of 1,700")
 
 
 def test_throttling_is_inferred_from_sysfs(sysfs):

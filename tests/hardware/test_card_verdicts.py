@@ -45,7 +45,7 @@ def test_heat_that_comes_and_goes(nvidia):
         )
 
     report = verdict(samples=15, step=every_other_stretch(change))
-    says = "705 MHz in place of 1,410, 50% less", "88 °C", "as long meanwhile"
+    says = "705 MHz instead of 1,410 MHz", "88 °C", "a step takes"
     assert 1.1 < expect(report, "throttling", "thermal-throttling", *says).estimated_speedup < 1.6
     [lane] = [lane for lane in report._page().measurements.timeline.lanes if lane.warning]
     assert (lane.label, lane.warning) == ("GPU 0 · Simulated A", "too hot")
@@ -127,7 +127,7 @@ def test_a_degraded_pcie_link_is_a_problem_once_it_is_full(nvidia):
 def test_pcie_replays_that_slow_the_steps(nvidia):
     nvidia.add()
     step = every_other_stretch(lambda is_on: nvidia.count(0, replays=900 * is_on))
-    expect(verdict(samples=15, step=step), "interconnect", "pcie-replays", "as long meanwhile")
+    expect(verdict(samples=15, step=step), "interconnect", "pcie-replays", "a step takes")
 
 
 @pytest.mark.replayed

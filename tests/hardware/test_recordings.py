@@ -140,7 +140,7 @@ def test_the_stress_test_is_healthy_and_its_two_idle_processes_are_noted(nvidia)
 
 def test_the_power_brake_is_found(nvidia):
     report = uplift_nb.diagnose(replay(nvidia, "smi-q-8gpu-hw-power-brake.txt"))
-    says = "GPUs 0, 1, 2, 3, 4, 5, 6 and 7", "86 MHz in place of 1,980"
+    says = "GPUs 0, 1, 2, 3, 4, 5, 6 and 7", "86 MHz instead of 1,980"
     expect(report, "throttling", "power-brake", *says)
 
 

@@ -30,7 +30,7 @@ def test_steps_that_queue_for_the_gil_are_input_bound_and_their_wait_stays_as_me
     report = judged([(0.0, 0.022, 0.0)] * 40, python_stage(0.02), gil_wait_s=0.003)
     assert (report.cause, report.findings[0].function) == ("input", "tokenize")
     assert report.findings[0].estimated_speedup == pytest.approx(22 / 7, rel=0.01)
-    assert "wait for input 0% of the time, and the pipeline slows" in report.findings[0].summary
+    assert "wait for input 0% of the time, and lose about" in report.findings[0].summary
     assert report.to_dict()["steps"]["input_wait_fraction"] == 0
 
 

@@ -77,7 +77,7 @@ def _reserved(evidence: Evidence, placement: Placement) -> Iterator[Finding]:
                     "memory-growth-off",
                     severity="advice",
                     summary=f"{placement.framework} has reserved {units.size(limit)} of "
-                    f"{gpu.title} and needs {units.size(peak)}, on a card that it shares with "
+                    f"{gpu.title} and needs {units.size(peak)}, on a GPU that it shares with "
                     f"{units.listed(other.name for other in others)}.",
                     fix=evidence.advice.grow_memory,
                 )

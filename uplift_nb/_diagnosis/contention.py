@@ -1,4 +1,4 @@
-"""Cause `contention`: another process takes the card or the cores."""
+"""Cause `contention`: another process takes the GPU or the cores."""
 
 from collections.abc import Iterator
 
@@ -82,15 +82,19 @@ def _card(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
     share = min(taken / use if use > 0 else 0.0, 0.9) * evidence.computing
     slower = _slower_beside(evidence, gpu) if is_recognised else np.nan
     if taken >= 0.1 and share >= ADVICE_SHARE and (use >= BUSY_CARD or slower > 1):
-        facts = [f"The card was {units.percent(use)} busy in all."]
-        facts += [f"Steps compute {units.factor(slower)} as long beside it."] if slower > 1 else []
+        facts = [f"The GPU was {units.percent(use)} busy in all."]
+        facts += (
+            [f"Beside that work, a step takes {units.factor(slower)} as long."]
+            if slower > 1
+            else []
+        )
         yield make_finding(
             "shared-gpu",
             severity="problem" if share >= CARD_PROBLEM_SHARE else "advice",
             summary=f"{gpu.title} spends {units.percent(min(taken, 1))} of its time on other work: "
             f"{units.listed(other.name for other in busy)}.",
-            fix="Choose a free card before the framework starts, with `CUDA_VISIBLE_DEVICES`, or "
-            "agree on turns with whoever runs that.",
+            fix="Choose a free GPU before the framework starts, with `CUDA_VISIBLE_DEVICES`, or "
+            "agree on times with whoever runs the other program.",
             evidence=(*facts, *doubt),
             estimated_speedup=speedup_without(share),
             _bound="up to" if is_recognised else "at least",
@@ -105,7 +109,7 @@ def _card(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
             "idle-process",
             severity="advice",
             summary=f"{units.size(held)} of the {units.size(gpu.latest('memory_limit_bytes'))} on "
-            f"{gpu.title} are held by what does no work there: "
+            f"{gpu.title} are held by a program that does no work there: "
             f"{units.listed(other.name for other in idle)}.",
             fix="That is often a forgotten notebook. If it is yours, shut its kernel down. The kit "
             "never stops a process.",

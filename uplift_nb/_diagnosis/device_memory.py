@@ -24,7 +24,9 @@ SPARE = 0.1
 # A new shape or the first validation can cause one or two.
 FEWEST_RETRIES = 3
 
-_IS_IT_MEANT = "Check that this size is meant: a broadcast can make one."
+_IS_IT_MEANT = (
+    "Check that you meant to make a tensor this large: broadcasting can make one by accident."
+)
 _SMALLER = "Train on smaller batches, and make up for it with"
 
 
@@ -148,7 +150,7 @@ def after_error(evidence: Evidence) -> Iterator[Finding]:
             "out-of-memory",
             severity="problem",
             summary=f"The host ran out of memory {when}{asked}.",
-            fix=f"{_IS_IT_MEANT} If it is, use smaller batches, buffers and caches.",
+            fix=f"{_IS_IT_MEANT} If you did, use smaller batches, buffers and caches.",
             evidence=(f"This process may have {units.size(limit)} in all.",) if limit > 0 else (),
             **at(run.source),
         )
@@ -180,10 +182,10 @@ def after_error(evidence: Evidence) -> Iterator[Finding]:
     elif is_crowded:
         amount = f"{'' if is_recognised else 'at least '}{units.size(foreign)}"
         why = f" Others hold {amount} of it: {units.listed(other.name for other in others)}."
-        fix = "Use a free card, or shut those down if they are yours. Then restart the kernel."
+        fix = "Use a free GPU, or shut those down if they are yours. Then restart the kernel."
     elif request > limit:
         why = " That alone is more than there is."
-        fix = f"{_IS_IT_MEANT} If it is, train on smaller batches."
+        fix = f"{_IS_IT_MEANT} If you did, train on smaller batches."
     elif error.unused_bytes > max(request, SPARE * np.nan_to_num(limit)):
         name, fix = "fragmentation", evidence.advice.defragment
         why = f" {units.size(error.unused_bytes)} were reserved and free, but in smaller pieces."
@@ -192,7 +194,7 @@ def after_error(evidence: Evidence) -> Iterator[Finding]:
         why = f" At least {units.size(limit - peak)} were free, so they are likely in small pieces."
         fix = evidence.advice.defragment
     elif error.steps:
-        why = " Earlier steps fitted, so a larger batch or validation needed more."
+        why = " Earlier steps fitted in memory, so a larger batch or validation needed more."
     yield make_finding(
         name,
         severity="problem",

@@ -135,7 +135,10 @@ def findings(together: Lockstep, found: Sequence[Straggler], most: int) -> Itera
         gained_s = max(local_s[straggler.position] - next_s, 0.0)
         facts = list(finding.evidence)
         if others := [name_of(together.runs[s.position]) for s in found if s is not straggler]:
-            facts.append(f"Also slow: {units.listed(others, 5)}. The gain needs all to be fixed.")
+            facts.append(
+                f"Also slow: {units.listed(others, 5)}. The gain comes only once all of them are "
+                "fixed."
+            )
         speedup = speedup_without(gained_s / together.step_s)
         yield replace(finding, evidence=tuple(facts), estimated_speedup=speedup)
 
@@ -242,9 +245,9 @@ def waiting(together: Lockstep) -> Iterator[Finding]:
         summary=f"Workers wait for each other {units.percent(share)} of the time, though none is "
         f"steadily slow. What varies from step to step is {_WORDS[part]}.",
         fix={
-            "input": "Give each worker a deeper `prefetch`, to ride out its slow batches.",
+            "input": "Let each worker prefetch more batches, to cover its slow ones.",
             "host": "Have all workers do their occasional work in the same step.",
-            "compute": "Give the workers batches of like cost, and cores of their own.",
+            "compute": "Give the workers batches of similar cost, and cores of their own.",
         }[part],
         evidence=(
             f"{units.percent(lost_to.max() / lost_to.sum())} of the wait was for "

@@ -96,7 +96,7 @@ def _closing(evidence: Evidence) -> Iterator[Finding]:
         yield make_finding(
             "iterator-closing",
             severity="problem" if is_problem else "advice",
-            summary=f"Training stood still for {units.seconds(pauses.sum())} while "
+            summary=f"Training paused for {units.seconds(pauses.sum())} while "
             f"{evidence.advice.closing_pause}",
             fix=evidence.advice.keep_iterator(evidence.run),
             evidence=(f"Pauses: {len(pauses)}. The longest: {units.seconds(pauses.max())}.",),
@@ -134,7 +134,9 @@ def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
             or _fix_line(evidence, source)
             or evidence.advice.host_code
         )
-        each = f"It takes {units.seconds(cost.seconds / summary.count)} a step, by stack samples."
+        each = (
+            f"It takes {units.seconds(cost.seconds / summary.count)} a step, estimated by sampling."
+        )
     finding = make_finding(
         "slow-callback" if cost.kind == "callback" else "slow-host-code",
         severity="problem" if is_problem else "advice",

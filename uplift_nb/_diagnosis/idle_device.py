@@ -25,7 +25,7 @@ MOSTLY = 0.4
 
 
 def _has_accelerator(evidence: Evidence) -> bool:
-    """Where no framework says so, this process has to be on a card, or some work at least."""
+    """Where no framework says so, this process has to be on a GPU, or some work at least."""
     run = evidence.run
     if run.placement:
         return run.placement.kind != "cpu" or bool(usage.in_use(run))
@@ -79,7 +79,10 @@ def _causes(evidence: Evidence, idle_s: float) -> Iterator[Finding]:
     for part in run.step_parts:
         if part.kind == "unfused rnn":
             layer = Layer("", part.source.name or "", unfused_by=part.settings)
-            id, what = "idle-in-rnn", "is on no fused kernel, so each time step starts its own"
+            id, what = (
+                "idle-in-rnn",
+                "does not use a fused kernel, so each time step starts its own kernels",
+            )
             fix = advice.fuse_rnn(layer, evidence.accelerator)
         elif part.kind in ("example loop", "loop"):
             id, what = "idle-in-loop", "runs a loop, whose tiny kernels start one after another"

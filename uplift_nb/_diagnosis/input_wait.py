@@ -135,7 +135,7 @@ def _cold_epoch(evidence: Evidence, later: Evidence) -> Iterator[Finding]:
         severity="advice",
         summary=f"The first epoch waited {units.seconds(waited_s)} for input, once. Later ones "
         f"wait {units.percent(later.summary.input_wait_fraction)} of the time.",
-        fix="Nothing, for a long run. Files that were read once usually stay in memory.",
+        fix="None is needed for a long run. Files that were read once usually stay in memory.",
     )
 
 
@@ -147,7 +147,8 @@ def _cache_fill(evidence: Evidence, later: Evidence) -> Finding:
         severity="advice",
         summary=f"The first pass waited {units.seconds(waited_s)} for input while `cache()` "
         f"filled. Later steps wait {units.percent(later.summary.input_wait_fraction)} of the time.",
-        fix=f"Nothing, unless you restart often: {evidence.advice.file_cache} keeps it between "
+        fix=f"None is needed, unless you restart often: {evidence.advice.file_cache} keeps it "
+        "between "
         "runs.",
         **at_stage(evidence.run, index),
     )
@@ -171,7 +172,7 @@ def explain_wait(evidence: Evidence, share: float) -> Finding:
     finding = make_finding(
         "input-wait",
         severity=severity,
-        summary=f"{opening} The timings do not single out one stage.",
+        summary=f"{opening} The timings do not point to one stage.",
         fix="Take the stages away one at a time, last first, and see when the wait ends.",
         evidence=tuple(_facts(evidence, culprit)),
         estimated_speedup=speedup_without(share),
@@ -330,11 +331,11 @@ def _facts(evidence: Evidence, culprit: Blame | None) -> Iterator[str]:
             why = "while the loader's workers stop, start or hold the GIL"
         yield f"About {lost} more is lost {why}."
     if culprit and culprit.basis == "elimination":
-        yield "The stage was not timed. It is named as the only one that could take this long."
+        yield "This stage could not be timed, but no other one could take this long."
     elif culprit:
         yield _stage_fact(evidence, culprit.stage)
         if culprit.runner_up is not None and culprit.runner_up_s > 0.25 * culprit.cost_s:
-            yield "Next in line: " + _stage_fact(evidence, culprit.runner_up)
+            yield "The next slowest: " + _stage_fact(evidence, culprit.runner_up)
         yield from _line_fact(run.stages[culprit.stage])
     if evidence.accelerator_use >= 0:
         use = units.percent(evidence.accelerator_use)

@@ -1,4 +1,4 @@
-"""Cause `interconnect`: a card's PCIe link, or its links to other cards, are full or faulty."""
+"""Cause `interconnect`: a GPU's PCIe link, or its links to other GPUs, are full or faulty."""
 
 from collections.abc import Iterator
 
@@ -20,12 +20,12 @@ MOSTLY = 0.5
 ERRORS_PER_S = 5.0
 
 _SEATING = (
-    "Have the card and its riser reseated, and check that its slot has all its lanes and that the "
+    "Have the GPU and its riser reseated, and check that its slot has all its lanes and that the "
     "BIOS does not cap it."
 )
 _FEWER_BYTES = (
     "Send fewer bytes: keep pictures as uint8 and convert them in the model's first layer, and "
-    "keep large results on the card."
+    "keep large results on the GPU."
 )
 
 
@@ -34,8 +34,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         yield from _pcie(evidence, gpu)
         yield from _between_cards(evidence, gpu)
         for name, metric, link in (
-            ("pcie-replays", "pcie_replays_per_s", "PCIe link"),
-            ("link-errors", "link_errors_per_s", "link to the other cards"),
+            ("pcie-replays", "pcie_replays_per_s", "PCIe link of {}"),
+            ("link-errors", "link_errors_per_s", "link from {} to the other GPUs"),
         ):
             yield from _errors(evidence, gpu, name, metric, link)
 
@@ -67,7 +67,7 @@ def _pcie(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
     room = usage.mean(run, gpu, now / best)
     is_degraded = room < 0.3 or lasts(evidence, gpu, slow) >= MOSTLY
     share = min(fill / 0.85, 1 - np.nan_to_num(use)) if is_limit else 0.0
-    facts = [f"The card computed {units.percent(use)} of the time."] if use >= 0 else []
+    facts = [f"The GPU computed {units.percent(use)} of the time."] if use >= 0 else []
     if fill >= 0:
         carried = units.rate(usage.mean(run, gpu, traffic))
         facts.append(f"The link carried {carried}, {units.percent(fill)} of its raw rate.")
@@ -77,7 +77,7 @@ def _pcie(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
         summary=f"Under load, the PCIe link of {gpu.title} runs at {link('pcie')}, and could run "
         f"at {link('pcie_max')}.{' It is full.' if is_limit else ''}"
         if is_degraded
-        else f"The PCIe link of {gpu.title} ({link('pcie')}) is full, and the card waits for it.",
+        else f"The PCIe link of {gpu.title} ({link('pcie')}) is full, and the GPU waits for it.",
         fix=_SEATING if is_degraded else _FEWER_BYTES,
         evidence=tuple(facts),
         estimated_speedup=speedup_without(share * (1 - room if is_degraded else 1))
@@ -87,7 +87,7 @@ def _pcie(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
 
 
 def _between_cards(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
-    """A card that waits in an all-reduce counts as busy, but draws little power."""
+    """A GPU that waits in an all-reduce counts as busy, but draws little power."""
     run = evidence.run
     traffic = np.fmax(gpu["link_in_bytes_per_s"], gpu["link_out_bytes_per_s"])
     fill = usage.mean(run, gpu, traffic / gpu["link_limit_bytes_per_s"])
@@ -100,9 +100,9 @@ def _between_cards(evidence: Evidence, gpu: Device) -> Iterator[Finding]:
         yield make_finding(
             "link-saturated",
             severity="problem",
-            summary=f"The NVLink of {gpu.title} is {units.percent(fill)} full, and the card mostly "
+            summary=f"The NVLink of {gpu.title} is {units.percent(fill)} full, and the GPU mostly "
             "waits for the others.",
-            fix="Exchange gradients less often or in fewer bytes: a larger batch for each card, "
+            fix="Exchange gradients less often or in fewer bytes: a larger batch for each GPU, "
             f"{evidence.advice.accumulation} in the optimizer, or mixed precision.",
             evidence=(sign,),
             estimated_speedup=speedup_without(min(fill, 1 - working)),
@@ -120,11 +120,11 @@ def _errors(
         yield make_finding(
             name,
             severity="problem" if slower > 1 else "advice",
-            summary=f"The {link} of {gpu.title} has errors: {units.number(rate)} a second.",
-            fix="Tell whoever runs the machine: a card, riser, bridge or cable is badly seated.",
-            evidence=(f"Steps compute {units.factor(slower)} as long meanwhile.",)
+            summary=f"The {link.format(gpu.title)} has errors: {units.number(rate)} a second.",
+            fix="Tell whoever runs the machine: a GPU, riser, bridge or cable is badly seated.",
+            evidence=(f"While they occur, a step takes {units.factor(slower)} as long.",)
             if slower > 1
-            else ("They go on under load. Whether they slow the steps cannot be told.",),
+            else ("They keep occurring under load. It is not known whether they slow the steps.",),
             estimated_speedup=speedup_without(duration * (1 - 1 / slower) * evidence.computing)
             if slower > 1
             else None,

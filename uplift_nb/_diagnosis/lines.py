@@ -54,7 +54,7 @@ def point_at_line(
         return finding
     line, share = found
     inside = f", inside `{line.library}`" if line.library else ""
-    fact = f"{units.percent(share)} of its stack samples are at {line.source.place}{inside}."
+    fact = f"{units.percent(share)} of its time was sampled at {line.source.place}{inside}."
     fix = advice.fix_line(line) or finding.fix
     for calls in single_predictions(profile, line.source)[:1]:
         fact += f" That line called `predict` {units.count(calls.count, 'time')}."

@@ -83,7 +83,7 @@ def _shuffle(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]:
         summary=f"{_holds(stage)}, in elements of {units.size(stage.element_bytes)}."
         + (f" Refilling it for each epoch took {units.seconds(refill_s)}." if refills else ""),
         fix=fix,
-        evidence=(f"Earlier on, an element has {units.size(smallest)}.",)
+        evidence=(f"Earlier in the pipeline, an element has {units.size(smallest)}.",)
         if movable and not decodes
         else (),
         estimated_speedup=speedup_without(refill_s / evidence.summary.total_s) if refills else None,
@@ -100,7 +100,8 @@ def _prefetch(evidence: Evidence, index: int, stage: Stage) -> Iterator[Finding]
             severity="problem",
             summary=f"{_holds(stage)}. Its size counts elements, which here are "
             f"{units.size(stage.element_bytes)} each.",
-            fix=f"A couple ahead is enough. In place of `{stage.label}`:\n    .{stage.method}(2)",
+            fix=f"Two batches ahead are enough. In place of `{stage.label}`:\n    "
+            f".{stage.method}(2)",
             **at_stage(evidence.run, index),
         )
 
@@ -143,7 +144,7 @@ def _leak(evidence: Evidence, heap: Device) -> Iterator[Finding]:
         severity="problem",
         summary=f"This process grew steadily by {units.size(grown)} after warm-up, about "
         f"{units.size(rate * evidence.mean_step_s)} a step. At this rate memory is full in "
-        f"{units.seconds(left_s)}.",
+        f"{units.duration(left_s)}.",
         fix="Look for a list or dict that keeps something from every step, such as batches, "
         "predictions or tensors, in the loop, a callback or the loader.",
         evidence=(

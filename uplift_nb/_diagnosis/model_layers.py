@@ -113,7 +113,10 @@ def _dominant(capture: Capture, computing: float, explained: set[int | str]) -> 
     elif capture.layers[first].has_weights:
         fix = "Make it smaller, or give it a smaller input: pool before it, or use fewer channels."
     else:
-        fix = "Look for a cheaper way to compute it. If nothing before it learns, the pipeline can."
+        fix = (
+            "Look for a cheaper way to compute it. If no layer before it has weights, move it "
+            "into the input pipeline."
+        )
     yield make_finding(
         "dominant-layer",
         summary=f"{_named(capture, first)} takes {_part(capture, ops)} of the ops' time.",
@@ -202,7 +205,7 @@ def _about_loop(capture: Capture, loop: _Loop, computing: float, batch: float) -
     experiment = "xla" if advice.try_xla and not is_compiled and axis != "batch" else None
     if layer.unfused_by is not None:
         kind, fix = "unfused-rnn", advice.fuse_rnn(layer, capture.accelerator)
-        summary = f"{who} is on no fused kernel, and runs time step by time step. {cost}."
+        summary = f"{who} does not use a fused kernel, so it runs one time step at a time. {cost}."
     elif axis == "batch":
         kind, what = "per-example-loop", "image" if len(layer.shape) == 4 else "example"
         summary = f"{who} works on one {what} at a time. {cost}."
@@ -217,8 +220,9 @@ def _about_loop(capture: Capture, loop: _Loop, computing: float, batch: float) -
         )
         summary = f"{who} loops {over} with small ops. {cost}."
         fix = (
-            "Take out of the loop what does not depend on the turn before, and apply it to all "
-            f"turns at once. {advice.loop_remedy}"
+            "Take out of the loop what does not depend on the iteration before, and apply it to "
+            "all "
+            f"iterations at once. {advice.loop_remedy}"
         ).rstrip()
     return make_finding(
         kind,

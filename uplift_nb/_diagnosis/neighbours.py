@@ -1,4 +1,4 @@
-"""Tells this run's processes on a card from other people's."""
+"""Tells this run's processes on a GPU from other people's."""
 
 from typing import NamedTuple
 
@@ -67,7 +67,7 @@ def _at_least(others: list[Neighbour], *, is_listed: bool) -> list[Neighbour]:
 
 
 def _unlisted(run: Run, gpu: Device, listed: list[Neighbour]) -> list[Neighbour]:
-    """What the card's own figures show beyond all processes that the driver lists."""
+    """What the GPU's own figures show beyond all processes that the driver lists."""
     lacks_list = any(f"{gpu.name} {what}" in run.unavailable for what in _LIST)
     if gpu.kind != "gpu" or lacks_list:
         return []

@@ -26,7 +26,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             "gpu-hidden",
             severity="advice",
             summary=f"The model trains on the CPU, because {run.unavailable.get('gpu')}.",
-            fix="If that is not meant, unset it and restart the kernel. A job must ask for one.",
+            fix="If you did not mean that, unset it and restart the kernel. On a cluster, the job "
+            "has to ask for a GPU.",
         )
         return
     present = [device for device in usage.accelerators(run) if can_train(device)]
@@ -51,7 +52,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         severity="problem" if is_worth_it and placement.obstacle != "setting" else "advice",
         summary=f"The model trains on the CPU, though this machine has {what}: {why}.",
         fix=fix,
-        evidence=(*facts, *(["Other work keeps every card busy."] if is_taken else [])),
+        evidence=(*facts, *(["Other work keeps every GPU busy."] if is_taken else [])),
     )
 
 

@@ -188,7 +188,9 @@ def unexplained(run: Run, slow: Slowdown) -> Finding | None:
         "turned-slow",
         cause=cause,
         severity="problem" if is_problem else "advice",
-        summary=why if slow.part else "Steps are not split, so it is not known which part grew.",
+        summary=why
+        if slow.part
+        else "The parts of a step were not timed, so it is not known which one grew.",
         fix=_FIXES[cause],
         estimated_saving_s=slow.seconds * (1 - slow.quick_s / slow.slow_s),
         **place,

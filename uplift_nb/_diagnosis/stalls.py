@@ -52,7 +52,7 @@ def findings(account: Account) -> Iterator[Finding]:
         "interrupted-stall",
         cause=cause,
         severity="problem",
-        summary=f"No step ended for {units.duration(stall.seconds)}, until the run was "
+        summary=f"No step finished for {units.duration(stall.seconds)}, until the run was "
         f"interrupted. {describe(run, stall, 'had been')}",
         fix=f"Look at that line for {suspects}.",
         estimated_saving_s=stall.seconds,

@@ -1,4 +1,4 @@
-"""Cause `throttling`: heat or a power limit lowers a card's clock."""
+"""Cause `throttling`: heat or a power limit lowers a GPU's clock."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,21 +16,20 @@ from uplift_nb._diagnosis.signals import lasts, slowdown
 
 SHORTEST_SHARE, PROBLEM_SHARE = 0.15, 0.1
 _AT_OWN_LIMIT = (
-    "That is how this card works at its maker's limit. Mixed precision does more work for each "
-    "watt."
+    "That is how this GPU works at its maker's limit. Mixed precision does more work for each watt."
 )
 
 _KINDS = {
     "brake": (
         "power-brake",
         "a hardware brake",
-        "Tell whoever runs the machine: a power supply or a cable has made the card protect "
-        "itself. Until then, use another card.",
+        "Tell whoever runs the machine: a power supply or a cable has made the GPU protect "
+        "itself. Until then, use another GPU.",
     ),
     "heat": (
         "thermal-throttling",
         "heat",
-        "Improve the cooling: check fans and dust, and leave room between cards. A laptop needs "
+        "Improve the cooling: check fans and dust, and leave room between GPUs. A laptop needs "
         "its vents free.",
     ),
     "power": (
@@ -62,9 +61,9 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             name,
             severity="problem" if worst.is_problem else "advice",
             summary=f"{titles([case.gpu for case in cases])} {verb} slowed by {reason}, "
-            f"{units.percent(lasts(evidence, worst.gpu, worst.when))} of the time: the clock is "
-            f"{worst.clock_mhz:,.0f} MHz in place of {worst.full_mhz:,.0f}, "
-            f"{units.percent(1 - worst.clock_mhz / worst.full_mhz)} less.",
+            f"{units.percent(lasts(evidence, worst.gpu, worst.when))} of the time: its clock runs "
+            "at "
+            f"{worst.clock_mhz:,.0f} MHz instead of {worst.full_mhz:,.0f} MHz.",
             fix=_AT_OWN_LIMIT if kind == "power" and not _is_lowered(worst.gpu) else fix,
             evidence=tuple(_facts(evidence, worst, kind)),
             estimated_speedup=speedup_without(worst.share) if worst.share else None,
@@ -76,7 +75,7 @@ def _is_lowered(gpu: Device) -> bool:
 
 
 def _case(evidence: Evidence, gpu: Device, kind: str) -> _Case | None:
-    """A card that the run does not use costs it nothing, but a braked one is broken."""
+    """A GPU that the run does not use costs it nothing, but a braked one is broken."""
     is_ours = usage.is_in_use(evidence.run, gpu)
     held = usage.throttled(gpu)
     when = getattr(held, kind) & (usage.weights(evidence.run, gpu) > 0)
@@ -101,12 +100,12 @@ def _facts(evidence: Evidence, case: _Case, kind: str) -> Iterator[str]:
         ("power_w", "W", "power_limit_w"),
     ):
         if meanwhile(metric) >= 0:
-            bound = f", against a limit of {meanwhile(limit):.0f}" if meanwhile(limit) > 0 else ""
+            bound = f"; its limit is {meanwhile(limit):.0f} {unit}" if meanwhile(limit) > 0 else ""
             yield f"{gpu.title} was at {meanwhile(metric):.0f} {unit}{bound}."
     if kind == "power" and _is_lowered(gpu):
         yield f"That limit is below the maker's {gpu.latest('default_power_limit_w'):.0f} W."
     if (slower := slowdown(evidence, gpu, case.when)) > 1:
-        yield f"Steps compute {units.factor(slower)} as long meanwhile."
+        yield f"While it is slowed, a step takes {units.factor(slower)} as long."
     if np.isnan(gpu[f"throttled_{kind}"]).all():
         yield "The driver gives no reason. It is inferred from the low clock at that limit."
     if not case.share:

@@ -130,7 +130,7 @@ class Advice:
         """Why the model is on the CPU, and the fix. `maker` is "nvidia", "amd" or "tpu"."""
         name = placement.framework
         if placement.obstacle == "setting":
-            fix = "If that is not meant, remove it and restart the kernel."
+            fix = "If you did not mean that, remove it and restart the kernel."
             return f"{self.hiding_setting} hides it", fix
         if placement.obstacle == "scope":
             fix = f"Build the model outside any {self.cpu_scope} block."

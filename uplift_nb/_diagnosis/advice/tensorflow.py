@@ -18,8 +18,7 @@ class TensorFlowAdvice(KerasAdvice):
         '    import os\n    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"'
     )
     defragment = (
-        f"{KerasAdvice.defragment} On NVIDIA cards, `TF_GPU_ALLOCATOR=cuda_malloc_async` also "
-        "helps."
+        f"{KerasAdvice.defragment} On NVIDIA GPUs, `TF_GPU_ALLOCATOR=cuda_malloc_async` also helps."
     )
     packages: ClassVar = {"nvidia": '"tensorflow[and-cuda]"', "amd": "tensorflow-rocm"}
     peer_errors = ("UnavailableError", "AbortedError", "CancelledError", "DeadlineExceededError")

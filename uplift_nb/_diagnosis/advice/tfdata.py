@@ -63,7 +63,8 @@ def add_buckets(run: Run) -> str | None:
     kept = [word for word in keywords if not word.startswith("drop_remainder")]
     code = _BUCKETS.format(size=size, keywords=", ".join([*kept, "pad_to_bucket_boundary=True"]))
     return (
-        "Does the model mask its padding, and may examples of like length share a batch? Then only "
+        "Does the model mask its padding, and may examples of similar length share a batch? Then "
+        "only "
         "a few shapes occur, and no example is dropped, with this in place of "
         f"`{stage.label}`:\n{code}"
     )
