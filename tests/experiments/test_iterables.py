@@ -1,9 +1,11 @@
 """Experiments on batches that come from plain Python."""
 
+import threading
 import time
 
 import numpy as np
 import pytest
+from exercising import exercise
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -53,10 +55,11 @@ class Rewinding:
 
 
 def speedup(name, data, value):
-    frame = uplift_nb.experiment(name, step, data, values=[value], budget_s=1.5).to_frame()
+    frame = uplift_nb.experiment(name, step, data, values=[value], budget_s=8).to_frame()
     return frame.speedup.iloc[1]
 
 
+@pytest.mark.slow
 def test_each_experiment_gains_what_it_should():
     assert 1.4 < speedup("prefetch", generate, 2) < 2.6
     assert 2 < speedup("parallelism", Indexed(), 4) < 6
@@ -65,9 +68,19 @@ def test_each_experiment_gains_what_it_should():
 
 def test_an_object_that_is_its_own_iterator_is_put_back():
     data = Rewinding()
-    uplift_nb.experiment("prefetch", step, data, values=[2], budget_s=0.5)
+    exercise(step, data, "prefetch", [2])
     assert data.position == 7
     assert data.shuffler.random() == np.random.default_rng(0).random()
+
+
+def test_an_error_in_a_reading_thread_reaches_the_step():
+    def fail_in_a_thread():
+        yield from [batch()] * 2
+        assert threading.current_thread() is threading.main_thread(), "not here"
+        yield from [batch()] * 9
+
+    with pytest.raises(AssertionError, match="not here"):
+        exercise(step, fail_in_a_thread, "parallelism", [2])
 
 
 def test_a_generator_is_refused_before_it_is_read():

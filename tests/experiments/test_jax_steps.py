@@ -7,16 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from exercising import exercise
 from flax import nnx
 
 import uplift_nb
 
 BATCHES = [(np.full((8, 4), n, "float32"), np.ones((8, 1), "float32")) for n in range(6)]
 OPTIMIZER = optax.adam(0.1)
-
-
-def run(step, data=BATCHES, name="synthetic-input", **options):
-    return uplift_nb.experiment(name, step, data, budget_s=1, **options)
 
 
 def bits(tree):
@@ -60,7 +57,7 @@ def test_donated_arrays_come_back_under_all_their_names():
     global state
     state = start()
     before, alias = bits(state), state["weights"]
-    run(step_on_global)
+    exercise(step_on_global, BATCHES)
     assert bits(state) == before
     assert state["weights"] is alias
     compiled = update._cache_size()
@@ -76,7 +73,7 @@ def test_a_mutable_array_comes_back():
     def step(batch):
         total[...] += batch[0][0] + 1
 
-    run(step)
+    exercise(step, BATCHES)
     assert not total[...].any()
 
 
@@ -96,10 +93,10 @@ def test_flax_nnx_gets_its_weights_statistics_and_random_streams_back(donates):
 
     train_step(model, optimizer, metrics, BATCHES[1])
     before = bits(nnx.state((model, optimizer, metrics)))
-    run(lambda batch: train_step(model, optimizer, metrics, batch))
+    exercise(lambda batch: train_step(model, optimizer, metrics, batch), BATCHES)
     assert bits(nnx.state((model, optimizer, metrics))) == before
     with pytest.raises(uplift_nb.UpliftError, match="alone cannot be trained"):
-        run(model)
+        exercise(model, BATCHES)
 
 
 def test_a_step_is_timed_to_its_completion():
@@ -110,12 +107,7 @@ def test_a_step_is_timed_to_its_completion():
         weights[0] = multiply(weights[0])
 
     # A billion operations take no CPU less than 2 ms, and a launch takes microseconds.
-    assert (
-        uplift_nb.experiment("variants", step, BATCHES, values={"same": BATCHES}, budget_s=2)
-        .to_frame()
-        .step_s.iloc[0]
-        > 0.002
-    )
+    assert np.mean(exercise(step, BATCHES)["synthetic"].steps_s) > 0.002
 
 
 def test_profile_names_the_profiler_of_jax():

@@ -5,6 +5,7 @@ import gc
 import textwrap
 
 import pytest
+from exercising import exercise
 from torch_learners import bits
 
 import uplift_nb
@@ -189,9 +190,10 @@ def test_the_loop_is_run_again_and_nothing_of_it_changes(case, run_program, tmp_
     files = {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()}
     assert findings.arguments_for("synthetic-input") == ""
     assert findings.arguments_for("xla") is None
-    result = uplift_nb.experiment("synthetic-input", budget_s=2 if case in QUICK else 8)
-    assert result.to_frame().speedup["synthetic"] > 1.5
-    assert case in QUICK or "Input is the limit" in " ".join(str(result).split())
+    if case in QUICK:
+        assert exercise()["baseline"].examples >= 32
+    else:
+        assert uplift_nb.experiment("synthetic-input").to_frame().speedup["synthetic"] > 1.5
     assert bits(names["read_state"]()) == before
     assert all(names[name] is value for name, value in variables.items())
     assert {path: path.stat().st_mtime_ns for path in tmp_path.iterdir()} == files

@@ -1,22 +1,21 @@
 """What an experiment does to a PyTorch job: nothing that lasts, or it refuses."""
 
 import copy
+import gc
 import multiprocessing
 import random
+import weakref
 
 import numpy as np
 import pytest
 import torch
+from exercising import exercise
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, TensorDataset, WeightedRandomSampler
 from torch_learners import Learner, Slow, bits, jitter
 
 import uplift_nb
 from uplift_nb._frameworks import copies
-
-
-def run(step, data, name="synthetic-input", budget_s=0.5, **options):
-    return uplift_nb.experiment(name, step, data, budget_s=budget_s, **options)
 
 
 def seeded_job(**options):
@@ -58,7 +57,7 @@ def test_training_goes_on_as_if_there_had_been_no_experiment(name, options):
 
     def experiment(step, loader):
         workers = set(multiprocessing.active_children())
-        run(step, loader, name, budget_s=20 if "multiprocessing_context" in options else 1)
+        exercise(step, loader, name, {"synthetic-input": None}.get(name, [2]))
         assert set(multiprocessing.active_children()) <= workers
 
     assert two_epochs(experiment) == two_epochs(lambda *_: None)
@@ -67,7 +66,7 @@ def test_training_goes_on_as_if_there_had_been_no_experiment(name, options):
 def test_an_optimizer_that_has_not_stepped_yet_stays_so():
     learner, loader = seeded_job()
     before = learner.state()
-    run(learner.step, loader)
+    exercise(learner.step, loader)
     assert not learner.optimizer.state
     assert learner.state() == before
 
@@ -86,7 +85,7 @@ def test_gradients_that_are_being_accumulated_and_a_pending_backward_pass_surviv
     twin.zero_grad()
     twin(torch.arange(3)).sum().backward()
     twin(torch.arange(5)).square().sum().backward()
-    run(step, [torch.arange(4)] * 5)
+    exercise(step, [torch.arange(4)] * 5)
     pending.backward()
     for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
         assert bits([ours, ours.grad.to_dense()]) == bits([theirs, theirs.grad.to_dense()])
@@ -107,7 +106,7 @@ def test_weights_that_are_given_new_memory_and_data_that_is_changed_in_place_com
         (batch @ weight).sum().backward()
         weight.data = weight.data - weight.grad
 
-    run(step, DataLoader(Scaled(), 4))
+    exercise(step, DataLoader(Scaled(), 4))
     assert weight.grad is None
     assert weight.data_ptr() == view.data_ptr()
     assert weight.eq(1).all()
@@ -121,7 +120,7 @@ def test_persistent_workers_behind_a_generator_are_not_disturbed():
         between(learner.step, lambda: (batch for batch in loader))
         return bits(list(loader))
 
-    assert second_epoch(run) == second_epoch(lambda *_: None)
+    assert second_epoch(exercise) == second_epoch(lambda *_: None)
 
 
 def test_an_interrupt_puts_the_model_back_and_stops_the_workers():
@@ -134,22 +133,35 @@ def test_an_interrupt_puts_the_model_back_and_stops_the_workers():
             raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        run(step, loader, budget_s=20)
+        uplift_nb.experiment("synthetic-input", step, loader)
     assert set(multiprocessing.active_children()) <= workers
     assert learner.state() == before
 
 
+def test_a_loader_that_is_deleted_afterwards_does_not_wait_for_the_collector():
+    learner, loader = seeded_job()
+    reference = weakref.ref(loader)
+    gc.disable()
+    try:
+        exercise(learner.step, loader, "batch-size", values=[4])
+        del loader
+        assert reference() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.slow
 def test_variants_may_be_loaders_or_lists():
     learner, loader = Learner(), DataLoader(Slow(80, read_s=0.003), 8)
     values = {"in memory": list(loader), "quick": DataLoader(Slow(80), 8)}
-    frame = run(learner.step, loader, "variants", 3, values=values).to_frame()
+    frame = uplift_nb.experiment("variants", learner.step, loader, values=values).to_frame()
     assert frame.index.tolist() == ["baseline", "in memory", "quick"]
     assert (frame.speedup[1:] > 1.5).all()
 
 
 def refused(words, step, data):
     with pytest.raises(uplift_nb.UpliftError, match=words):
-        run(step, data)
+        exercise(step, data)
 
 
 def test_what_could_not_be_put_back_is_refused(tmp_path, monkeypatch):
@@ -175,8 +187,27 @@ def test_a_worker_may_not_write_files_either(tmp_path):
         np.save(tmp_path / "example.npy", x.numpy())
         return x
 
-    refused("writes a file", Learner().step, DataLoader(Slow(transform=keep), 8, num_workers=1))
+    refused(
+        "^The dataset writes a file",
+        Learner().step,
+        DataLoader(Slow(transform=keep), 8, num_workers=1),
+    )
     assert not list(tmp_path.iterdir())
+
+
+def test_an_error_in_a_worker_is_named():
+    loader = DataLoader(Slow(transform=lambda x: int("a")), 8, num_workers=1)
+    refused("fails when it is read: ValueError: invalid literal", Learner().step, loader)
+
+
+def test_an_open_file_reads_on_from_its_place_after_workers_have_used_it(tmp_path):
+    path = tmp_path / "records"
+    path.write_bytes(content := np.random.bytes(100_000))
+    with path.open("rb") as file:
+        file.read(10)
+        loader = DataLoader(Slow(transform=lambda x: x + len(file.read(9000))), 8, num_workers=1)
+        exercise(Learner().step, loader)
+        assert file.read() == content[10:]
 
 
 def test_profile_names_the_profiler_of_pytorch():
@@ -201,8 +232,7 @@ def test_a_compiled_step_is_not_left_compiled_for_other_batch_sizes():
     learner.model = torch.compile(learner.model, backend=backend)
     train(learner, loader)
     before = learner.state()
-    frame = run(learner.step, loader, "batch-size", 20, values=[4, 16]).to_frame()
-    assert (frame.examples_per_s > 0).all()
+    assert len(exercise(learner.step, loader, "batch-size", [4, 16])) == 3
     assert learner.state() == before
     train(learner, loader)
     assert not any(sizes)

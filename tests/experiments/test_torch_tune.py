@@ -6,6 +6,8 @@ from torch.utils.data import DataLoader
 from torch_learners import Learner, OwnGenerator, Slow, Stream, bits, jitter
 
 import uplift_nb
+from uplift_nb._frameworks.torch.experiments.loader_data import Settings
+from uplift_nb._frameworks.torch.experiments.loader_fix import write_code
 
 
 def words(result):
@@ -17,12 +19,31 @@ def two_epochs(loader):
     return bits([list(loader), list(loader), torch.rand(3)])
 
 
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: DataLoader(Slow(9), 2, shuffle=True, drop_last=True),
+        lambda: DataLoader(Slow(9), batch_sampler=[[3, 1], [2]], collate_fn=len),
+        lambda: DataLoader(Slow(3), batch_size=None, num_workers=2, timeout=60),
+        lambda: DataLoader(Stream(), 150, num_workers=1, prefetch_factor=3),
+    ],
+)
+def test_the_code_and_the_tuned_loader_give_the_same_batches(make):
+    loader = make()
+    settings = Settings.of(loader).with_workers(int(not loader.num_workers))
+    names = {"loader": loader}
+    exec(write_code(loader, settings, names), names)
+    assert Settings.of(names["loader"]) == settings
+    assert two_epochs(loader) == two_epochs(names["loader"]) == two_epochs(settings.apply(loader))
+
+
+@pytest.mark.slow
 def test_a_waiting_dataset_gets_workers_and_a_seeded_run_keeps_its_batches():
     torch.manual_seed(0)
     loader = DataLoader(Slow(96, read_s=0.005), 8, shuffle=True, drop_last=True)
     learner = Learner(0.02)
     before = learner.state()
-    tuning = uplift_nb.tune(learner.step, loader, budget_s=12)
+    tuning = uplift_nb.tune(learner.step, loader, budget_s=25)
     assert learner.state() == before
     assert type(tuning.dataset) is DataLoader
     assert (loader.num_workers, tuning.dataset.num_workers > 0) == (0, True), tuning

@@ -22,6 +22,7 @@ class Harness:
     snapshot: StateSnapshot
     data_run: Run | None  # the recorded run, if it had this data
     other_data: list[Data] = field(default_factory=list)
+    arms: list[Arm] = field(default_factory=list)
 
     @property
     def run(self) -> Run | None:
@@ -54,7 +55,8 @@ class Harness:
         def run(rule: StopRule) -> Timing:
             return (trainer or self.trainer).run(made(), rule)
 
-        return Arm(name, run, note)
+        self.arms.append(Arm(name, run, note))
+        return self.arms[-1]
 
     def with_device_peak(self, arm: Arm) -> Arm:
         """Adds the most memory that the framework held on an accelerator, if it tells."""
@@ -85,4 +87,11 @@ def borrow(job: Job, data_run: Run | None, context: Context) -> Iterator[Harness
     with snapshot, warnings.catch_warnings():
         # Those about retracing, and about data that runs out, would be about our doing.
         warnings.simplefilter("ignore")
-        yield Harness(job, trainer, context, snapshot, data_run)
+        harness = Harness(job, trainer, context, snapshot, data_run)
+        try:
+            yield harness
+        finally:
+            # An arm is part of a reference cycle. If that held the last reference to a DataLoader,
+            # its workers would take seconds each to stop, whenever the collector came to it.
+            for arm in harness.arms:
+                del arm.run

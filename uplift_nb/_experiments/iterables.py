@@ -72,11 +72,11 @@ class IterableData(Data):
         sizes = [self._count_examples(batch) for batch in self.first_read]
         self.batch_size = sizes[0]
         whole = self.first_read[:-1] if self.length == len(sizes) > 1 else self.first_read
-        self.examples = fmean(size or 1 for size in sizes[: len(whole)])
+        self.examples = examples = fmean(size or 1 for size in sizes[: len(whole)])
         self.first = FirstBatches(
             [size or 1 for size in sizes],
             fmean(map(parts.count_bytes, self.first_read)),
-            lambda: Batches(lambda: cycle(whole), self.examples),
+            lambda: Batches(lambda: cycle(whole), examples),
         )
 
     def read(self) -> Iterator[Any]:
@@ -132,6 +132,8 @@ class IterableData(Data):
                     is_late = budget.left_s < (1 - FIRST_SHARE) * budget.seconds
                     if len(found) == FIRST_BATCHES or is_late:
                         return found
+        except UpliftError as refusal:
+            raise UpliftError(describe_error(refusal)) from None
         except Exception as error:
             why = describe_error(error)
             raise UpliftError(f"The dataset fails when it is read: {why}") from error

@@ -54,6 +54,7 @@ class StateSnapshot:
                 randomness.Generators(instances_of(everything, *GENERATORS)).restore
             )
             shared = [v for each in facts.FRAMEWORKS for v in each.global_objects(everything)]
+            everything.clear()  # it holds its own cell, and would keep all that the user deletes
             for found in (*self._reachable, find_reachable(shared)):
                 self.include(found)
             self._undo.callback(logging.disable, logging.root.manager.disable)

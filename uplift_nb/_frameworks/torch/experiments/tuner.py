@@ -55,10 +55,10 @@ def tune(harness: Harness, pure: Sequence[Any], namespace: Mapping[str, Any]) ->
     judge = Judge(data, functools.partial(is_vouched_for, pure=pure), step_draws=step_draws)
     needed = _workers_needed(judge, step_s, data.length)
     search = _Search(harness, lambda settings: not judge.doubts(settings), step_s)
-    notes = judge.notes()
+    notes, vetoes = judge.notes(), []
     best = search.run(needed)
     if best.num_workers != data.own.num_workers and not judge.gives_same_batches(best):
-        notes.append("Another number of workers was faster, but was dropped: its batches differed.")
+        vetoes.append("Another number of workers was faster, but it gave other batches.")
         best = data.own
 
     def describe(settings: Settings) -> Candidate:
@@ -75,7 +75,9 @@ def tune(harness: Harness, pure: Sequence[Any], namespace: Mapping[str, Any]) ->
         arms.append(arm_of(harness, offers[0].arm, bolder, offers[0].note))
     outcomes = compare(Plan(arms), harness.context)
 
-    tuned = conclude(describe(best), offers, outcomes, notes, (), is_thorough=search.is_thorough)
+    tuned = conclude(
+        describe(best), offers, outcomes, notes, vetoes, is_thorough=search.is_thorough
+    )
     if tuned.tone != "gain":
         return tuned
     code = write_code(loader, best, namespace)
@@ -97,7 +99,8 @@ class _Search:
         own, length = self._data.own, self._data.length
         most = min(MOST_WORKERS, length or MOST_WORKERS)
         counts = {min(ceil(needed * multiple), most) for multiple in MULTIPLES}
-        counts |= {own.num_workers} | ({0} if needed == 1 else set())
+        # Where few are needed, starting them may cost more than they gain.
+        counts |= {own.num_workers} | ({0} if needed * min(MULTIPLES) < 1 else set())
         field = [self._with_workers(count) for count in sorted(counts)]
         if not any(self._is_allowed(each) for each in field if each.num_workers > own.num_workers):
             field.append(self._with_workers(own.num_workers or 1))  # one worker keeps any order
