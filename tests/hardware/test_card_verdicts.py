@@ -55,7 +55,7 @@ def test_heat_that_comes_and_goes(nvidia):
 @pytest.mark.parametrize(
     ("values", "finding", "says"),
     [
-        ({"reasons": SOFT_HEAT, "clock": 900, "temperature": 87}, "thermal-throttling", "36% less"),
+        ({"reasons": SOFT_HEAT, "clock": 900, "temperature": 87}, "thermal-throttling", "900 MHz"),
         ({"reasons": BRAKE | SLOWDOWN, "clock": 350}, "power-brake", "350 MHz"),
         (
             {"reasons": POWER_CAP, "clock": 1100, "power_mw": 199e3, "power_limit_mw": 200e3},

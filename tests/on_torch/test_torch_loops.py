@@ -153,6 +153,12 @@ def test_validation_is_set_apart(way):
     assert median(run.validation, "duration_s") >= 0.004
 
 
+def test_epochs_that_end_without_running_out_are_counted():
+    step, loader = stepper(network(0)), table(80, num_workers=1, persistent_workers=True)
+    run = only_run(lambda: [step(*b) for _ in range(3) for b in itertools.islice(loader, 60)])
+    assert (run.step_count, run.steps.epoch[-1]) == (180, 2)
+
+
 def test_a_teacher_is_part_of_the_step():
     teacher, step = network(0.01).eval(), stepper(network(0.001))
 

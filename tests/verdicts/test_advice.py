@@ -26,6 +26,7 @@ def relabel(run, framework):
         return replace(part, framework=framework) if part and part.framework else part
 
     parts = {name: tuple(map(own, getattr(run, name))) for name in ("stages", "compiles")}
+    parts["validation"] = run.validation and relabel(run.validation, framework)
     return replace(run, framework=framework, placement=own(run.placement), **parts)
 
 

@@ -86,8 +86,8 @@ class Evidence:
 
     @property
     def advice(self) -> Advice:
-        under_keras = self.run.kind != "loop" or bool(self.run.compiled_at.file)
-        return advice_for(self.framework, under_keras=under_keras)
+        in_fit = self.run.kind != "loop" or bool(self.run.compiled_at.file)
+        return advice_for(self.framework, in_fit=in_fit)
 
     @property
     def input_advice(self) -> Advice:

@@ -28,5 +28,6 @@ NO_LAUNCHER = (
 )
 
 
-def advice_for(framework: str, *, under_keras: bool = False) -> Advice:
-    return (under_keras and _UNDER_KERAS.get(framework)) or _ADVICE.get(framework, Advice())
+def advice_for(framework: str, *, in_fit: bool = False) -> Advice:
+    """`in_fit` says that Keras runs the framework."""
+    return (in_fit and _UNDER_KERAS.get(framework)) or _ADVICE.get(framework, Advice())

@@ -125,7 +125,8 @@ def _add_threads(slow: SlowStage, aim: str, *keywords: str) -> Iterator[str]:
     if risk is None and (call := spell_call(stage, *keywords, method=method)):
         yield f"{aim}, in place of `{stage.label}`:\n    {call}"
     elif risk is None:
-        yield f"{aim}: at `{stage.label}`, {words}."
+        passing = f"pass `{', '.join(keywords)}` to `{stage.label}`"
+        yield f"{aim}: {f'at `{stage.label}`, {words}' if method else passing}."
     elif risk.is_a_question:
         yield _ask(stage, risk)
     elif risk.kind == ORDER and stage.kind in ("reader", "interleave"):

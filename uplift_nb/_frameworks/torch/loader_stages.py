@@ -257,7 +257,8 @@ class LoaderStages(InputProbe):
 def _with_busiest(stage: Stage, functions: dict[Source, float]) -> Stage:
     """Names the function that most of the stage's samples fell in."""
     busiest = max(functions, key=functions.__getitem__, default=Source())
-    if not busiest.function or busiest.function == stage.source.function:
+    is_same = replace(busiest, function=stage.source.function) == stage.source
+    if not busiest.function or is_same or busiest.function == stage.source.function:
         return stage
     label = (busiest.name or "") if stage.kind in READING else stage.label
     return replace(stage, label=label, source=busiest)

@@ -110,6 +110,7 @@ class Loaders:
         note_site(args[0])
 
     def _begins(self, events: Events, args: Args, kwargs: Any) -> Args:
+        self._steps.wake()  # the new iterator may have the id of the last
         loop = torch_worker._worker_loop
         # A loop that another library has put there is left alone.
         if args[0].num_workers and loop.__module__ == torch_worker.__name__:

@@ -21,11 +21,7 @@ from uplift_nb._frameworks.torch import placement
 from uplift_nb._frameworks.torch.batches import count_rows
 from uplift_nb._frameworks.torch.thread_step import Step
 from uplift_nb._recorder.active import ActiveRun
-from uplift_nb._recorder.events import (
-    GRADIENT,
-    UPDATE,
-    Call,
-)
+from uplift_nb._recorder.events import GRADIENT, UPDATE, Call
 from uplift_nb._recorder.patching import Args, Patches, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
@@ -49,7 +45,7 @@ class Steps:
     def __init__(self, session: Session) -> None:
         self.session = session
         self.threads = _Threads(self)
-        self.models: dict[int, bool] = {}  # by id: whether it has been called with gradients
+        self.models: set[int] = set()  # the ids of those that have been called with gradients
         self.on_adoption: list[Callable[[Step, ActiveRun], None]] = []
         # Dynamo warns of a global hook, and may compile again for one. So the hook stays off
         # in a run that has compiled code.
@@ -133,10 +129,10 @@ class Steps:
     def begin_call(self, step: Step, module: Any, args: Args, start: float) -> bool:
         """A model is called. True if that is work of its own, for `end_call` to report."""
         step.sees_forward = True
-        is_trained = self.models.get(id(module), False)
+        is_trained = id(module) in self.models
         has_gradients = torch.is_grad_enabled()
         if has_gradients and not is_trained and len(self.models) < MOST_MODELS:
-            self.models[id(module)] = True
+            self.models.add(id(module))
         if step.since:
             return False
         # With no loader to tell steps apart, another model's call is taken for a teacher's.
@@ -172,15 +168,18 @@ class Steps:
 
     def _differentiating(self, events: Events, args: Args, kwargs: Any) -> Any:
         # `autograd.grad` is a part of the forward pass, as for a gradient penalty.
-        if events.fit or not kwargs.get("accumulate_grad"):
+        if events.fit or not (kwargs.get("accumulate_grad") and args[0]):
             return None
         step, loss = self.threads[events], args[0][0]
-        if not isinstance(loss, torch.Tensor):
+        # Checkpointing runs a backward pass inside another, which on a GPU has its own thread.
+        is_nested = torch._C._current_graph_task_id() >= 0
+        if is_nested or not (isinstance(loss, torch.Tensor) and loss.requires_grad):
             return None
         if step.timeline:
             step.timeline.mark("forward")
             if step.is_distributed:
-                _call_after_last_gradient(loss, partial(step.timeline.mark, "backward"))
+                marking = partial(self.session.faults.guard, _PROBE, step.timeline.mark, "backward")
+                _call_after_last_gradient(loss, marking)
         return step, loss
 
     def _differentiated(
@@ -209,7 +208,7 @@ class Steps:
             self.arm()
 
     def _updating(self, optimizer: Any, args: Args, kwargs: Any) -> None:
-        if not self.resting and (step := self.find_step()):
+        if not self.resting and (step := self.session.faults.guard(_PROBE, self.find_step)):
             step.updating_since = perf_counter()
 
     def _updated(self, optimizer: Any, args: Args, kwargs: Any) -> None:
@@ -275,7 +274,7 @@ class Steps:
             prepare(step, run)
 
 
-def _call_after_last_gradient(loss: torch.Tensor, action: Callable[[], None]) -> None:
+def _call_after_last_gradient(loss: torch.Tensor, action: Callable[[], object]) -> None:
     """Callbacks run in order, so this comes before the one in which DDP waits for the others."""
 
     def queue(gradient: Any) -> None:

@@ -30,32 +30,39 @@ class Step:
         self._arm = arm
         self.events = events
         self.run: ActiveRun | None = None  # the open run, if PyTorch trains in it
-        self.timeline: Timeline | None = None  # set for a step whose parts are timed
-        self.since = 0.0  # when the work at hand began, if that was seen
+        self.is_distributed = False
+        self.manual = ManualUpdates()
+        self.samples = StepSamples(lambda: self.is_in_step)
+
+        # The input.
+        self.feed: LoaderFeed | None = None  # of the latest fetch
+        self.trained_on: LoaderFeed | None = None  # of the latest backward pass
+        self.is_fed = False  # no backward pass has followed the latest fetch
+        self.is_batch_used = False  # a model has been called on it
+        self.batches = 0  # that wait for a backward pass
+        self.reuses = 0  # backward passes on the latest batch, after its first
+        self.ran_out_at = 0.0
+        self.examples = nan  # that the model was called on, where no loader says so
+
+        # The work. A time is 0 while there is none.
+        self.began = 0.0  # the latest step
+        self.since = 0.0  # the forward pass at hand, if its start was seen
         self.updating_since = 0.0
         self.idle_since = 0.0  # the end of the latest fetch or work
-        self.sees_forward = False
+        self.sees_forward = False  # in this run
         self.is_forward_open = False  # a forward pass has begun, or may have, unseen
-        self.is_fed = False  # no backward pass has followed the latest fetch
-        self.is_batch_used = False
-        self.examples = nan  # that the model was called on, where no loader says so
-        self.batches = 0  # that wait for a backward pass
-        self.feed: LoaderFeed | None = None
-        self.trained_on: LoaderFeed | None = None
-        self.ran_out_at = 0.0
-        self.updated_by = 0  # the optimizer's id, until the next backward pass
-        self.compiled: Compile | None = None
-        self.began = self.updated_at = 0.0  # the latest step
         self.backward_passes = 0  # since the latest update
-        self.reuses = 0  # backward passes on the latest batch, after its first
+        self.updated_at = 0.0
+        self.updated_by = 0  # the optimizer's id, until the next backward pass
+        self.compiled: Compile | None = None  # and not yet reported
+        self._compiled_in = -1  # the number of that step
+
+        # How closely it is watched.
         self.steadiness = Steadiness()
         self.is_resting = False  # most hooks are off
-        self.manual = ManualUpdates()
-        self.is_distributed = False
-        self.samples = StepSamples(lambda: self.is_in_step)
-        self._timeline: Timeline | None = None
         self.probe_due = 0.0
-        self._compiled_in = -1  # the number of the step
+        self.timeline: Timeline | None = None  # the run's, in a step whose parts are timed
+        self._timeline: Timeline | None = None
 
     @property
     def is_in_step(self) -> bool:
