@@ -20,6 +20,7 @@ from uplift_nb._recorder.events import (
     EagerBegan,
     EagerWork,
     EpochEnded,
+    Evaluated,
     Fetch,
     HostTime,
     IteratorCreated,
@@ -168,3 +169,21 @@ def test_none_of_this_imports_a_framework():
     code = "import sys, uplift_nb._recorder.session; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"tensorflow", "keras", "jax"} & set(modules)
+
+
+def test_gradients_before_the_first_update_become_its_runs_first_steps():
+    def gradients(*starts):
+        return [Call(time, time + 0.25, GRADIENT, key=1, may_train=True) for time in starts]
+
+    update = [Call(11.5, 11.75, UPDATE, key=1)]
+    rows, updates = built(LoopTracker(), gradients(0, 10, 10.5, 11), update)
+    assert [row.start for row in rows] == [10, 10.5, 11, 11.5] and count(updates, LoopBegan) == 1
+    assert built(LoopTracker(), gradients(0, 0.5, 1))[1] == []
+
+
+def test_validation_with_no_fetch_has_its_first_batch_and_ends_with_its_last_call():
+    steps = [Call(time, time + 0.5, UPDATE, key=1) for time in (0, 1, 20)]
+    calls = [Evaluated(time, time + 0.25, ("the validation loop",)) for time in (5, 6, 7)]
+    rows, updates = built(LoopTracker(), steps[:2], calls, steps[2:])
+    passes = [(u.start, Rows(*u.row).end) for u in updates if isinstance(u, Validated)]
+    assert passes == [(4.25, 6), (6, 7), (7, 7.25)] and len(rows) == 3

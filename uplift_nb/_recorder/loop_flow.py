@@ -42,6 +42,8 @@ class Flow(NamedTuple):
 @functools.lru_cache(maxsize=256)
 def read_flow(filename: str, code: CodeType, line: int) -> Flow:
     """Follows names back from the statement at `line`. Code objects compare without their file."""
+    if code.co_name == "<lambda>":
+        return Flow(does_nothing_else=True)  # the statement around it is not what runs
     try:
         tree = ast.parse("".join(linecache.getlines(filename)))
     except (SyntaxError, ValueError):
@@ -56,7 +58,9 @@ def read_flow(filename: str, code: CodeType, line: int) -> Flow:
     # What an `if` holds is mostly done in few rounds.
     each_round = [s for s in statements if not loop or s.node is loop or s.node in loop.body]  # type: ignore[attr-defined]
     working = [s for s in each_round if s is not step and not _called_in(s.calls) <= _SLIGHT]
-    arguments = [a for call in step.calls for a in (*call.args, *(k.value for k in call.keywords))]
+    # Of several calls in its statement, the step is likely to be the one with most arguments.
+    calls = (call for call in step.calls if not _called_in([call]) <= _SLIGHT - {"step"})
+    arguments = max(([*c.args, *(k.value for k in c.keywords)] for c in calls), key=len, default=[])
     parts = [part for argument in arguments for part in ast.walk(argument)]
     indexing = {"__getitem__" for part in parts if isinstance(part, ast.Subscript)}
     iterating = {"__next__", "__iter__"} if loop and loop.lineno == line else set()

@@ -1,5 +1,6 @@
 """Splits each step into input wait, compute and host time, as the device lived it."""
 
+from collections import deque
 from typing import NamedTuple
 
 import numpy as np
@@ -21,22 +22,24 @@ def completion_times(launch: Floats, returned: Floats, probes: Floats) -> Floats
 
     The device is a queue: a step begins once it is launched and the one before is done. Between
     two probes all steps get the one service time that makes the queue end at the second probe.
+    No probe shows the steps that were done before the device last ran dry, or that follow the last
+    probe. Probes are often late and never early, so those get the least of the latest few times.
     """
     if not len(probes):
         return returned
     service = np.zeros(len(launch))
-    first, previous = 0, -np.inf
+    first, previous, latest_s = 0, -np.inf, deque[float](maxlen=4)
     for row, time in probes:
         stop = int(row) + 1
         if stop <= first:
             continue
         remaining = np.arange(stop - first, 0, -1)
-        longest = min(
-            ((time - launch[first:stop]) / remaining).min(), (time - previous) / remaining[0]
-        )
-        service[first:stop] = max(longest, 0.0)
+        longest = np.maximum(time - np.maximum(launch[first:stop], previous), 0.0) / remaining
+        busy_from = first + int(longest.argmin())
+        latest_s.append(longest[busy_from - first])
+        service[first:busy_from], service[busy_from:stop] = min(latest_s), latest_s[-1]
         first, previous = stop, time
-    service[first:] = service[first - 1]
+    service[first:] = min(latest_s)
     total = np.cumsum(service)
     done = np.maximum.accumulate(launch - (total - service)) + total
     return np.asarray(np.maximum(done, returned))

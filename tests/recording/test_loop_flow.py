@@ -1,0 +1,78 @@
+"""Which lines of a loop make its batch."""
+
+import linecache
+from textwrap import dedent
+
+import pytest
+
+from uplift_nb._recorder.loop_flow import read_flow
+
+
+def flow_of(tmp_path, text):
+    """The step is at the line that ends in `# step`."""
+    path, lines = tmp_path / "loop.py", dedent(text).splitlines()
+    path.write_text("\n".join(lines))
+    linecache.clearcache()
+    [line] = [number for number, each in enumerate(lines, 1) if each.endswith("# step")]
+    flow = read_flow(str(path), compile("", str(path), "exec"), line)
+    marked = {number for number, each in enumerate(lines, 1) if each.endswith("# input")}
+    assert flow.lines == marked
+    return flow
+
+
+def test_names_are_followed_back_from_the_step(tmp_path):
+    text = """
+        params = init()
+        for rows in order:  # input
+            pictures = []  # input
+            for row in rows:  # input
+                pictures.append(read(row))  # input
+            save(params)
+            params = prune(params)
+            x = stack(  # input
+                pictures  # input
+            )  # input
+            params = step(params, x)  # step
+            x = plot(x)
+    """
+    assert not flow_of(tmp_path, text).does_nothing_else
+
+
+def test_a_backward_pass_belongs_to_the_update_after_it(tmp_path):
+    text = """
+        while True:
+            log()
+            x = load()  # input
+            loss = model(x)  # input
+            loss.backward()
+            optimizer.step()  # step
+    """
+    flow_of(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("statement", "preparing"),
+    [
+        ("losses.append(float(step(state, load(n))))", {"load"}),
+        ("history.append(describe(step(state, x[rows])))", {"__getitem__"}),
+        ("plot(2 * float(step(state, x)))", set()),
+    ],
+)
+def test_only_the_steps_own_arguments_are_input(tmp_path, statement, preparing):
+    assert flow_of(tmp_path, f"{statement}  # step").preparing == preparing
+
+
+@pytest.mark.parametrize(
+    ("other", "is_alone"),
+    [("losses.append(float(loss))", True), ("if n % 99 == 0: save()", True), ("save()", False)],
+)
+def test_a_loop_may_run_nothing_but_its_generator(tmp_path, other, is_alone):
+    text = f"""
+        def batches():
+            yield 1
+        for n, x in enumerate(batches()):  # input
+            loss = step(x)  # step
+            {other}
+    """
+    flow = flow_of(tmp_path, text)
+    assert (flow.does_nothing_else, flow.loader.name, flow.loader.line) == (is_alone, "batches", 2)
