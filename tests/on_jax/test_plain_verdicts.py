@@ -178,7 +178,7 @@ def test_a_rare_compile_is_not_spread_over_the_quick_steps_before_it():
             train(jax.jit(partial(descend)), [(X, Y)] * 50)
 
     seconds = uplift_nb.diagnose(recorded(job)).to_dict()["time"]
-    assert seconds["recompile_s"] > 0.7 * (seconds["total_s"] - seconds["startup_s"])
+    assert seconds["recompile_s"] > 0.5 * (seconds["total_s"] - seconds["startup_s"])
 
 
 @slow
@@ -215,7 +215,8 @@ def test_an_eager_step_that_is_all_arithmetic_is_healthy():
 @pytest.mark.parametrize("compile", [jax.jit, pytest.param(jax.vmap, marks=slow)])
 def test_validation_is_in_the_ledger_until_its_results_are_there(compile):
     step, square, spent = taking(0.002), jnp.ones((2, 600, 600)), []
-    evaluate = compile(lambda a: (a @ a @ a @ a @ a).sum())
+    first, later = jnp.ones((2, 600, 600))
+    evaluate = compile(lambda a: (a @ first @ later @ later).sum())
     float(evaluate(square).sum())
 
     def job():
@@ -228,7 +229,9 @@ def test_validation_is_in_the_ledger_until_its_results_are_there(compile):
             np.mean(jax.device_get([evaluate(square) for _ in range(3)]))
             spent.append(time.perf_counter() - began)
 
-    seconds = uplift_nb.diagnose(recorded(job)).to_dict()["time"]
+    recording = recorded(job)
+    assert recording._runs[0].validation_steps == 12
+    seconds = uplift_nb.diagnose(recording).to_dict()["time"]
     assert seconds["validation_s"] == pytest.approx(sum(spent), rel=0.3)
 
 

@@ -144,7 +144,7 @@ class ActiveRun:
                 log.host_times.fromlist([update.start, owner, update.seconds])
             case Follow():
                 self._feed_first_batch, self._input_due = log.batches, 0.0
-                log.sole_loader = None  # its fetches are timed
+                log.sole_loader, self.input_lines.has_fetches = None, True
                 # An iterator's last timings go with it, so short epochs need frequent polls.
                 is_lasting = (
                     not update.in_graph and perf_counter() - self._followed_at > LONG_EPOCH_S

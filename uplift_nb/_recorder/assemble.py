@@ -291,7 +291,7 @@ def _warmup(compiles: list[Compile], rows: Rows, first_row: int) -> Flags:
 def _loader_stage(cost: HostCost, steps: int) -> Stage:
     return Stage(
         method=None,
-        label=cost.source.name or "loader",
+        label=cost.source.name or "loop",
         kind="loader",
         source=cost.source,
         python=True,

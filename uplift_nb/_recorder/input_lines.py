@@ -22,6 +22,8 @@ class InputLines:
 
     def __init__(self) -> None:
         self.codes: frozenset[CodeType] = frozenset()
+        # Where fetches are timed, they are the input, and the lines after them are host code.
+        self.has_fetches = False
         self._flows: dict[tuple[CodeType, int], Flow] = {}
 
     def add(self, step: Stack) -> Source | None:
@@ -80,7 +82,7 @@ class InputLines:
 
     def _is_at_input_line(self, stack: list[FrameType], loop: Set[CodeType]) -> bool:
         depth = next((n for n, frame in enumerate(stack) if frame.f_code in loop), None)
-        if depth is None:
+        if depth is None or self.has_fetches:
             return False
         frame, callee = stack[depth], stack[depth - 1].f_code.co_name if depth else "__getitem__"
         return any(

@@ -3,10 +3,14 @@
 from typing import ClassVar
 
 from uplift_nb._core.measurements import Compile, Run
+from uplift_nb._core.observations import HotLine
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.advice.keras import KerasAdvice
 from uplift_nb._diagnosis.advice.neutral import Advice
 from uplift_nb._diagnosis.advice.stages import UNDER_GIL, SlowStage
+
+# JAX's functions that only wait or copy.
+_COPIES = ("block_until_ready", "device_get", "device_put", "__array__", "__float__", "item")
 
 
 class _OnJax(Advice):
@@ -109,6 +113,14 @@ class JaxAdvice(_OnJax):
                 f"same devices. If their shapes vary: {self.pad(run).lower()}"
             )
         return super().stop_recompiling(run, event)
+
+    def fix_line(self, line: HotLine) -> str | None:
+        if line.library in ("jax", "optax") and line.callee not in _COPIES:
+            return (
+                "This line starts JAX's ops one by one from Python. Move them into the jitted "
+                "step, or do the work in NumPy, or less often."
+            )
+        return super().fix_line(line)
 
     def fix_callback(self, run: Run, name: str) -> str | None:
         if name != "nnx.jit":

@@ -1,5 +1,6 @@
 """Reads the arguments of a jitted call: which is the batch, and what made it compile again."""
 
+import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -41,6 +42,7 @@ class _Argument(NamedTuple):
 
 
 Signature = Mapping[str, _Argument]
+Arrays = weakref.WeakValueDictionary[int, Any]  # by their ids
 
 
 def is_float(value: Any) -> bool:
@@ -53,6 +55,10 @@ def is_data(value: Any) -> bool:
         return False
     is_raw_key = value.dtype == np.uint32 and value.shape[-1] == 2
     return not (is_raw_key or jnp.issubdtype(value.dtype, jax.dtypes.prng_key))
+
+
+def refer_to(tree: Any) -> Arrays:
+    return Arrays({id(leaf): leaf for leaf in filter(is_data, jax.tree.leaves(tree))})
 
 
 def find_batch(function: Any, args: Args, kwargs: dict[str, Any], result: Any) -> Batch:

@@ -1,14 +1,13 @@
 """Says once that a loop seems to train, where no gradient shows it."""
 
 import sys
-import weakref
 from contextlib import suppress
 from typing import Any
 
 import jax
 
 from uplift_nb._core.source import innermost, user_stack
-from uplift_nb._frameworks.jax.arguments import is_data, is_float
+from uplift_nb._frameworks.jax.arguments import Arrays, is_data, is_float, refer_to
 from uplift_nb._frameworks.jax.functions import Jitted
 
 # A function that has been called this often is in a loop.
@@ -18,8 +17,6 @@ uplift_nb: the loop at {place} may be training, but no gradient is seen to updat
 To record it, mark each step:
     with uplift_nb.step():
         ..."""
-
-Arrays = weakref.WeakValueDictionary[int, Any]
 
 
 class Hint:
@@ -34,7 +31,7 @@ class Hint:
         if Hint.is_given or not jitted.program.has_products:
             return
         if jitted.calls == LOOP_CALLS:
-            self._earlier[jitted] = _refer_to(given), _refer_to(result)
+            self._earlier[jitted] = refer_to(given), refer_to(result)
         elif (earlier := self._earlier.pop(jitted, None)) and _learns(jitted, given, *earlier):
             Hint.is_given = True
             with suppress(Exception):
@@ -49,7 +46,3 @@ def _learns(jitted: Jitted, given: Any, given_before: Arrays, returned: Arrays) 
         return False
     fresh, carried = len(arrays) - len(kept), sum(returned.get(id(a)) is a for a in arrays)
     return fresh > 1 if jitted.program.has_gradient else fresh > carried > 0
-
-
-def _refer_to(tree: Any) -> Arrays:
-    return Arrays({id(leaf): leaf for leaf in filter(is_data, jax.tree.leaves(tree))})

@@ -8,6 +8,7 @@ from typing import Any
 from uplift_nb._core.measurements import Compile
 from uplift_nb._core.source import Stack, user_stack
 from uplift_nb._frameworks.jax import arguments, compiles
+from uplift_nb._frameworks.jax.arguments import Arrays, refer_to
 from uplift_nb._frameworks.jax.functions import Functions, Jitted, is_op, is_product
 from uplift_nb._frameworks.jax.hint import Hint
 from uplift_nb._frameworks.jax.lineage import Lineage
@@ -46,7 +47,7 @@ class Watcher:
         self._tail_left = 0  # calls that the step has yet to make
         self._tail = (0.0, 0.0)  # the start and end of those so far
         # Of a model that is evaluated op by op, with the gradient that it came after.
-        self._first_product: tuple[float, Stack] = (nan, ())
+        self._first_product: tuple[float, Stack, Arrays] = (nan, (), Arrays())
         self._run: JaxRun | None = None
         self._steady: set[Jitted] = set()  # whole steps of that run, with nothing left to learn
 
@@ -101,11 +102,14 @@ class Watcher:
             return
         stack = user_stack()
         if events.run and self._find_validation_site(events, stack):
-            # The first line that multiplies is reached once for each batch, or else once a layer.
-            if self._first_product[0] != self._gradient_at:
-                self._first_product = self._gradient_at, stack
+            # Each batch begins at the same line, with the same weights.
+            gradient_at, first_stack, operands = self._first_product
+            is_first = gradient_at != self._gradient_at
+            if is_first:
+                self._first_product = self._gradient_at, stack, refer_to(args)
+            is_first |= stack == first_stack and any(operands.get(id(a)) is a for a in args)
             site = events.run.input_lines.cut_to_callee(stack)
-            events.emit(Evaluated(start, end, site, goes_on=stack != self._first_product[1]))
+            events.emit(Evaluated(start, end, site, goes_on=not is_first))
             self._launch(events, 0, result, end, validates=True)
 
     def _note_signature(
