@@ -1,9 +1,10 @@
 """Checks the kit on a real NVIDIA GPU, and exits with 1 if anything disagrees.
 
-    python benchmarks/real_gpu.py
+    python benchmarks/real_gpu.py [keras|torch|jax]
 
-It trains a compute-bound and an input-bound job with Keras, on the backend that is installed, and
-checks both verdicts. During the first it holds our readings against those of nvidia-smi.
+It trains a compute-bound and an input-bound job, and checks both verdicts. During the first it holds
+our readings against those of nvidia-smi, and our steps against the clock. Keras uses the backend
+that is installed. A run takes one framework, since each keeps the GPU's memory for itself.
 """
 
 import argparse
@@ -19,11 +20,14 @@ from typing import Any
 
 import numpy as np
 import psutil
+from real_gpu_jobs import JOBS, TorchJob
 
 import uplift_nb
 
 MIB = 2**20
 MOST_OF_A_CORE = 0.1
+LEEWAY = 0.15  # a GPU's clock falls as it warms up
+FEWEST_STEPS = 20
 # For each of our columns: nvidia-smi's field, its scale, and how far the two medians may differ.
 FIELDS = {
     "utilization": ("utilization.gpu", 0.01, 0.1),
@@ -71,32 +75,39 @@ def word(holds: object) -> str:
     return "ok  " if holds else "FAIL"
 
 
-def network(width: int) -> Any:
-    import keras
-
-    layers = [keras.layers.Conv2D(width, 3, padding="same", activation="relu") for _ in range(6)]
-    head = [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(1)]
-    model = keras.Sequential([keras.Input((width // 4, width // 4, 3)), *layers, *head])
-    model.compile("sgd", "mse")
-    return model
-
-
-def train(model: Any, steps: int, pause_s: float) -> uplift_nb.Recording:
-    import keras
-
-    batch = np.ones((64, *model.input_shape[1:]), np.float32), np.ones((64, 1), np.float32)
-
-    class Pictures(keras.utils.PyDataset):
-        def __len__(self) -> int:
-            return steps
-
-        def __getitem__(self, index: int) -> Any:
-            time.sleep(pause_s)
-            return batch
-
+def record(job: Any, steps: int, pause_s: float) -> uplift_nb.Recording:
     with uplift_nb.record() as recorder:
-        model.fit(Pictures(), verbose=0)
+        job.train(steps, pause_s)
     return recorder.snapshot()
+
+
+def time_step(job: Any, steps: int) -> float:
+    """Without the kit, and to the end of the GPU's work."""
+    start = time.perf_counter()
+    job.train(steps, 0)
+    return (time.perf_counter() - start) / steps
+
+
+def check_steps(recording: uplift_nb.Recording, job: Any, steps: int, step_s: float) -> list[bool]:
+    """A step that is timed to its launch, and not to its end, would come out far too short."""
+    [run] = recording._runs
+    place, median_s = run.placement and run.placement.kind, recording.steps.duration_s.median()
+    checks = {
+        f"{run.step_count} steps are recorded, of {steps}": run.step_count == steps,
+        f"the model is on the {place}": place == "gpu",
+    }
+    # Each of our figures, and the true one.
+    pairs = {"seconds in a step": (median_s, step_s)}
+    if isinstance(job, TorchJob):
+        pairs["seconds in a step's phases"] = sum(run.phases.values()), step_s
+    if peak_bytes := job.peak_bytes():
+        allocators = recording.devices[recording.devices.device.str.startswith("allocator:")]
+        pairs["bytes at the allocator's peak"] = allocators.peak_bytes.max(), peak_bytes
+    for name, (ours, true) in pairs.items():
+        checks[f"{name}: {ours:.4g}, and {true:.4g} in truth"] = abs(ours / true - 1) <= LEEWAY
+    for text, holds in checks.items():
+        print(word(holds), text)
+    return [bool(holds) for holds in checks.values()]
 
 
 def check(recording: uplift_nb.Recording, cause: str, lowest: float, highest: float) -> list[bool]:
@@ -125,14 +136,17 @@ def note_own_threads(cpu_s: dict[int, float], stop: threading.Event) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("framework", nargs="?", choices=JOBS, default="keras")
     parser.add_argument("--seconds", type=float, default=15, help="for each job")
     parser.add_argument("--width", type=int, default=256, help="lower it for a small card")
     options = parser.parse_args()
     if not shutil.which("nvidia-smi"):
         print("This needs an NVIDIA GPU, and nvidia-smi on PATH.", file=sys.stderr)
         return 2
-    model = network(options.width)
-    step_s = train(model, 20, 0).steps.duration_s[5:].mean()
+    job = JOBS[options.framework](options.width)
+    job.train(3, 0)  # compiles
+    steps = max(int(options.seconds / time_step(job, FEWEST_STEPS)), FEWEST_STEPS)
+    step_s = time_step(job, steps)
 
     theirs: Samples = defaultdict(list)
     stop = threading.Event()
@@ -140,13 +154,13 @@ def main() -> int:
     asking.start()
     cpu_s: dict[int, float] = {}
     threading.Thread(target=note_own_threads, args=(cpu_s, stop), daemon=True).start()
-    busy = train(model, max(int(options.seconds / step_s), 20), 0)
+    busy = record(job, steps, 0)
     stop.set()
     asking.join()
-    starved = train(model, max(int(options.seconds / step_s / 4), 20), 4 * step_s)
+    starved = record(job, max(steps // 4, FEWEST_STEPS), 4 * step_s)
 
     results = [*check(busy, "compute", 0.8, 1), *check(starved, "input", 0, 0.5)]
-    results += compare(busy, theirs)
+    results += [*compare(busy, theirs), *check_steps(busy, job, steps, step_s)]
     share = sum(cpu_s.values()) / busy.steps.duration_s.sum()
     results.append(share <= MOST_OF_A_CORE)
     print(f"{word(results[-1])} the kit's threads took {share:.1%} of a core")
