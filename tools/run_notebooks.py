@@ -25,8 +25,13 @@ _ERASED = {"text/plain": ""}
 
 
 def kernel_bytes() -> int:
+    """A forked worker shares most of the kernel's pages, so only its own are added."""
     with suppress(psutil.Error):
-        return sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
+        return sum(
+            kernel.memory_info().rss
+            + sum(worker.memory_full_info().uss for worker in kernel.children(recursive=True))
+            for kernel in psutil.Process().children()
+        )
     return 0
 
 
