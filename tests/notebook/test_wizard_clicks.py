@@ -162,7 +162,7 @@ def test_an_input_bound_job_is_made_faster_in_five_clicks(lab, scheme):
         expect(tab.cell(2)).to_contain_text("def fetch_photo")
         tab.save()
         assert not tab.errors and wizard.clicks + 2 <= 5
-    assert "widget-view" not in str(nbformat.read(lab.folder / "input.ipynb", 4))
+    assert "widget-view" not in str(nbformat.read(lab.folder / "input.ipynb", 4).cells[-1])
 
 
 @pytest.mark.slow

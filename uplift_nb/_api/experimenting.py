@@ -61,7 +61,8 @@ def experiment(
     whole, saved = gain_of_run(harness, best, with_host=name == "callbacks")
     if best and whole:
         gain = f"about {units.speedup(whole)} as fast{saved}"
-        summary += f" With `{best.name}`, your whole run would be {gain}."
+        change = "that" if summary == conclusion.as_fast(best) else f"`{best.name}`"
+        summary += f" With {change}, your whole run would be {gain}."
     headline = Card(title, summary)
     return Comparison(conclusion.tone_of(gains), headline, outcomes, notes, _whole_gain=whole)
 
@@ -100,12 +101,13 @@ def tune(
         return Tuning(dataset=original, code=UNCHANGED, comparison=comparison)
     arms = {outcome.name: outcome for outcome in tuned.outcomes if tuned.tone == "gain"}
     whole, saved = gain_of_run(harness, arms.get(TUNED), cold=arms.get(FIRST_EPOCH))
-    title = (
-        f"Tuned: the run is about {units.speedup(whole)} as fast{saved}" if whole else tuned.title
-    )
+    title, summary = tuned.title, tuned.summary
+    if whole:
+        title = f"Tuned: the whole run is about {units.speedup(whole)} as fast{saved}"
+        summary = f"In the steps alone, {summary[0].lower()}{summary[1:]}"
     comparison = Comparison(
         tuned.tone,
-        Card(title, tuned.summary),
+        Card(title, summary),
         tuned.outcomes,
         notes,
         _question=tuned.question,

@@ -136,6 +136,8 @@ def _with_remedy(path: Path, card: Card, remedy: Remedy) -> Section:
         proof = comparison._headline.summary + " That was timed with no callbacks." * has_callbacks
     else:
         proof = f"With `{arm.name}`, training is {arm.pace}.".replace("With `without ", "Without `")
+        earlier = path.remedies[: path.remedies.index(remedy)]
+        proof += " That is on top of the faster input." * any(r.step == guide.TUNE for r in earlier)
     # The wizard gives that dataset through a button.
     notes = [note for note in fix.notes if "`tuning.dataset`" not in note]
     notes += comparison._notes[:1] if remedy.step in _WITH_SIDE_EFFECTS else ()
