@@ -9,7 +9,7 @@ from exercising import exercise
 from torch_learners import bits
 
 import uplift_nb
-from uplift_nb._api import process
+from uplift_nb._api import experimenting, process
 from uplift_nb._core import findings
 from uplift_nb._experiments import loop_source
 
@@ -206,6 +206,13 @@ def test_a_suggestion_shows_what_has_to_be_passed(case, run_program):
     assert findings.arguments_for("synthetic-input") == arguments
     with pytest.raises(uplift_nb.UpliftError, match=r"[Pp]ass"):
         uplift_nb.experiment("synthetic-input")
+
+
+def test_the_step_that_the_loop_called_counts_as_the_recorded_one(run_program):
+    source = "step = lambda batch: learn(*batch)\nfor batch in loader:\n    loss = step(batch)"
+    names = run_program(TORCH + source)
+    assert experimenting.choose_job(names["step"], names["loader"]).same_model
+    assert not experimenting.choose_job(lambda batch: None, names["loader"]).same_model
 
 
 def test_the_recorded_loop_keeps_no_model_tensor_or_loader_alive(run_program):

@@ -144,6 +144,8 @@ def _ask(question: Callable[[Framework], T | None]) -> T | None:
 def _is_recorded(model: Any, last_job: RecordedJob) -> bool:
     if last_job.model:
         return last_job.model() is model
+    if last_job.loop:
+        return bool(last_job.loop.is_step(model))
     return len(last_job.calls) == 1 and last_job.calls[0].function() == model
 
 

@@ -81,6 +81,20 @@ class RecordedLoop:
         function = loop_source.compile_step(self.loop, statements, filename, self.scope, cells)
         return _LoopStep([function], loop=self.loop, late_cells=late_cells)
 
+    def is_step(self, function: Any) -> bool:
+        """Whether all that trains in the loop is the call `function(batch)`."""
+        statements = loop_source.choose_statements(self.loop, self.update_line) or []
+        call = getattr(statements[0], "value", None) if len(statements) == 1 else None
+        if not (isinstance(call, ast.Call) and len(call.args) == 1 and not call.keywords):
+            return False
+        with suppress(ReferenceError):
+            names = loop_source.names_in(call.func) & self.variables.keys()
+            called = _look_up(
+                call.func, self.scope, {n: self.variables[n].original() for n in names}
+            )
+            return called is getattr(function, "__func__", function)
+        return False
+
 
 @dataclass(frozen=True, kw_only=True)
 class _LoopStep(RecordedStep):

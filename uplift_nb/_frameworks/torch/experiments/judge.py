@@ -22,7 +22,7 @@ from uplift_nb._core.risks import CHANGING, RANDOM, Risk
 from uplift_nb._core.source import is_user_file, is_users_code
 from uplift_nb._experiments import parts
 from uplift_nb._experiments.borrowing import randomness
-from uplift_nb._experiments.borrowing.reachable import find_reachable, instructions
+from uplift_nb._experiments.borrowing.reachable import Reachable, find_reachable, instructions
 from uplift_nb._experiments.purity import syntax
 from uplift_nb._experiments.purity.constants import list_cells
 from uplift_nb._experiments.purity.libraries import GENERATORS
@@ -73,7 +73,7 @@ class Judge:
         self._starting = risks_in_workers(loader.worker_init_fn, is_pure)
         self._sampling = risks_in_workers(next(_users_samplers(loader), None), is_pure)
         generators = [
-            (name, value)
+            (_name_attribute(value, self._reachable) or name, value)
             for name, value in self._reachable
             if issubclass(type(value), (*GENERATORS, torch.Generator))
             and all(value is not shared for shared in _global_generators())
@@ -245,6 +245,12 @@ def _users_samplers(loader: Any) -> Iterator[Any]:
             yield sampler
             return
         sampler = getattr(sampler, "sampler", None)
+
+
+def _name_attribute(value: Any, reachable: Reachable) -> str | None:
+    """What an object merely holds is known to `reachable` by the name of that object."""
+    attributes = (getattr(owner, "__dict__", {}) for _, owner in reachable)
+    return next((name for held in attributes for name, v in held.items() if v is value), None)
 
 
 def _global_generators() -> list[Any]:
