@@ -2,9 +2,9 @@
 
     python benchmarks/real_gpu.py [keras|torch|jax]
 
-It trains a compute-bound and an input-bound job, and checks both verdicts. During the first it holds
-our readings against those of nvidia-smi, and our steps against the clock. Keras uses the backend
-that is installed. A run takes one framework, since each keeps the GPU's memory for itself.
+It trains a compute-bound and an input-bound job, and checks both verdicts. During the first it
+holds our readings against those of nvidia-smi, and our steps against the clock. Keras uses the
+backend that is installed. A run takes one framework, since each keeps the GPU's memory for itself.
 """
 
 import argparse
