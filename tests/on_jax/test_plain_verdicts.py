@@ -230,7 +230,7 @@ def test_validation_is_in_the_ledger_until_its_results_are_there(compile):
             spent.append(time.perf_counter() - began)
 
     recording = recorded(job)
-    assert recording._runs[0].validation_steps == 12
+    assert (recording._runs[0].validation.steps.compute_s > 0).tolist() == [True] * 12
     seconds = uplift_nb.diagnose(recording).to_dict()["time"]
     assert seconds["validation_s"] == pytest.approx(sum(spent), rel=0.3)
 

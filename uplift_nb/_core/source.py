@@ -17,7 +17,6 @@ from uplift_nb._core.privacy import anonymise
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 # The example jobs play the part of a user's code.
 _EXAMPLES = os.path.join(_PACKAGE, "_frontends", "example", "")
-EXAMPLE_FILE = f"{_EXAMPLES}tf_data.py"
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 _LIBRARY = re.compile(r"[\\/](site|dist)-packages[\\/]|^<frozen |__autograph_generated_file")
 

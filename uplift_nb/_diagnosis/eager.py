@@ -37,6 +37,6 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         estimated_speedup=speedup_without(share),
         **at(source),
     )
-    # Only Keras and TensorFlow can be told to compile a step that the user has not.
+    # Not every framework can be told to compile a step that the user has not.
     can_try = run.kind == "fit" or evidence.advice.try_xla
     yield finding if can_try else replace(finding, experiment=None)

@@ -54,9 +54,10 @@ def _early_shapes(account: Account) -> Iterator[Finding]:
             if (share := account.share(lost_s)) >= EARLY_ADVICE_SHARE:
                 finding = _describe(Evidence(part), events, lost_s, share, EARLY_PROBLEM_SHARE)
                 once = "Each shape compiles once, so a longer run loses no more for these."
+                are_shapes = all(event.cause == "shape" for event in events)
                 yield replace(
                     finding,
-                    evidence=(*finding.evidence, once),
+                    evidence=(*finding.evidence, *[once] * are_shapes),
                     experiment=None,
                     estimated_saving_s=lost_s,
                 )

@@ -208,6 +208,7 @@ class ActiveRun:
         inner = self.validation
         if not (inner and self._has_validated and inner._pass and step.start <= inner._pass[1]):
             log = inner.log if inner else RunLog("evaluate", innermost(step.feed.site))
+            log.is_loop = True
             if self.fence:
                 log.completions = self.fence.validation_completions
             inner = self.begin_validation(log, step.start, None)

@@ -179,9 +179,9 @@ def _with_steps(
         wait, compute, host_s = np.full((3, len(duration)), nan)
     elif np.isnan(rows.fetch_s).all() and not host.loader_s.any():
         wait = np.full(len(duration), nan)
-        if in_graph or log.kind != "loop":
+        if in_graph or not log.is_loop:
             compute = wait
-        unavailable["input_wait"] = _NO_GAPS if in_graph or log.kind != "loop" else _NO_FETCH
+        unavailable["input_wait"] = _NO_GAPS if in_graph or not log.is_loop else _NO_FETCH
 
     # A call that trained on several batches becomes that many equal steps.
     batches = rows.batches.astype(int)

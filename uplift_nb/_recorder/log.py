@@ -114,6 +114,7 @@ class RunFacts:
 class RunLog:
     def __init__(self, kind: RunKind, source: Source) -> None:
         self.kind = kind
+        self.is_loop = kind == "loop"  # or a loop's validation
         self.source = source
         self.facts = RunFacts(source)
         self.start = self.end = nan  # of the call that it stands for, if there is one
