@@ -191,5 +191,5 @@ def callbacks(harness: Harness, values: Any) -> Plan:
             f"a step: without it, training is {best.pace}."
         )
 
-    note = "No callback really ran here. Each step paused for as long as they took in your run."
+    note = "Replayed: no callback ran. Each step paused for as long as they took in your run."
     return Plan([harness.baseline(pausing(total_s)), *arms], conclude, [note])
