@@ -47,3 +47,9 @@ def test_a_pause_to_close_the_iterator_does_not_change_a_gain():
         assert top["estimated_saving_s"] == pytest.approx(0.75 * running_s, rel=0.02)
         gains.append(top["estimated_speedup"])
     assert gains == pytest.approx([4, 4], rel=0.05)
+
+
+@pytest.mark.parametrize(("later_s", "host_s"), [(0.001, 0.05), (0.7, 35)])
+def test_host_time_is_start_up_only_where_it_does_not_recur(later_s, host_s):
+    run = made_up.Clockwork().train(0.0, 0.01, [0.7] + [later_s] * 49).run()
+    assert ledger_of([run]).host_s == pytest.approx(host_s)

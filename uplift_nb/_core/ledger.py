@@ -125,8 +125,11 @@ def _of_steps(run: Run, first: list[Compile], later: list[Compile], *, is_first:
     is_startup = (rows.first < run.batches_per_call) & is_first
     for row in steps_of([event for event in first if event.trains], run.steps.start_s):
         is_startup[old + row : old + row + run.batches_per_call] = True
-    startup = (wait + work) * is_startup
-    wait, work = wait * ~is_startup, work * ~is_startup
+    # The first step's host time is start-up as far as no later step has as much.
+    opening = np.maximum(host - host[~is_startup].max(initial=0), 0)
+    opening *= not is_startup.all()
+    startup = (wait + work) * is_startup + opening
+    wait, work, host = wait * ~is_startup, work * ~is_startup, host - opening
 
     compiling = []
     for events in ([event for event in first if not event.trains], later):
