@@ -208,6 +208,18 @@ def test_a_suggestion_shows_what_has_to_be_passed(case, run_program):
         uplift_nb.experiment("synthetic-input")
 
 
+def test_the_functions_of_a_loop_may_have_any_names(run_program):
+    source = """
+    step = learn
+    def batches():
+        yield from loader
+    for x, y in batches():
+        step(x, y)
+    """
+    run_program(TORCH + textwrap.dedent(source))
+    assert exercise()["baseline"].examples >= 32
+
+
 def test_the_step_that_the_loop_called_counts_as_the_recorded_one(run_program):
     source = "step = lambda batch: learn(*batch)\nfor batch in loader:\n    loss = step(batch)"
     names = run_program(TORCH + source)

@@ -203,6 +203,7 @@ def compile_source(
 def _enclose(
     function: ast.FunctionDef, filename: str, scope: dict[str, Any], own: Mapping[str, CellType]
 ) -> FunctionType:
+    function.name = f"<{function.name}>"  # so that it hides no name of the user's
     module: Any = ast.parse(f"def outer({', '.join(own)}): pass")
     module.body[0].body = [function]
     code = compile(module, filename, "exec", dont_inherit=True)
