@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -85,8 +86,10 @@ def test_doctor_explains_a_broken_driver(nvidia, capsys):
 
 
 @pytest.mark.slow
-def test_the_check_for_real_gpus_compares_with_nvidia_smi(nvml_library, tmp_path):
+@pytest.mark.parametrize("framework", ["keras", "torch", "jax"])
+def test_the_check_for_real_gpus_compares_with_nvidia_smi(nvml_library, tmp_path, framework):
     """On a CPU its verdicts must fail, and its readings hold but for the one that differs."""
+    pytest.importorskip(framework)
     write_files(
         tmp_path, {"nvidia-smi": f"#!/bin/sh\necho '{SMI}'", "sitecustomize.py": DRIVER_SET_UP}
     )
@@ -97,12 +100,15 @@ def test_the_check_for_real_gpus_compares_with_nvidia_smi(nvml_library, tmp_path
     command = [
         sys.executable,
         folder.parents[1] / "benchmarks/real_gpu.py",
+        framework,
         "--seconds=2",
         "--width=32",
     ]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     readings = [line for line in result.stdout.splitlines() if ", nvidia-smi " in line]
     assert (result.returncode, len(readings)) == (1, 13), result.stderr
+    assert "FAIL the model is on the cpu" in result.stdout
+    assert re.search(r"^ok +\d+ steps are recorded", result.stdout, re.M), result.stdout
     assert [line for line in readings if not line.startswith("ok")] == [
         "FAIL gpu:0 temperature_c: 64, nvidia-smi 80"
     ]
