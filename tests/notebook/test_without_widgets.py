@@ -41,7 +41,9 @@ def test_under_nbconvert_or_papermill_the_wizard_runs_by_itself():
     assert "live, provisional" in str(updates) and "s left" in str(updates)
     assert WIDGET not in str(book)
     shown = book.cells[3].outputs[-1].data
-    assert all(words in shown["text/html"] for words in ("Waiting for input", "With the fix, ", "<img"))
+    assert all(
+        words in shown["text/html"] for words in ("Waiting for input", "With the fix, ", "<img")
+    )
     assert "+++ cell 2" in shown["text/plain"]
 
 

@@ -109,7 +109,9 @@ def test_every_batch_is_a_step_and_validation_is_not(steps_per_execution):
 def test_recompiles_name_the_shape():
     data = Loader(14, shape=lambda index: (5 + index, FEATURES))
     report = diagnosed(compiled(inputs=(None, FEATURES)), data)
-    top = expect(report, "retracing", "float32 (16, 17, 8) to float32 (16, 18, 8)", "pad each batch")
+    top = expect(
+        report, "retracing", "float32 (16, 17, 8) to float32 (16, 18, 8)", "pad each batch"
+    )
     assert (top.id, top.experiment) == ("xla-recompiles", None)
 
 

@@ -21,6 +21,7 @@ from torch_jobs import (
 )
 
 import uplift_nb
+from uplift_nb._experiments.purity.workers import risks_in_workers
 
 FAULTS = {
     "Rows": ({"dataset": Subset(Rows(80, 0.008), range(80))}, "reading"),
@@ -116,3 +117,27 @@ def test_weights_and_random_numbers_are_the_same_without_the_kit(workers):
     with uplift_nb.record():
         watched = job()
     assert watched == job()
+
+
+def unpack_slowly(batch):
+    time.sleep(0.02)
+    return batch
+
+
+class Parcel(tuple):
+    def __reduce__(self):
+        return unpack_slowly, (tuple(self),)
+
+
+def wrap(rows):
+    return Parcel(torch.utils.data.default_collate(rows))
+
+
+def test_workers_that_keep_up_are_not_blamed_for_the_way_between_processes():
+    loader = table(30, num_workers=1, collate_fn=wrap, multiprocessing_context="fork")
+    finding = top_finding("input", train, loader, 0.03)
+    assert "passing each batch" in finding.summary and "num_workers=0" in finding.fix
+
+
+def test_a_bare_tensor_is_safe_in_workers():
+    assert risks_in_workers(torch.ones(8, 2), lambda _: False) == []

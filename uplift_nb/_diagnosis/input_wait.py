@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding, Severity
 from uplift_nb._core.measurements import Run, Stage
@@ -177,8 +179,8 @@ def explain_wait(evidence: Evidence, share: float) -> Finding:
         evidence=tuple(_facts(evidence, culprit)),
         estimated_speedup=speedup_without(share),
     )
-    if starting := _worker_start(evidence, finding, opening):
-        return starting
+    if between := _worker_start(evidence, finding, opening) or _passing(evidence, finding, opening):
+        return between
     if culprit:
         finding = _slow_stage(evidence, finding, culprit, opening, why, limit)
     elif "stages" in run.unavailable:
@@ -293,6 +295,27 @@ def _worker_start(evidence: Evidence, finding: Finding, opening: str) -> Finding
         **at_stage(run, index),
     )
     return point_at_line(finding, run.profile, stage.source, evidence.input_advice)
+
+
+def _passing(evidence: Evidence, finding: Finding, opening: str) -> Finding | None:
+    """A loader's worker processes keep up, and steps still wait for each batch to come across."""
+    run, steps = evidence.run, evidence.steps
+    loading = [stage for stage in run.stages if stage.kind != "start-up"]
+    if not (loading and all(s.arguments and s.in_processes and s.parallel for s in loading)):
+        return None
+    busy_s = evidence.mean_step_s * (1 - evidence.summary.input_wait_fraction)
+    load_s = sum(s.per_batch_s for n, s in enumerate(loading) if s.fused_with is None or not n)
+    is_even = np.median(steps.input_wait_s) >= np.mean(steps.input_wait_s) / 2
+    if not (is_even and load_s / loading[0].parallelism <= busy_s / 2):
+        return None
+    is_quicker_here = load_s < evidence.mean_step_s - busy_s
+    return replace(
+        finding,
+        summary=f"{opening} The loader's workers keep up, so the time goes to passing each batch "
+        "from their process to this one.",
+        fix=evidence.input_advice.pass_batches(loading[0], is_quicker_here=is_quicker_here),
+        **at(loading[0].written_at),
+    )
 
 
 def _refill(

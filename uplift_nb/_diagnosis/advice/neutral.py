@@ -60,6 +60,12 @@ class Advice:
             f"several at once, in worker {workers}."
         )
 
+    def pass_batches(self, stage: Stage, *, is_quicker_here: bool) -> str:
+        return (
+            "More workers will not help. Make each batch a few small arrays, such as uint8 "
+            "pictures, with no lists of Python objects."
+        )
+
     def keep_workers(self, stage: Stage) -> str:
         return "Keep the loader's workers from one epoch to the next."
 

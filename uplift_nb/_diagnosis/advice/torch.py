@@ -80,6 +80,7 @@ class TorchAdvice(Advice):
                 "whole epoch's order at once, with tensor ops, and yield from that."
             )
         less = _LESS_WORK.get(stage.kind, "") if slow.mechanism == "cpu" else ""
+        less = "" if "default_collate" in str(stage.source.function) else less
         if slow.instead_of_threads:
             return less or slow.instead_of_threads
         if stage.parallel and slow.at_epoch_starts:
@@ -103,6 +104,11 @@ class TorchAdvice(Advice):
             f"Keep the workers: {passing}. They then do not see changes that you make to the "
             "dataset between epochs."
         )
+
+    def pass_batches(self, stage: Stage, *, is_quicker_here: bool) -> str:
+        if is_quicker_here:
+            return f"Loading takes less time than that: {_pass(stage, 'num_workers=0')}."
+        return super().pass_batches(stage, is_quicker_here=False)
 
     def fix_callback(self, run: Run, name: str) -> str | None:
         return _TRAINER_PARTS.get(name)

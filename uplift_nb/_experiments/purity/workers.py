@@ -43,7 +43,7 @@ _MOST_ITEMS = 20
 
 def risks_in_workers(part: Any, is_pure: Callable[[Any], bool]) -> list[Risk]:
     """`part` is a dataset, a sampler or a function."""
-    if part is None:
+    if part is None or any(each.is_array(part) for each in facts.FRAMEWORKS):
         return []
     # Vouching cannot mean that a dataset which is told the epoch has no use for it.
     by_epoch = [r for r in _InWorkers(lambda _: False).find_risks(part) if r.kind == BY_EPOCH]

@@ -118,4 +118,6 @@ def _is_captured() -> bool:
     module: Any = sys.modules.get("ipywidgets.widgets.widget")
     # Before ipywidgets 8, the class held them.
     widgets = module and (vars(module).get("_instances") or vars(module.Widget).get("widgets"))
-    return isinstance(widgets, Mapping) and any(getattr(w, "msg_id", "") for w in [*widgets.values()])
+    return isinstance(widgets, Mapping) and any(
+        getattr(w, "msg_id", "") for w in [*widgets.values()]
+    )
