@@ -36,6 +36,14 @@ def test_a_jitted_function_keeps_its_interface_and_is_traced_once():
     assert type(step).__call__ is call
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="there Python manages the flag itself")
+def test_jitted_functions_get_their_quick_call_back():
+    kind, has_vectorcall = type(jax.jit(loss)), 1 << 11
+    with uplift_nb.record():
+        assert not kind.__flags__ & has_vectorcall
+    assert kind.__flags__ & has_vectorcall and jax.jit(abs)(-1) == 1
+
+
 def test_a_jitted_function_pickles():
     cloudpickle = pytest.importorskip("cloudpickle")
     with uplift_nb.record():

@@ -221,9 +221,6 @@ class Events:
             self.tracker, self.emit = LoopTracker(), self._emit_and_build
             self.is_learning, self.is_marking = True, False
 
-    def sample_between_runs(self) -> None:
-        self.between.begin()
-
     def _open_run(self, log: RunLog, device: AsyncDevice | None) -> None:
         log.thread = self._thread
         log.profiler_before = self.between.end() or log.profiler_before

@@ -43,7 +43,7 @@ def install(session: Session, patches: Patches, thread: PerThread) -> None:
     mapped = getattr(lib._jax, "PmapFunction", None)
     for kind in filter(None, (lib._jax.PjitFunction, mapped)):
         patches.wrap(kind, "__call__", watching)
-        _heed_call_method(kind)
+        _heed_call_method(kind, patches)
     patches.wrap(jax.stages.Compiled, "__call__", watching)
 
     def differentiating(events: Events, args: Args, kwargs: Any) -> Args | None:
@@ -127,7 +127,7 @@ def _make_watch(session: Session, thread: PerThread) -> Callable[[Function], Fun
     return make_wrapper
 
 
-def _heed_call_method(kind: type) -> None:
+def _heed_call_method(kind: type, patches: Patches) -> None:
     """Python calls objects of this type by a shortcut, which goes past `__call__`.
 
     From 3.12 on, it turns the shortcut off when `__call__` is assigned. This does the same before.
@@ -137,4 +137,10 @@ def _heed_call_method(kind: type) -> None:
         flags = ctypes.c_ulong.from_address(address)
         if flags.value != kind.__flags__:
             raise RuntimeError("this Python lays its types out in an unknown way")
-        flags.value &= ~_HAS_VECTORCALL
+        shortcut = flags.value & _HAS_VECTORCALL
+        flags.value &= ~shortcut
+
+        def restore() -> None:
+            flags.value |= shortcut
+
+        patches.on_undo.append(restore)

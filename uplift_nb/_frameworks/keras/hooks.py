@@ -108,7 +108,7 @@ def _hook_fit(session: Session, patches: Patches, keras: Any, kind: type[KerasFi
             fit.log.end = perf_counter()  # the user has also waited for that
         fit.note_late_failure()
         if session.recorders:
-            events.sample_between_runs()
+            events.between.begin()
 
     def train_begins(events: Events, args: Args, kwargs: Any) -> KerasFit | None:
         fit: KerasFit | None = events.fit
