@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 from torch_learners import Slow
 
 from uplift_nb._experiments.arms import Budget, Context
+from uplift_nb._experiments.purity import constants
 from uplift_nb._experiments.purity.workers import is_vouched_for
 from uplift_nb._frameworks.torch.experiments.judge import Judge
 from uplift_nb._frameworks.torch.experiments.loader_data import LoaderData
@@ -27,6 +28,13 @@ class Sized(Dataset):
         return 64
 """
 ALL, RESTARTED, ONE, NONE = "one many lasting", "one many", "one lasting", ""
+
+
+@pytest.fixture(autouse=True)
+def other_tests_are_no_part_of_the_program(monkeypatch):
+    """Any module of the user's that assigns to an attribute of the same name raises a doubt."""
+    monkeypatch.setattr(constants, "_users_files", lambda count: [])
+
 
 CASES = {
     "tensors": (ALL, "loader = DataLoader(TensorDataset(torch.ones(64, 2)), 4, shuffle=True)"),

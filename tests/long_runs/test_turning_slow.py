@@ -134,9 +134,11 @@ class Frames:
         )
         with process.hooks():
             runs.start()
-            job(*arguments, **options)
-            runs.stop(None)
-            views[0].stop()
+            try:
+                job(*arguments, **options)
+            finally:
+                runs.stop(None)
+                views[0].stop()
             views[0].refresh()
         assert "o step for" not in self.cards[-1].title
         return next(card for card in self.cards if "o step for" in card.title)

@@ -61,8 +61,7 @@ def experiment(
     whole, saved = gain_of_run(harness, best, with_host=name == "callbacks")
     if best and whole:
         gain = f"about {units.speedup(whole)} as fast{saved}"
-        change = "that" if summary == conclusion.as_fast(best) else f"`{best.name}`"
-        summary += f" With {change}, your whole run would be {gain}."
+        summary = f"With `{best.name}`, your whole run would be {gain}.\nSteps alone: {summary}"
     headline = Card(title, summary)
     return Comparison(conclusion.tone_of(gains), headline, outcomes, notes, _whole_gain=whole)
 

@@ -74,7 +74,6 @@ class LiveView:
         is_stalled = self._runs.logs[-1].stall is not None
         # A stalled training thread cannot paint, so this one tries in any case.
         if overdue_s >= 0 or (is_stalled and not self._shows_stall):
-            self._shows_stall = is_stalled
             self._refresh_unless_over()
         return min(self._due - perf_counter(), SHORTEST_STALL_S / 2)
 
@@ -85,13 +84,16 @@ class LiveView:
     def _frame(self) -> None:
         log = self._runs.logs[-1]
         is_early = log.open and log.calls <= 2 * FEWEST_STEPS
-        if log is self._finished or (is_early and perf_counter() < self._patient_until):
+        if log is self._finished or (
+            is_early and not log.stall and perf_counter() < self._patient_until
+        ):
             return
         self._finished = None if log.open else log
         run = self._runs.live()
         page = Report(judge([run]), self._runs.live_aim())._live_page()
+        self._shows_stall = False
         if (stall := log.stall) and stalls.is_stalled(run, stall):
-            page = _stalled(page, stall, run)
+            page, self._shows_stall = _stalled(page, stall, run), True
         elif page.tone == "unknown" and is_early:
             page = replace(page, headline=MEASURING)
         self._paint(page)
