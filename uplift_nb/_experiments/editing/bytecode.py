@@ -42,10 +42,12 @@ def find_calls(text: str, site: CallSite, *, is_cell: bool) -> set[int]:
     if not (_is_call(at) or at.opname == "PRECALL"):
         return set()
     gist, number = _gist(site.code), sum(map(_is_call, before))
+    # Colab's IPython renames the code of a cell's top level.
+    name = "<module>" if site.code.co_name.startswith("<cell line") else site.code.co_name
     lines = {
         _lines_of_calls(marked)[number]
         for plain, marked in _compiled(text, is_cell)
-        if plain.co_name == site.code.co_name and _gist(plain) == gist
+        if plain.co_name == name and _gist(plain) == gist
     }
     return {line - _FIRST_MARK for line in lines if line >= _FIRST_MARK}
 
