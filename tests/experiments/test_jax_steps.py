@@ -79,6 +79,7 @@ def test_a_mutable_array_comes_back():
 
 @pytest.mark.parametrize("donates", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_flax_nnx_gets_its_weights_statistics_and_random_streams_back(donates):
+    pytest.importorskip("flax", minversion="0.11")  # Python 3.10 has none with this optimizer
     rngs = nnx.Rngs(0)
     layers = nnx.Linear(4, 1, rngs=rngs), nnx.BatchNorm(1, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
     model = nnx.Sequential(*layers)

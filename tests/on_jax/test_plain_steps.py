@@ -125,6 +125,7 @@ def with_optax_and_a_train_state():
 
 
 def with_nnx():
+    pytest.importorskip("flax", minversion="0.11")  # Python 3.10 has none with this optimizer
     optax, nnx = pytest.importorskip("optax"), pytest.importorskip("flax.nnx")
     model = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
     optimizer = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)

@@ -284,6 +284,7 @@ def test_a_loop_over_examples_is_read_from_the_step(is_unrolled):
 
 @slow
 def test_nnx_that_walks_through_a_large_model():
+    pytest.importorskip("flax", minversion="0.11")  # Python 3.10 has none with this optimizer
     optax, nnx = pytest.importorskip("optax"), pytest.importorskip("flax.nnx")
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(*(nnx.Linear(8, 8, rngs=rngs) for _ in range(80)))

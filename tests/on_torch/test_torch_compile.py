@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+from naming import is_named
 from torch_jobs import WIDTH, only_run, recorded, stepper, table
 
 import uplift_nb
@@ -38,7 +39,7 @@ def test_a_python_value_is_named_but_not_kept():
     assert [event.gave_up for event in compiles] == [False] * 8 + [True]
     assert "secret" not in repr(compiles)
     [finding] = [f for f in uplift_nb.diagnose(recording).findings if f.id == "compile-limit"]
-    assert (finding.function, "`tag` as a tensor" in finding.fix) == ("Tagged.forward", True)
+    assert is_named(finding, Tagged.forward) and "`tag` as a tensor" in finding.fix
 
 
 def test_a_plain_run_after_a_compiled_one_is_seen_into():

@@ -1,6 +1,7 @@
 """A DataLoader's slow part is named with its line, in this process and in workers."""
 
 import random
+import sys
 import time
 
 import pytest
@@ -38,7 +39,8 @@ def test_the_slow_part_is_named_with_its_line(function, start):
         **options, batch_size=4, num_workers=1 if start else 0, multiprocessing_context=start
     )
     finding = top_finding("input", train, loader, 0.001)
-    assert (finding.id, finding.function) == ("slow-stage", function)
+    is_nameless = function == "Blur" and sys.version_info < (3, 11)  # stacks have no classes there
+    assert (finding.id, finding.function) == ("slow-stage", "__call__" if is_nameless else function)
     assert words in line_of(finding, torch_jobs)
     assert "PyDataset" not in finding.fix
 
