@@ -46,7 +46,7 @@ class ChangedSource:
 
 @dataclass(frozen=True)
 class Fix:
-    """What the user is shown: changed sources, or else the changes in words. Empty for no change."""
+    """What the user is shown: changed sources, or else the changes in words. It may be empty."""
 
     sources: tuple[ChangedSource, ...] = ()
     steps: tuple[str, ...] = ()  # where there is no diff: what to change at which line
