@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 import threading
 
 import pytest
@@ -35,6 +36,13 @@ def overlooks_other_work_on_the_cores(request, monkeypatch):
 
     if not any(map(request.node.get_closest_marker, ("replayed", "all_rules"))):
         monkeypatch.setattr(contention, "FOREIGN_CORES", float("inf"))
+
+
+@pytest.fixture(autouse=True)
+def starts_without_a_global_seed():
+    """One that an earlier test has set would change which rewrites keep a pipeline's data."""
+    if tf := sys.modules.get("tensorflow"):
+        tf.random.set_seed(None)
 
 
 @pytest.fixture(autouse=True)
