@@ -3,11 +3,11 @@
 import subprocess
 import sys
 from copy import deepcopy
-from dataclasses import dataclass
-from math import isnan
+from dataclasses import dataclass, replace
+from math import isnan, nan
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from uplift_nb._recorder.events import (
@@ -30,9 +30,10 @@ from uplift_nb._recorder.events import (
     StepBegan,
     StepEnded,
     StepsEnded,
+    Unwrap,
 )
 from uplift_nb._recorder.fit import FitTracker
-from uplift_nb._recorder.log import Rows
+from uplift_nb._recorder.log import WIDTH, Rows
 from uplift_nb._recorder.loop import LoopTracker
 from uplift_nb._recorder.tracker import LoopBegan, Validated, build_steps
 
@@ -64,7 +65,15 @@ def fit(start, steps):
 def built(tracker, *parts):
     events = [event for part in parts for event in part]
     _, updates = build_steps(tracker, [*events, LoopEnded()])
-    return [Rows(*update) for update in updates if isinstance(update, list)], updates
+    return [each for each in one_by_one(updates) if isinstance(each, Rows)], updates
+
+
+def one_by_one(updates):
+    for update in updates:
+        if isinstance(update, list):
+            yield from (Rows(*update[n : n + WIDTH]) for n in range(0, len(update), WIDTH))
+        else:
+            yield update
 
 
 def count(updates, kind):
@@ -152,7 +161,64 @@ def test_the_steps_do_not_depend_on_when_they_are_built(kind, cuts):
     for start, stop in zip([0, *sorted(cuts)], [*sorted(cuts), None], strict=True):
         tracker, more = build_steps(tracker, events[start:stop])
         updates += more
-    assert repr(updates) == repr(build_steps(kind(), events)[1])
+    assert repr([*one_by_one(updates)]) == repr([*one_by_one(build_steps(kind(), events)[1])])
+
+
+def _plain_steps(kind, time, examples):
+    if kind == "fit":
+        fetch = Fetch(time, time + 1, TRAINING, nan)
+        return [fetch, Unwrap(time + 2, examples), StepEnded(time + 3, time + 4, time + 5)]
+    fetches = [Fetch(time, time + 1, TRAINING, examples)] if kind == "loop" else []
+    return [*fetches, Call(time + 2, time + 5, UPDATE, 1, None, 7)]
+
+
+def _other_events(time):
+    return [
+        Fetch(time, time + 1, TRAINING, None),
+        Fetch(time, time + 1, TRAINING, 32, 0.5),
+        Fetch(time, time + 1, VALIDATION, 32),
+        Call(time, time + 1, FORWARD, 3),
+        Call(time, time + 1, GRADIENT, 2, may_train=True),
+        Call(time, time + 1, UPDATE, 2),
+        Evaluated(time, time + 1, ("the validation loop",)),
+        IteratorCreated(time, time + 1),
+        Caller(("another line",)),
+        EagerBegan(time),
+        MarkBegan(time, 4),
+        MarkEnded(time, False),
+        StepBegan(time, time + 1, 0),
+        EpochEnded(time),
+    ]
+
+
+@pytest.mark.parametrize("kind", ["fit", "loop", "loop with no fetch"])
+@settings(max_examples=200)
+@given(st.lists(st.tuples(st.integers(0, 8), st.sampled_from([0, 0, 100]), st.integers(0, 20))))
+def test_plain_steps_are_built_in_bulk_as_they_are_one_by_one(kind, stretches):
+    def scale(event):
+        """By a power of two, which keeps all sums exact."""
+        names = ("start", "end", "time", "returned_at", "result_at", "overhead_s")
+        return replace(event, **{n: getattr(event, n) / 1024 for n in names if hasattr(event, n)})
+
+    events, time = [StepBegan(1, 1, 0)], 1
+    for steps, pause, other in [(12, 0, 20), *stretches]:
+        for number in range(steps):
+            events += _plain_steps(kind, time, nan if number == 5 else 32 - number)
+            time += 6
+        events += _other_events(time)[other : other + 1]
+        time += 2 + pause
+    events = [*map(scale, events), LoopEnded()]
+    new_tracker = FitTracker if kind == "fit" else LoopTracker
+    slow = new_tracker()
+    for event in events:
+        slow.take(event)
+    quick, updates = build_steps(new_tracker(), events)
+    assert len(updates) < len(slow.updates) and quick.calls == slow.calls
+    assert [*map(_numbers, one_by_one(updates))] == [*map(_numbers, one_by_one(slow.updates))]
+
+
+def _numbers(update):
+    return repr([*map(float, update)] if isinstance(update, Rows) else update)
 
 
 @pytest.mark.parametrize("kind", STREAMS)

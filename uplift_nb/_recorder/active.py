@@ -25,7 +25,7 @@ from uplift_nb._recorder.events import (
 )
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.input_lines import InputLines
-from uplift_nb._recorder.log import END, EPOCH, RunLog
+from uplift_nb._recorder.log import END, EPOCH, WIDTH, RunLog
 from uplift_nb._recorder.probes import AsyncDevice, ModelLocation, Probes
 from uplift_nb._recorder.sampling import Opener, Sampler, Sampling
 from uplift_nb._recorder.ticker import slowing
@@ -133,7 +133,7 @@ class ActiveRun:
             case list():
                 log.append(update)
                 if self._training:
-                    self.extend_pass(update[END])
+                    self.extend_pass(update[END - WIDTH])
                 elif self._has_validated and log.input_probe:
                     self._has_validated = False
                     self._faults.guard("stage timing", log.input_probe.resume)

@@ -1,5 +1,6 @@
 """Finds the steps of a `fit`, which announces them itself."""
 
+from collections.abc import Sequence
 from math import nan
 
 from uplift_nb._recorder.events import (
@@ -14,7 +15,7 @@ from uplift_nb._recorder.events import (
     StepsEnded,
     Unwrap,
 )
-from uplift_nb._recorder.tracker import Cycle, Follow, Tracker
+from uplift_nb._recorder.tracker import NO_GRAPH_FETCH, Cycle, Follow, Tracker
 
 
 class FitTracker(Tracker):
@@ -66,6 +67,26 @@ class FitTracker(Tracker):
                 self.updates.append(event)
             case _:
                 super().take(event)
+
+    def take_plain_steps(self, events: Sequence[Event], first: int) -> int:
+        if self.cycle or len(self.feeds) != 1 or self._batches_per_call > 1 or self._has_own_loader:
+            return first
+        feed, epoch, values = self.feeds[0], self.epoch, list[float]()
+        while first + 2 < len(events):
+            fetch, opened, ended = events[first], events[first + 1], events[first + 2]
+            if not (type(fetch) is Fetch and type(opened) is Unwrap and type(ended) is StepEnded):
+                break
+            if fetch.examples is None or fetch.examples > 0:
+                break  # an optional batch shows its size only when it is opened
+            if fetch.feed is not feed or fetch.overhead_s:
+                break
+            start, fed, done = fetch.start, opened.time, ended.result_at
+            values += start, ended.end, fed - start, fed, fed, done, done - fed
+            values += opened.examples or nan, 1, epoch, nan, ended.returned_at
+            values += NO_GRAPH_FETCH
+            first += 3
+        self._commit_plain(values)
+        return first
 
     def _begin_step(self, start: float, work_start: float, batch: int) -> Cycle:
         self.cycle = cycle = Cycle(start)

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from math import nan
 from threading import get_ident
 from time import perf_counter, time
@@ -61,8 +62,8 @@ class Rows(NamedTuple):
 
 
 WIDTH = len(Rows._fields)
-_START, END, _EXAMPLES, _BATCHES, EPOCH, _FIRST = map(
-    Rows._fields.index, ("start", "end", "examples", "batches", "epoch", "first_fetch")
+_START, END, WORK_END, _EXAMPLES, _BATCHES, EPOCH, _FIRST = map(
+    Rows._fields.index, ("start", "end", "work_end", "examples", "batches", "epoch", "first_fetch")
 )
 # A step on an asynchronous device can be timed only beside those that were queued before it.
 CONTEXT_ROWS, CONTEXT_STEPS = 64, 4096
@@ -151,12 +152,13 @@ class RunLog:
         self.stall: Stall | None = None
         self.profiler, self.profiler_before = Profiler(), Profiler()
 
-    def append(self, row: list[float]) -> None:
-        row[_FIRST] = self.batches
-        self._held.values.fromlist(row)
-        self.calls += 1
+    def append(self, rows: list[float]) -> None:
+        """Takes one row, or several end to end."""
+        *rows[_FIRST::WIDTH], batches = accumulate(rows[_BATCHES::WIDTH], initial=self.batches)
+        self._held.values.fromlist(rows)
+        self.calls += len(rows) // WIDTH
         self.replaced_job = None
-        self.batches += int(row[_BATCHES])
+        self.batches = int(batches)
         if self.batches >= self._ages_at:
             self._ages_at = self.batches + AGEING_STEPS
             self.age(self)

@@ -8,7 +8,9 @@ again, or at the user's `step()` marks.
 Cycles that only may train are held back, and become steps if the same loop then updates.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from math import nan
 
 from uplift_nb._core.source import Stack
 from uplift_nb._recorder.events import (
@@ -34,7 +36,8 @@ from uplift_nb._recorder.events import (
     UnseenFeed,
     Unwrap,
 )
-from uplift_nb._recorder.tracker import Cycle, Follow, LoopBegan, Tracker, Validated
+from uplift_nb._recorder.log import END, WIDTH, WORK_END
+from uplift_nb._recorder.tracker import NO_GRAPH_FETCH, Cycle, Follow, LoopBegan, Tracker, Validated
 
 # Fetches from two iterators that follow each other this closely belong together, as with `zip`.
 ZIPPED_S = 1e-3
@@ -124,6 +127,44 @@ class LoopTracker(Tracker):
                     self._begin_failed_run(cycle)
             case _:
                 super().take(event)
+
+    def take_plain_steps(self, events: Sequence[Event], first: int) -> int:
+        """A step lasts until the next begins, so the last of them is left to `take`."""
+        cycle, feeds = self.cycle, self.feeds
+        if not (cycle and cycle.level == UPDATE and cycle.feeds == feeds and self.is_open):
+            return first
+        if self._mark or self._held or self._created or self._evaluated or len(feeds) > 1:
+            return first
+        if not (feeds or (self._is_told and self.calls >= YOUNG_RUN_STEPS)):
+            return first
+        length, epoch, values = len(feeds) + 1, self.epoch, list[float]()
+        keys, done = cycle.calls, cycle.work_end
+        for position in range(first, len(events) - length + 1, length):
+            fetch, call = events[position], events[position + length - 1]
+            if type(call) is not Call or call.level != UPDATE or call.fetch:
+                break
+            if not feeds and call.key in keys and call.start - done <= PAUSE_S:
+                start, fetch_s, fed, examples, keys = call.start, nan, 0.0, nan, (call.key,)
+            elif type(fetch) is Fetch and fetch.feed is feeds[0] and not fetch.overhead_s:
+                if fetch.examples is None:
+                    break
+                start, fed, examples = fetch.start, fetch.end, fetch.examples
+                fetch_s = fed - start
+            else:
+                break
+            if values:
+                values[END - WIDTH] = start
+            done = call.end
+            values += start, nan, fetch_s, fed, call.start, done, done - call.start
+            values += examples if examples > 0 else call.examples, 1, epoch, nan, done
+            values += NO_GRAPH_FETCH
+        if len(values) <= WIDTH:
+            return first
+        self._end_cycle(values[0])
+        del values[-WIDTH:]
+        self._last_work_end = values[WORK_END - WIDTH]
+        self._commit_plain(values)
+        return first + len(values) // WIDTH * length
 
     def _begin_failed_run(self, cycle: _Cycle) -> None:
         if cycle.feeds or cycle.may_train:

@@ -1,6 +1,5 @@
 """All patching goes through here, so that all of it can be undone."""
 
-import functools
 from collections.abc import Callable, Mapping
 from threading import get_ident
 from time import perf_counter
@@ -41,9 +40,7 @@ class Patches:
         if isinstance(owner, type):
             owner = next(kind for kind in owner.__mro__ if name in vars(kind))
         original = getattr(owner, name)
-        wrapper = functools.wraps(original)(make_wrapper(original))
-        # Keeps AutoGraph from rewriting the wrapper when it is called inside a tf.function.
-        wrapper.autograph_artifact__ = None  # type: ignore[attr-defined]
+        wrapper = resting.disguise(make_wrapper(original), original)
         resting.wrappers.add(wrapper)
         self._made.append((owner, name, _own(owner, name), wrapper))
         setattr(owner, name, wrapper)

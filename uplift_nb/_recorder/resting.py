@@ -1,21 +1,31 @@
-"""Takes hooks off while steps only repeat themselves.
+"""Takes hooks off, or puts light ones in their place, while steps only repeat themselves.
 
-A step leaves the processor's caches cold, and even a wrapper that does nothing then costs two
-microseconds. So the way to make steady steps cheap is to pass fewer wrappers.
+A step leaves the processor's caches cold. `observer` then costs 5 µs before it has reported
+anything, and a closure that knows its thread and its arguments half of that with its report.
 """
 
+import functools
 import threading
 from collections.abc import Callable
 from typing import Any
 from weakref import WeakSet
 
-# A method, by the class that defines it and its name.
-Method = tuple[type, str]
+Function = Callable[..., Any]
+# A method by the class that defines it, or a function by its module, and its name.
+Method = tuple[Any, str]
+# Gets the full hook, and gives one that reports the same of a plain step and passes the rest on.
+Lighten = Callable[[Function], Function]
 
 # After any news, a hook sees this many calls before it may rest again.
 CALLS_BEFORE_REST = 16
 
-wrappers: WeakSet[Callable[..., Any]] = WeakSet()  # all of ours
+wrappers: WeakSet[Function] = WeakSet()  # all of our full hooks
+
+
+def disguise(wrapper: Any, original: Function) -> Function:
+    # The mark keeps AutoGraph from rewriting the wrapper when it is called inside a tf.function.
+    wrapper.autograph_artifact__ = None
+    return functools.update_wrapper(wrapper, original)
 
 
 class Rest:
@@ -25,20 +35,22 @@ class Rest:
         """`is_alone` says that no other thread than the caller's needs the hooks."""
         self._is_alone = is_alone
         self._calls: dict[tuple[Method, ...], int] = {}
-        self._lifted: list[tuple[type, str, Any]] = []
+        self._lifted: list[tuple[Method, Function, Function]] = []  # the hook, and its stand-in
         self._lock = threading.RLock()
 
-    def ask(self, *methods: Method) -> None:
+    def ask(self, *methods: Method, lighten: Lighten | None = None) -> None:
         """Call from a hook that has learned nothing new."""
         calls = self._calls[methods] = self._calls.get(methods, 0) + 1
         if calls % CALLS_BEFORE_REST or not self._is_alone():
             return
         with self._lock:
             for owner, name in methods:
-                wrapper: Any = vars(owner).get(name)
-                if wrapper in wrappers:  # and not another library's, around ours
-                    self._lifted.append((owner, name, wrapper))
-                    setattr(owner, name, wrapper.__wrapped__)
+                hook: Any = vars(owner).get(name)
+                if hook in wrappers:  # and not another library's, around ours
+                    original = hook.__wrapped__
+                    stand_in = disguise(lighten(hook), original) if lighten else original
+                    self._lifted.append(((owner, name), hook, stand_in))
+                    setattr(owner, name, stand_in)
 
     def end(self) -> None:
         if not (self._calls or self._lifted):
@@ -46,7 +58,7 @@ class Rest:
         with self._lock:
             self._calls.clear()
             while self._lifted:
-                owner, name, wrapper = self._lifted[-1]
-                if vars(owner)[name] is wrapper.__wrapped__:
-                    setattr(owner, name, wrapper)
+                (owner, name), hook, stand_in = self._lifted[-1]
+                if vars(owner)[name] is stand_in:
+                    setattr(owner, name, hook)
                 self._lifted.pop()

@@ -69,7 +69,7 @@ class Events:
         self._frameworks = frameworks
         self._start = start
         self._thread = threading.get_ident()
-        self._pending: deque[Event] = deque()
+        self._pending: list[Event] = []
         self._building = threading.Lock()
         self._builder: int | None = None  # the thread that holds that lock
         self._ticker: Ticker | None = None
@@ -161,7 +161,8 @@ class Events:
             self._building.release()
 
     def _build(self) -> None:
-        events = [self._pending.popleft() for _ in range(len(self._pending))]
+        events = self._pending[:]
+        del self._pending[: len(events)]
         self.tracker, updates = build_steps(self.tracker, events)
         for update in updates:
             if type(update) is LoopBegan:
