@@ -117,7 +117,7 @@ def race(kernel: Kernel, job: str, rounds: int, seconds: float) -> None:
             f"  The kit's threads {when}: {share:.2%} of a core; target {THREADS_SHARE:.0%}: "
             f"{against(share, share, THREADS_SHARE)} ({parts})"
         )
-    hooks(kernel, job, min(steps, 500), step_s)
+    hooks(kernel, job, steps, step_s)
     if job != "loop":
         fit_calls(kernel, job)
     first_s = np.max(column("kit", "verdict_at") - column("kit", "start"))

@@ -179,8 +179,9 @@ class HookTimer:
     def around_hooks(self, *, is_empty: bool) -> Iterator[None]:
         """With nothing between the two readings, it measures itself."""
         from uplift_nb._recorder.patching import Patches
+        from uplift_nb._recorder.resting import Rest
 
-        wrap = Patches.wrap
+        wrap, ask = Patches.wrap, Rest.ask
 
         def sandwich(patches: Any, owner: Any, name: str, make: Callable[..., Any]) -> None:
             def make_timed(original: Any) -> Any:
@@ -189,11 +190,19 @@ class HookTimer:
 
             wrap(patches, owner, name, make_timed)
 
-        Patches.wrap = sandwich
+        def sandwich_light(rest: Any, *methods: Any, lighten: Any = None) -> None:
+            def make_timed(hook: Any) -> Any:
+                name, full = methods[0][1], functools.partial(hook)
+                full.__wrapped__ = self._timed(name, hook.__wrapped__, -1)
+                return self._timed(name, lighten(full), 1)
+
+            ask(rest, *methods, lighten=lighten and make_timed)
+
+        Patches.wrap, Rest.ask = sandwich, sandwich_light
         try:
             yield
         finally:
-            Patches.wrap = wrap
+            Patches.wrap, Rest.ask = wrap, ask
 
 
 hooks = HookTimer()

@@ -218,13 +218,26 @@ def test_quick_steps_rest_their_hooks_and_lose_nothing():
     assert (run.step_count, run.validation_steps, run.steps.examples.sum()) == (800, 6, 2 * 1599)
 
 
-def test_an_unusual_step_keeps_the_hooks_on_until_it_could_have_come_again():
-    steadiness, now, rests = Steadiness(), 0.0, []
+def rests_with(extra_s, *, is_in_work=False):
+    """Whether the hooks are off after each of 2,000 steps of 1 ms, and of what `extra_s` adds."""
+    steadiness, now, rests = Steadiness(), 0.0, [False]
     for number in range(2000):
-        now += (seconds := 0.051 if number == 100 else 0.001)
-        rests.append(steadiness.allows_rest(now, seconds, is_plain=True))
+        now += (seconds := 0.001 + extra_s(number))
+        work_s = np.nan if rests[-1] else seconds if is_in_work else 0.001
+        rests.append(steadiness.allows_rest(now, seconds, work_s, is_plain=True))
+    return rests[1:]
+
+
+def test_an_unusual_step_keeps_the_hooks_on_until_it_could_have_come_again():
+    rests = rests_with(lambda number: 0.05 * (number == 100))
     assert rests.index(True) == FEWEST_ALIKE - 1
     assert rests.index(True, 100) == pytest.approx(1100, abs=2)
+
+
+def test_small_delays_keep_the_hooks_on_only_if_they_add_up_outside_the_model():
+    assert all(rests_with(lambda number: 0.003 * (number % 150 == 99))[FEWEST_ALIKE:])
+    assert not any(rests_with(lambda number: 0.003 * (number % 30 == 29))[400:])
+    assert any(rests_with(lambda number: 0.003 * (number % 30 == 29), is_in_work=True)[400:])
 
 
 def test_watching_leaves_nothing_on_the_model_or_in_pytorch():

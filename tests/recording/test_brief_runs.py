@@ -29,7 +29,7 @@ def sampled_at(monkeypatch):
             run = active.ActiveRun(RunLog("fit", Source()), session.faults, {})
             session._start_run(run, None)
             now[0] = end
-            run.sample(0.0)
+            run.open_samplers_unless_brief()
             run.close(None)
         return opened
 

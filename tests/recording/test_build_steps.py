@@ -166,8 +166,7 @@ def test_the_steps_do_not_depend_on_when_they_are_built(kind, cuts):
 
 def _plain_steps(kind, time, examples):
     if kind == "fit":
-        fetch = Fetch(time, time + 1, TRAINING, nan)
-        return [fetch, Unwrap(time + 2, examples), StepEnded(time + 3, time + 4, time + 5)]
+        return [Fetch(time, time + 1, TRAINING, examples), StepEnded(time + 3, time + 4, time + 5)]
     fetches = [Fetch(time, time + 1, TRAINING, examples)] if kind == "loop" else []
     return [*fetches, Call(time + 2, time + 5, UPDATE, 1, None, 7)]
 
@@ -184,6 +183,7 @@ def _other_events(time):
         IteratorCreated(time, time + 1),
         Caller(("another line",)),
         EagerBegan(time),
+        Unwrap(time, 32),
         MarkBegan(time, 4),
         MarkEnded(time, False),
         StepBegan(time, time + 1, 0),

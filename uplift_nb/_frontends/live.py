@@ -11,14 +11,14 @@ from uplift_nb._core.measurements import Run
 from uplift_nb._core.observations import Stall
 from uplift_nb._diagnosis import stalls
 from uplift_nb._diagnosis.verdict import FEWEST_STEPS, judge
-from uplift_nb._recorder.active import SHORTEST_STALL_S
 from uplift_nb._recorder.ticker import Ticker
+from uplift_nb._recorder.watch import SHORTEST_STALL_S
 from uplift_nb._views.report import Report
 from uplift_nb._views.view import Card, Page
 
 INTERVAL_S, LONGEST_INTERVAL_S = 0.5, 10.0
 # Frames may use this part of a core. Sending them costs the kernel's own thread a little more.
-BUDGET = 0.0045
+BUDGET = 0.004
 # A frame with too few steps for a verdict would delay the first with one, so it waits this long.
 PATIENCE_S = 2.0
 

@@ -1,22 +1,18 @@
-"""A run while it goes on: takes in its steps, and samples the machine, the input and the stacks."""
+"""A run while it goes on: takes in its steps, and holds its samplers and probes."""
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from math import inf
 from time import perf_counter
-from types import CodeType, FrameType
 from typing import TypeVar
 
 from uplift_nb._core.hardware import OutOfMemory
-from uplift_nb._core.source import Source, innermost, read_other_threads
-from uplift_nb._recorder import stacks
-from uplift_nb._recorder.ageing import MOST_NUMBERS, age
+from uplift_nb._core.source import innermost
+from uplift_nb._recorder.ageing import age
 from uplift_nb._recorder.completion import Fence
 from uplift_nb._recorder.events import (
     Caller,
     Compiled,
     EpochEnded,
-    HostKind,
     HostTime,
     IteratorClosed,
     ModelCalled,
@@ -26,20 +22,12 @@ from uplift_nb._recorder.events import (
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.input_lines import InputLines
 from uplift_nb._recorder.log import END, EPOCH, WIDTH, RunLog
-from uplift_nb._recorder.probes import AsyncDevice, ModelLocation, Probes
+from uplift_nb._recorder.probes import AsyncDevice, ModelLocation, Probes, StepSampler
 from uplift_nb._recorder.sampling import Opener, Sampler, Sampling
-from uplift_nb._recorder.ticker import slowing
 from uplift_nb._recorder.tracker import Follow, Update, Validated
 
 T = TypeVar("T")
 
-POLL_INTERVAL_S = 0.2
-STAGE_SNAPSHOT_INTERVAL_S = 2.0
-# A settled run's stages are polled this seldom, unless its input wait is read from them.
-SETTLED_INPUT_INTERVAL_S, LONG_EPOCH_S = 1.0, 5.0
-SHORTEST_STALL_S = 2.0
-# After this many steps a run has evidence enough, however young it is, and is polled at leisure.
-SETTLED_STEPS = 300
 # Starting the samplers takes a few milliseconds, which a run this brief would feel.
 BRIEF_RUN_S = 0.1
 ALLOCATOR_BUDGET = 0.001
@@ -65,27 +53,22 @@ class ActiveRun:
         self.is_located = False
         self.began = perf_counter()
         self.on_close: list[Callable[[], None]] = []
-        # An adapter's first look at a loop's stack. It returns True if that was inside a step.
-        self.sample_step: Callable[[list[FrameType], float], bool] | None = None
+        self.step_sampler: StepSampler | None = None
         self.validation: ActiveRun | None = None
         self._training: ActiveRun | None = None  # the run that this one validates
         self._pass: tuple[float, float] | None = None  # the latest one's start and end so far
         self._passes = 0
-        self._has_validated = False  # since its latest step
+        self.has_validated = False  # since its latest step
         self._faults = faults
         self._frameworks = frameworks
         self._has_feeds_probe = False
-        self._input_interval_s = POLL_INTERVAL_S
+        self.fetches_in_graph = False
         self.input_lines = InputLines()
-        self._samples_validation = False  # since nothing else times its input
-        self._sampled_at, self._followed_at = self.began, -inf
+        self.samples_validation = False  # since nothing else times its input
+        self.followed_at = self.stepped_at = self.began  # its latest iterator, and step
         self._unopened: dict[str, Opener] = {}
         self._location: ModelLocation | None = None
         self._epoch_first_row = self._feed_first_batch = 0
-        self._poll_pace = slowing(0.04, POLL_INTERVAL_S)
-        self._snapshot_pace = slowing(0.1, STAGE_SNAPSHOT_INTERVAL_S)
-        self._poll_due = self._input_due = self._snapshot_due = 0.0
-        self._progress = (0, perf_counter())  # the steps of either kind so far, and since when
 
     def start(
         self, openers: Mapping[str, Opener], device: AsyncDevice | None, *, is_likely_brief: bool
@@ -107,6 +90,10 @@ class ActiveRun:
         if self.fence:
             self.fence.stop(drain=False)
         self.fence = Fence(self.log.completions, device, self._faults) if device else None
+
+    def open_samplers_unless_brief(self) -> None:
+        if perf_counter() - self.began > BRIEF_RUN_S:
+            self._open_samplers()
 
     def _open_samplers(self) -> None:
         while self._unopened and (sampling := self.log.sampling):
@@ -134,8 +121,8 @@ class ActiveRun:
                 log.append(update)
                 if self._training:
                     self.extend_pass(update[END - WIDTH])
-                elif self._has_validated and log.input_probe:
-                    self._has_validated = False
+                elif self.has_validated and log.input_probe:
+                    self.has_validated = False
                     self._faults.guard("stage timing", log.input_probe.resume)
             case ModelCalled():
                 log.profiler.add_call(update.call)
@@ -143,14 +130,9 @@ class ActiveRun:
                 owner = log.owner(update.kind, update.source or log.source)
                 log.host_times.fromlist([update.start, owner, update.seconds])
             case Follow():
-                self._feed_first_batch, self._input_due = log.batches, 0.0
+                self._feed_first_batch = log.batches
                 log.sole_loader, self.input_lines.has_fetches = None, True
-                # An iterator's last timings go with it, so short epochs need frequent polls.
-                is_lasting = (
-                    not update.in_graph and perf_counter() - self._followed_at > LONG_EPOCH_S
-                )
-                self._input_interval_s = SETTLED_INPUT_INTERVAL_S if is_lasting else POLL_INTERVAL_S
-                self._followed_at = perf_counter()
+                self.followed_at, self.fetches_in_graph = perf_counter(), update.in_graph
                 self._faults.guard("stage timing", self._follow, update)
             case Caller():
                 log.sole_loader = self._faults.guard(
@@ -173,7 +155,7 @@ class ActiveRun:
                 self._epoch_first_row = log.calls
 
     def _follow(self, update: Follow) -> None:
-        log, make_probe = self.log, getattr(update.feed, "make_probe", None)
+        log, make_probe = self.log, update.feed.make_probe
         if make_probe and not self._has_feeds_probe:
             if log.input_probe:
                 log.input_probe.close()
@@ -190,7 +172,7 @@ class ActiveRun:
             inner._training, inner.is_located = self, True
             inner.start({}, device, is_likely_brief=False)
             self.validation, self.log.validation = inner, log
-        inner, self._has_validated = self.validation, True
+        inner, self.has_validated = self.validation, True
         if inner._pass:
             inner.log.set_apart(inner._pass[1], start)
         inner._pass, inner._passes = (start, start), inner._passes + 1
@@ -206,14 +188,14 @@ class ActiveRun:
 
     def _validate_in_loop(self, step: Validated) -> None:
         inner = self.validation
-        if not (inner and self._has_validated and inner._pass and step.start <= inner._pass[1]):
+        if not (inner and self.has_validated and inner._pass and step.start <= inner._pass[1]):
             log = inner.log if inner else RunLog("evaluate", innermost(step.feed.site))
             log.is_loop = True
             if self.fence:
                 log.completions = self.fence.validation_completions
             inner = self.begin_validation(log, step.start, None)
             if isinstance(step.feed, UnseenFeed):
-                self._samples_validation = True
+                self.samples_validation = True
                 self._faults.guard("stack sampling", self.input_lines.add, step.feed.site)
             else:
                 inner.apply(Follow(step.feed, step.in_graph))
@@ -225,62 +207,6 @@ class ActiveRun:
         if self.log.input_probe:
             self._faults.guard("stage timing", self.log.input_probe.poll)
 
-    def sample(self, late_s: float) -> float:
-        """Does what is due, and returns the seconds until something is again."""
-        now, log = perf_counter(), self.log
-        if now - self.began > BRIEF_RUN_S:
-            self._open_samplers()
-        self._faults.guard("stage timing", self._sample_input, now - self._sampled_at)
-        self._sampled_at = now
-        if now >= self._poll_due:
-            self._poll_due = now + self._poll_pace()
-            if now >= self._input_due:
-                self._input_due = now + self._input_interval_s if log.calls > SETTLED_STEPS else now
-                self.poll_input()
-                if self.validation and self._has_validated:
-                    self.validation.poll_input()
-            self._faults.guard("stack sampling", self._sample_all_stacks, now, late_s)
-            if now >= self._snapshot_due:
-                self._snapshot_due = now + self._snapshot_pace()
-                self._faults.guard("stage timing", log.mark_stages)
-        return self._poll_due - now
-
-    def _sample_input(self, weight_s: float) -> None:
-        for log in filter(None, (self.log, self.log.validation)):
-            if (probe := log.input_probe) and probe.wants_stack:
-                probe.sample(read_other_threads().get(self.log.thread, []), weight_s)
-
-    def _sample_all_stacks(self, now: float, late_s: float) -> None:
-        log, frames = self.log, read_other_threads()
-        log.profiler.sample(frames.values(), late_s)
-        if (steps := log.calls + (log.validation.calls if log.validation else 0)) != self._progress[
-            0
-        ]:
-            self._progress = (steps, now)
-        seconds = now - self._progress[1]
-        is_stalled = seconds >= SHORTEST_STALL_S
-        stall = (seconds, frames, log.thread, self._frameworks)
-        log.stall = stacks.describe_stall(*stall) if is_stalled else None
-
-    def sample_host(self, loop: Set[CodeType], weight: float) -> None:
-        """Call while a loop is between its steps."""
-        log, threads = self.log, read_other_threads()
-        stack = threads.pop(log.thread, None)
-        if stack is None or len(log.host_samples) >= 2 * MOST_NUMBERS:
-            return
-        if self.sample_step and self.sample_step(stack, weight):
-            return
-        loop = loop | self.input_lines.codes
-        if loader := self.input_lines.find_loader(stack, loop, threads.values()):
-            owner: tuple[HostKind, Source] | None = "loader", loader
-        else:
-            is_blind = log.sole_loader and self.input_lines.is_at_step(stack)
-            owner = None if is_blind else stacks.find_host_owner(stack, loop, self._frameworks)
-        # Each log goes on to ignore the samples that fall in the other's time.
-        for each in (log, log.validation if self._samples_validation else None):
-            if each and owner and len(each.host_samples) < 2 * MOST_NUMBERS:
-                each.host_samples.fromlist([perf_counter(), each.owner(*owner), weight])
-
     def close(self, error: BaseException | None) -> None:
         log = self.log
         log.ended_by = None if error is None else type(error).__name__
@@ -291,7 +217,7 @@ class ActiveRun:
             self.locate(lambda: ask(self._frameworks, lambda each: each.locate_default()))
         if log.stall and isinstance(error, KeyboardInterrupt):
             log.end = perf_counter()
-            log.stall = replace(log.stall, seconds=log.end - self._progress[1])
+            log.stall = replace(log.stall, seconds=log.end - self.stepped_at)
         else:
             log.stall = None
         log.open = False

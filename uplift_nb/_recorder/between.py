@@ -5,10 +5,11 @@ from collections.abc import Callable
 from time import perf_counter
 
 from uplift_nb._core.source import read_other_threads
-from uplift_nb._recorder.active import POLL_INTERVAL_S
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.stacks import Profiler
 from uplift_nb._recorder.ticker import Ticker, slowing
+
+INTERVALS_S = (0.02, 0.2)  # after the first run, and much later
 
 
 class BetweenRuns:
@@ -35,7 +36,7 @@ class BetweenRuns:
             ticker.stop()
 
     def _make_tick(self) -> Callable[[], float]:
-        pace, due = slowing(0.02, POLL_INTERVAL_S), perf_counter()
+        pace, due = slowing(*INTERVALS_S), perf_counter()
 
         def tick() -> float:
             nonlocal due

@@ -3,13 +3,15 @@
 Events are made in every step, so they are plain slots classes, which are the quickest to build.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from math import nan
 from typing import Literal, Protocol
 
-from uplift_nb._core.measurements import Compile
+from uplift_nb._core.measurements import Compile, Stage
 from uplift_nb._core.observations import ModelCalls
 from uplift_nb._core.source import Source, Stack
+from uplift_nb._recorder.probes import InputProbe
 
 # How far a piece of work goes toward training.
 FORWARD, GRADIENT, UPDATE = range(3)
@@ -24,6 +26,10 @@ class Feed(Protocol):
     site: Stack  # where it was first used
     batch_size: float  # of a full batch
 
+    @property
+    def make_probe(self) -> Callable[[Stage | None], InputProbe] | None:
+        """For a feed that brings its own probe, whatever trains on it. It gets the stand-in."""
+
     def taken(self) -> int | None:
         """How many batches it has given since we first saw it."""
 
@@ -35,6 +41,7 @@ class UnseenFeed:
     site: Stack
     serial: int = -1
     batch_size: float = nan
+    make_probe = None
 
     def taken(self) -> None:
         return None

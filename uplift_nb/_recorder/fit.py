@@ -15,6 +15,7 @@ from uplift_nb._recorder.events import (
     StepsEnded,
     Unwrap,
 )
+from uplift_nb._recorder.log import WIDTH
 from uplift_nb._recorder.tracker import NO_GRAPH_FETCH, Cycle, Follow, Tracker
 
 
@@ -72,21 +73,18 @@ class FitTracker(Tracker):
         if self.cycle or len(self.feeds) != 1 or self._batches_per_call > 1 or self._has_own_loader:
             return first
         feed, epoch, values = self.feeds[0], self.epoch, list[float]()
-        while first + 2 < len(events):
-            fetch, opened, ended = events[first], events[first + 1], events[first + 2]
-            if not (type(fetch) is Fetch and type(opened) is Unwrap and type(ended) is StepEnded):
+        for position in range(first, len(events) - 1, 2):
+            fetch, ended = events[position], events[position + 1]
+            if type(fetch) is not Fetch or type(ended) is not StepEnded:
                 break
-            if fetch.examples is None or fetch.examples > 0:
-                break  # an optional batch shows its size only when it is opened
-            if fetch.feed is not feed or fetch.overhead_s:
+            if fetch.feed is not feed or fetch.overhead_s or (examples := fetch.examples) is None:
                 break
-            start, fed, done = fetch.start, opened.time, ended.result_at
+            start, fed, done = fetch.start, fetch.end, ended.result_at
             values += start, ended.end, fed - start, fed, fed, done, done - fed
-            values += opened.examples or nan, 1, epoch, nan, ended.returned_at
+            values += examples if examples > 0 else nan, 1, epoch, nan, ended.returned_at
             values += NO_GRAPH_FETCH
-            first += 3
         self._commit_plain(values)
-        return first
+        return first + len(values) // WIDTH * 2
 
     def _begin_step(self, start: float, work_start: float, batch: int) -> Cycle:
         self.cycle = cycle = Cycle(start)

@@ -5,8 +5,8 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
-from math import nan
+from itertools import accumulate, filterfalse
+from math import isnan, nan
 from threading import get_ident
 from time import perf_counter, time
 from typing import NamedTuple
@@ -62,8 +62,11 @@ class Rows(NamedTuple):
 
 
 WIDTH = len(Rows._fields)
-_START, END, WORK_END, _EXAMPLES, _BATCHES, EPOCH, _FIRST = map(
-    Rows._fields.index, ("start", "end", "work_end", "examples", "batches", "epoch", "first_fetch")
+_START, END, _FETCH_S, WORK_END, _WORK_S = map(
+    Rows._fields.index, ("start", "end", "fetch_s", "work_end", "work_s")
+)
+_EXAMPLES, _BATCHES, EPOCH, _FIRST = map(
+    Rows._fields.index, ("examples", "batches", "epoch", "first_fetch")
 )
 # A step on an asynchronous device can be timed only beside those that were queued before it.
 CONTEXT_ROWS, CONTEXT_STEPS = 64, 4096
@@ -121,6 +124,7 @@ class RunLog:
         self.start = self.end = nan  # of the call that it stands for, if there is one
         self.calls = 0
         self.batches = 0
+        self.timed_s = 0.0  # in fetches and in work
         self.open = True
         self.ended_by: str | None = None
         self.replaced_job: object = None  # the job before, until this run has a step of its own
@@ -157,6 +161,7 @@ class RunLog:
         *rows[_FIRST::WIDTH], batches = accumulate(rows[_BATCHES::WIDTH], initial=self.batches)
         self._held.values.fromlist(rows)
         self.calls += len(rows) // WIDTH
+        self.timed_s += sum(rows[_WORK_S::WIDTH]) + sum(filterfalse(isnan, rows[_FETCH_S::WIDTH]))
         self.replaced_job = None
         self.batches = int(batches)
         if self.batches >= self._ages_at:

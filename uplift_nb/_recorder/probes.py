@@ -35,17 +35,30 @@ class AsyncDevice(Protocol):
         """Called on the training thread, after a launch. Another thread calls the result."""
 
 
-class InputProbe:
-    """Times the input stages of one run.
+class StepSampler(Protocol):
+    """An adapter's first look at each sample of a loop's stack."""
 
-    A feed can bring its own, whatever trains on it, with a method `make_probe(stand_in)`.
-    """
+    @property
+    def has_found(self) -> bool:
+        """Whether any has shown work inside the step that is not the model's."""
+
+    def take(self, stack: list[FrameType], weight_s: float) -> bool:
+        """True if the sample fell inside a step."""
+
+
+class InputProbe:
+    """Times the input stages of one run."""
 
     wants_stack = False  # whether `sample` has any use for one just now
 
     def __init__(self) -> None:
         self.unavailable: dict[str, str] = {}
         self.overlaps = False  # whether anything prepares batches ahead of the step
+
+    @property
+    def needs_samples(self) -> bool:
+        """Whether the input may take time in Python code, whose lines only samples show."""
+        return True
 
     def stages(self, fetches: int) -> list[Stage]:
         raise NotImplementedError

@@ -34,13 +34,13 @@ class Rest:
     def __init__(self, is_alone: Callable[[], bool]) -> None:
         """`is_alone` says that no other thread than the caller's needs the hooks."""
         self._is_alone = is_alone
-        self._calls: dict[tuple[Method, ...], int] = {}
-        self._lifted: list[tuple[Method, Function, Function]] = []  # the hook, and its stand-in
+        self._calls: dict[Method, int] = {}  # by the last of the methods that rest together
+        self._lifted: dict[Method, tuple[Function, Function]] = {}  # the hook, and its stand-in
         self._lock = threading.RLock()
 
     def ask(self, *methods: Method, lighten: Lighten | None = None) -> None:
         """Call from a hook that has learned nothing new."""
-        calls = self._calls[methods] = self._calls.get(methods, 0) + 1
+        calls = self._calls[methods[-1]] = self._calls.get(methods[-1], 0) + 1
         if calls % CALLS_BEFORE_REST or not self._is_alone():
             return
         with self._lock:
@@ -49,16 +49,21 @@ class Rest:
                 if hook in wrappers:  # and not another library's, around ours
                     original = hook.__wrapped__
                     stand_in = disguise(lighten(hook), original) if lighten else original
-                    self._lifted.append(((owner, name), hook, stand_in))
+                    self._lifted[owner, name] = hook, stand_in
                     setattr(owner, name, stand_in)
+
+    def need(self, method: Method) -> None:
+        """That hook has to stay on. Others may rest, unless it was off."""
+        if method in self._lifted:
+            self.end()
+        self._calls.pop(method, None)
 
     def end(self) -> None:
         if not (self._calls or self._lifted):
             return
         with self._lock:
             self._calls.clear()
-            while self._lifted:
-                (owner, name), hook, stand_in = self._lifted[-1]
+            for (owner, name), (hook, stand_in) in list(self._lifted.items()):
                 if vars(owner)[name] is stand_in:
                     setattr(owner, name, hook)
-                self._lifted.pop()
+                self._lifted.pop((owner, name), None)

@@ -16,6 +16,8 @@ from uplift_nb._recorder.ticker import STOP_TIMEOUT_S, Ticker, slowing
 T = TypeVar("T")
 
 FIRST_INTERVAL_S, INTERVAL_S = 0.1, 0.5
+# While a sampler is quiet, each pause is longer than the last by this factor, up to this long.
+QUIET_GROWTH, QUIET_INTERVAL_S = 3.0, 1.0
 HUNG_S = 5.0
 # A call that has already taken longer than `STOP_TIMEOUT_S` gets this much more at the end.
 LAST_CHANCE_S = 0.1
@@ -28,6 +30,7 @@ class Sampler:
     budget: float  # the part of a core that it may take; it is polled less often to keep to it
     close: Callable[[], object] = lambda: None
     overdraws: bool = False  # while a run is young, or a short one would have no evidence
+    is_quiet: Callable[[], bool] = bool  # whether its latest readings showed nothing of note
 
 
 # Gives the samplers that work here. It and they note in its argument why a value is missing.
@@ -71,9 +74,10 @@ class Sampling:
     def poll(self, sampler: Sampler) -> None:
         pace, before = slowing(FIRST_INTERVAL_S, self._interval_s), perf_counter()
         cpu_s: float | None = None  # the first sample also sets things up, and does not count
+        pause_s = 0.0
 
         def tick() -> float | None:
-            nonlocal before, cpu_s
+            nonlocal before, cpu_s, pause_s
             readings = self._call(sampler.name, sampler.read)
             now = perf_counter()
             if readings and not self._is_over:
@@ -84,7 +88,9 @@ class Sampling:
             earned_s = (thread_time() - (cpu_s or thread_time())) / sampler.budget
             cpu_s = thread_time()
             longest_s = (now - self._began) / 2 if sampler.overdraws else inf
-            return max(pace(), min(earned_s, longest_s))
+            quiet_s = min(QUIET_GROWTH * pause_s, QUIET_INTERVAL_S) * sampler.is_quiet()
+            pause_s = max(pace(), min(earned_s, longest_s), quiet_s)
+            return pause_s
 
         def close() -> None:
             self._faults.guard(sampler.name, sampler.close)

@@ -5,11 +5,9 @@ a second. While the stream is learning, each event is taken in at once, so that 
 what it has just reported: in a run's first steps, and when a new iterator or caller appears.
 """
 
-import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Mapping
-from math import inf
 from time import perf_counter
 from typing import Any
 
@@ -34,10 +32,10 @@ from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.loop import PAUSE_S, YOUNG_RUN_STEPS, LoopTracker
 from uplift_nb._recorder.probes import AsyncDevice, Probes
 from uplift_nb._recorder.resting import Rest
-from uplift_nb._recorder.ticker import Ticker, slowing
+from uplift_nb._recorder.ticker import Ticker
 from uplift_nb._recorder.tracker import LoopBegan, Tracker, Validated, build_steps
+from uplift_nb._recorder.watch import Watch
 
-HOST_SAMPLE_INTERVAL_S = 0.1
 # Marks around next to nothing come faster than another thread can take them in.
 MOST_PENDING = 4096
 
@@ -240,25 +238,19 @@ class Events:
                 run.close(error)
 
     def _make_tick(self, run: ActiveRun) -> Callable[[], float]:
-        host_pace = slowing(0.011, HOST_SAMPLE_INTERVAL_S)
-        wake_due, guard = inf, self._faults.guard
+        watch = Watch(run, self._faults, self._frameworks)
 
         def tick() -> float:
-            nonlocal wake_due
-            if (late_s := perf_counter() - wake_due) >= 0:  # it had to wait for the GIL
-                run.log.gil_waits.append(min(late_s, sys.getswitchinterval()))
-            guard("step timing", lambda: self.catch_up(wait=False))
-            tracker, pause_s = self.tracker, inf
+            late_s = watch.note_waking()
+            self._faults.guard("step timing", lambda: self.catch_up(wait=False))
+            if "step timing" in self._faults.off:
+                self.rest.end()  # light hooks do not ask whether it is on
+            tracker, loop = self.tracker, None
             if isinstance(tracker, LoopTracker):
-                pause_s = host_pace()
                 if tracker.calls and not (self.is_muted or self._pending or tracker.is_in_step):
                     loop = {code for site in tracker.sites for code, _ in site}
-                    guard("stack sampling", run.sample_host, loop, pause_s)
                 if run.fence:
                     run.fence.count_steps(tracker.calls + 1)
-            due_s = run.sample(max(late_s, 0.0))
-            pause_s = due_s if pause_s == inf else pause_s
-            wake_due = perf_counter() + pause_s
-            return pause_s
+            return watch.look(late_s, loop)
 
         return tick

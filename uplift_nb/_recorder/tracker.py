@@ -150,7 +150,8 @@ class Tracker:
     def take_plain_steps(self, events: Sequence[Event], first: int) -> int:
         """Does what `take` would for a stretch of plain steps, in a fifth of the time.
 
-        A plain step is one fetch from Python, if any, and one call. It gives the position of the first event that it has left to `take`.
+        A plain step is one fetch from Python, if any, and one call. It gives the position of the
+        first event that it has left to `take`.
         """
         return first
 

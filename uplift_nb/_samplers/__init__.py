@@ -6,16 +6,22 @@ Each opener imports its modules when it is called, on a sampling thread, to keep
 from uplift_nb._core.reasons import Reason, Reasons
 from uplift_nb._recorder.sampling import Opener, Sampler
 
+HOST_BUDGET = 0.0012  # the part of a core, for each of its samplers
+
 
 def open_host(unavailable: Reasons) -> list[Sampler]:
     from uplift_nb._samplers.host import HostSampler
     from uplift_nb._samplers.processes import ProcessSampler
     from uplift_nb._samplers.traffic import TrafficSampler
 
+    readers: dict[str, HostSampler | TrafficSampler | ProcessSampler] = {
+        "host sampling": HostSampler(unavailable),
+        "disk and network sampling": TrafficSampler(unavailable),
+        "process sampling": ProcessSampler(unavailable),
+    }
     return [
-        Sampler("host sampling", HostSampler(unavailable), 0.003, overdraws=True),
-        Sampler("disk and network sampling", TrafficSampler(unavailable), 0.002, overdraws=True),
-        Sampler("process sampling", ProcessSampler(unavailable), 0.002, overdraws=True),
+        Sampler(name, read, HOST_BUDGET, overdraws=True, is_quiet=read.is_quiet)
+        for name, read in readers.items()
     ]
 
 

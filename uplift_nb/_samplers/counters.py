@@ -10,6 +10,8 @@ from uplift_nb._core.reasons import Reason
 
 # Where `proc` and `sys` are found.
 ROOT = Path("/")
+# Less traffic than this, or less growth of memory, holds no training up.
+NOTABLE_BYTES_PER_S = 2e6
 
 
 def read(path: Path) -> str:

@@ -10,7 +10,10 @@ from uplift_nb._core.reasons import Reasons
 from uplift_nb._core.summary import ratio
 from uplift_nb._recorder.devices import Reading
 from uplift_nb._samplers import cgroups
-from uplift_nb._samplers.counters import Rates, why_unread
+from uplift_nb._samplers.counters import NOTABLE_BYTES_PER_S, Rates, why_unread
+
+# So many cores, busy with work that is not this process's, may be in its way.
+CROWDED_CORES = 0.3
 
 
 def usable_cores() -> set[int]:
@@ -62,18 +65,28 @@ class HostSampler:
         self._quota = cgroups.cpu_quota()
         self._memory = cgroups.Memory()
         self._time, self._traffic = Rates(), Rates()
+        self._is_quiet = False
+
+    def is_quiet(self) -> bool:
+        return self._is_quiet
 
     def __call__(self) -> list[Reading]:
         together, each = self._cores()
-        own = self._time({"cores": process_time()})["cores"] / len(self._cores.usable)
         info, limit = self._process.memory_info(), self._memory.limit_bytes
+        rates = self._time({"cores": process_time(), "growth": info.rss})
+        own, quota = rates["cores"] / len(self._cores.usable), self._against_quota()
+        self._is_quiet = not (
+            (together - own) * len(self._cores.usable) >= CROWDED_CORES
+            or rates["growth"] > NOTABLE_BYTES_PER_S
+            or quota.get("throttled_quota", 0) > 0
+        )
 
         def holding(byte_count: float) -> dict[str, float]:
             return {"memory_bytes": byte_count, "memory_limit_bytes": limit}
 
         process = {"utilization": own, **holding(info.rss), **self._own_traffic()}
         return [
-            Reading("cpu", "cpu", {"utilization": together, **self._against_quota()}),
+            Reading("cpu", "cpu", {"utilization": together, **quota}),
             Reading("process", "process", process),
             Reading("heap", "heap", holding(info.rss - getattr(info, "shared", 0))),
             Reading("memory", "memory", holding(limit - self._memory.free_bytes())),

@@ -13,11 +13,8 @@ from uplift_nb._core.reasons import Reasons
 from uplift_nb._recorder.devices import Reading
 from uplift_nb._samplers import counters
 from uplift_nb._samplers.counters import Rates, read, why_unread
-from uplift_nb._samplers.host import Cores, traffic_of
+from uplift_nb._samplers.host import CROWDED_CORES, Cores, traffic_of
 
-# Going through all processes is costly. It is done only with children, or with this many cores
-# busy on work that is not this process's.
-CROWDED_CORES = 0.3
 NOTABLE_CORES, MOST_NAMED = 0.1, 8
 
 # Children that are the kit's, and none of the user's loaders.
@@ -40,11 +37,16 @@ class ProcessSampler:
         self._reaped_s = _reaped_s()
         self._child_s: dict[int, float] = {}
         self._time = nan
+        self._is_crowded = False
+
+    def is_quiet(self) -> bool:
+        return not (self._is_crowded or self._child_s)
 
     def __call__(self) -> list[Reading]:
         count = len(self._cores.usable)
         foreign = self._cores()[0] * count - self._own({"cores": process_time()})["cores"]
-        is_crowded = foreign >= CROWDED_CORES
+        # Going through all processes is costly, and so is done only then.
+        self._is_crowded = is_crowded = foreign >= CROWDED_CORES
         # `children` takes one snapshot of all processes. On Windows, each `ppid` would take one.
         children = psutil.Process().children(recursive=True) if _has_children() else []
         family = {child.pid for child in children}

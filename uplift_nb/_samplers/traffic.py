@@ -11,12 +11,13 @@ from uplift_nb._core.reasons import Reason, Reasons
 from uplift_nb._core.summary import ratio
 from uplift_nb._recorder.devices import Reading
 from uplift_nb._samplers import counters
-from uplift_nb._samplers.counters import Rates, read, why_unread
+from uplift_nb._samplers.counters import NOTABLE_BYTES_PER_S, Rates, read, why_unread
 
 SECTOR_BYTES = 512
 _NOT_DISKS = ("loop", "ram", "zram", "sr", "fd")
 # What passes through these is this machine's own, or is counted on a real interface as well.
 _NOT_NETWORKS = ("lo", "Loopback", "veth", "docker", "br-", "virbr", "cali", "cni", "ifb")
+_NOTABLE = {"read_bytes_per_s": NOTABLE_BYTES_PER_S, "utilization": 0.1, "pressure": 0.05}
 
 
 class TrafficSampler:
@@ -26,6 +27,14 @@ class TrafficSampler:
         self._rates: dict[str, Rates] = defaultdict(Rates)
         self._is_disk = functools.cache(_is_disk)
         self._capacity = functools.cache(_bytes_per_s)
+        self._latest: list[Reading] = []
+
+    def is_quiet(self) -> bool:
+        return not any(
+            reading.values.get(name, 0) > notable
+            for reading in self._latest
+            for name, notable in _NOTABLE.items()
+        )
 
     def __call__(self) -> list[Reading]:
         readings: list[Reading] = []
@@ -40,6 +49,7 @@ class TrafficSampler:
                 self._unavailable[what] = reason
                 del self._parts[what]
             readings += found
+        self._latest = readings
         return readings
 
     def _disks(self) -> list[Reading]:

@@ -55,7 +55,7 @@ class KerasFit:
         self._job = trained
         self._own_callbacks: Any = None
         self._is_asynchronous = False
-        self._are_callbacks_idle = False
+        self.are_callbacks_idle = False
 
     def begin(self, callback_list: Any) -> None:
         tracker = self._prepare(callback_list)
@@ -112,14 +112,14 @@ class KerasFit:
             for name in names
         )
         callbacks.__class__ = _Callbacks if are_idle else _TimedCallbacks
-        self._are_callbacks_idle = are_idle
+        self.are_callbacks_idle = are_idle
 
     @property
     def begins_steps_with_fetch(self) -> bool:
         """Whether the fetch from Python marks the start of a step as well as its callbacks do."""
         tracker = self.events.tracker
         return (
-            self._are_callbacks_idle
+            self.are_callbacks_idle
             and self.log.facts.batches_per_call == 1
             and isinstance(tracker, FitTracker)
             and bool(tracker.feeds)

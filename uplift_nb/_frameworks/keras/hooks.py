@@ -20,7 +20,7 @@ from uplift_nb._recorder.events import (
     StepBegan,
     StepEnded,
 )
-from uplift_nb._recorder.patching import Args, Function, Patches, observer
+from uplift_nb._recorder.patching import Args, Function, Patches, hide_frame, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 
@@ -69,6 +69,31 @@ def _updating(
             events.run.locate(lambda: placement.locate(variables_of(args[0])))
 
     return observer(session, updated)
+
+
+def _lighten_step_end(fit: KerasFit, hook: Any) -> Function:
+    """For a step that no callback follows on the training thread."""
+    original, events, followed = hook.__wrapped__, fit.events, fit.callback_list
+    has_fence = bool(events.run and events.run.fence)
+
+    def wrapper(callbacks: Any, batch: int, logs: Any = None) -> Any:
+        try:
+            if callbacks is not followed:
+                return hook(callbacks, batch, logs)
+            if has_fence:
+                fit.session.faults.guard("step timing", fit.take_results, logs)
+            result = original(callbacks, batch, logs)
+        except BaseException as error:
+            hide_frame(error)
+            raise
+        end = perf_counter()
+        try:
+            events.emit(StepEnded(fit.launched_at, end, end))
+        except Exception as fault:
+            fit.session.faults.turn_off("step timing", fault)
+        return result
+
+    return wrapper
 
 
 def _hook_fit(session: Session, patches: Patches, keras: Any, kind: type[KerasFit]) -> None:
@@ -144,6 +169,9 @@ def _hook_fit(session: Session, patches: Patches, keras: Any, kind: type[KerasFi
         events.emit(StepEnded(fit.launched_at, result_at, end))
         if events.is_learning:
             fit.inspect()
+        elif fit.are_callbacks_idle and not fit.has_own_loader:
+            batch_end = keras.callbacks.CallbackList, "on_train_batch_end"
+            events.rest.ask(batch_end, lighten=partial(_lighten_step_end, fit))
 
     def steps_end(events: Events, args: Args, kwargs: Any) -> KerasFit | None:
         if fit := fits.get(id(args[0])):

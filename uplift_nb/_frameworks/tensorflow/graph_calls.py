@@ -3,6 +3,8 @@
 import threading
 import weakref
 from functools import partial
+from threading import get_ident
+from time import perf_counter
 from typing import Any
 
 import tensorflow as tf
@@ -24,7 +26,7 @@ from uplift_nb._frameworks.tensorflow.step_parts import read_step
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed, Feeds
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.events import UPDATE, Call, Collective, FirstUse, GraphFetch
-from uplift_nb._recorder.patching import Args, Patches, observer
+from uplift_nb._recorder.patching import Args, Function, Patches, hide_frame, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 
@@ -74,7 +76,7 @@ class GraphCalls:
         self._inside.trace_s = 0.0
         if self._plain.get(id(args[0])):
             return args, kwargs, None
-        events.rest.end()
+        events.rest.need(_GRAPH)
         if self._strategies.is_stale:
             self._strategies.catch_up()
         # A concrete function's arguments come as one tuple.
@@ -99,8 +101,10 @@ class GraphCalls:
 
     def _tracing(self, events: Events, *_: Any) -> tuple[float | None]:
         events.rest.end()
-        self._plain.clear()
         before_s, self._inside.trace_s = self._inside.trace_s, None
+        if before_s is None and self._plain and events.is_muted:
+            before_s = 0.0  # the light hook does not say that it is inside a call
+        self._plain.clear()
         return (before_s,)
 
     def _traced(self, events: Events, before: Any, result: Any, start: float, end: float) -> None:
@@ -120,6 +124,8 @@ class GraphCalls:
                 self._strategies.is_stale = True
             elif not events.fit:
                 events.emit_work(Call(start, end, facts.level, facts.key))
+                lighten = partial(self._lighten, events, id(given[0][0]), facts)
+                events.rest.ask(_CALL, lighten=lighten)
             return
         (args, _, feed), (graph_args, graph_start) = given, graph
         concrete = graph_args[0]
@@ -157,9 +163,41 @@ class GraphCalls:
         if feeds and all(isinstance(feed, Feed) and feed.has_fixed_examples for feed in feeds):
             events.rest.ask(_CALL, _GRAPH)
         elif facts.xla and facts.varying_inputs:
-            events.rest.end()  # only the graph's inputs show that XLA compiles it again
+            events.rest.need(_GRAPH)  # only its inputs show that XLA compiles it again
         else:
             events.rest.ask(_GRAPH)
+
+    def _lighten(self, events: Events, key: int, facts: Facts, hook: Any) -> Function:
+        """For the step of a loop. A trace inside it empties `_plain`."""
+        original, thread = hook.__wrapped__, get_ident()
+
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            try:
+                if id(args[0]) != key or events.is_muted or get_ident() != thread:
+                    return hook(*args, **kwargs)
+                start = perf_counter()
+                try:
+                    events.is_muted = True
+                    result = original(*args, **kwargs)
+                except BaseException:
+                    self._inside.graph = self._inside.trace_s = None
+                    raise
+                finally:
+                    events.is_muted = False
+            except BaseException as error:
+                hide_frame(error)
+                raise
+            end = perf_counter()
+            try:
+                if key in self._plain:
+                    events.emit_work(Call(start, end, UPDATE, facts.key))
+                else:
+                    self._called(events, (args, kwargs, None), result, start, end)
+            except Exception as fault:
+                self._session.faults.turn_off("step timing", fault)
+            return result
+
+        return wrapper
 
     def _emit_with_inner_work(
         self, events: Events, call: Call, facts: Facts, feed: Feed | None, graph_start: float

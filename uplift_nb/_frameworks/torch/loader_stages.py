@@ -144,6 +144,10 @@ class LoaderStages(InputProbe):
     def wants_stack(self) -> bool:  # type: ignore[override]
         return any(feed.cpu_began is not None for feed in list(self._feeds))
 
+    @property
+    def needs_samples(self) -> bool:
+        return any(feed.is_slow for feed in list(self._feeds))
+
     def attach(self, feed: LoaderFeed, fetches: int, in_graph: bool) -> None:
         with self._lock:
             self.poll()

@@ -42,8 +42,11 @@ class StepSamples:
         self._counts = Counter[Source]()
         self._seconds: dict[Source, float] = {}
 
+    @property
+    def has_found(self) -> bool:
+        return bool(self._counts)
+
     def take(self, stack: list[FrameType], weight_s: float) -> bool:
-        """True if the sample fell inside a step."""
         if not self._is_in_step():
             return False
         line = self._find_foreign_work(stack)

@@ -249,7 +249,7 @@ class Steps:
             if run is not step.run:
                 self._adopt(step, run, optimizer.param_groups[0]["params"][0].device)
             self._end_update(step, end)
-            if step.may_rest(end):
+            if step.may_rest(end, has_rested=step is rested):
                 self._rest(step)
             else:
                 self.arm()

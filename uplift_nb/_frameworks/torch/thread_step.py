@@ -160,7 +160,7 @@ class Step:
             self.since = min(max(self.idle_since + steadiness.gap_s, earliest), now)
             self.is_forward_open, self.backward_passes = True, 1
 
-    def may_rest(self, end: float) -> bool:
+    def may_rest(self, end: float, *, has_rested: bool) -> bool:
         """Call after `end_update`."""
         seconds, self.updated_at = end - self.updated_at, end
         if self.reuses >= MOST_CALLS_PER_BATCH:  # the batches no longer come from that loader
@@ -169,7 +169,8 @@ class Step:
             self.batches or self.reuses or self.is_distributed
         )
         self.backward_passes = 0
-        allows = self.steadiness.allows_rest(end, seconds, is_plain=is_plain)
+        work_s = nan if has_rested else end - self.began - self.steadiness.gap_s
+        allows = self.steadiness.allows_rest(end, seconds, work_s, is_plain=is_plain)
         is_sampled = self.feed and self.feed.is_slow
         is_timed = self.timeline or (self._timeline and self._timeline.unread_since < inf)
         return allows and not (is_timed or is_sampled or self.events.is_learning)
@@ -195,7 +196,7 @@ class Step:
         self._timeline = timeline = Timeline(device, run.log)
         self.samples = samples = StepSamples(lambda: self.is_in_step)
         run.use_device(None)
-        run.sample_step = samples.take
+        run.step_sampler = samples
         run.facts.framework, run.facts.phases = "PyTorch", timeline.phases
         run.facts.step_parts.append(samples.parts)
 

@@ -16,6 +16,7 @@ from uplift_nb._frameworks.tensorflow.async_device import own_executor
 from uplift_nb._frameworks.tensorflow.tfdata.describe import bare_class_name, full_batch_size
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.loader import feed_serials
+from uplift_nb._recorder.resting import Rest
 
 
 def _batched_leaf(spec: Any) -> tuple[tuple[Any, ...], Any] | None:
@@ -42,6 +43,7 @@ def _length(part: Any) -> float:
 
 class Feed:
     is_distributed = False
+    make_probe = None
 
     def __init__(self, iterator: Any, faults: Faults) -> None:
         self.faults = faults
@@ -61,20 +63,26 @@ class Feed:
             for spec in specs
             if not spec.shape.is_fully_defined()
         )
-        self.latest_examples = nan
+        self._latest_examples = nan
         leaf = examples_path(element)
         self._path = leaf and leaf[0]
         self._fixed_size = leaf[1].shape[0] if leaf and leaf[1].shape.rank else None
         size = self._fixed_size or faults.guard("stage timing", full_batch_size, dataset)
         self.batch_size = float(size or nan)
 
-    def examples_in(self, batch: Any) -> float:
+    def count_examples(self, batch: Any, rest: Rest) -> float:
+        """A batch of a new size may make the step compile, which every hook has to see."""
         if self._fixed_size or self._path is None:
-            return self._fixed_size or nan
-        for key in self._path:
-            batch = batch[key]
-        shape = batch._shape_tuple() if type(batch) is ops.EagerTensor else None
-        return (shape[0] if shape else _length(batch)) or nan
+            examples = self._fixed_size or nan
+        else:
+            for key in self._path:
+                batch = batch[key]
+            shape = batch._shape_tuple() if type(batch) is ops.EagerTensor else None
+            examples = (shape[0] if shape else _length(batch)) or nan
+        if examples != self._latest_examples and self.shapes_vary:
+            self._latest_examples = examples
+            rest.end()
+        return examples
 
     @staticmethod
     def _timed(iterator: Any) -> Any:
@@ -140,7 +148,8 @@ class DistributedFeed(Feed):
         local = iterator._iterators[-1]._iterator
         return getattr(local, "_device_iterators", [local])[-1]
 
-    def examples_in(self, batch: Any) -> float:
+    def count_examples(self, batch: Any, rest: Rest) -> float:
+        """The hooks on a distributed step never rest."""
         if self._path is None:
             return nan
         for key in self._path:

@@ -13,23 +13,27 @@ from tensorflow.python.eager import context
 from uplift_nb._frameworks import recorded_job
 from uplift_nb._frameworks.tensorflow.tfdata import closing
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed, Feeds
+from uplift_nb._frameworks.tensorflow.tfdata.light_fetches import (
+    NO_FETCH,
+    lighten_fetch,
+    lighten_optional,
+    lighten_unwrap,
+)
 from uplift_nb._recorder.events import Fetch, FirstUse, IteratorClosed, IteratorCreated, Unwrap
 from uplift_nb._recorder.patching import Args, Patches, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
+
+_NEXT, _NEXT_OPTIONAL = (OwnedIterator, "_next_internal"), (OwnedIterator, "get_next_as_optional")
+_UNWRAP = (optional_ops._OptionalImpl, "get_value")
 
 
 def if_eager(events: Events, args: Args, kwargs: Any) -> Args | None:
     return args if tf.executing_eagerly() else None
 
 
-def _count_examples(events: Events, feed: Feed, batch: Any) -> float:
-    """A batch of a new size may make the step compile, which every hook has to see."""
-    examples = feed.examples_in(batch)
-    if examples != feed.latest_examples and feed.shapes_vary:
-        feed.latest_examples = examples
-        events.rest.end()
-    return examples
+def _may_rest(events: Events, feed: Feed) -> bool:
+    return not (events.is_learning or feed.is_distributed) and feed in events.tracker.feeds
 
 
 class Fetches:
@@ -40,9 +44,9 @@ class Fetches:
     def install(self, patches: Patches) -> None:
         observe = partial(observer, self._session)
         fetching = partial(observe, before=self.find_feed, known=self.feeds.by_id)
-        patches.wrap(OwnedIterator, "_next_internal", fetching(self.fetched, failed=self.ran_out))
-        patches.wrap(OwnedIterator, "get_next_as_optional", fetching(self.fetched_optional))
-        patches.wrap(optional_ops._OptionalImpl, "get_value", observe(self._unwrapped))
+        patches.wrap(*_NEXT, fetching(self.fetched, failed=self.ran_out))
+        patches.wrap(*_NEXT_OPTIONAL, fetching(self.fetched_optional))
+        patches.wrap(*_UNWRAP, observe(self._unwrapped))
         patches.wrap(OwnedIterator, "_create_iterator", observe(self._created, before=if_eager))
 
     def find_feed(self, events: Events, args: Args, kwargs: Any) -> Feed | None:
@@ -60,24 +64,32 @@ class Fetches:
     ) -> None:
         # This is `tf.executing_eagerly`, without its three calls.
         if context._context._thread_local_data.is_eager:
-            events.emit(Fetch(start, end, feed, _count_examples(events, feed, batch), fixed_s))
+            events.emit(Fetch(start, end, feed, feed.count_examples(batch, events.rest), fixed_s))
             if events.is_learning:
                 is_needed = not events.fit and events.tracker.calls <= recorded_job.NOTED_STEP
                 events.batch = batch if is_needed else None
+            elif _may_rest(events, feed):
+                events.rest.ask(_NEXT, lighten=partial(lighten_fetch, events, feed))
 
     def fetched_optional(
         self, events: Events, feed: Feed, given: Any, start: float, end: float, fixed_s: float = 0.0
     ) -> None:
         if context._context._thread_local_data.is_eager:
-            given._uplift_feed = feed
+            given._uplift_fetch = feed, 0.0
             events.emit(Fetch(start, end, feed, nan, fixed_s))
+            if events.fit and _may_rest(events, feed):
+                events.rest.ask(_NEXT_OPTIONAL, lighten=partial(lighten_optional, events, feed))
 
     def ran_out(self, events: Events, feed: Feed, error: Any, start: float, end: float) -> None:
         events.emit(Fetch(start, end, feed, None))
 
     def _unwrapped(self, events: Events, args: Args, batch: Any, start: float, end: float) -> None:
-        if feed := args[0].__dict__.pop("_uplift_feed", None):
-            events.emit(Unwrap(start, _count_examples(events, feed, batch)))
+        feed, began = args[0].__dict__.pop("_uplift_fetch", NO_FETCH)
+        if feed:
+            examples = feed.count_examples(batch, events.rest)
+            events.emit(Fetch(began, start, feed, examples) if began else Unwrap(start, examples))
+            if events.fit and _may_rest(events, feed):
+                events.rest.ask(_UNWRAP, lighten=partial(lighten_unwrap, events, feed))
 
     def _created(self, events: Events, args: Args, result: Any, start: float, end: float) -> None:
         self.created(events, args, args[0], start, end)

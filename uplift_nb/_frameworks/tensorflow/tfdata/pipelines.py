@@ -45,6 +45,10 @@ class RunPipelines(InputProbe):
         self._buffered = History(["memory_bytes"])
         self._polling = threading.Lock()
 
+    @property
+    def needs_samples(self) -> bool:
+        return self.python_clock() > 0
+
     def attach(self, feed: Feed, fetches: int, in_graph: bool) -> None:
         dataset = getattr(feed.iterator(), "_dataset", None)
         if dataset is None or feed.serial in self._followed:
@@ -127,7 +131,7 @@ class RunPipelines(InputProbe):
         self._gaps = (before, known[before - offset :])
 
     def python_clock(self) -> float:
-        return sum(c.wall_s for timer in self._timers.values() for c in timer.clocks.values())
+        return sum(c.wall_s for timer in [*self._timers.values()] for c in timer.clocks.values())
 
     def stages(self, fetches: int) -> list[Stage]:
         stages: list[Stage] = []

@@ -1,0 +1,145 @@
+"""Looks at a run a few times a second: at its stacks, its input stages and its progress."""
+
+import sys
+from collections.abc import Callable, Mapping, Set
+from functools import cache
+from math import exp, inf
+from time import perf_counter
+from types import CodeType, FrameType
+
+from uplift_nb._core.source import Source, read_other_threads
+from uplift_nb._recorder import stacks
+from uplift_nb._recorder.active import ActiveRun
+from uplift_nb._recorder.ageing import MOST_NUMBERS
+from uplift_nb._recorder.events import HostKind
+from uplift_nb._recorder.faults import Faults
+from uplift_nb._recorder.probes import Probes
+from uplift_nb._recorder.ticker import slowing
+
+# Each pair holds the seconds between two looks in a young run, and in an old one.
+POLL_INTERVALS_S = (0.04, 0.2)
+HOST_INTERVALS_S = (0.011, 0.1)  # at what a loop does between its steps
+SNAPSHOT_INTERVALS_S = (0.1, 2.0)
+SHORTEST_STALL_S = 2.0
+# After this many steps a run has evidence enough. But an iterator's last timings go with it, so
+# its stages are still polled whenever its age has doubled, or this many seconds have passed.
+SETTLED_STEPS, SETTLED_INPUT_INTERVAL_S = 300, 1.0
+# Samples explain the time that hooks do not. A run is calm while that is less than this share of
+# about this many of its latest seconds.
+UNTIMED_SHARE, CALM_SPAN_S = 0.08, 5.0
+# Each pause is then longer than the one before by this factor, up to this many seconds.
+CALM_GROWTH, CALM_INTERVAL_S = 1.7, 0.5
+
+Stacks = Mapping[int, list[FrameType]]
+
+
+class Watch:
+    """Call `look` on the run's own thread."""
+
+    def __init__(self, run: ActiveRun, faults: Faults, frameworks: Mapping[str, Probes]) -> None:
+        self._run = run
+        self._faults = faults
+        self._frameworks = frameworks
+        self._poll_pace = slowing(*POLL_INTERVALS_S)
+        self._host_pace = slowing(*HOST_INTERVALS_S)
+        self._snapshot_pace = slowing(*SNAPSHOT_INTERVALS_S)
+        self._poll_due = self._snapshot_due = 0.0
+        self._polled_at = -inf  # the input
+        self._looked_at, self._pause_s = run.began, HOST_INTERVALS_S[0]
+        self._steps = 0  # of either kind
+        self._is_calm = False
+        self._timed: tuple[float, float] | None = None  # when it was read, and the seconds by then
+        self._recent_s = self._untimed_s = 0.0
+
+    def note_waking(self) -> float:
+        """Call first. Gives how late this look is, as after a wait for the GIL."""
+        late_s = perf_counter() - self._looked_at - self._pause_s
+        if late_s >= 0 and self._poll_due:
+            self._run.log.gil_waits.append(min(late_s, sys.getswitchinterval()))
+        return max(late_s, 0.0)
+
+    def look(self, late_s: float, loop: Set[CodeType] | None) -> float:
+        """Gives the seconds until the next. `loop` is the code of a loop that is between steps."""
+        run, now, guard = self._run, perf_counter(), self._faults.guard
+        read_stacks = cache(read_other_threads)
+        self._is_calm = bool(guard("stack sampling", self._judge_calm, now))
+        if loop is not None:
+            guard("stack sampling", self._sample_host, read_stacks, loop)
+        guard("stage timing", self._sample_input, read_stacks, now - self._looked_at)
+        if now >= self._poll_due:
+            self._poll_due = now + self._poll_pace()
+            guard("stack sampling", self._sample_all_stacks, read_stacks, now, late_s)
+            read_stacks.cache_clear()  # which keeps the user's frames alive
+            self._poll_input(now)
+        run.open_samplers_unless_brief()
+        pause_s = self._host_pace() if run.log.kind == "loop" else self._poll_due - now
+        if self._is_calm:
+            pause_s = max(pause_s, min(self._pause_s * CALM_GROWTH, CALM_INTERVAL_S))
+        self._looked_at, self._pause_s = perf_counter(), pause_s
+        return pause_s
+
+    def _judge_calm(self, now: float) -> bool:
+        run = self._run
+        logs = [log for log in (run.log, run.log.validation) if log]
+        timed_s = sum(log.timed_s for log in logs)
+        before, self._timed = self._timed, (now, timed_s) if run.log.calls > 1 else None
+        if not before:
+            return False
+        kept = exp(-(passed_s := now - before[0]) / CALM_SPAN_S)
+        self._recent_s = kept * self._recent_s + passed_s
+        self._untimed_s = kept * self._untimed_s + passed_s - (timed_s - before[1])
+        return self._untimed_s < UNTIMED_SHARE * self._recent_s and not (
+            run.fetches_in_graph
+            or (run.step_sampler and run.step_sampler.has_found)
+            or any(log.input_probe and log.input_probe.needs_samples for log in logs)
+        )
+
+    def _poll_input(self, now: float) -> None:
+        run, log = self._run, self._run.log
+        interval_s = min(self._polled_at - run.followed_at, SETTLED_INPUT_INTERVAL_S)
+        is_settled = log.calls > SETTLED_STEPS or self._is_calm
+        if is_settled and not run.fetches_in_graph and now - self._polled_at < interval_s:
+            return
+        self._polled_at = now
+        run.poll_input()
+        if run.validation and run.has_validated:
+            run.validation.poll_input()
+        if now >= self._snapshot_due:
+            self._snapshot_due = now + self._snapshot_pace()
+            self._faults.guard("stage timing", log.mark_stages)
+
+    def _sample_input(self, read_stacks: Callable[[], Stacks], weight_s: float) -> None:
+        own = self._run.log
+        for log in filter(None, (own, own.validation)):
+            if (probe := log.input_probe) and probe.wants_stack:
+                probe.sample(read_stacks().get(own.thread, []), weight_s)
+
+    def _sample_all_stacks(
+        self, read_stacks: Callable[[], Stacks], now: float, late_s: float
+    ) -> None:
+        run, log = self._run, self._run.log
+        log.profiler.sample(read_stacks().values(), late_s)
+        steps = log.calls + (log.validation.calls if log.validation else 0)
+        if steps != self._steps:
+            self._steps, run.stepped_at = steps, now
+        seconds = now - run.stepped_at
+        stall = (seconds, read_stacks(), log.thread, self._frameworks)
+        log.stall = stacks.describe_stall(*stall) if seconds >= SHORTEST_STALL_S else None
+
+    def _sample_host(self, read_stacks: Callable[[], Stacks], loop: Set[CodeType]) -> None:
+        run, log, others = self._run, self._run.log, dict(read_stacks())
+        stack, lines = others.pop(log.thread, None), run.input_lines
+        if stack is None or len(log.host_samples) >= 2 * MOST_NUMBERS:
+            return
+        if run.step_sampler and run.step_sampler.take(stack, self._pause_s):
+            return
+        loop = loop | lines.codes
+        if loader := lines.find_loader(stack, loop, others.values()):
+            owner: tuple[HostKind, Source] | None = "loader", loader
+        else:
+            is_blind = log.sole_loader and lines.is_at_step(stack)
+            owner = None if is_blind else stacks.find_host_owner(stack, loop, self._frameworks)
+        # Each log goes on to ignore the samples that fall in the other's time.
+        for each in (log, log.validation if run.samples_validation else None):
+            if each and owner and len(each.host_samples) < 2 * MOST_NUMBERS:
+                each.host_samples.fromlist([perf_counter(), each.owner(*owner), self._pause_s])
