@@ -86,7 +86,7 @@ def main() -> None:
     parser.add_argument("jobs", nargs="*", default=list(TARGETS), help=", ".join(TARGETS))
     parser.add_argument("--traceml", type=Path, metavar="FOLDER", help="where it is installed")
     parser.add_argument("--rounds", type=int, default=30)
-    parser.add_argument("--seconds", type=float, default=1.3, help="of training in each turn")
+    parser.add_argument("--seconds", type=float, default=2.5, help="of training in each turn")
     options = parser.parse_args()
     for job in options.jobs:
         with new_kernel() as kernel, ExitStack() as stack:

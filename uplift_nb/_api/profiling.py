@@ -56,7 +56,7 @@ def profile(
     computing = summarise_runs(verdict.runs).compute_fraction
     advice = model_layers.findings(capture, computing, batch)
     verdict, advice = model_layers.reconsidered(verdict, advice, batch)
-    account = Account(verdict.calls or verdict.runs)
+    account = Account.behind(verdict)
     advice = [account.with_gain(each, saving_of(each, account.runs[-1])) for each in advice]
     return Profile(verdict, advice, capture, folder and keeping.keep(space, folder))
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from uplift_nb._core.ledger import Ledger
 from uplift_nb._core.measurements import Run
 
 Severity = Literal["problem", "advice"]
@@ -57,3 +58,4 @@ class Diagnosis:
     shown: Run | None = None  # the run that the verdict is about
     title: str = ""  # in place of the headline of its cause
     calls: Sequence[Run] = ()  # the runs before short ones were pooled, if that is known
+    entries: Sequence[Ledger] = ()  # one for each of those

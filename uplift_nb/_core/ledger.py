@@ -1,7 +1,7 @@
 """Accounts for all the time from the start of the first run to the end of the last."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import astuple, dataclass, replace
+from dataclasses import dataclass, replace
 from math import isnan
 
 import numpy as np
@@ -34,7 +34,7 @@ class Ledger:
 
     @property
     def total_s(self) -> float:
-        return float(sum(astuple(self)))
+        return float(sum(vars(self).values()))
 
     @property
     def running_s(self) -> float:
@@ -46,7 +46,7 @@ class Ledger:
 
 
 def add_up(entries: Iterable[Ledger]) -> Ledger:
-    return Ledger(*map(sum, zip(*map(astuple, entries), strict=True)))
+    return Ledger(*map(sum, zip(*(vars(each).values() for each in entries), strict=True)))
 
 
 def ledger_of(runs: Sequence[Run]) -> Ledger:
@@ -118,8 +118,8 @@ def _of_steps(run: Run, first: list[Compile], later: list[Compile], *, is_first:
     means, old = rows.means, len(rows.count) - len(run.steps)
     if not len(means):
         return Ledger()
-    wait = np.nan_to_num(means.input_wait_s)
-    host = np.nan_to_num(means.host_s) * ~np.isnan(means.compute_s)
+    wait = np.fmax(means.input_wait_s, 0)
+    host = np.fmax(means.host_s, 0) * ~np.isnan(means.compute_s)
     work = np.maximum(means.duration_s - wait - host, 0)
 
     is_startup = (rows.first < run.batches_per_call) & is_first

@@ -24,7 +24,8 @@ def resample(
     """
     if not len(sample_ends):
         return np.full((*values.shape[:-1], len(starts)), nan)
-    amounts = np.stack([np.nan_to_num(values), ~np.isnan(values)])
+    is_known = ~np.isnan(values)
+    amounts = np.array([np.where(is_known, values, 0), is_known])
     totals = np.cumsum(amounts * spans, axis=-1)
 
     def integrate(until: Floats) -> Floats:

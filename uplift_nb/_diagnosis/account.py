@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from uplift_nb._core.findings import Finding
+from uplift_nb._core.findings import Diagnosis, Finding
 from uplift_nb._core.ledger import Ledger, add_up, entries_of
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.past import whole
 from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis.evidence import speedup_without
+from uplift_nb._diagnosis.kinds import KINDS
 
 # Less than this is not worth a finding, however large a part of a brief run it is.
 SHORTEST_LOSS_S = 0.5
@@ -25,10 +26,17 @@ NOTABLE_RANGE = 1.3
 @dataclass(frozen=True)
 class Account:
     runs: Sequence[Run]
+    entries: Sequence[Ledger]  # one for each run
 
-    @cached_property
-    def entries(self) -> list[Ledger]:
-        return entries_of(self.runs)
+    @staticmethod
+    def of(runs: Sequence[Run]) -> "Account":
+        return Account(runs, entries_of(runs))
+
+    @staticmethod
+    def behind(verdict: Diagnosis) -> "Account":
+        return (
+            Account(verdict.calls, verdict.entries) if verdict.calls else Account.of(verdict.runs)
+        )
 
     @cached_property
     def ledger(self) -> Ledger:
@@ -68,7 +76,7 @@ class Account:
             return replace(finding, estimated_speedup=None, estimated_saving_s=None)
         running_s = self.ledger.running_s
         # A pause to close an iterator grows with that iterator's life, so a fix shortens it too.
-        if finding.id != "iterator-closing" and self.closing_s < running_s:
+        if not KINDS[finding.id].is_closing and self.closing_s < running_s:
             saving_s *= running_s / (running_s - self.closing_s)
         saving_s = min(max(float(saving_s), 0.0), running_s)
         speedup = speedup_without(saving_s / running_s)

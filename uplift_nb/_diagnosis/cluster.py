@@ -56,7 +56,7 @@ def judge_cluster(runs: Sequence[Run], cluster: Cluster) -> ClusterDiagnosis:
         cause, summary = _without_problem(main.together, ordinary)
     totals = [_totals(each, cluster.size) for each in judged]
     shown = next(run for run, each in zip(totals, judged, strict=True) if each is main)
-    account = Account(totals)
+    account = Account.of(totals)
     findings = [account.with_gain(each, saving_of(each, shown)) for each in findings]
     rows, notes = tuple(_rows(main, fates, workers)), (*cluster.notes, *_notes(main, cluster))
     return ClusterDiagnosis(cause, summary, findings, totals, shown, workers=rows, notes=notes)

@@ -30,7 +30,7 @@ def discount_handover(run: Run) -> Run:
 
 
 def _move_to_compute(steps: Steps, seconds: Floats | float) -> Steps:
-    moved = np.nan_to_num(np.minimum(steps.input_wait_s, seconds))
+    moved = np.fmax(np.minimum(steps.input_wait_s, seconds), 0)
     return replace(
         steps, input_wait_s=steps.input_wait_s - moved, compute_s=steps.compute_s + moved
     )

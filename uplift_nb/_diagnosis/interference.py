@@ -53,7 +53,9 @@ def charge_to_input(run: Run) -> Run:
 
 def _share_of_usual(seconds: Floats, steady: Flags, share: float) -> Floats:
     """That share of each step, but not of an outlier's excess, which has a cause of its own."""
-    return np.asarray(np.minimum(seconds, 1.5 * np.median(seconds[steady])) * np.nan_to_num(share))
+    if not share > 0:
+        return 0 * seconds
+    return np.asarray(np.minimum(seconds, 1.5 * np.median(seconds[steady])) * share)
 
 
 def _lost_to_workers(run: Run, steady: Flags) -> Floats:

@@ -47,6 +47,7 @@ class Kind:
     ranks_like: Rank = lambda finding, evidence: 1.0
     is_fatal: bool = False  # it ended the run
     is_doubt: bool = False  # it says that the cause is unknown, and names no fault
+    is_closing: bool = False  # it is about the pauses to close an iterator
 
 
 def _always(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
@@ -119,7 +120,7 @@ KINDS = {
     "slow-host-code": Kind("host"),
     "host-time": Kind("host"),
     "short-epochs": Kind("host"),
-    "iterator-closing": Kind("host"),
+    "iterator-closing": Kind("host", is_closing=True),
     "call-setup": Kind("host", title="Setting up call after call"),
     "between-runs": Kind("host", title="Losing time between runs"),
     "python-in-step": Kind("host", title="Python inside the step", explains=_FILLS_STEP),

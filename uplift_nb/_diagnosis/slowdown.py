@@ -77,7 +77,8 @@ class Slowdown:
 
 def find(run: Run) -> Slowdown | None:
     rows = _steady(whole(run))
-    if rows.count.sum() < FEWEST_QUICK_STEPS + FEWEST_SLOW_STEPS:
+    is_brief = rows.total(rows.means.duration_s) < SHORTEST_S
+    if is_brief or rows.count.sum() < FEWEST_QUICK_STEPS + FEWEST_SLOW_STEPS:
         return None
     span = _slow_span(rows)
     if span is None:

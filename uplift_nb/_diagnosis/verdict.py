@@ -87,7 +87,7 @@ class _Ranked(NamedTuple):
 def judge(runs: Sequence[Run]) -> Diagnosis:
     if not runs:
         return Diagnosis("unknown", NO_TRAINING)
-    account, measured = Account(runs), pooled(runs, _has_few_steps)
+    account, measured = Account.of(runs), pooled(runs, _has_few_steps)
     runs = pooled([discount_handover(run) for run in runs], _has_few_steps)
     seconds = [rows.total(rows.means.duration_s) for rows in map(whole, runs)]
     longest, *others = sorted(range(len(runs)), key=lambda index: -seconds[index])[:MOST_RUNS]
@@ -122,7 +122,8 @@ def judge(runs: Sequence[Run]) -> Diagnosis:
         cause, summary = "unknown", doubt
     else:
         cause, (title, summary) = "compute", _without_problem(evidence, findings)
-    return Diagnosis(cause, summary, findings, measured, measured[shown], title, account.runs)
+    calls = account.runs, account.entries
+    return Diagnosis(cause, summary, findings, measured, measured[shown], title, *calls)
 
 
 def _in_steps(account: Account, runs: Sequence[Run], latest: dict[int, Evidence]) -> list[_Ranked]:

@@ -214,6 +214,8 @@ def _with_steps(
 
 def _find_completions(log: RunLog, rows: Rows) -> tuple[Floats, bool]:
     """When the device finished each row, and whether any row's last launch was waited for."""
+    if not log.completions:
+        return rows.work_end, False
     completions = table(log.completions, 2)
     launches, first = np.unique(completions[:, 0], return_index=True)
     probed = np.flatnonzero(np.isin(rows.last_launch, launches))
@@ -238,6 +240,8 @@ def _queued_by_row(validations: Floats, rows: Rows, done: Floats) -> Floats:
 
 
 def _seconds_by_row(spans: Floats, rows: Rows) -> Floats:
+    if not len(spans):
+        return np.zeros(len(rows.start))
     spans = spans[
         (spans[:, 0] >= rows.start[0]) & (spans[:, 0] < max(rows.start[-1], rows.end[-1]))
     ]
@@ -271,6 +275,8 @@ def _with_graph_fetches(run: Run, log: RunLog, rows: Rows) -> tuple[Rows, bool]:
 
 def _confirmed(log: RunLog, rows: Rows, compute_s: Floats) -> list[Compile]:
     events = [event for event in log.compiles[:] if rows.start[0] <= event.time_s <= rows.end[-1]]
+    if not any(event.suspected for event in events):
+        return events
     slow = compute_s > SUSPECT_FACTOR * np.median(compute_s)
     return [
         event

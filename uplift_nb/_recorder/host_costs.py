@@ -29,6 +29,8 @@ def attribute(
     log: RunLog, start: Floats, host_s: Floats, steady: Flags, ignored: Floats, last: int | None
 ) -> Attribution:
     """`ignored` holds the sorted (start, end) spans in which a stack sample is not host time."""
+    if not (log.host_times or log.host_samples or log.sole_loader):
+        return Attribution((), np.full(len(start), -1, dtype=np.int64), 0 * host_s, 0 * host_s)
     timings = table(log.host_times, 3, last and 4 * last)
     samples = table(log.host_samples, 3, last)
     timings = timings[timings[:, 0] >= start[0]]

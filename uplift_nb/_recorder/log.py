@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, filterfalse
 from math import isnan, nan
+from struct import pack
 from threading import get_ident
 from time import perf_counter, time
 from typing import NamedTuple
@@ -159,7 +160,7 @@ class RunLog:
     def append(self, rows: list[float]) -> None:
         """Takes one row, or several end to end."""
         *rows[_FIRST::WIDTH], batches = accumulate(rows[_BATCHES::WIDTH], initial=self.batches)
-        self._held.values.fromlist(rows)
+        self._held.values.frombytes(pack(f"{len(rows)}d", *rows))  # quicker than `fromlist`
         self.calls += len(rows) // WIDTH
         self.timed_s += sum(rows[_WORK_S::WIDTH]) + sum(filterfalse(isnan, rows[_FETCH_S::WIDTH]))
         self.replaced_job = None

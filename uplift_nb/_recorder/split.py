@@ -51,7 +51,7 @@ def split(rows: Rows, done: Floats, apart_s: Floats, *, is_queued: bool) -> Spli
     start = np.maximum(rows.start, np.append(-np.inf, done[:-1]))
     end = np.maximum(np.append(rows.start[1:], rows.end[-1]), done)
 
-    fetch_s = np.nan_to_num(rows.fetch_s)
+    fetch_s = np.fmax(rows.fetch_s, 0)
     stall = np.clip(rows.fetch_end - start, 0, fetch_s)
     # Between two calls of one step, an asynchronous device is busy and a synchronous one is not.
     busy = done - np.maximum(rows.work_start, start) if is_queued else rows.work_s
@@ -61,5 +61,8 @@ def split(rows: Rows, done: Floats, apart_s: Floats, *, is_queued: bool) -> Spli
 
 
 def summarise_fetches(fetch_s: Floats) -> FetchTimes | None:
-    timed = fetch_s[fetch_s > 0]
-    return FetchTimes(*np.quantile(timed, [0, 0.5, 0.75]).tolist()) if len(timed) else None
+    timed = np.sort(fetch_s[fetch_s > 0])
+    if not len(timed):
+        return None
+    # This is `np.quantile`, which takes a tenth of all that a brief run costs.
+    return FetchTimes(*np.interp([0, 0.5, 0.75], np.linspace(0, 1, len(timed)), timed).tolist())

@@ -1,7 +1,6 @@
 """Turns a thread's events into steps. Nothing here reads a clock or touches a run."""
 
 from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass
 from math import isnan, nan
 from typing import TypeVar
@@ -213,12 +212,20 @@ class Tracker:
 
 
 T = TypeVar("T", bound=Tracker)
+Part = TypeVar("Part", bound=Tracker | Cycle)
+
+
+def _copy(original: Part) -> Part:
+    """`copy.copy` takes several times as long, and a young run does this for every event."""
+    twin = object.__new__(type(original))
+    vars(twin).update(vars(original))
+    return twin
 
 
 def build_steps(before: T, events: Sequence[Event]) -> tuple[T, list[Update]]:
     """A pure function: gives the state after these events, and what they add to the run."""
-    after = copy(before)
-    after.cycle, after.updates = copy(before.cycle), []
+    after = _copy(before)
+    after.cycle, after.updates = before.cycle and _copy(before.cycle), []
     position = 0
     while (position := after.take_plain_steps(events, position)) < len(events):
         after.take(events[position])

@@ -1,8 +1,7 @@
 """Looks at a run a few times a second: at its stacks, its input stages and its progress."""
 
 import sys
-from collections.abc import Callable, Mapping, Set
-from functools import cache
+from collections.abc import Mapping, Set
 from math import exp, inf
 from time import perf_counter
 from types import CodeType, FrameType
@@ -27,6 +26,7 @@ SETTLED_STEPS, SETTLED_INPUT_INTERVAL_S = 300, 1.0
 # Samples explain the time that hooks do not. A run is calm while that is less than this share of
 # about this many of its latest seconds.
 UNTIMED_SHARE, CALM_SPAN_S = 0.08, 5.0
+GOING_ROUND_S = 1e-4  # between two steps. No sample would find more than the loop itself in it
 # Each pause is then longer than the one before by this factor, up to this many seconds.
 CALM_GROWTH, CALM_INTERVAL_S = 1.7, 0.5
 
@@ -47,6 +47,7 @@ class Watch:
         self._polled_at = -inf  # the input
         self._looked_at, self._pause_s = run.began, HOST_INTERVALS_S[0]
         self._steps = 0  # of either kind
+        self._stacks: Stacks | None = None  # read once for each look, if at all
         self._is_calm = False
         self._timed: tuple[float, float] | None = None  # when it was read, and the seconds by then
         self._recent_s = self._untimed_s = 0.0
@@ -61,15 +62,16 @@ class Watch:
     def look(self, late_s: float, loop: Set[CodeType] | None) -> float:
         """Gives the seconds until the next. `loop` is the code of a loop that is between steps."""
         run, now, guard = self._run, perf_counter(), self._faults.guard
-        read_stacks = cache(read_other_threads)
         self._is_calm = bool(guard("stack sampling", self._judge_calm, now))
+        is_due = now >= self._poll_due
         if loop is not None:
-            guard("stack sampling", self._sample_host, read_stacks, loop)
-        guard("stage timing", self._sample_input, read_stacks, now - self._looked_at)
-        if now >= self._poll_due:
+            guard("stack sampling", self._sample_host, loop)
+        guard("stage timing", self._sample_input, now - self._looked_at)
+        if is_due:
+            guard("stack sampling", self._sample_all_stacks, now, late_s)
+        self._stacks = None  # which keep the user's frames alive
+        if is_due:
             self._poll_due = now + self._poll_pace()
-            guard("stack sampling", self._sample_all_stacks, read_stacks, now, late_s)
-            read_stacks.cache_clear()  # which keeps the user's frames alive
             self._poll_input(now)
         run.open_samplers_unless_brief()
         pause_s = self._host_pace() if run.log.kind == "loop" else self._poll_due - now
@@ -81,7 +83,7 @@ class Watch:
     def _judge_calm(self, now: float) -> bool:
         run = self._run
         logs = [log for log in (run.log, run.log.validation) if log]
-        timed_s = sum(log.timed_s for log in logs)
+        timed_s = sum(log.timed_s + GOING_ROUND_S * log.calls for log in logs)
         before, self._timed = self._timed, (now, timed_s) if run.log.calls > 1 else None
         if not before:
             return False
@@ -108,26 +110,28 @@ class Watch:
             self._snapshot_due = now + self._snapshot_pace()
             self._faults.guard("stage timing", log.mark_stages)
 
-    def _sample_input(self, read_stacks: Callable[[], Stacks], weight_s: float) -> None:
+    def _read_stacks(self) -> Stacks:
+        self._stacks = self._stacks or read_other_threads()
+        return self._stacks
+
+    def _sample_input(self, weight_s: float) -> None:
         own = self._run.log
         for log in filter(None, (own, own.validation)):
             if (probe := log.input_probe) and probe.wants_stack:
-                probe.sample(read_stacks().get(own.thread, []), weight_s)
+                probe.sample(self._read_stacks().get(own.thread, []), weight_s)
 
-    def _sample_all_stacks(
-        self, read_stacks: Callable[[], Stacks], now: float, late_s: float
-    ) -> None:
+    def _sample_all_stacks(self, now: float, late_s: float) -> None:
         run, log = self._run, self._run.log
-        log.profiler.sample(read_stacks().values(), late_s)
+        log.profiler.sample(self._read_stacks().values(), late_s)
         steps = log.calls + (log.validation.calls if log.validation else 0)
         if steps != self._steps:
             self._steps, run.stepped_at = steps, now
         seconds = now - run.stepped_at
-        stall = (seconds, read_stacks(), log.thread, self._frameworks)
+        stall = (seconds, self._read_stacks(), log.thread, self._frameworks)
         log.stall = stacks.describe_stall(*stall) if seconds >= SHORTEST_STALL_S else None
 
-    def _sample_host(self, read_stacks: Callable[[], Stacks], loop: Set[CodeType]) -> None:
-        run, log, others = self._run, self._run.log, dict(read_stacks())
+    def _sample_host(self, loop: Set[CodeType]) -> None:
+        run, log, others = self._run, self._run.log, dict(self._read_stacks())
         stack, lines = others.pop(log.thread, None), run.input_lines
         if stack is None or len(log.host_samples) >= 2 * MOST_NUMBERS:
             return

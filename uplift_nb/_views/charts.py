@@ -64,7 +64,7 @@ def step_parts(run: Run) -> list[Series]:
     compiling = seconds_compiling(run, run.compiles)[steady]
     from_compute = np.minimum(compiling, steps.compute_s)
     from_host = np.minimum(compiling - from_compute, steps.host_s)
-    syncing = np.minimum(np.nan_to_num(steps.sync_s), steps.compute_s - from_compute)
+    syncing = np.minimum(np.fmax(steps.sync_s, 0), steps.compute_s - from_compute)
     parts = [Series("Compute", view.BLUE, steps.compute_s - from_compute - syncing)]
     if not np.isnan(steps.sync_s).all():
         parts.append(Series("Waiting for other workers", view.GREY, syncing))

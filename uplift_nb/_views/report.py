@@ -53,7 +53,7 @@ class Report:
         self._findings = tuple(Finding(**vars(finding)) for finding in _diagnosis.findings)
         self._runs = tuple(_diagnosis.runs)
         self._shown = _diagnosis.shown
-        self._account = Account(_diagnosis.calls or self._runs)
+        self._account = Account.behind(_diagnosis)
         self._targets = aim.targets
         self._checks = tuple(check(aim, self._runs))
 

@@ -1,7 +1,7 @@
 """Decides when a loop's steps only repeat themselves, so that most hooks can come off.
 
 A steady step passes two light hooks: its fetch, and the end of its optimizer's step. The time
-before its forward pass is taken from the latest step that passed them all.
+before its forward pass is taken from the latest steps that passed them all.
 """
 
 from math import inf
@@ -24,6 +24,7 @@ DRIFT = 1.05
 class Steadiness:
     def __init__(self) -> None:
         self.gap_s = 0.0  # from the fetch, or from the step before, to the forward pass
+        self.usual_gap_s = inf  # after a rest the hooks are cold, and add their own time to a gap
         self.limit_s = inf  # for the time from one update to the next
         self.usual_s = inf
         self._alike = 0
@@ -43,6 +44,7 @@ class Steadiness:
             other_s = seconds - work_s if work_s >= 0 else self._excuse(end, seconds - self.usual_s)
             self._watch_until = max(self._watch_until, end + WATCH_FACTOR * other_s)
         self.usual_s = min(seconds, self.usual_s * DRIFT)
+        self.usual_gap_s = min(self.gap_s, max(self.usual_gap_s, 1e-5) * DRIFT)
         self.limit_s = self.usual_s + max(UNUSUAL_S, UNUSUAL_SHARE * self.usual_s)
         self._alike = self._alike + 1 if is_plain else 0
         is_steady = self._alike >= FEWEST_ALIKE and end >= self._watch_until

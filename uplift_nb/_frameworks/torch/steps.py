@@ -221,7 +221,7 @@ class Steps:
                 and end - step.updated_at < step.steadiness.limit_s
                 and end < step.probe_due
             ):
-                start = step.idle_since + step.steadiness.gap_s
+                start = step.idle_since + step.steadiness.usual_gap_s
                 step.events.emit(Call(min(start, end), end, UPDATE, 0, None, step.examples))
                 step.idle_since = step.updated_at = end
                 step.is_fed = False

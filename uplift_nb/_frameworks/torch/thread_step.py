@@ -18,8 +18,9 @@ from uplift_nb._recorder.events import FORWARD, UPDATE, Call, Collective, Compil
 from uplift_nb._recorder.loop import MOST_CALLS_PER_BATCH, PAUSE_S, ZIPPED_S
 from uplift_nb._recorder.stream import Events
 
-# The parts of one step in this long are timed on the device.
-PROBE_INTERVAL_S = 0.1
+# The parts of one step in this long are timed. On a GPU, that also shows when steps are done. On a
+# CPU it shows nothing else, so there the pause grows to half of the run's age, or a second.
+PROBE_INTERVAL_S, LONGEST_PROBE_INTERVAL_S = 0.1, 1.0
 
 
 class Step:
@@ -157,7 +158,7 @@ class Step:
         if self.is_fed or not self.feed:
             # With no fetch to tell, a long pause is taken to lie between two steps.
             earliest = 0.0 if self.feed else now - steadiness.usual_s
-            self.since = min(max(self.idle_since + steadiness.gap_s, earliest), now)
+            self.since = min(max(self.idle_since + steadiness.usual_gap_s, earliest), now)
             self.is_forward_open, self.backward_passes = True, 1
 
     def may_rest(self, end: float, *, has_rested: bool) -> bool:
@@ -185,7 +186,8 @@ class Step:
                 self.timeline = timeline
                 timeline.mark()
         if is_due:
-            self.probe_due = end + PROBE_INTERVAL_S
+            age_s = end - self.run.began if self.run and timeline and not timeline.is_cuda else 0
+            self.probe_due = end + min(max(age_s / 2, PROBE_INTERVAL_S), LONGEST_PROBE_INTERVAL_S)
         if self.run:
             self.run.facts.is_step_opaque = not self.sees_forward
 

@@ -80,7 +80,7 @@ class PlotFigure(_Figure):
 
     def show(self, plot: Plot) -> None:
         values = np.array([series.values for series in plot.series])
-        values = np.nan_to_num(values) if plot.stacked else values
+        values = np.fmax(values, 0) if plot.stacked else values
         colours = [series.colour for series in plot.series]
         self._draw(plot, values.squeeze(), plot.y_max, x=np.arange(MOST_POINTS), colors=colours)
         while len(self._levels) < len(plot.levels):

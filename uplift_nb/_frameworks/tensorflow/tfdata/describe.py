@@ -84,6 +84,7 @@ class Pipeline:
 
 
 _origins: "weakref.WeakKeyDictionary[Any, _Origin]" = weakref.WeakKeyDictionary()
+_options: "weakref.WeakKeyDictionary[Any, Any]" = weakref.WeakKeyDictionary()
 _pipelines: "weakref.WeakKeyDictionary[Any, Pipeline]" = weakref.WeakKeyDictionary()
 
 
@@ -119,6 +120,13 @@ def describe(dataset: Any) -> Pipeline:
     return _pipelines[dataset]
 
 
+def options_of(dataset: Any) -> Any:
+    """Reading them runs an op, which a loop of brief `fit` calls would feel."""
+    if dataset not in _options:
+        _options[dataset] = dataset.options()
+    return _options[dataset]
+
+
 def full_batch_size(dataset: Any) -> int | None:
     """The size of the last `batch`, if only stages that keep it come after."""
     while dataset is not None:
@@ -133,7 +141,7 @@ def full_batch_size(dataset: Any) -> int | None:
 
 def works_ahead(dataset: Any, stages: list[Stage], *, autotunes: bool) -> bool:
     """Beside the user's own buffers, TensorFlow adds a prefetch, and fuses a map with its batch."""
-    options = dataset.options().experimental_optimization
+    options = options_of(dataset).experimental_optimization
 
     def is_on(setting: bool | None) -> bool:
         return options.apply_default_optimizations is not False if setting is None else setting

@@ -13,7 +13,11 @@ from tensorflow.python.framework import ops
 
 from uplift_nb._core.source import user_stack
 from uplift_nb._frameworks.tensorflow.async_device import own_executor
-from uplift_nb._frameworks.tensorflow.tfdata.describe import bare_class_name, full_batch_size
+from uplift_nb._frameworks.tensorflow.tfdata.describe import (
+    bare_class_name,
+    full_batch_size,
+    options_of,
+)
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.loader import feed_serials
 from uplift_nb._recorder.resting import Rest
@@ -51,7 +55,7 @@ class Feed:
         self.site = user_stack()
         self.iterator = weakref.ref(iterator)
         dataset = getattr(iterator, "_dataset", None)
-        self.has_timings = dataset is not None and dataset.options().autotune.enabled is not False
+        self.has_timings = dataset is not None and options_of(dataset).autotune.enabled is not False
         self.first_count: int | None = None
 
         element = self._timed(iterator).element_spec
