@@ -107,7 +107,7 @@ def test_the_page_carries_experiments_and_the_diff_and_says_that_it_holds_source
     run = made_up.recording(wait_s=0.05)._runs[0]
     run = replace(run, trials=(Trial("parallelism", (FASTER,), True),))
     uplift_nb.Recording([run]).save(tmp_path / "run")
-    own = uplift_nb.Recording([run], _origin=Origin(tuning=tuning(CHANGED)._result()))
+    own = uplift_nb.Recording([run], _origin=Origin(results=(tuning(CHANGED)._result(),)))
     pages = []
     for recording in (own, uplift_nb.load(tmp_path / "run")):
         exports = Exports(None, tmp_path / "run.html", None, overwrite=False)

@@ -27,6 +27,7 @@ from jobs import (
 )
 
 import uplift_nb
+from uplift_nb._core.outcome import Outcome
 
 PARTS = ["startup", "compute", "input_wait", "host", "recompile", "validation", "between_runs"]
 
@@ -353,5 +354,21 @@ def test_arrays_by_name_keep_their_batch_size_and_the_gain_is_the_whole_runs():
     result = uplift_nb.experiment("batch-size", model, (x, y), values=[2048], budget_s=12)
     frame = result.to_frame()
     assert frame.batch_size.iloc[0] == 512
-    assert frame.speedup.iloc[1] > 2 and 1 < result._whole_gain < 1.6
+    assert frame.speedup.iloc[1] > 2 and 1 < max(result._whole_gains.values()) < 1.6
     assert "your whole run would be" in str(result).splitlines()[1]
+
+
+def test_the_whole_runs_gain_is_that_of_the_setting_that_is_recommended(monkeypatch):
+    def measured(plan, context):
+        return [
+            Outcome(name=arm.name, speedup=gain, high=gain, verdict=verdict, extras=arm.extras)
+            for arm, gain, verdict in zip(
+                plan.arms, (1, 3, 3.2), ("baseline", "faster", "faster"), strict=True
+            )
+        ]
+
+    model, data = compiled(), batches(12)
+    recorded(fit, model, data)
+    monkeypatch.setattr("uplift_nb._api.experimenting.compare", measured)
+    text = " ".join(str(uplift_nb.experiment("batch-size", values=[32, 64])).split())
+    assert "With `batch 32`, your whole run" in text and "With a batch of 32 in place of" in text

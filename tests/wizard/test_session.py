@@ -249,6 +249,7 @@ def test_slow_input_and_one_of_two_like_callbacks_end_in_two_fixes_and_their_com
     assert "`LambdaCallback` number 2" in fixes[1].fix.steps[0] and len(fixes[1].fix.steps) == 1
     alone = max(remedy.outcome.speedup for remedy in session.path.remedies if remedy.step == "tune")
     assert session.path.answer("before-after").arms[0].speedup > alone / 2
+    assert "These are from `tune` and `callbacks`." in " ".join(str(uplift_nb.diagnose()).split())
 
 
 @pytest.mark.slow

@@ -5,8 +5,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, TypeVar
 
-from uplift_nb._api import experimenting
+from uplift_nb._api import experimenting, process
 from uplift_nb._api.progress import Show
+from uplift_nb._core import units
 from uplift_nb._core.edits import Fix
 from uplift_nb._core.outcome import Outcome
 from uplift_nb._experiments import conclusion
@@ -102,7 +103,13 @@ def measure_together(
     is_settled = outcomes[1].verdict in ("faster", "same", "slower")
     summary = f"Training is {outcomes[1].pace}." if is_settled else conclusion.general(outcomes)
     headline = Card(TITLE, summary)
-    return Comparison(conclusion.tone_of(outcomes), headline, outcomes, notes, _whole_gain=whole)
+    tone = conclusion.tone_of(outcomes)
+    if harness.run:
+        fixes = units.listed(f"`{name}`" for name in ["tune"] * (tuned is not None) + [*settings])
+        gain = f" The whole run is about {units.speedup(whole)} as fast." if whole else ""
+        kept = Card("The wizard's fixes together", f"These are from {fixes}. {summary}{gain}")
+        process.keep_result(TITLE, Comparison(tone, kept, outcomes, notes))
+    return Comparison(tone, headline, outcomes, notes, _whole_gains={FIXED: whole} if whole else {})
 
 
 def rebatch(model: Any, dataset: Any, size: int, namespace: Mapping[str, Any]) -> tuple[Any, Fix]:

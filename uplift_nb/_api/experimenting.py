@@ -57,13 +57,14 @@ def experiment(
         process.session.last_job.log.trials.append(Trial(name, arms, values is None))
     summary = plan.conclude(outcomes) or conclusion.general(outcomes)
     gains = [outcome for outcome in outcomes if outcome.name not in plan.not_gains]
-    best = conclusion.fastest([arm for arm in gains if not arm.is_reference])
+    best = plan.choose([arm for arm in gains if not arm.is_reference])
     whole, saved = gain_of_run(harness, best, with_host=name == "callbacks")
     if best and whole:
         gain = f"about {units.speedup(whole)} as fast{saved}"
         summary = f"With `{best.name}`, your whole run would be {gain}.\nSteps alone: {summary}"
     headline = Card(title, summary)
-    return Comparison(conclusion.tone_of(gains), headline, outcomes, notes, _whole_gain=whole)
+    gain_of = {best.name: whole} if best and whole else {}
+    return Comparison(conclusion.tone_of(gains), headline, outcomes, notes, _whole_gains=gain_of)
 
 
 def gain_of_run(
@@ -110,12 +111,12 @@ def tune(
         tuned.outcomes,
         notes,
         _question=tuned.question,
-        _whole_gain=whole,
+        _whole_gains={TUNED: whole} if whole else {},
     )
     dataset = original if tuned.dataset is None else tuned.dataset
     tuning = Tuning(dataset=dataset, code=tuned.code, comparison=comparison, _fix=tuned.fix)
     if harness.run:
-        process.keep_tuning(tuning)
+        process.keep_result("tune", tuning.comparison, tuned.fix)
     return tuning
 
 

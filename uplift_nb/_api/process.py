@@ -8,6 +8,7 @@ from math import isnan, nan
 
 from uplift_nb._api.recording import Recording
 from uplift_nb._api.source_lines import read_line
+from uplift_nb._core.edits import Fix
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.summary import summarise
 from uplift_nb._core.targets import Aim
@@ -18,7 +19,7 @@ from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.store import RunStore
 from uplift_nb._samplers import OPENERS
-from uplift_nb._views.comparison import Tuning
+from uplift_nb._views.comparison import Comparison
 from uplift_nb._views.report import Origin
 from uplift_nb._views.view import Result
 
@@ -71,10 +72,10 @@ def latest_rate() -> float:
     return latest.rate() if latest else nan
 
 
-def keep_tuning(tuning: Tuning) -> None:
+def keep_result(name: str, comparison: Comparison, fix: Fix | None = None) -> None:
     """Keeps it for the latest run's report, without its arms' notes, which may quote data."""
     if latest:
-        latest.tuning = replace(tuning._result(), notes=tuning.comparison._notes)
+        latest.results[name] = replace(comparison._result(fix), notes=comparison._notes)
 
 
 def _failed_at_once(log: RunLog) -> bool:
@@ -89,7 +90,7 @@ class Runs:
     def __init__(self, on_run: Callable[[], None] | None = None, aim: Aim | None = None) -> None:
         """`on_run` is called on the training thread as each run begins."""
         self.aim = aim or Aim()
-        self.tuning: Result | None = None
+        self.results: dict[str, Result] = {}  # those that are not saved with the runs, by name
         self._replaced: Runs | None = None  # the latest before these, while they are recorded
         self._has_measured = False  # in a run before the latest
         self._store = RunStore()
@@ -187,7 +188,8 @@ class Runs:
         return self._rate[1]
 
     def recording(self) -> Recording:
-        return Recording(self.snapshot(), self.aim, _origin=Origin(read_line, self.tuning))
+        origin = Origin(read_line, tuple(self.results.values()))
+        return Recording(self.snapshot(), self.aim, _origin=origin)
 
     def live_aim(self) -> Aim:
         """A live view has only the latest run, so it is told the rate of the first."""

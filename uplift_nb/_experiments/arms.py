@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import NamedTuple, Protocol
 
 from uplift_nb._core.outcome import Outcome
+from uplift_nb._experiments.conclusion import fastest
 
 BASELINE = "baseline"
 TIMED_STEPS = 4  # the fewest in a turn, unless they are slow
@@ -125,6 +126,8 @@ class Plan:
     notes: Sequence[str] = ()
     fewest_rounds: int = 0  # for arms that are also compared with each other
     needed: Sequence[Arm] | None = None  # if given, all other arms get only a few rounds
+    # The arm that the conclusion recommends, of those that are gains.
+    choose: Callable[[Sequence[Outcome]], Outcome | None] = fastest
     not_gains: Sequence[str] = ()  # arms whose gain is none that the user could have
     seeks_fastest: bool = False  # where time is short, the slowest arms are given up first
     measures_memory: bool = False  # memory is watched closely, which takes a little time

@@ -1,6 +1,6 @@
 """The results of experiments."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
@@ -52,9 +52,10 @@ class Comparison:
         _changes: Table | None = None,
         _goals: Sequence[Goal] = (),
         _question: Question | None = None,
-        _whole_gain: float | None = None,
+        _whole_gains: Mapping[str, float] | None = None,
     ) -> None:
-        self._whole_gain = _whole_gain  # what the recorded run would gain from the best arm
+        # What the recorded run would gain, by the name of the arm that is recommended.
+        self._whole_gains = _whole_gains or {}
         self._question = _question
         self._changes = _changes
         self._goals = tuple(_goals)

@@ -36,7 +36,7 @@ class Origin:
     """What only the process that trained knows. A saved file holds none of it."""
 
     read_line: Callable[[str, int], str] | None = None
-    tuning: Result | None = None
+    results: tuple[Result, ...] = ()  # of `tune`, and of the wizard's fixes together
 
 
 class Report:
@@ -126,7 +126,7 @@ class Report:
             replace(overview(*self._subject(shown)), goals=self._goals(), notes=notes),
             elapsed=elapsed.bars(account.ledger),
             trials=elapsed.trials(account.runs, account.entries) if is_search else None,
-            results=(*results, *filter(None, [self._origin.tuning])),
+            results=(*results, *self._origin.results),
             is_folded=True,
         )
 

@@ -10,6 +10,7 @@ from uplift_nb._core.outcome import Outcome
 from uplift_nb._experiments import values as checked
 from uplift_nb._experiments.arms import Arm, NotRun, Plan, StopRule
 from uplift_nb._experiments.batches import Batches
+from uplift_nb._experiments.conclusion import fastest
 from uplift_nb._experiments.harness import Harness
 
 LARGEST, MOST_ARMS = 8192, 7
@@ -46,12 +47,14 @@ def batch_size(harness: Harness, values: Any) -> Plan:
     baseline.extras["batch_size"] = size
     sweep = _Sweep(harness, size, baseline, is_chosen=bool(chosen))
 
+    def choose(outcomes: Sequence[Outcome]) -> Outcome | None:
+        ran = _by_size(outcomes)
+        return fastest([_find_knee(ran)] if ran else [])
+
     def conclude(outcomes: Sequence[Outcome]) -> str | None:
-        ran = sorted((o for o in outcomes if o.high > 0), key=lambda o: o.extras["batch_size"])
-        if len(ran) < 2:
+        if len(ran := _by_size(outcomes)) < 2:
             return None
-        best = max(outcome.speedup for outcome in ran)
-        knee = next(outcome for outcome in ran if outcome.speedup >= KNEE * best)
+        best, knee = max(outcome.speedup for outcome in ran), _find_knee(ran)
         at = f"a batch of {knee.extras['batch_size']:,.0f}"
         if knee.extras["batch_size"] <= size:
             if not any(outcome.extras["batch_size"] > size for outcome in ran):
@@ -68,7 +71,24 @@ def batch_size(harness: Harness, values: Any) -> Plan:
             "But batch size changes what the model learns."
         )
 
-    return Plan([baseline, *map(sweep.arm, sizes)], conclude, [_LEARNING], 6, measures_memory=True)
+    return Plan(
+        [baseline, *map(sweep.arm, sizes)],
+        conclude,
+        [_LEARNING],
+        6,
+        choose=choose,
+        measures_memory=True,
+    )
+
+
+def _by_size(outcomes: Sequence[Outcome]) -> list[Outcome]:
+    return sorted((o for o in outcomes if o.high > 0), key=lambda o: o.extras["batch_size"])
+
+
+def _find_knee(by_size: Sequence[Outcome]) -> Outcome:
+    """The smallest batch that is nearly as fast as the fastest."""
+    best = max(outcome.speedup for outcome in by_size)
+    return next(outcome for outcome in by_size if outcome.speedup >= KNEE * best)
 
 
 def _usual(size: int, examples: int | None) -> list[int]:

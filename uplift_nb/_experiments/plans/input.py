@@ -68,7 +68,9 @@ def in_parallel(harness: Harness, arms: Sequence[Arm], doubt: str | None) -> Pla
         best = cheapest_of_the_fastest(outcomes)
         return " ".join(filter(None, [as_fast(best), doubt])) if best else None
 
-    return Plan([harness.baseline(), *arms], conclude, seeks_fastest=True)
+    return Plan(
+        [harness.baseline(), *arms], conclude, choose=cheapest_of_the_fastest, seeks_fastest=True
+    )
 
 
 def variants(harness: Harness, values: Any) -> Plan:

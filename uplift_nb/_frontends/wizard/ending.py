@@ -55,9 +55,7 @@ def _gain(path: Path) -> Result | None:
     (answer, arm), count = proof, len(path.remedies)
     comparison: Comparison = path.result(answer.step)
     slow, quick = (units.number(each.examples_per_s) for each in (comparison._outcomes[0], arm))
-    # The whole run's gain is that of the fastest arm, which may not be the one that is recommended.
-    is_its_own = answer.step == guide.TUNE or arm is fastest(answer.arms)
-    if whole := comparison._whole_gain if is_its_own else None:
+    if whole := comparison._whole_gains.get(arm.name):
         gain, subject = (
             f"the whole run is about {units.speedup(whole)}",
             "The training steps alone go",

@@ -63,7 +63,7 @@ def prefetch(harness: Harness, values: Any) -> Plan:
             )
         return None
 
-    return Plan([baseline, *arms], conclude)
+    return Plan([baseline, *arms], conclude, choose=cheapest_of_the_fastest)
 
 
 def _buffered_arm(harness: Harness, data: PipelineData, name: str, tree: Node) -> Arm:

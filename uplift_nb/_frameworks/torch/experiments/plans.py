@@ -64,4 +64,10 @@ def _plan(harness: Harness, trials: Mapping[str, Settings], *, is_chosen: bool) 
             return f"{as_fast(best)} But {change} may change your data, since {doubts[0].reason}."
         return f"{as_fast(best)} To get that, give the DataLoader {change}."
 
-    return Plan([harness.baseline(), *arms], conclude, judge.notes(), seeks_fastest=True)
+    return Plan(
+        [harness.baseline(), *arms],
+        conclude,
+        judge.notes(),
+        choose=cheapest_of_the_fastest,
+        seeks_fastest=True,
+    )
