@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from html.parser import HTMLParser
+from math import nan
 
 import pytest
 from hypothesis import given
@@ -45,6 +46,13 @@ def test_a_straggler_is_named_and_comes_first(slow, says):
     text = words(worker(0), worker(1), worker(2, **slow))
     assert f"Worker 2 holds the others back Worker 2 on node-2 spends {says}" in text
     assert text.index("worker 2 node-2") < text.index("worker 0 node-0")
+
+
+@pytest.mark.parametrize(("first_s", "is_blamed"), [(0.2, False), (0.3, True), (nan, True)])
+def test_of_equally_slow_pipelines_the_one_that_waits_most_is_no_straggler(first_s, is_blamed):
+    others = (worker(number, wait=0.02, slowest_stage_s=0.19) for number in (1, 2))
+    text = words(worker(0, wait=0.08, slowest_stage_s=first_s), *others)
+    assert ("Worker 0 holds the others back" in text) == is_blamed
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 
 import numpy as np
 import psutil
@@ -16,6 +17,7 @@ from prometheus_client import REGISTRY
 
 import uplift_nb
 from uplift_nb._core.cluster import Worker
+from uplift_nb._core.measurements import Stage
 from uplift_nb._monitoring import exporter
 from uplift_nb._monitoring.exporter import exposed, parse_address
 from uplift_nb._recorder.faults import Faults
@@ -44,13 +46,16 @@ def train(steps):
 
 
 def test_the_public_metrics(port):
-    found = served(port, made_up(sync=0.05, worker=Worker(1, 3), ago_s=1000))
+    run = made_up(sync=0.05, worker=Worker(1, 3), ago_s=1000)
+    stages = [Stage("map", "", "map", per_batch_s=0.08, parallelism=n) for n in (2, 4)]
+    found = served(port, replace(run, stages=tuple(stages)))
     assert 1000 <= found.pop("uplift_nb_last_step_age_seconds") < 1000 + PATIENCE_S
     assert found == pytest.approx(
         {
             "uplift_nb_worker_info a worker 1 3": 1,
             "uplift_nb_steps_total": 100,
             "uplift_nb_step_seconds": 0.1,
+            "uplift_nb_slowest_stage_seconds": 0.04,
             "uplift_nb_examples_per_second": 320,
             "uplift_nb_step_part_seconds input_wait": 0.01,
             "uplift_nb_step_part_seconds compute": 0.04,

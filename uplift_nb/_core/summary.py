@@ -107,6 +107,15 @@ def stage_shares(stages: Sequence[Stage]) -> list[float]:
     return [ratio(stage.per_batch_s, total) for stage in stages]
 
 
+def slowest_stage_s(stages: Sequence[Stage]) -> float:
+    """What it needs for a batch, or NaN if none was timed."""
+    each = (
+        np.fmax(stage.per_batch_s, stage.python_per_batch_s) / np.fmax(stage.parallelism, 1)
+        for stage in stages
+    )
+    return float(np.fmax.reduce([nan, *each]))
+
+
 def busy_per_batch_s(stages: Sequence[Stage]) -> float:
     """How long the pipeline keeps a core busy for each batch."""
     python = [stage for stage in stages if stage.python]

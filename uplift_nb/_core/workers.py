@@ -24,6 +24,7 @@ class Scraped:
     steps: float = math.nan
     step_s: float = math.nan
     parts: Mapping[str, float] = field(default_factory=dict)
+    slowest_stage_s: float = math.nan
 
 
 @dataclass(frozen=True)

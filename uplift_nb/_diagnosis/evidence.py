@@ -40,6 +40,14 @@ class Evidence:
         return ratio(self.summary.total_s, self.summary.count)
 
     @property
+    def mean_wait_s(self) -> float:
+        return self.mean_step_s * self.summary.input_wait_fraction
+
+    @property
+    def mean_busy_s(self) -> float:
+        return self.mean_step_s - self.mean_wait_s
+
+    @property
     def interference_fraction(self) -> float:
         """The part of the time that counts as input wait, though it passed inside the steps."""
         return self.run.interference_s / self.summary.total_s if self.summary.total_s else 0.0

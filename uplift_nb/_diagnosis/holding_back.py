@@ -12,14 +12,14 @@ from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Floats, Run
-from uplift_nb._core.summary import known_mean, ratio
+from uplift_nb._core.summary import known_mean, ratio, slowest_stage_s
 from uplift_nb._core.windows import window
 from uplift_nb._diagnosis import contention
 from uplift_nb._diagnosis.evidence import Evidence, at, is_one_off, speedup_without
 from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.lockstep import Lockstep, means
 from uplift_nb._diagnosis.lost_workers import name_of
-from uplift_nb._diagnosis.stragglers import Straggler, pick, usual
+from uplift_nb._diagnosis.stragglers import Straggler, are_inputs_alike, pick, usual
 from uplift_nb._diagnosis.verdict import judge
 
 FEWEST_CALLS = 4
@@ -27,7 +27,6 @@ FEWEST_CALLS = 4
 SIGNIFICANT = 2.5
 # Workers that fill the same cores do not get equal shares of them.
 CROWDED_FACTOR = 1.5
-ALIKE_FACTOR = 1.15
 ADVICE_SHARE, PROBLEM_SHARE = 0.25, 0.3
 
 # The causes that make a part of a step longer.
@@ -96,9 +95,8 @@ def stragglers(together: Lockstep) -> list[Straggler]:
         if len(excess) < FEWEST_CALLS or is_one_off(np.maximum(excess, 0)):
             return False
         part = _longer_part(together, position, reference)[0]
-        # Of equally slow pipelines, the one that happens to lag keeps the others' buffers full.
-        slow_s, usual_s = (_pipeline_s(together.runs[each]) for each in (position, reference))
-        if part == "input" and together.step_s / 2 < slow_s < ALIKE_FACTOR * usual_s:
+        stages_s = (slowest_stage_s(together.runs[each].stages) for each in (position, reference))
+        if part == "input" and are_inputs_alike(together.step_s, *stages_s):
             return False
         if (
             local_s[position] < CROWDED_FACTOR * local_s[reference]
@@ -110,15 +108,6 @@ def stragglers(together: Lockstep) -> list[Straggler]:
         return bool(excess.mean() * np.sqrt(len(excess)) >= needed * excess.std(ddof=1))
 
     return [s for s in pick([together.step_s] * len(local_s), local_s) if is_sure(s.position)]
-
-
-def _pipeline_s(run: Run) -> float:
-    """What its slowest stage needs for a batch, or NaN if none was timed."""
-    each = (
-        np.fmax(stage.per_batch_s, stage.python_per_batch_s) / np.fmax(stage.parallelism, 1)
-        for stage in run.stages
-    )
-    return float(np.fmax.reduce([np.nan, *each]))
 
 
 def findings(together: Lockstep, found: Sequence[Straggler], most: int) -> Iterator[Finding]:

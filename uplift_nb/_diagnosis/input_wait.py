@@ -7,7 +7,7 @@ import numpy as np
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding, Severity
-from uplift_nb._core.measurements import Run, Stage
+from uplift_nb._core.measurements import Flags, Run, Stage
 from uplift_nb._core.summary import (
     busy_per_batch_s,
     fused_label,
@@ -106,12 +106,16 @@ def _after_first_pass(evidence: Evidence) -> Evidence | None:
     second_epoch = steps.start_s[steps.epoch == 1]
     if len(second_epoch) and abs(max(ends) - second_epoch[0]) < POLL_LAG_S:
         filling = steps.epoch == 0
-    later_steps = replace(steps, warmup=steps.warmup | filling)
-    later = Evidence(replace(run, steps=later_steps, interference_s=0.0))
+    later = _leave_out(run, filling)
     enough = later.summary.count >= 5
     if enough and later.steps.input_wait_s.mean() < 0.7 * evidence.steps.input_wait_s.mean():
         return later
     return None
+
+
+def _leave_out(run: Run, early: Flags) -> Evidence:
+    steps = replace(run.steps, warmup=run.steps.warmup | early)
+    return Evidence(replace(run, steps=steps, interference_s=0.0))
 
 
 def _after_cold_epoch(evidence: Evidence) -> Evidence | None:
@@ -120,8 +124,7 @@ def _after_cold_epoch(evidence: Evidence) -> Evidence | None:
     is_first = steps.epoch == 0
     if run.first_step or not evidence.summary.input_wait_fraction >= ADVICE_SHARE:
         return None
-    later_steps = replace(steps, warmup=steps.warmup | is_first)
-    later = Evidence(replace(run, steps=later_steps, interference_s=0.0))
+    later = _leave_out(run, is_first)
     first = steps.input_wait_s[is_first & ~steps.warmup]
     if later.summary.count < 5 or not len(first):
         return None
@@ -150,8 +153,7 @@ def _cache_fill(evidence: Evidence, later: Evidence) -> Finding:
         summary=f"The first pass waited {units.seconds(waited_s)} for input while `cache()` "
         f"filled. Later steps wait {units.percent(later.summary.input_wait_fraction)} of the time.",
         fix=f"None is needed, unless you restart often: {evidence.advice.file_cache} keeps it "
-        "between "
-        "runs.",
+        "between runs.",
         **at_stage(evidence.run, index),
     )
 
@@ -280,8 +282,8 @@ def _worker_start(evidence: Evidence, finding: Finding, opening: str) -> Finding
     index = next((i for i, stage in enumerate(run.stages) if stage.kind == "start-up"), None)
     if index is None or not run.stages[index].per_batch_s > 0:
         return None
-    stage, wait_s = run.stages[index], evidence.mean_step_s * evidence.summary.input_wait_fraction
-    if stage.per_batch_s / stage.parallelism < STARTING * wait_s:
+    stage = run.stages[index]
+    if stage.per_batch_s / stage.parallelism < STARTING * evidence.mean_wait_s:
         return None
     where = f" Each one runs {stage.source}." if stage.source.file else ""
     finding = make_finding(
@@ -303,12 +305,12 @@ def _passing(evidence: Evidence, finding: Finding, opening: str) -> Finding | No
     loading = [stage for stage in run.stages if stage.kind != "start-up"]
     if not (loading and all(s.arguments and s.in_processes and s.parallel for s in loading)):
         return None
-    busy_s = evidence.mean_step_s * (1 - evidence.summary.input_wait_fraction)
     load_s = sum(s.per_batch_s for n, s in enumerate(loading) if s.fused_with is None or not n)
-    is_even = np.median(steps.input_wait_s) >= np.mean(steps.input_wait_s) / 2
-    if not (is_even and load_s / loading[0].parallelism <= busy_s / 2):
+    every_step_waits = np.median(steps.input_wait_s) >= np.mean(steps.input_wait_s) / 2
+    workers_keep_up = load_s / loading[0].parallelism <= evidence.mean_busy_s / 2
+    if not (every_step_waits and workers_keep_up):
         return None
-    is_quicker_here = load_s < evidence.mean_step_s - busy_s
+    is_quicker_here = load_s < evidence.mean_wait_s
     return replace(
         finding,
         summary=f"{opening} The loader's workers keep up, so the time goes to passing each batch "
@@ -326,9 +328,8 @@ def _refill(
     if not culprit or not evidence.waits_at_epoch_starts:
         return None
     shuffle = next((s for s in evidence.run.downstream(culprit.stage) if s.kind == "shuffle"), None)
-    busy_s = evidence.mean_step_s * (1 - evidence.summary.input_wait_fraction)
     stage = run.stages[culprit.stage]
-    keeps_up = stage.per_batch_s / max(1.0, stage.parallelism) <= busy_s
+    keeps_up = stage.per_batch_s / max(1.0, stage.parallelism) <= evidence.mean_busy_s
     if shuffle is None or not keeps_up:
         return None
     index = next(i for i, s in enumerate(run.stages) if s is shuffle)

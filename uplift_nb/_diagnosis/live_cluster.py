@@ -1,6 +1,6 @@
 """The verdict on a running cluster, of which only each worker's latest means are known.
 
-It picks stragglers by the same rule as `cluster.py`, which has every step and can name the cause.
+It picks stragglers by the same rules as `cluster.py`, which has every step and can name the cause.
 """
 
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ import numpy as np
 from uplift_nb._core import units
 from uplift_nb._core.workers import Scraped, WorkerRow
 from uplift_nb._diagnosis.advice import NO_LAUNCHER
-from uplift_nb._diagnosis.stragglers import Straggler, pick, usual
+from uplift_nb._diagnosis.stragglers import Straggler, are_inputs_alike, pick, usual
 
 # Two and a half of Prometheus's default intervals.
 STALE_SCRAPE_S = 150.0
@@ -39,7 +39,8 @@ class LiveVerdict(NamedTuple):
 def judge_live(workers: Sequence[Scraped]) -> LiveVerdict:
     rows = [_row(worker) for worker in workers]
     doubt = _doubt(workers, rows)
-    stragglers = [] if doubt else pick([r.step_s for r in rows], _comparable(rows))
+    suspects = [] if doubt else pick([r.step_s for r in rows], _comparable(rows))
+    stragglers = [each for each in suspects if not _only_lags(workers, rows, each.position)]
     for straggler in stragglers:
         rows[straggler.position] = replace(rows[straggler.position], is_straggler=True)
     return _conclude(workers, rows, stragglers, doubt)
@@ -127,6 +128,19 @@ def _comparable(rows: Sequence[WorkerRow]) -> list[float]:
     return [sum(getattr(row, part) for part in parts) if parts else nan for row in rows]
 
 
+def _longer_part(rows: Sequence[WorkerRow], position: int) -> tuple[str, int]:
+    """That in which this worker exceeds a usual one most, and the position of that one."""
+    reference = usual(_comparable(rows)) or 0
+    own, other = rows[position], rows[reference]
+    return max(_shared_parts(rows), key=lambda p: getattr(own, p) - getattr(other, p)), reference
+
+
+def _only_lags(workers: Sequence[Scraped], rows: Sequence[WorkerRow], position: int) -> bool:
+    part, reference = _longer_part(rows, position)
+    stages_s = (workers[each].slowest_stage_s for each in (position, reference))
+    return part == "input_wait_s" and are_inputs_alike(rows[position].step_s, *stages_s)
+
+
 def _absences(workers: Sequence[Scraped], rows: Sequence[WorkerRow]) -> tuple[int, list[str]]:
     """How many do not report, and a sentence for each reason."""
     count, sentences = 0, []
@@ -186,9 +200,8 @@ def _conclude(
 
 
 def _blame(rows: Sequence[WorkerRow], stragglers: Sequence[Straggler]) -> tuple[str, str]:
-    worst = rows[stragglers[0].position]
-    typical = rows[usual(_comparable(rows)) or 0]
-    part = max(_shared_parts(rows), key=lambda p: getattr(worst, p) - getattr(typical, p))
+    part, reference = _longer_part(rows, stragglers[0].position)
+    worst, typical = rows[stragglers[0].position], rows[reference]
     names = units.listed(rows[straggler.position].name for straggler in stragglers)
     title = f"{names} {'holds' if len(stragglers) == 1 else 'hold'} the others back"
     summary = (

@@ -9,6 +9,7 @@ import numpy as np
 PROBLEM_SHARE = 0.15
 # Less than this is the noise of scheduling.
 SHORTEST_EXCESS_S = 3e-3
+ALIKE_FACTOR = 1.15
 
 
 class Straggler(NamedTuple):
@@ -25,6 +26,15 @@ def usual(local_s: Sequence[float]) -> int | None:
     """
     known = sorted((s, position) for position, s in enumerate(local_s) if np.isfinite(s))
     return known[(len(known) - 1) // 3][1] if len(known) > 1 else None
+
+
+def are_inputs_alike(step_s: float, slow_s: float, usual_s: float) -> bool:
+    """Takes what the slowest input stage needs for a batch, in a suspect and in a usual worker.
+
+    Of equally slow pipelines, the one that happens to lag waits most, and keeps the others' buffers
+    full. It is no straggler.
+    """
+    return step_s / 2 < slow_s < ALIKE_FACTOR * usual_s
 
 
 def pick(step_s: Sequence[float], local_s: Sequence[float]) -> list[Straggler]:

@@ -18,7 +18,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from uplift_nb._core.address import parse_address
 from uplift_nb._core.cluster import this_worker
 from uplift_nb._core.measurements import Run, Steps
-from uplift_nb._core.summary import known_mean, summarise
+from uplift_nb._core.summary import known_mean, slowest_stage_s, summarise
 from uplift_nb._monitoring import exposed_names as names
 from uplift_nb._recorder.faults import Faults
 
@@ -124,6 +124,7 @@ def families(run: Run | None) -> Iterator[Any]:
     for name, text, value in (
         (names.AGE, "Time since the last step ended.", np.maximum(time() - ended_s, 0)),
         (names.STEP, "Mean length of the latest steps.", known_mean(steps.duration_s)),
+        (names.STAGE, "The slowest input stage's time for a batch.", slowest_stage_s(run.stages)),
         (names.RATE, "Throughput of the latest steps.", summarise(steps).examples_per_s),
     ):
         if isfinite(value):

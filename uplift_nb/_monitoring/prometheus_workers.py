@@ -14,7 +14,7 @@ _IDENTITY = ("host", "worker", "workers")
 
 def read_workers(server: Prometheus, matchers: str) -> list[Scraped]:
     info = f"{names.INFO}{{{matchers}}}"
-    figures = (names.STEPS, names.STEP, names.PARTS, names.AGE)
+    figures = (names.STEPS, names.STEP, names.PARTS, names.STAGE, names.AGE)
     found = server.ask(
         {
             "seen": f"last_over_time({info}[{MEMORY_MINUTES}m])",
@@ -51,6 +51,7 @@ def read_workers(server: Prometheus, matchers: str) -> list[Scraped]:
                 step_age_s=values.pop(names.AGE, nan),
                 steps=values.pop(names.STEPS, nan),
                 step_s=values.pop(names.STEP, nan),
+                slowest_stage_s=values.pop(names.STAGE, nan),
                 parts=values,
             )
         )
