@@ -5,8 +5,8 @@ from bisect import bisect_right
 from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, filterfalse
-from math import isnan, nan
+from itertools import accumulate
+from math import nan
 from struct import pack
 from threading import get_ident
 from time import perf_counter, time
@@ -73,6 +73,7 @@ _EXAMPLES, _BATCHES, EPOCH, _FIRST = map(
 CONTEXT_ROWS, CONTEXT_STEPS = 64, 4096
 AGEING_STEPS = 256
 GIL_SAMPLES = 200
+QUICK_FETCH_S = 1e-3
 # Each stage mark that is kept is at least this many times as old as the next.
 MARK_SPACING, MOST_MARKS = 1.2, 160
 
@@ -125,7 +126,7 @@ class RunLog:
         self.start = self.end = nan  # of the call that it stands for, if there is one
         self.calls = 0
         self.batches = 0
-        self.timed_s = 0.0  # in fetches and in work
+        self.plain_s = 0.0  # in work, and in fetches that found their batch ready
         self.open = True
         self.ended_by: str | None = None
         self.replaced_job: object = None  # the job before, until this run has a step of its own
@@ -162,7 +163,8 @@ class RunLog:
         *rows[_FIRST::WIDTH], batches = accumulate(rows[_BATCHES::WIDTH], initial=self.batches)
         self._held.values.frombytes(pack(f"{len(rows)}d", *rows))  # quicker than `fromlist`
         self.calls += len(rows) // WIDTH
-        self.timed_s += sum(rows[_WORK_S::WIDTH]) + sum(filterfalse(isnan, rows[_FETCH_S::WIDTH]))
+        quick_fetches = filter(QUICK_FETCH_S.__gt__, rows[_FETCH_S::WIDTH])
+        self.plain_s += sum(rows[_WORK_S::WIDTH]) + sum(quick_fetches)
         self.replaced_job = None
         self.batches = int(batches)
         if self.batches >= self._ages_at:

@@ -57,7 +57,7 @@ class InputProbe:
 
     @property
     def needs_samples(self) -> bool:
-        """Whether the input may take time in Python code, whose lines only samples show."""
+        """Whether Python code may load batches in this process, though no step waits for it."""
         return True
 
     def stages(self, fetches: int) -> list[Stage]:

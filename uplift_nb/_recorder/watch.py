@@ -20,15 +20,14 @@ POLL_INTERVALS_S = (0.04, 0.2)
 HOST_INTERVALS_S = (0.011, 0.1)  # at what a loop does between its steps
 SNAPSHOT_INTERVALS_S = (0.1, 2.0)
 SHORTEST_STALL_S = 2.0
-# After this many steps a run has evidence enough. But an iterator's last timings go with it, so
-# its stages are still polled whenever its age has doubled, or this many seconds have passed.
-SETTLED_STEPS, SETTLED_INPUT_INTERVAL_S = 300, 1.0
-# Samples explain the time that hooks do not. A run is calm while that is less than this share of
-# about this many of its latest seconds.
-UNTIMED_SHARE, CALM_SPAN_S = 0.08, 5.0
+# Samples explain waits, and time between steps. A run is calm while those are less than this share
+# of about this many of its latest seconds.
+CALM_SHARE, CALM_SPAN_S = 0.08, 5.0
 GOING_ROUND_S = 1e-4  # between two steps. No sample would find more than the loop itself in it
 # Each pause is then longer than the one before by this factor, up to this many seconds.
 CALM_GROWTH, CALM_INTERVAL_S = 1.7, 0.5
+# Its stages are polled whenever their iterator's age has doubled, or this many seconds have passed.
+CALM_INPUT_INTERVAL_S = 1.0
 
 Stacks = Mapping[int, list[FrameType]]
 
@@ -49,8 +48,8 @@ class Watch:
         self._steps = 0  # of either kind
         self._stacks: Stacks | None = None  # read once for each look, if at all
         self._is_calm = False
-        self._timed: tuple[float, float] | None = None  # when it was read, and the seconds by then
-        self._recent_s = self._untimed_s = 0.0
+        self._plain: tuple[float, float] | None = None  # a time, and the plain seconds by then
+        self._recent_s = self._other_s = 0.0
 
     def note_waking(self) -> float:
         """Call first. Gives how late this look is, as after a wait for the GIL."""
@@ -83,14 +82,14 @@ class Watch:
     def _judge_calm(self, now: float) -> bool:
         run = self._run
         logs = [log for log in (run.log, run.log.validation) if log]
-        timed_s = sum(log.timed_s + GOING_ROUND_S * log.calls for log in logs)
-        before, self._timed = self._timed, (now, timed_s) if run.log.calls > 1 else None
+        plain_s = sum(log.plain_s + GOING_ROUND_S * log.calls for log in logs)
+        before, self._plain = self._plain, (now, plain_s) if run.log.calls > 1 else None
         if not before:
             return False
         kept = exp(-(passed_s := now - before[0]) / CALM_SPAN_S)
         self._recent_s = kept * self._recent_s + passed_s
-        self._untimed_s = kept * self._untimed_s + passed_s - (timed_s - before[1])
-        return self._untimed_s < UNTIMED_SHARE * self._recent_s and not (
+        self._other_s = kept * self._other_s + passed_s - (plain_s - before[1])
+        return self._other_s < CALM_SHARE * self._recent_s and not (
             run.fetches_in_graph
             or (run.step_sampler and run.step_sampler.has_found)
             or any(log.input_probe and log.input_probe.needs_samples for log in logs)
@@ -98,9 +97,8 @@ class Watch:
 
     def _poll_input(self, now: float) -> None:
         run, log = self._run, self._run.log
-        interval_s = min(self._polled_at - run.followed_at, SETTLED_INPUT_INTERVAL_S)
-        is_settled = log.calls > SETTLED_STEPS or self._is_calm
-        if is_settled and not run.fetches_in_graph and now - self._polled_at < interval_s:
+        interval_s = min(self._polled_at - run.followed_at, CALM_INPUT_INTERVAL_S)
+        if self._is_calm and now - self._polled_at < interval_s:
             return
         self._polled_at = now
         run.poll_input()

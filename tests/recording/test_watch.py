@@ -1,0 +1,63 @@
+"""A run is looked at less often only while there is nothing to explain. No framework or thread."""
+
+from math import nan
+
+import pytest
+
+from uplift_nb._core.source import Source
+from uplift_nb._recorder import active, ticker, watch
+from uplift_nb._recorder.devices import DeviceLog
+from uplift_nb._recorder.faults import Faults
+from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.sampling import QUIET_INTERVAL_S, Sampler, Sampling
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0.0]
+    for module in (active, ticker, watch):
+        monkeypatch.setattr(module, "perf_counter", lambda: now[0])
+    return now
+
+
+def pauses(clock, parts_at, seconds):
+    """`parts_at` gives a step's fetch, work and gap. Returns the pauses by their start."""
+    log, found, start = RunLog("loop", Source()), {}, 0.0
+    watching = watch.Watch(active.ActiveRun(log, Faults(), {}), Faults(), {})
+    while clock[0] < seconds:
+        while start + sum((parts := parts_at(start))[:2]) <= clock[0]:
+            fed, done, end = start + parts[0], start + sum(parts[:2]), start + sum(parts)
+            log.append([start, end, parts[0], fed, fed, done, parts[1], 32, 1, 0, *[nan] * 8])
+            start = end
+        found[clock[0]] = pause_s = watching.look(0.0, None)
+        clock[0] += pause_s
+    return found
+
+
+@pytest.mark.parametrize(
+    ("parts", "is_calm"),
+    [
+        ((2e-4, 1e-3, 1e-4), True),
+        ((2e-4, 0.02, 1e-3), True),
+        ((5e-3, 0.02, 0.0), False),
+        ((2e-4, 0.02, 5e-3), False),
+    ],
+)
+def test_only_a_run_that_loses_no_time_is_looked_at_seldom(clock, parts, is_calm):
+    longest_s = max(pauses(clock, lambda time: parts, 5).values())
+    assert longest_s == watch.CALM_INTERVAL_S if is_calm else longest_s < 0.05
+
+
+def test_a_long_calm_run_is_looked_at_closely_soon_after_it_turns_slow(clock):
+    found = pauses(clock, lambda time: (2e-4, 0.01, 0.005 * (time > 100)), 110)
+    assert min(pause_s for time, pause_s in found.items() if 50 < time < 100) == 0.5
+    assert max(pause_s for time, pause_s in found.items() if time > 103) == 0.1
+
+
+@pytest.mark.parametrize("is_quiet", [True, False])
+def test_a_sampler_slows_down_at_once_only_while_it_is_quiet(monkeypatch, is_quiet):
+    ticks = []
+    monkeypatch.setattr(Sampling, "_start", lambda self, name, tick, close: ticks.append(tick) or 1)
+    Sampling(DeviceLog(), {}, Faults()).poll(Sampler("own", list, 1.0, is_quiet=lambda: is_quiet))
+    *_, last_s = (ticks[0]() for _ in range(5))
+    assert (last_s == QUIET_INTERVAL_S) == is_quiet
