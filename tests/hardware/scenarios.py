@@ -35,7 +35,7 @@ def train(device="gpu:0", samples=6, *, step=lambda sample: 0.02, until=lambda: 
 
 def train_with_gpus(count):
     """Each card has a thread of its own, so the last may be sampled before the first."""
-    names = [f"gpu:{number}" for number in range(count)]
+    names = ["cpu", *(f"gpu:{number}" for number in range(count))]
     return train(samples=0, until=lambda: min(map(samples_of, names)) >= 3)
 
 

@@ -14,7 +14,7 @@ from jobs import batches, compiled, diagnosed, expect, fit, graph_step, loop, re
 import uplift_nb
 from uplift_nb._api import process
 from uplift_nb._frontends import live
-from uplift_nb._recorder import active, ageing
+from uplift_nb._recorder import ageing, watch
 
 
 def judged(*phases):
@@ -115,7 +115,7 @@ class Frames:
     """Holds training up until a live frame has shown that."""
 
     def __init__(self, monkeypatch, shortest_s=0.3):
-        monkeypatch.setattr(active, "SHORTEST_STALL_S", shortest_s)
+        monkeypatch.setattr(watch, "SHORTEST_STALL_S", shortest_s)
         monkeypatch.setattr(live, "SHORTEST_STALL_S", shortest_s)
         self.cards, self._shown = [], threading.Event()
 

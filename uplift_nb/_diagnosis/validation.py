@@ -39,21 +39,13 @@ def findings(account: Account) -> Iterator[Finding]:
     found: Finding | None = None
     if entry.validation_s > 0 and (inner := _look_inside(run)):
         seconds *= 1 - _cold_share(inner.run)
-        wastes = (rule(evidence, inner) for rule in (_repeats, _waits, _runs_eagerly, _fixed_cost))
+        rules = (_repeats, _waits, _runs_eagerly, _fixed_cost)
+        wastes = (rule(evidence, inner, seconds) for rule in rules)
         found = max(filter(None, wastes), key=lambda f: f.estimated_saving_s or 0, default=None)
     share = account.share(seconds)
     opening = f"Validation takes {units.duration(seconds)}, {units.percent(share)} of the time."
-    # The rules inside give their saving as a share of validation.
-    if (
-        found
-        and account.share(saving_s := seconds * (found.estimated_saving_s or 0)) >= WASTE_SHARE
-    ):
-        yield replace(
-            found,
-            severity="problem",
-            summary=f"{opening} {found.summary}",
-            estimated_saving_s=saving_s,
-        )
+    if found and account.share(found.estimated_saving_s or 0) >= WASTE_SHARE:
+        yield replace(found, severity="problem", summary=f"{opening} {found.summary}")
     elif share >= ADVICE_SHARE:
         calls = [each for each in run.profile_before.calls if each.method == "evaluate"]
         steps = sum(each.validation_steps for each in account.runs)
@@ -67,13 +59,7 @@ def findings(account: Account) -> Iterator[Finding]:
             if steps
             else (),
             estimated_saving_s=seconds,
-            **at(
-                calls[0].source
-                if calls
-                else run.validation.source
-                if run.validation
-                else run.source
-            ),
+            **at(calls[0].source if calls else (run.validation or run).source),
         )
 
 
@@ -119,7 +105,7 @@ def _cold_share(run: Run) -> float:
     return ratio(first_s - later_s, rows.total(rows.means.duration_s)) if is_cold else 0.0
 
 
-def _repeats(training: Evidence, inner: Evidence) -> Finding | None:
+def _repeats(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:
     run = inner.run
     steps = run.step_count / _passes(run)
     for index, stage in enumerate(run.stages):
@@ -137,14 +123,14 @@ def _repeats(training: Evidence, inner: Evidence) -> Finding | None:
                 summary=f"Each pass goes through the same data {units.number(rounds)} times.",
                 fix=training.advice.validate_once(training.run, needed),
                 evidence=(f"A pass has {steps:,.0f} steps, and the data fills {needed:,}.",),
-                estimated_saving_s=1 - needed / steps,
+                estimated_saving_s=seconds * (1 - needed / steps),
                 _bound="about",
                 **at(run.source),
             )
     return None
 
 
-def _waits(training: Evidence, inner: Evidence) -> Finding | None:
+def _waits(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:
     cold = _cold_share(inner.run)
     share = ratio(_part(inner.run, "input_wait_s") - cold, 1 - cold)
     if not (share >= MOSTLY and inner.summary.input_wait_fraction > 0):
@@ -158,11 +144,11 @@ def _waits(training: Evidence, inner: Evidence) -> Finding | None:
         experiment=None,
         estimated_speedup=None,
         _best_case=1.0,
-        estimated_saving_s=share,
+        estimated_saving_s=seconds * share,
     )
 
 
-def _runs_eagerly(training: Evidence, inner: Evidence) -> Finding | None:
+def _runs_eagerly(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:
     run = training.run
     share = run.eager.overhead_fraction if run.eager and run.kind == "fit" else 0.0
     share = share or (_part(inner.run, "host_s") if run.kind == "loop" else 0.0)
@@ -174,12 +160,12 @@ def _runs_eagerly(training: Evidence, inner: Evidence) -> Finding | None:
         summary="Its step runs op by op from Python, outside any compiled function.",
         fix=fix,
         evidence=(f"A step takes {units.seconds(inner.mean_step_s)}.",),
-        estimated_saving_s=share,
+        estimated_saving_s=seconds * share,
         **at(inner.run.source),
     )
 
 
-def _fixed_cost(training: Evidence, inner: Evidence) -> Finding | None:
+def _fixed_cost(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:
     run, batch = inner.run, float(np.median(inner.steps.examples))
     step_s, passes = inner.summary.median_s, _passes(inner.run)
     if (share := _part(run, "host_s")) >= MOSTLY and run.step_count <= FEW_STEPS * passes:
@@ -198,6 +184,6 @@ def _fixed_cost(training: Evidence, inner: Evidence) -> Finding | None:
         summary=summary,
         fix=fix,
         evidence=(f"It has {units.count(run.step_count, 'step')} of {units.seconds(step_s)}.",),
-        estimated_saving_s=share,
+        estimated_saving_s=seconds * share,
         **at(run.source),
     )
