@@ -88,6 +88,16 @@ def fit(job: str, arm: str, steps: int, epochs: int, folder: str, clock: Clock) 
             keras.callbacks.TensorBoard(folder, update_freq="batch", write_graph=False)
         )
     model, data = FITS[job]
+    model.make_train_function()
+    step = model.train_function
+
+    def warm_up(batches: Any) -> Any:
+        """What the first step costs is measured with each call of `fit`."""
+        model.train_function, logs = step, step(batches)
+        clock.mark()
+        return logs
+
+    model.train_function = warm_up
     model.fit(
         data, epochs=epochs, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=callbacks
     )
@@ -125,6 +135,7 @@ def train(job: str, arm: str, steps: int, *, epochs: int = 1, convert: bool = Fa
             xspace_to_tool_data(captures, "overview_page", {})
             figures["xprof_s"] = time.time() - end
     shutil.rmtree(folder)
+    steps -= job in FITS and epochs == 1
     shares = {
         f"thread {name}": (cpu_s - before.get(name, 0)) / (end - start)
         for name, cpu_s in after.items()

@@ -1,6 +1,7 @@
 """A run that turns slow says when and why, and a stall shows while it lasts."""
 
 import itertools
+import math
 import threading
 import time
 
@@ -118,13 +119,17 @@ class Frames:
         monkeypatch.setattr(watch, "SHORTEST_STALL_S", shortest_s)
         monkeypatch.setattr(live, "SHORTEST_STALL_S", shortest_s)
         self.cards, self._shown = [], threading.Event()
+        self._shortest_s, self._shows_at, self._stall = shortest_s, math.inf, None
 
     def paint(self, page):
         self.cards.append(page.headline)
-        if "o step for" in page.headline.title:
+        # On a busy machine, a garbage collection before the hold is as long as such a stall.
+        if "o step for" in page.headline.title and time.monotonic() >= self._shows_at:
+            self._stall = self._stall or page.headline
             self._shown.set()
 
     def hold(self):
+        self._shows_at = min(self._shows_at, time.monotonic() + self._shortest_s)
         assert self._shown.wait(30)
 
     def watch(self, job, *arguments, from_training=False, **options):
@@ -141,7 +146,7 @@ class Frames:
                 views[0].stop()
             views[0].refresh()
         assert "o step for" not in self.cards[-1].title
-        return next(card for card in self.cards if "o step for" in card.title)
+        return self._stall
 
 
 @pytest.mark.parametrize("on_colab", [False, True])
