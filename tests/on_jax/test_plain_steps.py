@@ -1,6 +1,7 @@
 """Which JAX loops are training, and where their steps are."""
 
 import threading
+import time
 from functools import partial
 
 import jax
@@ -277,3 +278,15 @@ def test_a_saved_run_is_judged_alike(tmp_path):
     uplift_nb.current().save(tmp_path / "run.uplift")
     [loaded] = uplift_nb.diagnose(uplift_nb.load(tmp_path / "run.uplift")).findings
     assert (loaded.summary, loaded.fix) == (report.findings[0].summary, report.findings[0].fix)
+
+
+def test_a_pause_in_an_eager_backward_pass_does_not_turn_the_rest_into_validation():
+    hesitate = jax.custom_vjp(lambda x: x)
+    hesitate.defvjp(lambda x: (x, None), lambda _, given: time.sleep(0.015) or (given,))
+
+    def step(params, x, y):
+        gradients = jax.grad(lambda p: hesitate(loss(p, x @ p["w"], y)))(params)
+        return apply(params, gradients), x
+
+    [run] = recorded(train, step, [(X, Y)] * 12)._runs
+    assert (run.step_count, run.validation_steps) == (12, 0)

@@ -203,6 +203,22 @@ def test_a_step_with_no_jit(is_disabled):
 
 
 @slow
+def test_an_eager_step_is_found_though_one_op_compiles_in_each():
+    powers = iter(range(2, 100))
+
+    def deep_loss(params, x, y):
+        for _ in range(150):
+            x = jnp.tanh(x @ params["w"])
+        return loss(params, x, y)
+
+    def step(params, x, y):
+        value, gradients = jax.value_and_grad(deep_loss)(params, x, y)
+        return apply(params, gradients), jax.lax.integer_pow(value, next(powers))
+
+    judged("eager", train, step, [(X, Y)] * 14)
+
+
+@slow
 def test_an_eager_step_that_is_all_arithmetic_is_healthy():
     square = jnp.ones((1024, 1024))
 

@@ -110,7 +110,7 @@ class JaxAdvice(_OnJax):
         if event.cause == "shape" and event.argument is None and event.trains:
             return (
                 "Put the whole step into one function under `@jax.jit`, and keep its inputs on the "
-                f"same devices. If their shapes vary: {self.pad(run).lower()}"
+                f"same devices.\nShapes that vary compile too. {self.pad(run)}"
             )
         return super().stop_recompiling(run, event)
 

@@ -11,13 +11,14 @@ from uplift_nb._frameworks.jax.results import find_smallest, is_ready
 from uplift_nb._recorder.log import RunFacts
 
 SAMPLED_STEPS = 8
+MOST_COMPILING = 0.3  # of a step that counts
 # JAX's Python never takes this long for one op. What does is the user's own work, which a
 # compiled step would have to do as well.
 LONGEST_DISPATCH_S = 3e-3
 
 
 class EagerMeter:
-    """For the first steps of one run. Those that compile are left out."""
+    """For the first steps of one run. Those that compile for long are left out."""
 
     def __init__(self, facts: RunFacts) -> None:
         self.is_sampling = True
@@ -25,21 +26,25 @@ class EagerMeter:
         self._running: deque[weakref.ref[Any]] = deque()
         self._first: object = None  # the gradient that a step begins with
         self._began = self._previous_end = nan
-        self._ops, self._idle_s = 0, 0.0  # in this step
+        self._ops, self._idle_s, self._compile_s = 0, 0.0, 0.0  # in this step
         self._steps: list[tuple[int, float, float]] = []  # ops, idle time, and the whole time
 
-    def begin_gradient(self, gradient: object, start: float, compiled_at: float) -> None:
+    def begin_gradient(self, gradient: object, start: float) -> None:
         self._previous_end = start
         self._first = self._first or gradient
         if gradient is not self._first:
             return
-        if compiled_at < self._began:
-            self._steps.append((self._ops, self._idle_s, start - self._began))
+        if self._compile_s < MOST_COMPILING * (start - self._began):
+            self._steps.append((self._ops, self._idle_s, start - self._began - self._compile_s))
             ops, idle_s, total_s = map(sum, zip(*self._steps, strict=True))
             if ops:
                 self._facts.eager = Eager(ops / len(self._steps), idle_s / total_s)
             self.is_sampling = len(self._steps) < SAMPLED_STEPS
-        self._began, self._ops, self._idle_s = start, 0, 0.0
+        self._began, self._ops, self._idle_s, self._compile_s = start, 0, 0.0, 0.0
+
+    def add_compile(self, seconds: float) -> None:
+        self._compile_s += seconds
+        self._previous_end += seconds
 
     def add_call(self, result: Any, end: float, *, is_op: bool, site: Stack = ()) -> None:
         """`site` is that of the eager gradient that the call is in."""

@@ -45,6 +45,7 @@ class Watcher:
         self._op_compiles = compiles.OpCompiles()
         self._eager: Jitted | None = None  # the gradient that is being taken op by op
         self._tail_left = 0  # calls that the step has yet to make
+        self._gradient_site: Stack = ()  # an eager backward pass runs its ops from there
         self._tail = (0.0, 0.0)  # the start and end of those so far
         # Of a model that is evaluated op by op, with the gradient that it came after.
         self._first_product: tuple[float, Stack, Arrays] = (nan, (), Arrays())
@@ -101,7 +102,7 @@ class Watcher:
         if is_in_step or not (events.run and is_product(function)):
             return
         stack = user_stack()
-        if events.run and self._find_validation_site(events, stack):
+        if stack != self._gradient_site and self._find_validation_site(events, stack):
             # Each batch begins at the same line, with the same weights.
             gradient_at, first_stack, operands = self._first_product
             is_first = gradient_at != self._gradient_at
@@ -135,6 +136,8 @@ class Watcher:
         """Call when XLA has compiled anything."""
         self._compiled_at = end
         self._steady.clear()
+        if self._run and self._run.meter:
+            self._run.meter.add_compile(end - start)
         if not self.is_inside:
             self._note_op_compile(events, start, end)
 
@@ -167,14 +170,14 @@ class Watcher:
     def _begin_gradient(self, events: Events, jitted: Jitted, given: Any, start: float) -> None:
         if self._tail_left:
             self._end_tail(events, None)
-        self._gradient_at = start
+        self._gradient_at, self._gradient_site = start, jitted.stack
         self._lineage.note_gradient(given)
         if not jitted.trains and jitted.count_call(start) <= MOST_HELD:
             self._lineage.begin(jitted)
         if not jitted.trains or jitted.tail:
             self._steady.clear()
         if (own := self._run) and own.meter:
-            own.meter.begin_gradient(jitted, start, self._compiled_at)
+            own.meter.begin_gradient(jitted, start)
             own.meter = own.meter if own.meter.is_sampling else None
 
     def _end_gradient(
@@ -218,7 +221,11 @@ class Watcher:
         if self._eager:
             if self._lineage.is_following:
                 self._lineage.note_result(result)
-        elif self._tail_left and start - self._tail[1] > LONGEST_GAP_S:
+        elif (
+            self._tail_left
+            and start - self._tail[1] > LONGEST_GAP_S
+            and user_stack() != self._gradient_site
+        ):
             self._end_tail(events, None)
         elif self._tail_left:
             is_update, self._tail, self._tail_left = True, (self._tail[0], end), self._tail_left - 1
