@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 from torch_jobs import (
     WIDTH,
     line_of,
@@ -23,6 +24,7 @@ from torch_jobs import (
 )
 
 import uplift_nb
+from uplift_nb._frameworks.torch.gradients import MOST_NODES, count_work
 from uplift_nb._frameworks.torch.steadiness import FEWEST_ALIKE, Steadiness
 from uplift_nb._recorder.loop import MOST_CALLS_PER_BATCH
 
@@ -41,6 +43,38 @@ def test_steps_epochs_and_examples_are_counted():
     assert median(run, "compute_s") >= 0.005
     assert set(run.phases) == {"forward", "backward", "optimizer"}
     assert run.phases["forward"] >= 0.005
+
+
+def test_one_slow_step_does_not_set_the_phases():
+    pauses = itertools.chain([0, 0.3], itertools.repeat(0.01))
+    run = only_run(train, table(50), lambda: time.sleep(next(pauses)))
+    assert 0.01 <= run.phases["forward"] < 0.03
+
+
+def test_the_arithmetic_is_counted_from_the_graph():
+    model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Flatten(), nn.Linear(4 * 6, 5))
+    work = count_work(model(torch.rand(7, 2, 8)).sum())
+    with FlopCounterMode(display=False) as forward:
+        model(torch.rand(7, 2, 8))
+    assert work.conv_flops == 3 * 2 * (7 * 4 * 6) * (2 * 3)
+    assert work.conv_flops + work.matmul_flops == 3 * forward.get_total_flops()
+    assert work.parameters == sum(weight.numel() for weight in model.parameters())
+
+
+def test_a_graph_that_is_not_all_seen_has_no_count():
+    class Hidden(torch.autograd.Function):
+        forward = backward = staticmethod(lambda context, x: x * 1)
+
+    weight = torch.ones(1, requires_grad=True)
+    assert count_work(Hidden.apply(weight)) is None
+    assert count_work(sum([weight] * MOST_NODES * 2)) is None
+
+
+@pytest.mark.parametrize(("work", "cause"), [(0, "small_batch"), (0.004, "compute")])
+def test_tiny_batches_are_blamed_only_if_the_graph_explains_the_step(work, cause):
+    step, batch = stepper(network(work)), (torch.rand(2, WIDTH), torch.rand(2, 1))
+    report = uplift_nb.diagnose(recorded(lambda: [step(*batch) for _ in range(200)]))
+    assert report.cause == cause, str(report)
 
 
 def test_accumulated_batches_are_steps_and_no_validation():

@@ -173,6 +173,7 @@ class Work:
     elements: float
     ops: int
     parameters: float
+    calls: int = 1  # of a compiled graph. With none, Python starts each op
 
     def seconds(self, *, on_gpu: bool) -> float:
         """At rates that a modest machine reaches, so it errs toward too long."""

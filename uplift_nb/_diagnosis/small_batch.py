@@ -58,7 +58,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
 
 def most_fixed_s(work: Work) -> float:
     """What the call, its ops and the optimizer's update cost on a slow and busy machine."""
-    return 7e-3 + 20e-6 * work.ops + 10e-9 * work.parameters
+    return (7e-3 if work.calls else 2e-4) + 20e-6 * work.ops + 10e-9 * work.parameters
 
 
 def enlarge(evidence: Evidence, target: int) -> str:

@@ -2,16 +2,21 @@
 
 from collections import deque
 from collections.abc import Iterator
+from math import prod
 from time import perf_counter
 from typing import Any
 from weakref import ref
 
 import torch
 
+from uplift_nb._core.measurements import Work
+
 MOST_NODES = 256
 # A loop that only computes gradients has its weights looked at no more often than this.
 LOOK_INTERVAL_S = 0.005
 FINGERPRINT_ELEMENTS = 64
+OPS_PER_WEIGHT = 6  # in an optimizer's update
+_PRODUCTS = ("MmBackward0", "AddmmBackward0", "BmmBackward0")
 
 
 def walk_graph(loss: torch.Tensor) -> Iterator[Any]:
@@ -23,6 +28,35 @@ def walk_graph(loss: torch.Tensor) -> Iterator[Any]:
         new = [each for each, _ in node.next_functions if each and each not in seen]
         seen.update(new)
         queue += new
+
+
+def count_work(loss: torch.Tensor) -> Work | None:
+    """Of a step on the CPU. A frozen layer leaves no node, and shows as time beyond the count."""
+    nodes = list(walk_graph(loss))
+    is_whole = {each for node in nodes for each, _ in node.next_functions if each} <= set(nodes)
+    # A function written in Python, as a compiled model is, hides its ops.
+    is_hidden = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
+    if is_hidden or not (is_whole and loss.is_cpu):
+        return None
+    matmul = conv = elements = parameters = ops = 0
+    for node in nodes:
+        size = sum(prod(each.shape) for each in node._input_metadata if not each.is_nested_tensor)
+        if hasattr(node, "variable"):
+            parameters, ops = parameters + size, ops + OPS_PER_WEIGHT
+        elif node.name() in _PRODUCTS and (right := _shape_of_operand(node, -1)):
+            matmul += 2 * size * right[-2]
+        elif node.name() == "ConvolutionBackward0" and (kernel := _shape_of_operand(node, 1)):
+            conv += 2 * size * prod(kernel[1:])
+        elif node.name() != "TBackward0":  # a view of a weight
+            elements += size
+    # The backward pass does twice the forward pass's arithmetic.
+    return Work(3 * matmul, 3 * conv, 3 * elements, ops + 2 * len(nodes), parameters, calls=0)
+
+
+def _shape_of_operand(node: Any, position: int) -> list[int] | None:
+    """None for one that needs no gradient."""
+    source, number = node.next_functions[position]
+    return list(source._input_metadata[number].shape) if source else None
 
 
 class ManualUpdates:

@@ -4,8 +4,9 @@ On a GPU each mark is a CUDA event. The training thread reads those that have pa
 later. No other thread touches them, since that would break a CUDA graph that is being captured.
 """
 
-from collections import defaultdict, deque
+from collections import Counter, deque
 from math import inf
+from statistics import median
 from time import perf_counter
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from uplift_nb._recorder.log import RunLog
 
 # A device that is this far behind gets no more marks until it has caught up.
 MOST_PENDING = 256
+KEPT_TIMES = 31  # of each phase
 _PHASES = ("copy", "forward", "backward", "optimizer")
 
 
@@ -31,8 +33,8 @@ class Timeline:
         self._device = device
         self.is_cuda = device.type == "cuda"
         self._log = log
-        self._seconds = defaultdict[str, float](float)
-        self._counted_steps = 0
+        self._times = {phase: deque[float](maxlen=KEPT_TIMES) for phase in _PHASES}
+        self._counts = Counter[str]()
         self._pending: deque[_Mark] = deque()
         self._latest: Any = None  # the last event that was read
         self._latest_at = -inf  # when the device reached the last mark that was read
@@ -74,12 +76,14 @@ class Timeline:
         if phase == "sync":
             self.sync_s += seconds
         elif phase in _PHASES and seconds < inf:
-            self._seconds[phase] += seconds
-            self._counted_steps += phase == "backward"
+            self._times[phase].append(seconds)
+            self._counts[phase] += 1
 
     def phases(self) -> dict[str, float]:
-        """Mean seconds for each backward pass. Any thread may ask."""
-        count, seconds = self._counted_steps, dict(self._seconds)
-        if not self.is_cuda:
-            seconds.pop("copy", None)
-        return {phase: total / count for phase, total in seconds.items()} if count else {}
+        """The usual seconds for each backward pass. Any thread may ask."""
+        counts = self._counts.copy()
+        return {
+            phase: median(times.copy()) * counts[phase] / counts["backward"]
+            for phase, times in self._times.items()
+            if counts[phase] and counts["backward"] and (self.is_cuda or phase != "copy")
+        }
