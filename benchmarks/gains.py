@@ -4,7 +4,7 @@
 
 Each job and its repaired form run in turns, in processes of their own. A gain is the ratio of
 their median times after start-up. The default cases are those beside this file, and those of
-`../shared/cases` where that folder exists.
+`../shared` where that folder exists.
 """
 
 import argparse
@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 HERE = Path(__file__).parent
-FOLDERS = (HERE / "cases", HERE.parents[1] / "shared" / "cases")
+FOLDERS = (HERE / "cases", *sorted((HERE.parents[1] / "shared").glob("cases*")))
 TOLERANCE = 1.3
 
 JOB = """
@@ -69,7 +69,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     every = [case for folder in FOLDERS for case in sorted(folder.glob("[a-z]*.py"))]
-    for case in options.cases or [case for case in every if not case.stem.startswith("healthy")]:
+    for case in options.cases or [case for case in every if "healthy" not in case.stem]:
         print(measure(case.resolve(), options.rounds), flush=True)
 
 
