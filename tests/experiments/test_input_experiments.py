@@ -203,7 +203,7 @@ def test_cache_cold_and_warm_and_where_it_is_not_safe():
     assert frame.verdict["after map(decode), warm"] == "faster", str(result)
     assert frame.step_s["after map(decode), cold"] >= 0.03
     assert "`map(jitter)` draws random numbers" in frame.note["after map(jitter), warm"]
-    assert "A cache after map(decode) makes" in str(result)
+    assert "With a cache after map(decode), the epochs after the first" in str(result)
     assert "estimate" not in str(result)
 
 

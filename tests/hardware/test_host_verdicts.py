@@ -167,7 +167,7 @@ def test_a_quota(half_a_core):
         computing = diagnosed(marked_loop, lambda: spin(0.01), 1.5)
     says = ["quota of 0.5 cores is used up", "will not help"]
     assert expect(starved, "input", "map", says=says).layer == "quota"
-    assert "held back" in str(starved).split("Device")[-1]
+    assert "at its quota" in str(starved).split("Device")[-1]
     assert "cpu-quota" not in [finding.id for finding in starved.findings]
     assert "cpu-quota" in [finding.id for finding in computing.findings]
 

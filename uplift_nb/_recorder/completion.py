@@ -73,7 +73,7 @@ class Fence:
             launches, number, launch, wait = item
             launch = launch if self._device.marks_in_order else self._latest_launch
             if wait and (done := self._faults.guard("device timing", wait)):
-                launches.note_done(number, launch, done)
+                self._faults.guard("device timing", launches.note_done, number, launch, done)
             del item, wait  # which may hold a result of the user's
 
     def stop(self, *, drain: bool) -> None:

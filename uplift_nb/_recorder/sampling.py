@@ -87,8 +87,10 @@ class Sampling:
                 return None
             earned_s = (thread_time() - (cpu_s or thread_time())) / sampler.budget
             cpu_s = thread_time()
-            longest_s = (now - self._began) / 2 if sampler.overdraws else inf
-            quiet_s = min(QUIET_GROWTH * pause_s, QUIET_INTERVAL_S) * sampler.is_quiet()
+            is_quiet = sampler.is_quiet()
+            # A trend, such as a leak, needs more samples than a mean does.
+            longest_s = (now - self._began) / (2 if is_quiet else 4) if sampler.overdraws else inf
+            quiet_s = min(QUIET_GROWTH * pause_s, QUIET_INTERVAL_S) * is_quiet
             pause_s = max(pace(), min(earned_s, longest_s), quiet_s)
             return pause_s
 
