@@ -96,6 +96,25 @@ def test_train_on_batch():
     assert steps.examples.tolist() == [16] * 12
 
 
+@pytest.mark.parametrize("feeds_step", [True, False])
+def test_a_model_whose_output_the_step_takes_is_part_of_the_step(feeds_step):
+    model, teacher, (x, y) = compiled(), compiled(step_s=0.02), table(16)
+
+    def distil():
+        for _ in range(12):
+            targets = teacher.predict_on_batch(x)
+            model.train_on_batch(x, targets)
+
+    def monitor():
+        for _ in range(12):
+            teacher.predict_on_batch(x)
+            model.train_on_batch(x, y)
+
+    steps = recorded(distil if feeds_step else monitor).steps
+    assert len(steps) == 12
+    assert (steps.compute_s.median() >= 0.02) == feeds_step
+
+
 def test_validation_loop_is_kept_apart():
     model = network()
     step, check = graph_step(model=model), tf.function(lambda x, y: model(x) - y)

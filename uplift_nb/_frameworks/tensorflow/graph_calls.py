@@ -25,7 +25,7 @@ from uplift_nb._frameworks.tensorflow.graph_work import estimate_work
 from uplift_nb._frameworks.tensorflow.step_parts import read_step
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed, Feeds
 from uplift_nb._recorder.active import ActiveRun
-from uplift_nb._recorder.events import UPDATE, Call, Collective, FirstUse, GraphFetch
+from uplift_nb._recorder.events import UPDATE, Call, Collective, Continued, FirstUse, GraphFetch
 from uplift_nb._recorder.patching import Args, Function, Patches, hide_frame, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
@@ -138,7 +138,9 @@ class GraphCalls:
             self._emit_with_inner_work(events, call, facts, feed, graph_start)
         else:
             feed = None
-            if not events.fit:  # which announces its steps itself
+            if not facts.level and facts.has_products and _feeds_step(events):
+                events.emit(Continued(start, end))
+            elif not events.fit:  # which announces its steps itself
                 events.emit_work(Call(start, end, facts.level, facts.key))
         if not (run := events.run):
             return
@@ -245,6 +247,17 @@ class GraphCalls:
                 run.facts.step_parts.append(read)
             run.facts.is_step_opaque |= not read
         return bool(facts.level or events.fit)
+
+
+def _feeds_step(events: Events) -> bool:
+    """Whether the step takes this call's result, as from a GAN's generator or a target network.
+
+    A fetch or a mark would put such a call into its step anyway.
+    """
+    run = events.run
+    if not run or events.fit or events.is_marking or events.tracker.feeds:
+        return False
+    return run.input_lines.feeds_step(user_stack())
 
 
 def _is_plain(function: Any) -> bool:

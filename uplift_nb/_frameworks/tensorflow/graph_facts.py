@@ -10,6 +10,7 @@ from uplift_nb._core.measurements import Work
 from uplift_nb._frameworks.tensorflow import markers, python_calls
 from uplift_nb._recorder.events import FORWARD, GRADIENT, UPDATE
 
+PRODUCTS = ("MatMul", "BatchMatMul", "Conv", "DepthwiseConv", "Einsum")
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp", "ResourceScatter")
 _COLLECTIVES = ("CollectiveReduceV2", "CollectiveGatherV2")
 _OPTIMIZER_OPS = ("ResourceApply", "ResourceSparseApply")
@@ -21,6 +22,7 @@ class Facts:
     fetches: bool
     xla: bool
     calls_python: bool
+    has_products: bool  # as a model has, and a loader has not
     varying_inputs: tuple[int, ...]  # the inputs whose shape the trace leaves open
     clocks: list[python_calls.Clock]  # of its own Python ops, if it also fetches
     has_collectives: bool
@@ -100,6 +102,7 @@ def _read(concrete: Any) -> Facts:
         level=level,
         fetches=fetches,
         calls_python=any(tokens),
+        has_products=any(op_type.startswith(PRODUCTS) for op_type in types),
         has_collectives=bool(arrivals or collectives),
         times_fetches=any(markers.FETCH in name for name in clocks),
         times_collectives=bool(arrivals),

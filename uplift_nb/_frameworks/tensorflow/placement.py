@@ -13,11 +13,9 @@ from tensorflow.python.client import pywrap_tf_session
 from tensorflow.python.eager import context
 
 from uplift_nb._core.hardware import About, Placement
-from uplift_nb._frameworks.tensorflow.graph_facts import nodes_in
+from uplift_nb._frameworks.tensorflow.graph_facts import PRODUCTS, nodes_in
 from uplift_nb._recorder.devices import Reading
 from uplift_nb._recorder.probes import ModelLocation
-
-_PRODUCTS = ("MatMul", "BatchMatMul", "Conv", "Einsum")
 
 
 def locate(variables: Iterable[Any], *, is_float32: bool = False) -> ModelLocation | None:
@@ -68,7 +66,7 @@ def locate_graph(graph: Any) -> ModelLocation | None:
     types = {
         getattr(node, "node_def", node).attr["T"].type
         for kind, _, node in nodes_in(graph)
-        if kind.startswith(_PRODUCTS)
+        if kind.startswith(PRODUCTS)
     }
     return locate(graph.variables, is_float32=types == {tf.float32.as_datatype_enum})
 

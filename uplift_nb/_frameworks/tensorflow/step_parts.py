@@ -12,12 +12,16 @@ from tensorflow.python.ops import script_ops
 from uplift_nb._core.observations import StepPart
 from uplift_nb._core.source import Source, is_user_file, source_at
 from uplift_nb._frameworks.tensorflow import python_calls
-from uplift_nb._frameworks.tensorflow.graph_facts import inner_graph, is_gradient, nodes_in
+from uplift_nb._frameworks.tensorflow.graph_facts import (
+    PRODUCTS,
+    inner_graph,
+    is_gradient,
+    nodes_in,
+)
 from uplift_nb._frameworks.user_functions import library_name, user_source
 
 # Fewer copies than this of a layer's ops are no loop.
 FEWEST_TURNS = 12
-_PRODUCTS = ("MatMul", "BatchMatMul", "Conv", "DepthwiseConv", "Einsum")
 _STRING_OPS = (
     "StringSplit",
     "StringLower",
@@ -75,7 +79,7 @@ def _read(graph: Any, batch: int | None) -> Iterator[StepPart]:
     for op in graph.get_operations():
         if is_gradient(op.name):
             continue
-        if op.type.startswith(_PRODUCTS) and op.outputs[0].dtype == tf.float16:
+        if op.type.startswith(PRODUCTS) and op.outputs[0].dtype == tf.float16:
             yield StepPart("float16", Source())
         elif op.type.startswith(_STRING_OPS):
             yield StepPart("string ops", _find_author(op))
