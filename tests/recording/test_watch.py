@@ -54,6 +54,13 @@ def test_a_long_calm_run_is_looked_at_closely_soon_after_it_turns_slow(clock):
     assert max(pause_s for time, pause_s in found.items() if time > 103) == 0.1
 
 
+def test_a_look_that_waited_for_the_gil_counts_for_the_code_that_was_seen_to_hold_it():
+    watching = watch.Watch(active.ActiveRun(RunLog("loop", Source()), Faults(), {}), Faults(), {})
+    looks = [("index", 0.002), ("draw", 0.006), ("save", 0.0), ("index", 0.002), ("index", 0.002)]
+    blamed = [watching._blame_for_wait(*look) for look in looks]
+    assert blamed == ["index", "draw", "save", "draw", "index"]
+
+
 @pytest.mark.parametrize("is_quiet", [True, False])
 def test_a_sampler_slows_down_at_once_only_while_it_is_quiet(monkeypatch, is_quiet):
     ticks = []

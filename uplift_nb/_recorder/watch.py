@@ -28,8 +28,10 @@ GOING_ROUND_S = 1e-4  # between two steps. No sample would find more than the lo
 CALM_GROWTH, CALM_INTERVAL_S = 1.7, 0.5
 # Its stages are polled whenever their iterator's age has doubled, or this many seconds have passed.
 CALM_INPUT_INTERVAL_S = 1.0
+GIL_WAIT_S = 5e-4  # a look that is this late has waited for the GIL
 
 Stacks = Mapping[int, list[FrameType]]
+Owner = tuple[HostKind, Source] | None
 
 
 class Watch:
@@ -48,6 +50,7 @@ class Watch:
         self._steps = 0  # of either kind
         self._stacks: Stacks | None = None  # read once for each look, if at all
         self._is_calm = False
+        self._gil_holder: Owner = None
         self._plain: tuple[float, float] | None = None  # a time, and the plain seconds by then
         self._recent_s = self._other_s = 0.0
 
@@ -64,7 +67,7 @@ class Watch:
         self._is_calm = bool(guard("stack sampling", self._judge_calm, now))
         is_due = now >= self._poll_due
         if loop is not None:
-            guard("stack sampling", self._sample_host, loop)
+            guard("stack sampling", self._sample_host, loop, late_s)
         guard("stage timing", self._sample_input, now - self._looked_at)
         if is_due:
             guard("stack sampling", self._sample_all_stacks, now, late_s)
@@ -128,7 +131,7 @@ class Watch:
         stall = (seconds, self._read_stacks(), log.thread, self._frameworks)
         log.stall = stacks.describe_stall(*stall) if seconds >= SHORTEST_STALL_S else None
 
-    def _sample_host(self, loop: Set[CodeType]) -> None:
+    def _sample_host(self, loop: Set[CodeType], late_s: float) -> None:
         run, log, others = self._run, self._run.log, dict(self._read_stacks())
         stack, lines = others.pop(log.thread, None), run.input_lines
         if stack is None or len(log.host_samples) >= 2 * MOST_NUMBERS:
@@ -137,11 +140,24 @@ class Watch:
             return
         loop = loop | lines.codes
         if loader := lines.find_loader(stack, loop, others.values()):
-            owner: tuple[HostKind, Source] | None = "loader", loader
+            owner: Owner = "loader", loader
         else:
             is_blind = log.sole_loader and lines.is_at_step(stack)
             owner = None if is_blind else stacks.find_host_owner(stack, loop, self._frameworks)
+        owner = self._blame_for_wait(owner, late_s)
         # Each log goes on to ignore the samples that fall in the other's time.
         for each in (log, log.validation if run.samples_validation else None):
             if each and owner and len(each.host_samples) < 2 * MOST_NUMBERS:
                 each.host_samples.fromlist([perf_counter(), each.owner(*owner), self._pause_s])
+
+    def _blame_for_wait(self, found: Owner, late_s: float) -> Owner:
+        """A look that waits for the GIL finds its holder only by waiting out the switch interval.
+
+        Any sooner, it finds the next call that lets go, however brief. So each look of the first
+        kind also stands for one of the second.
+        """
+        if late_s >= sys.getswitchinterval():
+            self._gil_holder = found
+        elif late_s >= GIL_WAIT_S and self._gil_holder:
+            found, self._gil_holder = self._gil_holder, None
+        return found
