@@ -24,6 +24,8 @@ from torch_jobs import (
 )
 
 import uplift_nb
+from uplift_nb._diagnosis.evidence import Evidence
+from uplift_nb._diagnosis.small_batch import most_fixed_s
 from uplift_nb._frameworks.torch.gradients import MOST_NODES, count_work
 from uplift_nb._frameworks.torch.steadiness import FEWEST_ALIKE, Steadiness
 from uplift_nb._recorder.loop import MOST_CALLS_PER_BATCH
@@ -70,11 +72,37 @@ def test_a_graph_that_is_not_all_seen_has_no_count():
     assert count_work(sum([weight] * MOST_NODES * 2)) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("work", "cause"), [(0, "small_batch"), (0.004, "compute")])
 def test_tiny_batches_are_blamed_only_if_the_graph_explains_the_step(work, cause):
     step, batch = stepper(network(work)), (torch.rand(2, WIDTH), torch.rand(2, 1))
-    report = uplift_nb.diagnose(recorded(lambda: [step(*batch) for _ in range(200)]))
+    report = uplift_nb.diagnose(recorded(lambda: [step(*batch) for _ in range(800)]))
     assert report.cause == cause, str(report)
+
+
+def test_accumulated_rows_have_a_batch_size_and_a_small_fixed_cost():
+    model, x = network(0), torch.rand(1, WIDTH)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def job():
+        for number in range(1, 50):
+            model(x).sum().backward()
+            if number % 16 == 0:
+                optimizer.step()
+
+    run = only_run(job)
+    assert Evidence(run).batch_size == 1
+    assert most_fixed_s(run.work) < 0.002
+
+
+@pytest.mark.parametrize("is_enabled", [False, True])
+def test_float16_on_a_cpu(is_enabled):
+    model = network(0.02)
+    model.forward = torch.autocast("cpu", torch.float16, is_enabled)(model.forward)
+    step = stepper(model)
+    report = uplift_nb.diagnose(recorded(lambda: [step(x, y) for x, y in table(14)]))
+    assert ("float16-on-cpu" in [finding.id for finding in report.findings]) == is_enabled
+    assert ("`torch.autocast`" in str(report)) == is_enabled
 
 
 def test_accumulated_batches_are_steps_and_no_validation():

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from math import nan
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,12 @@ class Evidence:
     @cached_property
     def summary(self) -> Summary:
         return summarise(self.steps)
+
+    @cached_property
+    def batch_size(self) -> float:
+        """The usual one. Steps from before a loop was known to train may have none."""
+        known = self.steps.examples[~np.isnan(self.steps.examples)]
+        return float(np.median(known)) if len(known) else nan
 
     @property
     def mean_step_s(self) -> float:

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import nan
 
-import numpy as np
-
 from uplift_nb._core import units, usage
 from uplift_nb._core.capture import Layer
 from uplift_nb._core.findings import Finding
@@ -110,7 +108,7 @@ def _causes(evidence: Evidence, idle_s: float) -> Iterator[Finding]:
             **at(replace(run.source, function=None)),
         )
 
-    batch = float(np.median(evidence.steps.examples))
+    batch = evidence.batch_size
     python_s = sum(part.wall_s for part in run.step_parts if part.kind == "python")
     is_seen = not run.is_step_opaque and python_s < MOSTLY * idle_s
     if (

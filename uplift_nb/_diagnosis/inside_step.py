@@ -5,8 +5,6 @@ from dataclasses import replace
 from math import nan
 from typing import Any
 
-import numpy as np
-
 from uplift_nb._core import units, usage
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.ledger import uses_cpu
@@ -77,7 +75,7 @@ def _python(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
 
 
 def _example_loop(evidence: Evidence, part: StepPart, op_s: float) -> Iterator[Finding]:
-    examples = float(np.median(evidence.steps.examples))
+    examples = evidence.batch_size
     if not examples * part.ops > 0:
         return
     yield from _make(

@@ -20,7 +20,7 @@ BUSY_GPU = 0.6
 
 def findings(evidence: Evidence) -> Iterator[Finding]:
     run, steps = evidence.run, evidence.steps
-    batch = float(np.median(steps.examples))
+    batch = evidence.batch_size
     if run.work is None or not 0 < batch <= ADVICE_BATCH:
         return
     if evidence.accelerator_use >= BUSY_GPU:

@@ -166,7 +166,7 @@ def _runs_eagerly(training: Evidence, inner: Evidence, seconds: float) -> Findin
 
 
 def _fixed_cost(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:
-    run, batch = inner.run, float(np.median(inner.steps.examples))
+    run, batch = inner.run, inner.batch_size
     step_s, passes = inner.summary.median_s, _passes(inner.run)
     if (share := _part(run, "host_s")) >= MOSTLY and run.step_count <= FEW_STEPS * passes:
         summary = f"Most of that is the set-up of {passes:,} passes, each with few steps."

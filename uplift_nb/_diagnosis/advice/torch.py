@@ -50,6 +50,10 @@ class TorchAdvice(Advice):
         "float16 with `torch.amp.GradScaler`:\n"
         '    with torch.autocast("cuda", dtype=torch.bfloat16):'
     )
+    full_precision = (
+        "Train in float32 on this machine: pass `enabled=torch.cuda.is_available()` to "
+        "`torch.autocast`, and leave out `.half()`."
+    )
     defragment = (
         "Pad batches to a few fixed shapes. Or restart the kernel, and set this before `torch` is "
         'imported:\n    import os\n    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = '

@@ -10,6 +10,9 @@ from weakref import ref
 import torch
 
 from uplift_nb._core.measurements import Work
+from uplift_nb._core.observations import StepPart
+from uplift_nb._core.source import Source
+from uplift_nb._recorder.log import RunFacts
 
 MOST_NODES = 256
 # A loop that only computes gradients has its weights looked at no more often than this.
@@ -17,6 +20,7 @@ LOOK_INTERVAL_S = 0.005
 FINGERPRINT_ELEMENTS = 64
 OPS_PER_WEIGHT = 6  # in an optimizer's update
 _PRODUCTS = ("MmBackward0", "AddmmBackward0", "BmmBackward0")
+_CONVOLUTION = "ConvolutionBackward0"
 
 
 def walk_graph(loss: torch.Tensor) -> Iterator[Any]:
@@ -28,6 +32,14 @@ def walk_graph(loss: torch.Tensor) -> Iterator[Any]:
         new = [each for each, _ in node.next_functions if each and each not in seen]
         seen.update(new)
         queue += new
+
+
+def read_step(facts: RunFacts, loss: torch.Tensor) -> None:
+    products = (node for node in walk_graph(loss) if node.name() in (*_PRODUCTS, _CONVOLUTION))
+    if any(node._input_metadata[0].dtype == torch.float16 for node in products):
+        facts.step_parts.append(lambda steps: [StepPart("float16", Source())])
+    work = count_work(loss)
+    facts.work.append(lambda examples: work)
 
 
 def count_work(loss: torch.Tensor) -> Work | None:
@@ -45,7 +57,7 @@ def count_work(loss: torch.Tensor) -> Work | None:
             parameters, ops = parameters + size, ops + OPS_PER_WEIGHT
         elif node.name() in _PRODUCTS and (right := _shape_of_operand(node, -1)):
             matmul += 2 * size * right[-2]
-        elif node.name() == "ConvolutionBackward0" and (kernel := _shape_of_operand(node, 1)):
+        elif node.name() == _CONVOLUTION and (kernel := _shape_of_operand(node, 1)):
             conv += 2 * size * prod(kernel[1:])
         elif node.name() != "TBackward0":  # a view of a weight
             elements += size

@@ -19,7 +19,7 @@ from uplift_nb._core.source import user_stack
 from uplift_nb._frameworks import recorded_loop
 from uplift_nb._frameworks.torch import placement
 from uplift_nb._frameworks.torch.batches import count_rows
-from uplift_nb._frameworks.torch.gradients import count_work
+from uplift_nb._frameworks.torch.gradients import read_step
 from uplift_nb._frameworks.torch.thread_step import Step
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.events import GRADIENT, UPDATE, Call
@@ -205,8 +205,7 @@ class Steps:
                 run.locate(partial(placement.locate_loss, loss))
                 step.samples.step_codes.update(code for code, _ in user_stack())
             if not run.facts.work:
-                work = self.session.faults.guard("work estimate", count_work, loss)
-                run.facts.work.append(lambda examples: work)
+                self.session.faults.guard("reading the step", read_step, run.facts, loss)
             if is_update:
                 self._end_update(step, end)
             self.arm()
