@@ -1,5 +1,7 @@
 """Real jobs whose step is at fault. The expected verdicts are model-labelled."""
 
+from dataclasses import replace
+
 import keras
 import numpy as np
 import pytest
@@ -17,6 +19,10 @@ from jobs import (
     loop,
     network,
 )
+from made_up import Clockwork
+
+import uplift_nb
+from uplift_nb._core.measurements import Work
 
 
 def sentences(lengths, size=8):
@@ -142,3 +148,9 @@ def test_batches_of_two_in_fit():
 @pytest.mark.replayed
 def test_single_examples_in_a_custom_loop():
     expect(diagnosed(loop, graph_step(), examples(1500).batch(1)), "small_batch")
+
+
+def test_tiny_batches_are_found_when_the_median_step_is_longer_than_the_mean():
+    run = Clockwork().train(0.0, np.tile([0.0022, 0.0022, 0.001], 200), examples=4).run()
+    report = uplift_nb.diagnose(uplift_nb.Recording([replace(run, work=Work(1e4, 0, 0, 30, 500))]))
+    expect(report, "small_batch", says=["about 100% of a step"])

@@ -38,6 +38,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     fixed_s += max(float(np.median(steps.host_s)) - named_s, 0.0)
     target = min(TARGET_BATCH, 32 * int(batch))
     step_s = evidence.mean_step_s
+    fixed_s = min(fixed_s, step_s - work_s)  # medians can add up to more than the mean
     speedup = step_s / (step_s - fixed_s * (1 - batch / target))
     if not speedup >= ADVICE_SPEEDUP:
         return
