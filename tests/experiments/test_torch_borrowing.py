@@ -71,6 +71,15 @@ def test_an_optimizer_that_has_not_stepped_yet_stays_so():
     assert learner.state() == before
 
 
+def test_a_job_that_the_garbage_collector_has_frozen_comes_back():
+    learner, loader = seeded_job()
+    train(learner, loader)
+    before = learner.state()
+    gc.freeze()
+    exercise(learner.step, loader)
+    assert learner.state() == before
+
+
 def test_gradients_that_are_being_accumulated_and_a_pending_backward_pass_survive():
     model = nn.Sequential(nn.Embedding(10, 4, sparse=True), nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

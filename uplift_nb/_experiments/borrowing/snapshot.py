@@ -45,6 +45,7 @@ class StateSnapshot:
 
     def __enter__(self) -> "StateSnapshot":
         with ExitStack() as self._undo:
+            gc.unfreeze()  # frozen objects are not listed
             everything = gc.get_objects()
             states = self._states = [state for save in self._savers if (state := save(everything))]
             # These come last, since an attribute may get an array back that a step has taken over.
