@@ -4,6 +4,7 @@ import copy
 import gc
 import multiprocessing
 import random
+import tempfile
 import weakref
 
 import numpy as np
@@ -71,13 +72,11 @@ def test_an_optimizer_that_has_not_stepped_yet_stays_so():
     assert learner.state() == before
 
 
-def test_a_job_that_the_garbage_collector_has_frozen_comes_back():
-    learner, loader = seeded_job()
-    train(learner, loader)
-    before = learner.state()
+def test_a_librarys_generator_comes_back_after_gc_freeze():
+    before = tempfile._get_candidate_names().rng.getstate()
     gc.freeze()
-    exercise(learner.step, loader)
-    assert learner.state() == before
+    exercise(lambda batch: tempfile.mktemp(), seeded_job()[1])
+    assert tempfile._get_candidate_names().rng.getstate() == before
 
 
 def test_gradients_that_are_being_accumulated_and_a_pending_backward_pass_survive():
