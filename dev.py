@@ -19,8 +19,6 @@ HOME = ROOT / ".venv"
 PROGRAMS = HOME / ("Scripts" if os.name == "nt" else "bin")
 OLDEST, NEWEST = (3, 10), (3, 13)
 
-# In the order of their names, the files that fill a core run beside those that mostly sleep.
-IN_PARALLEL = ("-n", "2", "--dist", "loadfile", "--no-loadscope-reorder")
 # The extras that each task needs, and its commands.
 TASKS = {
     "tour": (
@@ -29,7 +27,7 @@ TASKS = {
     ),
     "test": (
         "tensorflow,lab,test",
-        [["pytest", "--nbval-lax", "--nbval-current-env", *IN_PARALLEL]],
+        [["pytest", "--nbval-lax", "--nbval-current-env", "-n", "2", "--dist", "loadfile"]],
     ),
     "lint": (
         "lint",
