@@ -2,135 +2,104 @@
 
     python benchmarks/overhead.py [--rounds N] [--seconds S] [JOB...]
 
-Each round trains once with the kit and twice with nothing on, in shuffled order. The first rounds
-also train under the profiler and with TensorBoard. A change is the geometric mean over the rounds
-against the two turns with nothing on, with its 95% bootstrap interval. It needs the extra `test`,
-for xprof and tensorboard.
+Each model is first made as wide as it takes for the step time in its job's name, on this machine.
+`kernels.py` has the method. It needs the extra `test`, for xprof and tensorboard.
 """
 
 import argparse
-import ast
-import random
-import re
-import subprocess
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import pandas as pd
-import psutil
-from jupyter_client.manager import start_new_kernel
+from kernels import WIDTHS, Kernel, against, cross_over, describe_change, find_width, new_kernel
 
-JOBS = {"fit-1ms": 0.02, "fit-20ms": 0.01, "input-bound": 0.01, "loop": 0.02}  # with their targets
-ARMS, OTHER_TOOLS = ("off", "off again", "kit"), ("profiler", "tensorboard")
-TOOL_ROUNDS, HOOK_ROUNDS, LOAD_ROUNDS, IDLE_S = 3, 5, 3, 3.0
+# The step's seconds, unless the input sets them, and the target.
+JOBS = {
+    "fit-1ms": (1e-3, 0.02),
+    "fit-20ms": (20e-3, 0.01),
+    "input-bound": (None, 0.01),
+    "loop": (1e-3, 0.02),
+}
+OTHER_TOOLS = ("profiler", "tensorboard")
+TOOL_ROUNDS, HOOK_ROUNDS, LOAD_ROUNDS, IDLE_S = 2, 5, 3, 3.0
 HOOKS_S, THREADS_SHARE, FIT_CALL_S = 10e-6, 0.01, 2e-3
 # The kit samples and repaints most while a run is young.
-SETTLED_S, SETTLED_ROUNDS = 10.0, 2
+SETTLED_S, SETTLED_ROUNDS = 10.0, 1
 FIT_CALLS, FIT_CALL_ROUNDS = 20, 10
 
 Figures = dict[str, float]
 
 
-class Kernel:
-    def __init__(self, manager: Any, client: Any) -> None:
-        self._client = client
-        self.process = psutil.Process(manager.provisioner.pid)
-        self.verdict_at = np.nan  # when the live panel first named a cause
-
-    def run(self, code: str, expression: str = "0") -> Any:
-        """The expression is evaluated after the cell has ended, and its verdict is shown."""
-        self.verdict_at = np.nan
-        options = {"user_expressions": {"value": expression}, "output_hook": self._notice}
-        reply = self._client.execute_interactive(code, **options)["content"]
-        if reply["status"] != "ok":
-            raise RuntimeError("\n".join(reply["traceback"]))
-        return ast.literal_eval(reply["user_expressions"]["value"]["data"]["text/plain"])
-
-    def _notice(self, message: dict[str, Any]) -> None:
-        text = str(message["content"]) if np.isnan(self.verdict_at) else ""
-        if "live, provisional" in text and not re.search("Measuring|Cannot tell", text):
-            self.verdict_at = message["header"]["date"].timestamp()
-
-    def train(self, job: str, arm: str, steps: int, **options: object) -> Figures:
-        self.run(f"jobs.iterators.clear()\n%uplift {'on' if arm == 'kit' else 'off'}")
-        code = f"figures = jobs.train({job!r}, {arm!r}, {steps}, **{options})"
-        figures: Figures = self.run(code, "figures | {'done': time.time()}")
-        return figures | {"verdict_at": self.verdict_at}
+def train(kernel: Kernel, arm: str, job: str, steps: int, **options: object) -> Figures:
+    kernel.run(f"jobs.iterators.clear()\n%uplift {'on' if arm == 'kit' else 'off'}")
+    code = f"figures = jobs.train({job!r}, {arm!r}, {steps}, **{options})"
+    figures: Figures = kernel.run(code, "figures | {'done': time.time()}")
+    return figures | {"verdict_at": kernel.verdict_at}
 
 
-@contextmanager
-def new_kernel() -> Iterator[Kernel]:
-    manager, client = start_new_kernel(cwd=Path(__file__).parent, stderr=subprocess.DEVNULL)
-    try:
-        kernel = Kernel(manager, client)
-        kernel.run("import time")
-        yield kernel
-    finally:
-        client.stop_channels()
-        manager.shutdown_kernel(now=True)
+def set_up(kernels: Sequence[Kernel], job: str) -> float:
+    """Gives the step's seconds."""
+
+    def time_step(kernel: Kernel, width: int, steps: int) -> float:
+        kernel.run(f"jobs.build({width})")
+        return train(kernel, "off", job, steps)["step_s"]
+
+    step_s = JOBS[job][0]
+    width = find_width(kernels, time_step, step_s) if step_s else WIDTHS[0]
+    for kernel in kernels:
+        found_s = time_step(kernel, width, 50)
+        train(kernel, "kit", job, 20)
+    return step_s or found_s
 
 
-def change(after: Any, before: Any) -> tuple[float, float, float]:
-    logs = np.log(after / before)
-    means = np.random.default_rng(0).choice(logs, (5000, len(logs))).mean(axis=1)
-    return tuple(np.expm1([logs.mean(), *np.quantile(means, [0.025, 0.975])]))
+def race(kernels: Sequence[Kernel], job: str, options: argparse.Namespace) -> None:
+    def step_times(pairs: list[tuple[Figures, Figures]]) -> list[tuple[float, float]]:
+        return [(on["step_s"], off["step_s"]) for on, off in pairs]
 
-
-def against(low: float, high: float, target: float) -> str:
-    return "met" if high <= target else "MISSED" if low > target else "within the noise"
-
-
-def race(kernel: Kernel, job: str, rounds: int, seconds: float) -> None:
-    for arm in ("kit", *OTHER_TOOLS):
-        kernel.train(job, arm, 20, convert=True)
-    steps = round(seconds / kernel.train(job, "off", 200)["step_s"])
-    results: dict[str, list[Figures]] = {arm: [] for arm in ARMS + OTHER_TOOLS}
-    for number in range(rounds):
-        arms = ARMS + OTHER_TOOLS * (number < TOOL_ROUNDS)
-        for arm in random.Random(number).sample(arms, len(arms)):
-            results[arm].append(kernel.train(job, arm, steps, convert=True))
-
-    def column(arm: str, name: str) -> Any:
-        return np.array([figures.get(name, np.nan) for figures in results[arm]])
-
-    off, again = column("off", "step_s"), column("off again", "step_s")
-    step_s = float(np.median(off))
+    steps, rounds = round(options.seconds / set_up(kernels, job)), options.rounds
+    turn = partial(train, job=job, steps=steps)
+    pairs = cross_over(kernels, turn, "kit", rounds)
+    kit, off = (pd.DataFrame(list(turns)) for turns in zip(*pairs, strict=True))
+    step_s = off.step_s.median()
     print(f"\n{job}: {step_s * 1e3:.2f} ms a step, {steps:,} steps a turn, {rounds} rounds")
-    for arm in ARMS[1:] + OTHER_TOOLS:
-        turns, base = column(arm, "step_s"), off if arm == "off again" else np.sqrt(off * again)
-        mean, low, high = change(turns, base[: len(turns)])
-        verdict = f"  target {JOBS[job]:+.0%}: {against(low, high, JOBS[job])}" * (arm == "kit")
-        print(f"  {arm:12} {mean:+7.1%} ({low:+.1%} to {high:+.1%}){verdict}")
+    print(f"  {'kit':12}{describe_change(step_times(pairs), JOBS[job][1])}", flush=True)
+    threads("in the short turns", kit)
+    if options.kit_only:
+        return
+    for arm, count in {
+        "off": max(rounds // 3, 2),
+        **dict.fromkeys(OTHER_TOOLS, TOOL_ROUNDS),
+    }.items():
+        print(f"  {arm:12}{describe_change(step_times(cross_over(kernels, turn, arm, count)))}")
 
-    long_steps = round(SETTLED_S / step_s)
-    settled = [kernel.train(job, "kit", long_steps, epochs=2) for _ in range(SETTLED_ROUNDS)]
-    for when, turns in (("in the short turns", results["kit"]), ("once settled", settled)):
-        names = sorted({name for figures in turns for name in figures if "thread" in name})
-        shares = {name[7:]: np.mean([each.get(name, 0) for each in turns]) for name in names}
-        parts = ", ".join(f"{name} {share:.2%}" for name, share in shares.items())
-        share = sum(shares.values())
-        print(
-            f"  The kit's threads {when}: {share:.2%} of a core; target {THREADS_SHARE:.0%}: "
-            f"{against(share, share, THREADS_SHARE)} ({parts})"
-        )
+    kernel, long_steps = kernels[0], round(SETTLED_S / step_s)
+    settled = [train(kernel, "kit", job, long_steps, epochs=2) for _ in range(SETTLED_ROUNDS)]
+    threads("once settled", pd.DataFrame(settled))
     hooks(kernel, job, steps, step_s)
     if job != "loop":
         fit_calls(kernel, job)
-    first_s = np.max(column("kit", "verdict_at") - column("kit", "start"))
-    allowed_s = max(3.0, 30 * step_s)
+    first_s, allowed_s = (kit.verdict_at - kit.start).max(skipna=False), max(3.0, 30 * step_s)
     print(
         f"  Provisional verdict: after {first_s:.2f} s at the latest; target {allowed_s:.0f} s: "
         f"{'met' if first_s <= allowed_s else 'MISSED'}"
     )
-    after_s = {arm: np.median(column(arm, "done") - column(arm, "end")) for arm in ("off", "kit")}
-    final_s, xprof_s = after_s["kit"] - after_s["off"], np.nanmedian(column("profiler", "xprof_s"))
+    final_s = (kit.done - kit.returned).median() - (off.done - off.returned).median()
+    xprof_s = train(kernel, "profiler", job, steps, convert=True)["xprof_s"]
     print(
         f"  Final verdict: {final_s:.3f} s against XProf's {xprof_s:.2f} s, "
         f"{final_s / xprof_s:.1%}; target 10%: {'met' if final_s <= xprof_s / 10 else 'MISSED'}",
+        flush=True,
+    )
+
+
+def threads(when: str, turns: pd.DataFrame) -> None:
+    shares = turns.filter(like="thread ").fillna(0).mean().sort_index()
+    parts = ", ".join(f"{name[7:]} {share:.2%}" for name, share in shares.items())
+    print(
+        f"  The kit's threads {when}: {shares.sum():.2%} of a core; target {THREADS_SHARE:.0%}: "
+        f"{against(shares.sum(), shares.sum(), THREADS_SHARE)} ({parts})",
         flush=True,
     )
 
@@ -180,7 +149,7 @@ def fit_calls(kernel: Kernel, job: str) -> None:
 def idle(kernel: Kernel) -> None:
     used: dict[str, list[float]] = {"off": [], "kit": []}
     for arm in ("off", "kit", "kit", "off"):
-        kernel.train("fit-1ms", arm, 50)
+        train(kernel, arm, "fit-1ms", 50)
         kernel.run("jobs.iterators.clear()")
         time.sleep(1)
         before = sum(kernel.process.cpu_times()[:2])
@@ -213,14 +182,18 @@ def loading() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("jobs", nargs="*", default=list(JOBS), help=", ".join(JOBS))
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=18)
     parser.add_argument("--seconds", type=float, default=2.5, help="of training in each turn")
+    parser.add_argument("--kit-only", action="store_true", help="no other tool, and no parts")
     options = parser.parse_args()
-    with new_kernel() as kernel:
-        kernel.run("import overhead_jobs as jobs\n%load_ext uplift_nb")
+    with new_kernel() as first, new_kernel() as second:
+        for kernel in (first, second):
+            kernel.run("import overhead_jobs as jobs\n%load_ext uplift_nb")
         for job in options.jobs:
-            race(kernel, job, options.rounds, options.seconds)
-        idle(kernel)
+            race([first, second], job, options)
+        if options.kit_only:
+            return
+        idle(first)
     loading()
 
 

@@ -26,24 +26,22 @@ _iterate = tf.data.Dataset.__iter__
 tf.data.Dataset.__iter__ = lambda dataset: iterators.append(_iterate(dataset)) or iterators[-1]
 
 
-def network(width: int, depth: int) -> Any:
-    hidden = [keras.layers.Dense(width, "relu") for _ in range(depth)]
-    model = keras.Sequential([keras.Input((32,)), *hidden, keras.layers.Dense(1)])
-    model.compile("sgd", "mse", jit_compile=not depth)
-    return model
-
-
 rows = tf.data.Dataset.from_tensor_slices((np.ones((4096, 32), "f"), np.ones((4096, 1), "f")))
 ready = rows.batch(32).cache().repeat()
 mapped = rows.repeat().map(lambda x, y: (x + 1, y))
 mapped = mapped.map(lambda x, y: (x * 2, y)).batch(512)
-FITS = {
-    "fit-1ms": (network(0, 0), ready),  # the quickest step that Keras can make
-    "fit-20ms": (network(1024, 3), rows.batch(64).cache().repeat()),
-    "input-bound": (network(32, 2), mapped),
-}
-looped = network(256, 2)
-learn = tf.function(looped.train_step)
+FITS = {"fit-1ms": ready, "fit-20ms": ready, "input-bound": mapped}
+model: Any = None
+learn: Any = None
+
+
+def build(width: int) -> None:
+    """Makes the model that the next turns train."""
+    global model, learn
+    hidden = [keras.layers.Dense(width, "relu") for _ in range(2)]
+    model = keras.Sequential([keras.Input((32,)), *hidden, keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(1e-4), "mse")
+    learn = tf.function(model.train_step)
 
 
 class Clock:
@@ -81,13 +79,14 @@ def marker(number: int) -> Any:
     return tf.profiler.experimental.Trace("train", step_num=number, _r=1)
 
 
-def fit(job: str, arm: str, steps: int, epochs: int, folder: str, clock: Clock) -> None:
+def fit(job: str, arm: str, steps: int, epochs: int, folder: str, clock: Clock) -> int:
+    """Gives the number of steps between the clock's last two marks."""
     callbacks = [Epochs(clock), *([Markers()] if arm == "profiler" else [])]
     if arm == "tensorboard":
         callbacks.append(
             keras.callbacks.TensorBoard(folder, update_freq="batch", write_graph=False)
         )
-    model, data = FITS[job]
+    data = FITS[job]
     model.make_train_function()
     step = model.train_function
 
@@ -101,9 +100,10 @@ def fit(job: str, arm: str, steps: int, epochs: int, folder: str, clock: Clock) 
     model.fit(
         data, epochs=epochs, steps_per_epoch=steps, shuffle=False, verbose=0, callbacks=callbacks
     )
+    return steps - 1 if epochs == 1 else steps
 
 
-def loop(job: str, arm: str, steps: int, epochs: int, folder: str, clock: Clock) -> None:
+def loop(job: str, arm: str, steps: int, epochs: int, folder: str, clock: Clock) -> int:
     """A loop has no callbacks, so it writes what the TensorBoard callback would."""
     batches = iter(ready)
     learn(next(batches))  # the panel opens here
@@ -117,6 +117,7 @@ def loop(job: str, arm: str, steps: int, epochs: int, folder: str, clock: Clock)
                 with writer.as_default():
                     tf.summary.scalar("loss", logs["loss"], number)
         clock.mark()
+    return steps
 
 
 def train(job: str, arm: str, steps: int, *, epochs: int = 1, convert: bool = False) -> Figures:
@@ -124,7 +125,7 @@ def train(job: str, arm: str, steps: int, *, epochs: int = 1, convert: bool = Fa
     folder, clock, figures = tempfile.mkdtemp(), Clock(), {}
     if arm == "profiler":
         tf.profiler.experimental.start(folder)
-    (fit if job in FITS else loop)(job, arm, steps, epochs, folder, clock)
+    steps = (fit if job in FITS else loop)(job, arm, steps, epochs, folder, clock)
     (start, hooks_before, before), (end, hooks_after, after) = clock.marks[-2:]
     if arm == "profiler":
         tf.profiler.experimental.stop()
@@ -135,7 +136,8 @@ def train(job: str, arm: str, steps: int, *, epochs: int = 1, convert: bool = Fa
             xspace_to_tool_data(captures, "overview_page", {})
             figures["xprof_s"] = time.time() - end
     shutil.rmtree(folder)
-    steps -= job in FITS and epochs == 1
+    while time.time() < end + (end - start) / 10:
+        pass  # so that a slower twin does not end with the machine to itself
     shares = {
         f"thread {name}": (cpu_s - before.get(name, 0)) / (end - start)
         for name, cpu_s in after.items()
@@ -144,16 +146,15 @@ def train(job: str, arm: str, steps: int, *, epochs: int = 1, convert: bool = Fa
         f"hook {name}": (cpu_s - hooks_before.get(name, 0)) / steps
         for name, cpu_s in hooks_after.items()
     }
-    timing = {"step_s": (end - start) / steps, "start": start, "end": end}
+    timing = {"step_s": (end - start) / steps, "start": start, "returned": time.time()}
     return figures | shares | in_hooks | timing
 
 
 def time_fit_calls(job: str, calls: int) -> float:
     """The median time of a `fit` of two steps."""
-    model, data = FITS[job]
     times = []
     for _ in range(calls + 1):
-        model.fit(data, steps_per_epoch=2, shuffle=False, verbose=0)
+        model.fit(FITS[job], steps_per_epoch=2, shuffle=False, verbose=0)
         times.append(time.perf_counter())
     return float(np.median(np.diff(times)))
 

@@ -2,100 +2,96 @@
 
     python benchmarks/overhead_loops.py [--traceml FOLDER] [--rounds N] [--seconds S] [JOB...]
 
-Each round trains once with the kit, twice with nothing on, and once under traceml, in shuffled
-order. Changes are worked out as in `overhead.py`. traceml cannot be taken off, so it has a kernel
-of its own, which is stopped outside its turns. It draws nothing live. See `traceml_peer.py`.
+Each model is first made as wide as it takes for the step time in its job's name, on this machine.
+`kernels.py` has the method. traceml cannot be taken off, so it has a third kernel. Its collector may
+use either core, and it draws nothing. See `traceml_peer.py`.
 """
 
 import argparse
-import random
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import traceml_peer
-from overhead import ARMS, Kernel, against, change, new_kernel
+from kernels import Kernel, cross_over, describe_change, find_width, new_kernel, run_together
 
-TARGETS = {"torch-1ms": 0.02, "torch-20ms": 0.01, "jax-1ms": 0.02}
+JOBS = ("torch-1ms", "torch-20ms", "jax-1ms", "jax-20ms")
+SIZES = {"1ms": (1e-3, 0.02), "20ms": (20e-3, 0.01)}  # the step's seconds, and the target
 WARM_UP_STEPS = 50
 
-Turn = Callable[[int], float]  # trains for so many steps, and gives the seconds for each
+
+def build(kernel: Kernel, framework: str, width: int) -> None:
+    kernel.run(f"import overhead_loops_jobs as jobs\nloop = jobs.LOOPS[{framework!r}]({width})")
 
 
-def set_up(kernel: Kernel, job: str) -> None:
-    kernel.run(f"import overhead_loops_jobs as jobs\nloop = jobs.JOBS[{job!r}]()")
+def train(kernel: Kernel, arm: str, steps: int) -> float:
+    """Gives the seconds for each step."""
+    if arm == "traceml":
+        return float(kernel.run(f"s = jobs.time_step(loop, {steps}, traceml.trace_step)", "s"))
+    kernel.run(f"%uplift {'on' if arm == 'kit' else 'off'}")
+    step_s = kernel.run(f"step_s = jobs.time_step(loop, {steps})", "step_s")
+    if arm == "kit" and (seen := kernel.run("", "len(uplift_nb.current().steps)")) < steps:
+        raise RuntimeError(f"The kit recorded {seen} of {steps} steps.")
+    return float(step_s)
 
 
-def own_turn(kernel: Kernel, arm: str) -> Turn:
-    def turn(steps: int) -> float:
-        kernel.run(f"%uplift {'on' if arm == 'kit' else 'off'}")
-        step_s = kernel.run(f"step_s = jobs.time_step(loop, {steps})", "step_s")
-        if arm == "kit" and (seen := kernel.run("", "len(uplift_nb.current().steps)")) < steps:
-            raise RuntimeError(f"The kit recorded {seen} of {steps} steps.")
-        return float(step_s)
+def race(kernels: Sequence[Kernel], job: str, options: argparse.Namespace) -> None:
+    framework, size = job.split("-")
+    step_s, target = SIZES[size]
 
-    return turn
+    def time_step(kernel: Kernel, width: int, steps: int) -> float:
+        build(kernel, framework, width)
+        return train(kernel, "off", steps)
+
+    width, steps = find_width(kernels, time_step, step_s), round(options.seconds / step_s)
+    for kernel in kernels:
+        build(kernel, framework, width)
+        train(kernel, "kit", WARM_UP_STEPS)
+    turn = partial(train, steps=steps)
+    pairs = cross_over(kernels, turn, "kit", options.rounds)
+    step_s = np.median([off for _, off in pairs])
+    print(f"\n{job}: {step_s * 1e3:.2f} ms a step, {steps:,} steps a turn, {options.rounds} rounds")
+    print(f"  {'kit':20}{describe_change(pairs, target)}", flush=True)
+    if fewer := options.rounds // 3:
+        print(f"  {'off again':20}{describe_change(cross_over(kernels, turn, 'off', fewer))}")
+    if options.traceml and framework == "torch":
+        race_traceml(kernels, options.traceml, width, steps, max(fewer, 2))
 
 
-@contextmanager
-def traceml_turn(installed_in: Path, job: str) -> Iterator[Turn]:
-    def turn(steps: int) -> float:
-        kernel.process.resume()
-        step_s = kernel.run(f"step_s = jobs.time_step(loop, {steps}, traceml.trace_step)", "step_s")
-        kernel.process.suspend()
-        return float(step_s)
-
+def race_traceml(
+    kernels: Sequence[Kernel], installed_in: Path, width: int, steps: int, rounds: int
+) -> None:
     with (
         tempfile.TemporaryDirectory() as logs,
         traceml_peer.serve(installed_in, Path(logs)) as connect,
-        new_kernel() as kernel,
+        new_kernel() as peer,
     ):
-        set_up(kernel, job)
-        kernel.run(f"{connect}traceml.init()")
-        yield turn
+        build(peer, "torch", width)
+        peer.run(f"{connect}traceml.init()")
+        train(peer, "traceml", WARM_UP_STEPS)
 
+        def time_pairs(arm: str) -> list[list[float]]:
+            turns = [partial(train, arm=each, steps=steps) for each in (arm, "traceml")]
+            return [run_together([own, peer], turns) for own in list(kernels) * rounds]
 
-def race(job: str, turns: dict[str, Turn], rounds: int, seconds: float) -> None:
-    for turn in turns.values():
-        turn(WARM_UP_STEPS)
-    steps = round(seconds / turns["off"](WARM_UP_STEPS))
-    times = {arm: np.empty(rounds) for arm in turns}
-    for number in range(rounds):
-        for arm in random.Random(number).sample(list(turns), len(turns)):
-            times[arm][number] = turns[arm](steps)
-
-    off = times.pop("off")
-    print(f"\n{job}: {np.median(off) * 1e3:.2f} ms a step, {steps:,} steps a turn, {rounds} rounds")
-    base, target = np.sqrt(off * times["off again"]), TARGETS[job]
-    for arm, step_s in times.items():
-        show(arm, step_s, off if arm == "off again" else base, target if arm == "kit" else None)
-    if "traceml" in times:
-        show("kit against traceml", times["kit"], times["traceml"], 0)
-
-
-def show(name: str, after: np.ndarray, before: np.ndarray, target: float | None) -> None:
-    mean, low, high = change(after, before)
-    verdict = "" if target is None else f"  target {target:+.0%}: {against(low, high, target)}"
-    print(f"  {name:20}{mean:+7.1%} ({low:+.1%} to {high:+.1%}){verdict}", flush=True)
+        print(f"  {'traceml':20}{describe_change([pair[::-1] for pair in time_pairs('off')])}")
+        print(f"  {'kit against traceml':20}{describe_change(time_pairs('kit'), 0)}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("jobs", nargs="*", default=list(TARGETS), help=", ".join(TARGETS))
+    parser.add_argument("jobs", nargs="*", default=JOBS, help=", ".join(JOBS))
     parser.add_argument("--traceml", type=Path, metavar="FOLDER", help="where it is installed")
-    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--rounds", type=int, default=18)
     parser.add_argument("--seconds", type=float, default=2.5, help="of training in each turn")
     options = parser.parse_args()
     for job in options.jobs:
-        with new_kernel() as kernel, ExitStack() as stack:
-            kernel.run("%load_ext uplift_nb\nimport uplift_nb")
-            set_up(kernel, job)
-            turns = {arm: own_turn(kernel, arm) for arm in ARMS}
-            if options.traceml and job.startswith("torch"):
-                turns["traceml"] = stack.enter_context(traceml_turn(options.traceml, job))
-            race(job, turns, options.rounds, options.seconds)
+        with new_kernel() as first, new_kernel() as second:
+            for kernel in (first, second):
+                kernel.run("%load_ext uplift_nb\nimport uplift_nb")
+            race([first, second], job, options)
 
 
 if __name__ == "__main__":

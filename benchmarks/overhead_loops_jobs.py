@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 
-BATCH = 32
+BATCH, DEPTH = 32, 3
 
 
 class TorchLoop:
-    def __init__(self, width: int, depth: int) -> None:
+    def __init__(self, width: int) -> None:
         import torch
         from torch import nn
 
         torch.set_num_threads(1)  # as on a GPU, where one thread launches all the work
-        sizes = itertools.pairwise([32, *[width] * depth])
+        sizes = itertools.pairwise([32, *[width] * DEPTH])
         hidden = [layer for pair in sizes for layer in (nn.Linear(*pair), nn.ReLU())]
         self.model = nn.Sequential(*hidden, nn.Linear(width, 1))
         self.loss = nn.MSELoss()
@@ -37,7 +37,7 @@ class TorchLoop:
 
 
 class JaxLoop:
-    def __init__(self, width: int, depth: int) -> None:
+    def __init__(self, width: int) -> None:
         import jax
 
         def loss(params: Any, x: Any, y: Any) -> Any:
@@ -48,7 +48,7 @@ class JaxLoop:
         def descend(params: Any, x: Any, y: Any) -> Any:
             return jax.tree.map(lambda p, g: p - 1e-3 * g, params, jax.grad(loss)(params, x, y))
 
-        random, shapes = np.random.default_rng(0), itertools.pairwise([32, *[width] * depth, 1])
+        random, shapes = np.random.default_rng(0), itertools.pairwise([32, *[width] * DEPTH, 1])
         self.params = jax.device_put([random.normal(0, s[0] ** -0.5, s) for s in shapes])
         self.step = jax.jit(descend)
         self.batch = random.random((BATCH, 32), "f"), random.random((BATCH, 1), "f")
@@ -59,15 +59,13 @@ class JaxLoop:
         self.params[0].block_until_ready()
 
 
-JOBS: dict[str, Callable[[], Any]] = {
-    "torch-1ms": lambda: TorchLoop(192, 3),
-    "torch-20ms": lambda: TorchLoop(1280, 4),
-    "jax-1ms": lambda: JaxLoop(384, 3),
-}
+LOOPS = {"torch": TorchLoop, "jax": JaxLoop}
 
 
 def time_step(loop: Any, steps: int, *mark: Any) -> float:
     loop.train(3, *mark)  # the panel opens here
     start = time.perf_counter()
     loop.train(steps, *mark)
-    return (time.perf_counter() - start) / steps
+    seconds = time.perf_counter() - start
+    loop.train(steps // 20, *mark)  # so that a slower twin does not end with the machine to itself
+    return seconds / steps
