@@ -26,6 +26,9 @@ from jupyter_client.manager import start_new_kernel
 T = TypeVar("T")
 
 CORES, SWAP_S = sorted(os.sched_getaffinity(0))[:2], 0.05
+# glibc otherwise hands a large model's arrays back to the system in some turns and not in others,
+# which moves a step's time by a fifth, with or without a tool.
+KEEP_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 WIDTHS = range(16, 4096, 16)
 
 
@@ -57,7 +60,9 @@ class Kernel:
 
 @contextmanager
 def new_kernel() -> Iterator[Kernel]:
-    manager, client = start_new_kernel(cwd=Path(__file__).parent, stderr=subprocess.DEVNULL)
+    manager, client = start_new_kernel(
+        cwd=Path(__file__).parent, env=os.environ | KEEP_HEAP, stderr=subprocess.DEVNULL
+    )
     try:
         kernel = Kernel(manager, client)
         kernel.move_to(CORES[0])  # before a framework counts the cores

@@ -3,8 +3,8 @@
     python benchmarks/overhead_loops.py [--traceml FOLDER] [--rounds N] [--seconds S] [JOB...]
 
 Each model is first made as wide as it takes for the step time in its job's name, on this machine.
-`kernels.py` has the method. traceml cannot be taken off, so it has a third kernel. Its collector may
-use either core, and it draws nothing. See `traceml_peer.py`.
+`kernels.py` has the method. traceml cannot be taken off, so it has a third kernel. Its collector
+may use either core, and it draws nothing. See `traceml_peer.py`.
 """
 
 import argparse

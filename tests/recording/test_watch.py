@@ -1,6 +1,7 @@
 """A run is looked at less often only while there is nothing to explain. No framework or thread."""
 
 from math import nan
+from types import SimpleNamespace
 
 import pytest
 
@@ -9,6 +10,7 @@ from uplift_nb._recorder import active, ticker, watch
 from uplift_nb._recorder.devices import DeviceLog
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.log import RunLog
+from uplift_nb._recorder.probes import InputProbe
 from uplift_nb._recorder.sampling import QUIET_INTERVAL_S, Sampler, Sampling
 
 
@@ -20,11 +22,13 @@ def clock(monkeypatch):
     return now
 
 
-def pauses(clock, parts_at, seconds):
+def pauses(clock, parts_at, seconds, *, prepare=lambda run: None):
     """`parts_at` gives a step's fetch, work and gap. Returns the pauses by their start."""
     log, found, start = RunLog("loop", Source()), {}, 0.0
-    watching = watch.Watch(active.ActiveRun(log, Faults(), {}), Faults(), {})
+    run = active.ActiveRun(log, Faults(), {})
+    watching = watch.Watch(run, Faults(), {})
     while clock[0] < seconds:
+        prepare(run)
         while start + sum((parts := parts_at(start))[:2]) <= clock[0]:
             fed, done, end = start + parts[0], start + sum(parts[:2]), start + sum(parts)
             log.append([start, end, parts[0], fed, fed, done, parts[1], 32, 1, 0, *[nan] * 8])
@@ -46,6 +50,38 @@ def pauses(clock, parts_at, seconds):
 def test_only_a_run_that_loses_no_time_is_looked_at_seldom(clock, parts, is_calm):
     longest_s = max(pauses(clock, lambda time: parts, 5).values())
     assert longest_s == watch.CALM_INTERVAL_S if is_calm else longest_s < 0.05
+
+
+def test_a_long_step_in_progress_is_no_lost_time(clock):
+    found = pauses(clock, lambda time: (2e-4, 0.3, 1e-4), 5)
+    assert {pause_s for time, pause_s in found.items() if time > 1.5} == {watch.CALM_INTERVAL_S}
+
+
+class CountingProbe(InputProbe):
+    needs_samples, explains_waits = False, True
+
+    def stages(self, fetches):
+        return []
+
+
+@pytest.mark.parametrize(("epoch_s", "longest_s"), [(60, 0.5), (0.2, 0.12)])
+def test_waits_that_counters_explain_are_looked_at_as_often_as_their_iterator_needs(
+    clock, epoch_s, longest_s
+):
+    def prepare(run):
+        run.log.input_probe, run.followed_at = CountingProbe(), clock[0] // epoch_s * epoch_s
+
+    found = pauses(clock, lambda time: (0.02, 0.002, 0.0), 5, prepare=prepare)
+    assert longest_s / 2 < max(found.values()) <= longest_s
+
+
+@pytest.mark.parametrize("is_busy", [True, False])
+def test_host_time_needs_no_samples_while_the_device_has_work(clock, is_busy):
+    def prepare(run):
+        run.fence = SimpleNamespace(is_device_busy=lambda now: is_busy)
+
+    found = pauses(clock, lambda time: (2e-4, 1e-3, 0.05), 5, prepare=prepare)
+    assert (max(found.values()) == watch.CALM_INTERVAL_S) == is_busy
 
 
 def test_a_long_calm_run_is_looked_at_closely_soon_after_it_turns_slow(clock):

@@ -1,6 +1,7 @@
 """Finds out when an asynchronous device finishes a step, without making training wait for it."""
 
 import queue
+import sys
 import threading
 from array import array
 from math import inf
@@ -10,8 +11,8 @@ from uplift_nb._recorder.probes import AsyncDevice, Wait
 from uplift_nb._recorder.ticker import slowing
 
 # Waking a thread for each of a thousand steps a second would be felt. These are the times between
-# two probes, in a young run and in an old one.
-PROBE_INTERVALS_S = (0.01, 0.05)
+# two probes, in a young run and in one that is about a second old.
+PROBE_INTERVALS_S, PROBE_GROWTH_S = (0.01, 0.1), 0.1
 # At the end of a run, queued steps get this long to finish; the rest are extrapolated.
 DRAIN_TIMEOUT_S = 10.0
 
@@ -42,8 +43,9 @@ class Fence:
         self._validation = _Launches(self.validation_completions)
         self._device = device
         self._faults = faults
-        self._pace = slowing(*PROBE_INTERVALS_S)
+        self._pace = slowing(*PROBE_INTERVALS_S, PROBE_GROWTH_S)
         self._latest_launch = 0.0
+        self._awaited = inf  # the launch that its thread is waiting for
         self._marks: queue.SimpleQueue[tuple[_Launches, int, float, Wait | None] | None]
         self._marks = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="uplift-completion", daemon=True)
@@ -68,12 +70,18 @@ class Fence:
     def count_steps(self, begun: int) -> None:
         self._training.per_step = max(round(self._training.count / begun), 1)
 
+    def is_device_busy(self, now: float) -> bool:
+        """Its thread may be late by a few turns of the GIL, so a shorter wait shows nothing."""
+        return now - self._awaited > 3 * sys.getswitchinterval()
+
     def _run(self) -> None:
         while item := self._marks.get():
             launches, number, launch, wait = item
             launch = launch if self._device.marks_in_order else self._latest_launch
+            self._awaited = launch
             if wait and (done := self._faults.guard("device timing", wait)):
                 self._faults.guard("device timing", launches.note_done, number, launch, done)
+            self._awaited = inf
             del item, wait  # which may hold a result of the user's
 
     def stop(self, *, drain: bool) -> None:

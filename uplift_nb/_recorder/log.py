@@ -127,6 +127,8 @@ class RunLog:
         self.calls = 0
         self.batches = 0
         self.plain_s = 0.0  # in work, and in fetches that found their batch ready
+        self.waited_s = 0.0  # in the other fetches
+        self.stepped_at = nan  # the end of its latest row
         self.open = True
         self.ended_by: str | None = None
         self.replaced_job: object = None  # the job before, until this run has a step of its own
@@ -163,9 +165,10 @@ class RunLog:
         *rows[_FIRST::WIDTH], batches = accumulate(rows[_BATCHES::WIDTH], initial=self.batches)
         self._held.values.frombytes(pack(f"{len(rows)}d", *rows))  # quicker than `fromlist`
         self.calls += len(rows) // WIDTH
-        quick_fetches = filter(QUICK_FETCH_S.__gt__, rows[_FETCH_S::WIDTH])
-        self.plain_s += sum(rows[_WORK_S::WIDTH]) + sum(quick_fetches)
-        self.replaced_job = None
+        fetches = rows[_FETCH_S::WIDTH]
+        self.plain_s += sum(rows[_WORK_S::WIDTH]) + sum(filter(QUICK_FETCH_S.__gt__, fetches))
+        self.waited_s += sum(filter(QUICK_FETCH_S.__le__, fetches))
+        self.stepped_at, self.replaced_job = rows[END - WIDTH], None
         self.batches = int(batches)
         if self.batches >= self._ages_at:
             self._ages_at = self.batches + AGEING_STEPS

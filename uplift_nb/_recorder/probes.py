@@ -60,6 +60,11 @@ class InputProbe:
         """Whether Python code may load batches in this process, though no step waits for it."""
         return True
 
+    @property
+    def explains_waits(self) -> bool:
+        """Whether counters that last as long as the iterator show where a wait comes from."""
+        return False
+
     def stages(self, fetches: int) -> list[Stage]:
         raise NotImplementedError
 

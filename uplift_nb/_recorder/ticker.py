@@ -49,11 +49,11 @@ class Ticker:
             self._thread.join(timeout_s)
 
 
-def slowing(first_s: float, last_s: float) -> Callable[[], float]:
-    """Intervals that grow with the time since the first.
+def slowing(first_s: float, last_s: float, growth_s: float = 2.0) -> Callable[[], float]:
+    """Intervals that grow by the first one's length in each `growth_s`.
 
     Threads sample quickly while a run is young, so that a short one has evidence too, and then
     slow down, so that a long one does not pay for it.
     """
     started = perf_counter()
-    return lambda: min(last_s, first_s * (1 + (perf_counter() - started) / 2))
+    return lambda: min(last_s, first_s * (1 + (perf_counter() - started) / growth_s))

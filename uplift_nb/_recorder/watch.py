@@ -25,9 +25,12 @@ SHORTEST_STALL_S = 2.0
 CALM_SHARE, CALM_SPAN_S = 0.08, 5.0
 GOING_ROUND_S = 1e-4  # between two steps. No sample would find more than the loop itself in it
 # Each pause is then longer than the one before by this factor, up to this many seconds.
-CALM_GROWTH, CALM_INTERVAL_S = 1.7, 0.5
+CALM_GROWTH, CALM_INTERVAL_S = 2.5, 0.5
 # Its stages are polled whenever their iterator's age has doubled, or this many seconds have passed.
 CALM_INPUT_INTERVAL_S = 1.0
+# Waits that the input's own counters explain need no samples, once its iterator has proved to last.
+# The pause is then at most this share of the iterator's age.
+WAITING_AGE_SHARE = 0.6
 GIL_WAIT_S = 5e-4  # a look that is this late has waited for the GIL
 
 Stacks = Mapping[int, list[FrameType]]
@@ -78,7 +81,10 @@ class Watch:
         run.open_samplers_unless_brief()
         pause_s = self._host_pace() if run.log.kind == "loop" else self._poll_due - now
         if self._is_calm:
-            pause_s = max(pause_s, min(self._pause_s * CALM_GROWTH, CALM_INTERVAL_S))
+            longest_s = CALM_INTERVAL_S
+            if run.log.waited_s > CALM_SHARE * run.log.plain_s:
+                longest_s = min(longest_s, WAITING_AGE_SHARE * (now - run.followed_at))
+            pause_s = max(pause_s, min(self._pause_s * CALM_GROWTH, longest_s))
         self._looked_at, self._pause_s = perf_counter(), pause_s
         return pause_s
 
@@ -86,12 +92,19 @@ class Watch:
         run = self._run
         logs = [log for log in (run.log, run.log.validation) if log]
         plain_s = sum(log.plain_s + GOING_ROUND_S * log.calls for log in logs)
+        if run.log.waited_s and run.log.input_probe and run.log.input_probe.explains_waits:
+            plain_s += run.log.waited_s
+        if run.log.calls:  # the step in progress is taken for a usual one
+            plain_s += min(max(now - run.log.stepped_at, 0), plain_s / run.log.calls)
         before, self._plain = self._plain, (now, plain_s) if run.log.calls > 1 else None
         if not before:
             return False
         kept = exp(-(passed_s := now - before[0]) / CALM_SPAN_S)
         self._recent_s = kept * self._recent_s + passed_s
-        self._other_s = kept * self._other_s + passed_s - (plain_s - before[1])
+        other_s = passed_s - (plain_s - before[1])
+        if run.fence and run.fence.is_device_busy(now):  # which hides whatever the host does
+            other_s = min(other_s, 0.0)
+        self._other_s = kept * self._other_s + other_s
         return self._other_s < CALM_SHARE * self._recent_s and not (
             run.fetches_in_graph
             or (run.step_sampler and run.step_sampler.has_found)

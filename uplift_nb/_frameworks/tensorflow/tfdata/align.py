@@ -13,7 +13,7 @@ from uplift_nb._frameworks.tensorflow.tfdata.describe import DatasetOp
 
 _FUSIONS = {"MapAndBatch": ("batch", "map"), "ShuffleAndRepeat": ("repeat", "shuffle")}
 # These make further datasets as they go, whose nodes stand beside that of their input.
-_NESTING_KINDS = {"interleave", "generator", "reader", "window", "other"}
+NESTING_KINDS = {"interleave", "generator", "reader", "window", "other"}
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Aligner:
         elif len(sources) > 1:
             yield Match(ops, node)
             yield from self._match_branches(sources, node, children)
-        elif ops[-1].kind in _NESTING_KINDS:
+        elif ops[-1].kind in NESTING_KINDS:
             # A node's own input is made right after it.
             has_input = bool(children) and children[0].id == node.id + 1
             yield Match(ops, node, children[has_input:])

@@ -11,7 +11,7 @@ import numpy as np
 
 from uplift_nb._core.measurements import Floats, Stage
 from uplift_nb._frameworks.tensorflow import python_calls
-from uplift_nb._frameworks.tensorflow.tfdata.align import Aligner
+from uplift_nb._frameworks.tensorflow.tfdata.align import NESTING_KINDS, Aligner
 from uplift_nb._frameworks.tensorflow.tfdata.answers import with_answers
 from uplift_nb._frameworks.tensorflow.tfdata.describe import describe, works_ahead
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed
@@ -48,6 +48,12 @@ class RunPipelines(InputProbe):
     @property
     def needs_samples(self) -> bool:
         return self.python_clock() > 0
+
+    @property
+    def explains_waits(self) -> bool:
+        stages = [stage for timer in [*self._timers.values()] for stage in timer.pipeline.stages]
+        is_timed = stages and not self.unavailable
+        return bool(is_timed) and not any(s.python or s.kind in NESTING_KINDS for s in stages)
 
     def attach(self, feed: Feed, fetches: int, in_graph: bool) -> None:
         dataset = getattr(feed.iterator(), "_dataset", None)
