@@ -49,6 +49,18 @@ def test_a_pause_to_close_the_iterator_does_not_change_a_gain():
     assert gains == pytest.approx([4, 4], rel=0.05)
 
 
+@pytest.mark.parametrize(
+    ("callback_s", "words"),
+    [
+        (0.02, "up to 3.0x faster once fixed"),
+        (0.19, "at least 4.2x faster once fixed, perhaps 20x"),
+    ],
+)
+def test_a_gain_that_leaves_little_of_the_run_is_given_as_a_lower_bound(callback_s, words):
+    clock = made_up.Clockwork().train(0.0, [0.01] * 2000, callback_s, callback="Saver")
+    assert words in str(uplift_nb.diagnose(clock.recording()))
+
+
 @pytest.mark.parametrize(("later_s", "host_s"), [(0.001, 0.05), (0.7, 35)])
 def test_host_time_is_start_up_only_where_it_does_not_recur(later_s, host_s):
     run = made_up.Clockwork().train(0.0, 0.01, [0.7] + [later_s] * 49).run()

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from math import inf
 
 from uplift_nb._core.findings import Diagnosis, Finding
 from uplift_nb._core.ledger import Ledger, add_up, entries_of
@@ -18,8 +19,9 @@ SHORTEST_LOSS_S = 0.5
 # A line that starts this many runs is in a loop.
 FEWEST_REPEATS = 3
 # From this gain on, so little is left of the run that a small error in it changes the factor much.
-# A fix may leave a fifth of what it removes, and the rest may run twice as fast without the cause.
-LARGE_GAIN, LEFT_BY_A_FIX, QUICKER_REST = 6.0, 0.2, 2.0
+# A fix may leave a fifth of what it removes. The rest may run much faster without the cause, with
+# warm caches and the cores to itself, so such a gain has no upper bound.
+LARGE_GAIN, LEFT_BY_A_FIX = 6.0, 0.2
 NOTABLE_RANGE = 1.3
 
 
@@ -104,4 +106,4 @@ def gain_range(finding: Finding, speedup: float) -> tuple[float, float] | None:
         return None
     if best < LARGE_GAIN:
         return speedup, best
-    return speedup_without((1 - LEFT_BY_A_FIX) * (1 - 1 / speedup)), QUICKER_REST * best
+    return speedup_without((1 - LEFT_BY_A_FIX) * (1 - 1 / speedup)), inf

@@ -42,6 +42,9 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     speedup = step_s / (step_s - fixed_s * (1 - batch / target))
     if not speedup >= ADVICE_SPEEDUP:
         return
+    # The count errs toward too much work, and a batch may grow beyond the size that is suggested.
+    least_s = work_s + evidence.mean_wait_s
+    best = step_s / (least_s + max(step_s - least_s, 0) * batch / TARGET_BATCH)
     yield make_finding(
         "small-batch",
         severity="problem" if batch <= PROBLEM_BATCH and speedup >= PROBLEM_SPEEDUP else "advice",
@@ -53,6 +56,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             f"about {units.seconds(work_s)}.",
         ),
         estimated_speedup=round(speedup, 2),
+        _best_case=max(best / speedup, 1.0),
         **at(replace(run.source, function=None)),
     )
 

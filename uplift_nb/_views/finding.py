@@ -1,9 +1,10 @@
 """A finding as the user gets it."""
 
 from dataclasses import replace
+from math import inf
 
 from uplift_nb._core import findings, source, units
-from uplift_nb._diagnosis.account import gain_range
+from uplift_nb._diagnosis.account import LARGE_GAIN, gain_range
 from uplift_nb._diagnosis.kinds import CAUSES, KINDS
 from uplift_nb._views import html, text
 from uplift_nb._views.view import Card
@@ -65,5 +66,9 @@ def _gain(finding: findings.Finding, speedup: float) -> str:
     saving_s = finding.estimated_saving_s
     saved = f" (saves {units.duration(saving_s)})" if saving_s else ""
     if found := gain_range(finding, speedup):
-        return f"from {' to '.join(map(units.factor, found))} faster once fixed"
+        low, high = found
+        if high < inf:
+            return f"from {units.factor(low)} to {units.factor(high)} faster once fixed"
+        likely = f", perhaps {units.factor(speedup)}" if speedup >= LARGE_GAIN else ""
+        return f"at least {units.factor(low)} faster once fixed{likely}"
     return f"{finding._bound} {units.factor(speedup)} faster once fixed{saved}"
