@@ -1,3 +1,4 @@
+import gc
 import sys
 import types
 
@@ -5,6 +6,14 @@ import IPython
 import pytest
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
+
+
+@pytest.fixture(scope="module", autouse=True)
+def hides_earlier_objects():
+    """Each diff looks through the heap for other datasets, and three frameworks make that slow."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 @pytest.fixture

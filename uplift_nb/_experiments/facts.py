@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from uplift_nb._core.heap import Heap
+
 
 @dataclass(frozen=True, kw_only=True)
 class CodeFacts:
@@ -31,7 +33,7 @@ class CodeFacts:
     # Its own functions that count as the user's code, since they can be told to write files.
     loader_functions: tuple[str, ...] = ()
     # Of all objects of the process, those that training changes though no user's code names them.
-    global_objects: Callable[[list[Any]], Sequence[Any]] = lambda everything: ()
+    global_objects: Callable[[Heap], Sequence[Any]] = lambda heap: ()
 
 
 # The registry of frameworks fills this. A framework comes before the one that it is built on.

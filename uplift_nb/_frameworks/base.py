@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 from uplift_nb._core.hardware import Placement
+from uplift_nb._core.heap import Heap
 from uplift_nb._experiments.borrowing.reachable import Reachable
 from uplift_nb._experiments.borrowing.snapshot import FrameworkState
 from uplift_nb._experiments.facts import CodeFacts
@@ -72,7 +73,7 @@ class Framework(Probes):
         """Why this process cannot train by itself. `replayed` is the run whose step it would be."""
         return None
 
-    def save_state(self, everything: list[Any]) -> FrameworkState | None:
+    def save_state(self, heap: Heap) -> FrameworkState | None:
         """Saves its variables, from among all objects of the process."""
         return None
 

@@ -4,10 +4,10 @@ import gc
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from typing import Any
 
 from uplift_nb._core import units
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.heap import Heap
 from uplift_nb._experiments import facts, interrupts
 from uplift_nb._experiments.borrowing import randomness
 from uplift_nb._experiments.borrowing.python_state import Arrays, PythonState, lend_counters
@@ -28,8 +28,8 @@ class FrameworkState:
         raise NotImplementedError
 
 
-# Is given all objects of the process. Gives None if its framework has nothing to save.
-StateSaver = Callable[[list[Any]], FrameworkState | None]
+# Gives None if its framework has nothing to save.
+StateSaver = Callable[[Heap], FrameworkState | None]
 
 
 class StateSnapshot:
@@ -45,17 +45,15 @@ class StateSnapshot:
 
     def __enter__(self) -> "StateSnapshot":
         with ExitStack() as self._undo:
-            gc.unfreeze()  # frozen objects are not listed
-            everything = gc.get_objects()
-            states = self._states = [state for save in self._savers if (state := save(everything))]
+            gc.unfreeze()
+            with Heap() as heap:
+                states = self._states = [state for save in self._savers if (state := save(heap))]
+                generators = heap.instances_of(*GENERATORS)
+                shared = [v for each in facts.FRAMEWORKS for v in each.global_objects(heap)]
             # These come last, since an attribute may get an array back that a step has taken over.
             for state in states:
                 self._undo.callback(state.restore)
-            self._undo.callback(
-                randomness.Generators(instances_of(everything, *GENERATORS)).restore
-            )
-            shared = [v for each in facts.FRAMEWORKS for v in each.global_objects(everything)]
-            everything.clear()  # it holds its own cell, and would keep all that the user deletes
+            self._undo.callback(randomness.Generators(generators).restore)
             for found in (*self._reachable, find_reachable(shared)):
                 self.include(found)
             self._undo.callback(logging.disable, logging.root.manager.disable)
@@ -91,12 +89,3 @@ class StateSnapshot:
                 "large to be saved or is mapped from a file. Pass a step and a dataset that only "
                 "read it: shuffle an array of indices, and change a copy of each batch."
             ) from None
-
-
-def instances_of(everything: list[Any], *kinds: type) -> list[Any]:
-    wanted = _subclasses(*kinds)
-    return [value for value in everything if type(value) in wanted]
-
-
-def _subclasses(*kinds: type) -> set[type]:
-    return {*kinds, *(sub for kind in kinds for sub in _subclasses(*kind.__subclasses__()))}

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from types import CodeType
 from typing import Any
 
+from uplift_nb._core.heap import Heap
 from uplift_nb._experiments.borrowing.kinds import comes_from
 from uplift_nb._experiments.borrowing.reachable import Reachable
 from uplift_nb._experiments.borrowing.snapshot import FrameworkState
@@ -36,7 +37,7 @@ def _lacks_loader(job: Job) -> str | None:
     return None if job.data.kind == "loader" else "needs a PyDataset."
 
 
-def _global_objects(everything: list[Any]) -> list[Any]:
+def _global_objects(heap: Heap) -> list[Any]:
     """Keras makes its global seed generator on first use, and numbers the names of its layers."""
     module = sys.modules.get("keras.src.backend.common.global_state")
     return [vars(module.GLOBAL_STATE_TRACKER)] if module else []
@@ -101,12 +102,12 @@ class Keras(Framework):
             return borrowing.borrow_data(data, recorded)
         return borrowing.borrow_slices(data) if isinstance(data, Arrays) else None
 
-    def save_state(self, everything: list[Any]) -> FrameworkState | None:
+    def save_state(self, heap: Heap) -> FrameworkState | None:
         if not is_on_jax():
             return None  # its variables are TensorFlow's
         from uplift_nb._frameworks.keras.experiments.jax_state import JaxState
 
-        return JaxState(everything)
+        return JaxState(heap)
 
     def closing_input(self) -> AbstractContextManager[Sequence[Any]]:
         return workers.stopped_afterwards()

@@ -9,6 +9,7 @@ from types import CodeType
 from typing import Any
 
 from uplift_nb._core.hardware import OutOfMemory, Placement
+from uplift_nb._core.heap import Heap
 from uplift_nb._core.measurements import Stage
 from uplift_nb._experiments.borrowing.reachable import Reachable
 from uplift_nb._experiments.borrowing.snapshot import FrameworkState
@@ -136,10 +137,10 @@ class TensorFlow(Framework):
 
         return strategies.obstacle(replayed.log if replayed else None)
 
-    def save_state(self, everything: list[Any]) -> FrameworkState:
+    def save_state(self, heap: Heap) -> FrameworkState:
         from uplift_nb._frameworks.tensorflow.experiments.state import TensorFlowState
 
-        return TensorFlowState(everything)
+        return TensorFlowState(heap)
 
     def closing_input(self) -> AbstractContextManager[Sequence[Any]]:
         from uplift_nb._frameworks.tensorflow.tfdata.iterators import closed_afterwards

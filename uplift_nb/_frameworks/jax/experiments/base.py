@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.heap import Heap
 from uplift_nb._experiments.borrowing.kinds import comes_from
 from uplift_nb._experiments.borrowing.reachable import Reachable
 from uplift_nb._experiments.borrowing.snapshot import FrameworkState
@@ -79,7 +80,7 @@ class JaxExperiments(Framework):
 
         return JaxBackend()
 
-    def save_state(self, everything: list[Any]) -> FrameworkState | None:
+    def save_state(self, heap: Heap) -> FrameworkState | None:
         from uplift_nb._frameworks.jax.experiments.state import ArrayState
 
-        return ArrayState(everything)
+        return ArrayState(heap)

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 from jax._src import xla_bridge
 
+from uplift_nb._core.heap import Heap
 from uplift_nb._experiments.borrowing.snapshot import FrameworkState
 from uplift_nb._experiments.trainer import Backend
 from uplift_nb._frameworks.copies import require_room
@@ -38,13 +39,12 @@ class JaxBackend(Backend):
 
 
 class ArrayState(FrameworkState):
-    def __init__(self, everything: list[Any]) -> None:
+    def __init__(self, heap: Heap) -> None:
         arrays = [array for array in _live_arrays() if array.is_fully_addressable]
         require_room(sum(array.nbytes for array in arrays), "JAX's arrays")
         self._saved = [(array, np.array(array)) for array in arrays]
         # The array in a `jax.Ref` is the one kind that is changed in place.
-        references = (value for value in everything if type(value).__name__ == "ArrayRefImpl")
-        self._mutable = {id(reference._buf) for reference in references}
+        self._mutable = {id(reference._buf) for reference in heap.instances_named("ArrayRefImpl")}
 
     def restore(self) -> None:
         for array, values in self._saved:

@@ -10,14 +10,15 @@ import jax
 import keras
 from keras.src.backend.common.variables import Variable
 
+from uplift_nb._core.heap import Heap
 from uplift_nb._experiments.borrowing.side_effects import SideEffectGuard
-from uplift_nb._experiments.borrowing.snapshot import FrameworkState, instances_of
+from uplift_nb._experiments.borrowing.snapshot import FrameworkState
 from uplift_nb._recorder.patching import Function, Patches
 
 
 class JaxState(FrameworkState):
-    def __init__(self, everything: list[Any]) -> None:
-        variables = instances_of(everything, Variable)
+    def __init__(self, heap: Heap) -> None:
+        variables = heap.instances_of(Variable)
         self._saved = {id(v): (v, v._value) for v in variables if v._value is not None}
 
     def watch(self, patches: Patches, guard: SideEffectGuard) -> None:

@@ -18,8 +18,9 @@ from tensorflow.python.framework import random_seed
 from tensorflow.python.lib.io import _pywrap_file_io
 from tensorflow.python.ops import script_ops
 
+from uplift_nb._core.heap import Heap
 from uplift_nb._experiments.borrowing.side_effects import SideEffectGuard
-from uplift_nb._experiments.borrowing.snapshot import FrameworkState, instances_of
+from uplift_nb._experiments.borrowing.snapshot import FrameworkState
 from uplift_nb._frameworks.tensorflow.experiments import variables
 from uplift_nb._frameworks.tensorflow.graph_facts import nodes_in
 from uplift_nb._frameworks.tensorflow.tfdata.effects import graph_effects, lasting_effect
@@ -31,9 +32,9 @@ _FILE_WRITERS = "WritableFile DeleteFile DeleteRecursively RenameFile CopyFile"
 
 
 class TensorFlowState(FrameworkState):
-    def __init__(self, everything: list[Any]) -> None:
+    def __init__(self, heap: Heap) -> None:
         self._thread = threading.get_ident()
-        self._variables = variables.Variables(instances_of(everything, variables.KIND))
+        self._variables = variables.Variables(heap.instances_of(variables.KIND))
         self._stand_ins: dict[Any, Any] = {}
         self._undo = ExitStack()
 

@@ -1,7 +1,6 @@
 """What a stage's graph does beside turning its input into its output."""
 
 import functools
-import gc
 import weakref
 from collections.abc import Iterable
 from dataclasses import astuple, dataclass
@@ -11,6 +10,7 @@ import tensorflow as tf
 from tensorflow.python.framework import op_def_registry
 from tensorflow.python.ops import lookup_ops, script_ops
 
+from uplift_nb._core.heap import Heap
 from uplift_nb._experiments.purity.outside import unwrap
 from uplift_nb._frameworks.tensorflow.graph_facts import nodes_in
 from uplift_nb._frameworks.tensorflow.python_calls import token_of
@@ -118,6 +118,7 @@ def _capture_flags(graph: Any) -> list[str]:
     handles = {id(tensor) for tensor in captured if tensor.dtype == tf.resource}
     handles -= {id(getattr(variable, "_handle", None)) for variable in graph.variables}
     if handles:  # a handle does not tell whether its table can be changed, but its owner does
-        fixed = lookup_ops.InitializableLookupTableBase
-        handles -= {id(t.resource_handle) for t in gc.get_objects() if issubclass(type(t), fixed)}
+        with Heap() as heap:
+            fixed = heap.instances_of(lookup_ops.InitializableLookupTableBase)
+        handles -= {id(table.resource_handle) for table in fixed}
     return flags + ["reads_state"] * bool(handles or graph.deferred_external_captures)

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.heap import Heap
 from uplift_nb._experiments.borrowing.kinds import comes_from
 from uplift_nb._experiments.borrowing.reachable import Reachable
-from uplift_nb._experiments.borrowing.snapshot import FrameworkState, instances_of
+from uplift_nb._experiments.borrowing.snapshot import FrameworkState
 from uplift_nb._experiments.facts import CodeFacts
 from uplift_nb._experiments.job import Job, JobData, JobModel
 from uplift_nb._experiments.trainer import Backend
@@ -35,12 +36,12 @@ def _concatenate(tensors: Sequence[Any]) -> Any:
     return sys.modules["torch"].cat(tensors)
 
 
-def _trained_objects(everything: list[Any]) -> Sequence[Any]:
+def _trained_objects(heap: Heap) -> Sequence[Any]:
     """A library's function may hold these where they cannot be followed."""
     if not (torch := sys.modules.get("torch")):
         return ()
     kinds = torch.nn.Module, torch.nn.Parameter, torch.optim.Optimizer, torch.amp.GradScaler
-    return instances_of(everything, *kinds, torch.optim.lr_scheduler.LRScheduler)
+    return heap.instances_of(*kinds, torch.optim.lr_scheduler.LRScheduler)
 
 
 class TorchExperiments(Framework):
@@ -100,7 +101,7 @@ class TorchExperiments(Framework):
             return None
         return "This process is one of several that train together, and each step needs them all."
 
-    def save_state(self, everything: list[Any]) -> FrameworkState:
+    def save_state(self, heap: Heap) -> FrameworkState:
         from uplift_nb._frameworks.torch.experiments.state import TorchState
 
-        return TorchState(everything)
+        return TorchState(heap)

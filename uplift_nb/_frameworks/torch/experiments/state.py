@@ -12,9 +12,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._core.heap import Heap
 from uplift_nb._experiments.borrowing.reachable import Reachable
 from uplift_nb._experiments.borrowing.side_effects import SideEffectGuard
-from uplift_nb._experiments.borrowing.snapshot import FrameworkState, instances_of
+from uplift_nb._experiments.borrowing.snapshot import FrameworkState
 from uplift_nb._frameworks.copies import require_room
 from uplift_nb._frameworks.torch.experiments.backend import accelerator_in_use
 from uplift_nb._recorder.patching import Function, Patches
@@ -30,9 +31,9 @@ def stop_workers(iterator: Any) -> None:
 
 
 class TorchState(FrameworkState):
-    def __init__(self, everything: list[Any]) -> None:
+    def __init__(self, heap: Heap) -> None:
         self._undo = ExitStack()
-        self._loaders = instances_of(everything, DataLoader)
+        self._loaders = heap.instances_of(DataLoader)
         self._iterators: WeakSet[Any] = WeakSet()  # those that were made meanwhile
         self._saved: set[object] = set()  # the ids of tensors, and the addresses of their memory
         self._undo.callback(torch.set_rng_state, torch.get_rng_state())

@@ -13,6 +13,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from uplift_nb._core.heap import Heap
 from uplift_nb._experiments.editing import flow
 from uplift_nb._experiments.editing.arguments import parameters_of, read_arguments
 from uplift_nb._experiments.editing.editor import Call, Editor, Edits
@@ -97,7 +98,8 @@ def other_pipelines(dataset: Any) -> list[Any]:
     Ask before an experiment begins, since it makes datasets of its own.
     """
     gc.collect()
-    live = [each for each in gc.get_objects() if issubclass(type(each), tf.data.Dataset)]
+    with Heap() as heap:
+        live = heap.instances_of(tf.data.Dataset)
     # One that was made inside a traced function has no values to read.
     live = [each for each in live if hasattr(vars(each).get("_variant_tensor_attr"), "numpy")]
     live = [each for each in live if not any(map(is_ours, _with_inputs(each)))]
