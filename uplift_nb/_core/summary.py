@@ -37,6 +37,11 @@ def known_mean(values: Floats) -> float:
     return float(known.mean()) if len(known) else nan
 
 
+def known_median(values: Floats) -> float:
+    known = values[~np.isnan(values)]
+    return float(np.median(known)) if len(known) else nan
+
+
 def summarise(steps: Steps, pasts: Sequence[OldSteps] = ()) -> Summary:
     steps = rows = steps.where(~steps.warmup)
     idle, ones = idle_s(steps), np.ones(len(steps), dtype=np.int64)

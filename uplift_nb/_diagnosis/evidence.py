@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from math import nan
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from uplift_nb._core import usage
 from uplift_nb._core.measurements import Flags, Floats, HostCost, Run, Stage, Steps
 from uplift_nb._core.source import Source
-from uplift_nb._core.summary import Summary, ratio, summarise
+from uplift_nb._core.summary import Summary, known_median, ratio, summarise
 from uplift_nb._diagnosis.advice import advice_for
 from uplift_nb._diagnosis.advice.neutral import Advice
 
@@ -39,8 +38,7 @@ class Evidence:
     @cached_property
     def batch_size(self) -> float:
         """The usual one. Steps from before a loop was known to train may have none."""
-        known = self.steps.examples[~np.isnan(self.steps.examples)]
-        return float(np.median(known)) if len(known) else nan
+        return known_median(self.steps.examples)
 
     @property
     def mean_step_s(self) -> float:

@@ -21,7 +21,7 @@ from uplift_nb._core.observations import CodeProfile
 from uplift_nb._core.privacy import anonymise
 from uplift_nb._core.reasons import codes_of
 from uplift_nb._core.slimming import FEWEST_STEPS, slim
-from uplift_nb._core.summary import known_mean
+from uplift_nb._core.summary import known_mean, known_median
 from uplift_nb._core.windows import cut
 from uplift_nb._recorder.graph_wait import wait_from_gaps
 from uplift_nb._recorder.host_costs import attribute, inside
@@ -206,7 +206,7 @@ def _with_steps(
         fetch_times=None if in_graph else summarise_fetches(rows.fetch_s),
         host_costs=host.costs,
         compiles=tuple(replace(event, time_s=event.time_s - origin) for event in compiles),
-        work=_work(log, float(steps.examples[0])),
+        work=_work(log, known_median(steps.examples)),
         wait_is_lower_bound=lower_bound,
         unavailable=unavailable,
     )

@@ -45,8 +45,8 @@ class Watcher:
         self._op_compiles = compiles.OpCompiles()
         self._eager: Jitted | None = None  # the gradient that is being taken op by op
         self._tail_left = 0  # calls that the step has yet to make
-        self._gradient_site: Stack = ()  # an eager backward pass runs its ops from there
         self._tail = (0.0, 0.0)  # the start and end of those so far
+        self._gradient_site: Stack = ()  # an eager backward pass runs its ops from there
         # Of a model that is evaluated op by op, with the gradient that it came after.
         self._first_product: tuple[float, Stack, Arrays] = (nan, (), Arrays())
         self._run: JaxRun | None = None
