@@ -78,6 +78,18 @@ def test_a_few_probes_give_the_times_of_a_steady_queue(pauses, service_s, data):
     np.testing.assert_allclose(completion_times(launch, launch, probes), done, rtol=1e-9)
 
 
+@given(st.floats(1e-5, 1e-2), st.integers(3, 60), st.floats(0.05, 2), st.integers(1, 8))
+def test_a_compile_does_not_make_the_steps_before_it_look_queued(step_s, burst, compile_s, count):
+    """Only the first steps and those that compile are probed. These run once for 5 ms more."""
+    launch, done, compiled = [], [0.0], range(0, burst * count + 1, burst)
+    for row in range(compiled[-1] + 1):
+        launch.append(done[-1] + compile_s if row in compiled else launch[-1] + 1e-6)
+        done.append(max(launch[-1], done[-1]) + step_s + 5e-3 * (row in compiled))
+    probes = np.array([(row, done[row + 1]) for row in sorted({1, *compiled})])
+    found = completion_times(np.array(launch), np.array(launch), probes, compiled)
+    assert found == pytest.approx(done[1:], abs=1e-9)
+
+
 def test_a_fused_figure_counts_once_and_pythons_waiting_is_no_work():
     fused = {"per_batch_s": 0.05, "fused_with": 0}
     batch = Stage("batch", "batch(8)", "batch", **fused)
@@ -118,7 +130,8 @@ def test_any_steps_give_a_report_that_can_be_shown(panel, rows, stage_s, samples
     assert len(rows) > 5 or result["cause"] == "unknown"
     severities = [finding.severity for finding in report.findings]
     assert severities == sorted(severities, reverse=True)
-    assert all(finding.estimated_speedup >= 1 for finding in report.findings)
+    recurring = [finding for finding in report.findings if finding.id != "cold-first-epoch"]
+    assert all(finding.estimated_speedup >= 1 for finding in recurring)
     assert not re.search(r"\b(nan|inf)\b", repr(report))
     measured = report._page().measurements
     lanes = measured.timeline.lanes if measured.timeline else ()

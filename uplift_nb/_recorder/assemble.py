@@ -226,7 +226,8 @@ def _find_completions(log: RunLog, rows: Rows) -> tuple[Floats, bool]:
         steps_of(compiles, rows.start), [event.trace_s for event in compiles], len(rows.start)
     )
     queued = np.maximum(np.minimum(rows.work_start + compiling_s, rows.work_end), rows.work_start)
-    return completion_times(queued, rows.work_end, np.column_stack([probed, done])), len(probed) > 0
+    probes, compiled = np.column_stack([probed, done]), np.flatnonzero(compiling_s).tolist()
+    return completion_times(queued, rows.work_end, probes, compiled), len(probed) > 0
 
 
 def _queued_by_row(validations: Floats, rows: Rows, done: Floats) -> Floats:

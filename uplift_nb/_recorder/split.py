@@ -1,6 +1,8 @@
 """Splits each step into input wait, compute and host time, as the device lived it."""
 
+from bisect import bisect_left
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,13 +19,16 @@ class Split(NamedTuple):
     done: Floats  # when the device finished the step
 
 
-def completion_times(launch: Floats, returned: Floats, probes: Floats) -> Floats:
+def completion_times(
+    launch: Floats, returned: Floats, probes: Floats, compiled: Sequence[int] = ()
+) -> Floats:
     """When an asynchronous device finished each step, given (row, time) for some of them.
 
     The device is a queue: a step begins once it is launched and the one before is done. Between
     two probes all steps get the one service time that makes the queue end at the second probe.
     No probe shows the steps that were done before the device last ran dry, or that follow the last
     probe. Probes are often late and never early, so those get the least of the latest few times.
+    So do those before a row that `compiled`, whose pause could hide a queue of any length.
     """
     if not len(probes):
         return returned
@@ -33,11 +38,22 @@ def completion_times(launch: Floats, returned: Floats, probes: Floats) -> Floats
         stop = int(row) + 1
         if stop <= first:
             continue
+        before = bisect_left(compiled, stop)
+        pause = compiled[before - 1] if before and latest_s else -1
+        if pause > first:
+            ready, queued = (
+                np.maximum(launch[first:pause], previous),
+                np.arange(pause - first, 0, -1),
+            )
+            room_s = np.maximum(time - ready, 0.0) / (queued + stop - pause)
+            service[first:pause] = usual_s = min(*latest_s, room_s.min())
+            first, previous = pause, (ready + usual_s * queued).max()
         remaining = np.arange(stop - first, 0, -1)
         longest = np.maximum(time - np.maximum(launch[first:stop], previous), 0.0) / remaining
-        busy_from = first + int(longest.argmin())
-        latest_s.append(longest[busy_from - first])
-        service[first:busy_from], service[busy_from:stop] = min(latest_s), latest_s[-1]
+        busy_from, each_s = first + int(longest.argmin()), longest.min()
+        if row != pause:  # a program's first run takes longer than its others
+            latest_s.append(each_s)
+        service[first:busy_from], service[busy_from:stop] = min(latest_s), each_s
         first, previous = stop, time
     service[first:] = min(latest_s)
     total = np.cumsum(service)
