@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import threading
+from itertools import filterfalse
 
 import pytest
 from hypothesis import settings
@@ -36,6 +37,20 @@ def overlooks_other_work_on_the_cores(request, monkeypatch):
 
     if not any(map(request.node.get_closest_marker, ("replayed", "all_rules"))):
         monkeypatch.setattr(contention, "FOREIGN_CORES", float("inf"))
+
+
+@pytest.fixture(autouse=True)
+def is_a_program_of_its_own(request, monkeypatch):
+    """The purity analysis reads all of the user's modules. Other test files are not among them."""
+    from uplift_nb._experiments.purity import constants
+
+    def is_another_test(path):
+        return os.path.basename(path).startswith("test_") and path != str(request.path)
+
+    find = constants._users_files
+    monkeypatch.setattr(
+        constants, "_users_files", lambda count: [*filterfalse(is_another_test, find(count))]
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,9 @@ from uplift_nb._frameworks.catalogue import make_plan
 
 def exercise(step=None, data=None, name="synthetic-input", values=None):
     """Gives the timing of each arm, by name."""
+    timings = {}
     with open_harness(name, step, data, 600, None) as harness:
-        return {
-            arm.name: arm.run(StopRule(1e-6, 4)) for arm in make_plan(name, harness, values).arms
-        }
+        for arm in make_plan(name, harness, values).arms:
+            timings[arm.name] = timing = arm.run(StopRule(1e-6, 4))
+            arm.costs.append((min(timing.steps_s, default=0.0), 0.0))  # later arms may ask
+    return timings

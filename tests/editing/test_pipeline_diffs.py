@@ -1,5 +1,6 @@
 """Each diff is applied and the whole program is run again, to see what it really builds."""
 
+import gc
 import runpy
 import textwrap
 from contextlib import nullcontext
@@ -317,6 +318,7 @@ RECIPES = st.builds(
 
 
 def check_program(folder, text, recipe):
+    gc.freeze()  # an earlier program's dataset could pass for one of this program's
     names = run(folder / "job.py", text)
     fix, tuned = fix_for(names, recipe)
     assert "failed" not in " ".join(fix.notes), text

@@ -31,7 +31,7 @@ ALL, RESTARTED, ONE, NONE = "one many lasting", "one many", "one lasting", ""
 
 
 @pytest.fixture(autouse=True)
-def other_tests_are_no_part_of_the_program(monkeypatch):
+def the_tests_helpers_are_no_part_of_the_program(monkeypatch):
     """Any module of the user's that assigns to an attribute of the same name raises a doubt."""
     monkeypatch.setattr(constants, "_users_files", lambda count: [])
 

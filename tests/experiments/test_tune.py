@@ -113,7 +113,9 @@ def test_a_question_is_measured_and_pure_answers_it():
     data = examples(256).map(load_scan).batch(8).prefetch(AUTOTUNE)
     asked = uplift_nb.tune(quick, data, budget_s=15)
     assert asked.dataset is data
-    assert re.search(r"Does `load_scan` always .*\? Then [\d.]+x", " ".join(str(asked).split()))
+    assert re.search(
+        r"Does `load_scan` always .*\? Then training can be [\d.]+x", " ".join(str(asked).split())
+    )
     tuning = uplift_nb.tune(quick, data, budget_s=25, pure=[load_scan])
     assert tuning.comparison.to_frame().speedup["tuned"] > 2, str(tuning)
     assert rows(tuning.dataset) == rows(pasted(tuning, {**globals(), **locals()})) == rows(data)

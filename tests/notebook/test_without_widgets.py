@@ -51,7 +51,9 @@ def test_under_nbconvert_or_papermill_the_wizard_runs_by_itself():
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 def test_terminal_ipython_gets_a_status_line_and_the_wizards_verdict(tmp_path):
     script = tmp_path / "session.ipy"
-    script.write_text("\n".join([LOAD, BUILD, TRAIN, "%uplift wizard"]))
+    # As if typed: a script's own lines are in no cell, and so would get no diff.
+    cells = LOAD, BUILD, TRAIN, "%uplift wizard"
+    script.write_text("".join(f"get_ipython().run_cell({cell!r}, True)\n" for cell in cells))
     ours, theirs = os.openpty()
     command = [sys.executable, "-m", "IPython", "--ipython-dir", tmp_path, script]
     environment = os.environ | {"TERM": "xterm"}

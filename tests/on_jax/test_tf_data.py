@@ -48,8 +48,12 @@ def test_experiments_and_tuning_leave_the_model_as_it_was():
     assert_same(state_of(model), before)
 
 
-def test_a_jitted_step_of_the_users_is_refused():
+def test_a_jitted_step_of_the_users_gets_its_donated_weights_back():
     weights, learn = jax.numpy.zeros(8), jax.jit(lambda w, x: w + x.mean(), donate_argnums=0)
-    with pytest.raises(uplift_nb.UpliftError, match="could not be put back"):
-        uplift_nb.experiment("prefetch", lambda batch: learn(weights, batch[0]), pipeline(9, 0))
-    assert not weights.is_deleted()
+    state = {"weights": weights}
+
+    def step(batch):
+        state["weights"] = learn(state["weights"], batch[0].numpy() + 1)
+
+    assert len(uplift_nb.experiment("prefetch", step, pipeline(9, 0), budget_s=5).to_frame()) > 1
+    assert state["weights"] is weights and not weights.any()

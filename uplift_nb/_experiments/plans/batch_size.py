@@ -131,6 +131,8 @@ class _Sweep:
         known = [(n, arm) for n, arm in smaller.items() if arm.step_s > 0]
         if not self._is_chosen and (len(known) < len(smaller) or _is_flat(known)):
             raise NotRun("")
+        if not known:
+            raise NotRun("not tried: no smaller batch had been timed, to foresee what it needs.")
         tried = [_Tried(n, arm.peak_bytes, arm.step_s) for n, arm in known]
         # The batch itself, and the few that wait in buffers, are known without trying.
         self._require_memory(4 * self._harness.data.first.mean_bytes * size / self._size)
