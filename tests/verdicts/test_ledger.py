@@ -9,7 +9,10 @@ import uplift_nb
 from uplift_nb._core.ledger import ledger_of
 from uplift_nb._core.slimming import slim
 from uplift_nb._core.windows import join_runs
+from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.assemble import assemble
+from uplift_nb._recorder.events import IteratorClosed
+from uplift_nb._recorder.faults import Faults
 
 SECONDS = st.floats(0, 0.5)
 CALLS = st.lists(st.tuples(st.integers(1, 400), *[SECONDS] * 5), min_size=1, max_size=5)
@@ -38,8 +41,7 @@ def test_a_pause_to_close_the_iterator_does_not_change_a_gain():
     gains = []
     for pause_s in (0.0, 3.0):
         clock = made_up.Clockwork().train(0.0, made_up.steady(100, 0.01), 0.03, callback="Saver")
-        clock.log.closings.fromlist([clock.time, clock.time + pause_s])
-        clock.log.extend_last(clock.time + pause_s)
+        ActiveRun(clock.log, Faults(), {}).apply(IteratorClosed(clock.time, clock.time + pause_s))
         report = uplift_nb.diagnose(clock.recording()).to_dict()
         time, top = report["time"], report["findings"][0]
         running_s = time["total_s"] - time["startup_s"]

@@ -144,6 +144,8 @@ class ActiveRun:
                 log.compiles[len(log.compiles) - update.replaces_latest :] = [update.compile]
             case IteratorClosed():
                 log.closings.fromlist([update.start, update.end])
+                if log.kind == "fit":  # whose last iterator dies only as it returns
+                    log.extend_last(update.end)
             case Validated():
                 self._validate_in_loop(update)
             case EpochEnded():
