@@ -3,6 +3,7 @@ import os
 import signal
 import sys
 import threading
+from collections import OrderedDict
 from itertools import filterfalse
 
 import pytest
@@ -19,12 +20,14 @@ settings.load_profile("quick")
 
 SLOW_TIMEOUT_S = 1200
 
-collectors = set()  # the threads that are collecting garbage
-gc.callbacks.append(
-    lambda phase, _: (collectors.add if phase == "start" else collectors.discard)(
-        threading.get_ident()
-    )
-)
+# With three frameworks loaded, a full collection takes most of a second out of whichever job
+# happens to run. So there is one only where `gc.collect()` asks for it.
+gc.set_threshold(*gc.get_threshold()[:2], 10**9)
+
+# The collector's latest phase stands last. A callback written in Python would be sampled as a line
+# of the user's code.
+gc_phases = OrderedDict.fromkeys(["start", "stop"])
+gc.callbacks.append(gc_phases.move_to_end)
 
 
 @pytest.fixture(autouse=True)
@@ -68,7 +71,7 @@ def leaves_nothing_running():
     assert not process.session.recorders
     # Any thread may have to free an earlier test's iterator, which can take TensorFlow a minute.
     for thread in threading.enumerate():
-        if thread.name.startswith("uplift-") and thread.ident in collectors:
+        if thread.name.startswith("uplift-") and list(gc_phases)[-1] == "start":
             thread.join(300)
     assert not [t.name for t in threading.enumerate() if t.name.startswith("uplift-")]
 
