@@ -10,6 +10,7 @@ from nvidia_driver import IDLE, POWER_CAP
 from scenarios import expect, expect_nothing, found, latest, train, unavailable, verdict
 
 import uplift_nb
+from uplift_nb._core import usage
 from uplift_nb._core.hardware import About, Device, Placement
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.observations import StepPart
@@ -61,6 +62,19 @@ def test_only_a_busy_card_is_healthy():
     expect_nothing(on_card(0.9, 0.004, **part("unfused rnn")))
     assert [on_card(use, 0.03).cause for use in (0.45, np.nan)] == ["unknown"] * 2
     assert on_card(0.12, 0.03).findings[0].experiment == "batch-size"
+
+
+@pytest.mark.parametrize("pause", ["closings", "validations"])
+def test_a_pause_between_epochs_does_not_make_the_steps_idle(pause):
+    clock = made_up.Clockwork()
+    for _ in range(2):
+        clock.train(0.0, np.full(300, 0.01))
+        getattr(clock.log, pause).fromlist([clock.time, clock.time + 4])
+        clock.time += 4
+    times = np.arange(0.5, 10.1, 0.5)
+    metrics = {"utilization": np.where((times > 3) & (times <= 7), 0.0, 0.8)}
+    card = Device("gpu:0", "gpu", times, np.full(20, 0.5), metrics, About(ordinal=0))
+    assert usage.mean(clock.run(), card, "utilization") == pytest.approx(0.8)
 
 
 def test_a_neighbour_that_the_driver_does_not_list(nvidia):

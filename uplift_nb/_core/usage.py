@@ -67,17 +67,26 @@ def steady_span(run: Run) -> tuple[float, float]:
 
 
 def weights(run: Run, device: Device) -> Floats:
-    """For each sample, the seconds of it that lie after warm-up."""
-    start, end = steady_span(run)
-    overlap = np.minimum(device.time_s, end) - np.maximum(device.time_s - device.span_s, start)
-    return np.asarray(np.maximum(overlap, 0))
+    """For each sample, the seconds of it that lie in steps after warm-up.
+
+    So what a device does in validation, or while an iterator closes, is not laid to the steps.
+    """
+    steady = ~run.steps.warmup
+    if not steady.any():
+        return device.span_s
+    start_s, duration_s = run.steps.start_s[steady], run.steps.duration_s[steady]
+    times = np.array([device.time_s - device.span_s, device.time_s])
+    step = np.maximum(np.searchsorted(start_s, times) - 1, 0)
+    left_s = np.clip(start_s[step] + duration_s[step] - times, 0, duration_s[step])
+    before_s, after_s = np.cumsum(duration_s)[step] - left_s
+    return np.asarray(np.clip(after_s - before_s, 0, device.span_s))
 
 
 def mean(run: Run, device: Device, values: str | Floats | Flags) -> float:
-    """Over the time after warm-up."""
+    """Over the steps after warm-up. A sample that is mostly of something else says little."""
     series = device[values] if isinstance(values, str) else values.astype(float)
     known = ~np.isnan(series)
-    seconds = weights(run, device)[known]
+    seconds = (weights(run, device) ** 2 / np.maximum(device.span_s, 1e-9))[known]
     return ratio((series[known] * seconds).sum(), seconds.sum())
 
 
