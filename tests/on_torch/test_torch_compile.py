@@ -2,13 +2,17 @@
 
 import time
 import warnings
+from dataclasses import replace
 
+import made_up
 import pytest
 import torch
 from naming import is_named
 from torch_jobs import WIDTH, only_run, recorded, stepper, table
 
 import uplift_nb
+from uplift_nb._core.measurements import Compile
+from uplift_nb._core.source import Source
 from uplift_nb._frameworks.torch.compiles import explain
 
 
@@ -40,6 +44,21 @@ def test_a_python_value_is_named_but_not_kept():
     assert "secret" not in repr(compiles)
     [finding] = [f for f in uplift_nb.diagnose(recording).findings if f.id == "compile-limit"]
     assert is_named(finding, Tagged.forward) and "`tag` as a tensor" in finding.fix
+
+
+def test_a_compiler_that_gave_up_is_not_healthy_however_brief_the_run():
+    run = made_up.Clockwork().train(0.0, [0.1] + [0.03] * 8 + [0.002] * 51).run()
+    again = Compile(0.0, "trace", Source("forward"), "value", "`tag` changed", "tag", 0.028, 0.028)
+    compiles = [replace(again, time_s=time) for time in run.steps.start_s[1:9] + 0.001]
+
+    def cause(gave_up):
+        events = (*compiles[:-1], replace(compiles[-1], gave_up=gave_up))
+        steps = replace(run.steps, warmup=run.steps.compute_s > 0.01)
+        return uplift_nb.diagnose(
+            uplift_nb.Recording([replace(run, steps=steps, compiles=events)])
+        ).cause
+
+    assert (cause(gave_up=True), cause(gave_up=False)) == ("retracing", "compute")
 
 
 def test_a_plain_run_after_a_compiled_one_is_seen_into():

@@ -51,7 +51,14 @@ def _early_shapes(account: Account) -> Iterator[Finding]:
                 continue
             lost_s = seconds_compiling(run, events).sum() if part is run else 0.0
             lost_s = float(lost_s or sum(event.call_s for event in events))
-            if (share := account.share(lost_s)) >= EARLY_ADVICE_SHARE:
+            # Compiles that made the compiler give up cost every later step, however brief.
+            has_lasting_cost = any(event.gave_up for event in events)
+            share = (
+                ratio(lost_s, account.ledger.running_s)
+                if has_lasting_cost
+                else account.share(lost_s)
+            )
+            if share >= EARLY_ADVICE_SHARE:
                 finding = _describe(Evidence(part), events, lost_s, share, EARLY_PROBLEM_SHARE)
                 once = "Each shape compiles once, so a longer run loses no more for these."
                 are_shapes = all(event.cause == "shape" for event in events)
