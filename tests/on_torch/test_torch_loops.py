@@ -26,7 +26,7 @@ from torch_jobs import (
 import uplift_nb
 from uplift_nb._diagnosis.evidence import Evidence
 from uplift_nb._diagnosis.small_batch import most_fixed_s
-from uplift_nb._frameworks.torch.gradients import MOST_NODES, count_work
+from uplift_nb._frameworks.torch.gradients import MOST_NODES, count_work, walk_graph
 from uplift_nb._frameworks.torch.steadiness import FEWEST_ALIKE, Steadiness
 from uplift_nb._recorder.loop import MOST_CALLS_PER_BATCH
 
@@ -55,7 +55,7 @@ def test_one_slow_step_does_not_set_the_phases():
 
 def test_the_arithmetic_is_counted_from_the_graph():
     model = nn.Sequential(nn.Conv1d(2, 4, 3), nn.Flatten(), nn.Linear(4 * 6, 5))
-    work = count_work(model(torch.rand(7, 2, 8)).sum())
+    work = count_work([*walk_graph(model(torch.rand(7, 2, 8)).sum())])
     with FlopCounterMode(display=False) as forward:
         model(torch.rand(7, 2, 8))
     assert work.conv_flops == 3 * 2 * (7 * 4 * 6) * (2 * 3)
@@ -68,8 +68,8 @@ def test_a_graph_that_is_not_all_seen_has_no_count():
         forward = backward = staticmethod(lambda context, x: x * 1)
 
     weight = torch.ones(1, requires_grad=True)
-    assert count_work(Hidden.apply(weight)) is None
-    assert count_work(sum([weight] * MOST_NODES * 2)) is None
+    assert count_work([*walk_graph(Hidden.apply(weight))]) is None
+    assert count_work([*walk_graph(sum([weight] * MOST_NODES * 2))]) is None
 
 
 @pytest.mark.slow

@@ -35,17 +35,16 @@ def walk_graph(loss: torch.Tensor) -> Iterator[Any]:
 
 
 def read_step(facts: RunFacts, loss: torch.Tensor) -> None:
-    work: Work | None = None
-    facts.work.append(lambda examples: work)  # first, so that a fault is not met in every step
-    products = (node for node in walk_graph(loss) if node.name() in (*_PRODUCTS, _CONVOLUTION))
+    nodes = list(walk_graph(loss))
+    work = count_work(nodes) if loss.is_cpu else None
+    facts.work.append(lambda examples: work)
+    products = (node for node in nodes if node.name() in (*_PRODUCTS, _CONVOLUTION))
     if any(node._input_metadata[0].dtype == torch.float16 for node in products):
         facts.step_parts.append(lambda steps: [StepPart("float16", Source())])
-    work = count_work(loss) if loss.is_cpu else None
 
 
-def count_work(loss: torch.Tensor) -> Work | None:
+def count_work(nodes: list[Any]) -> Work | None:
     """A frozen layer leaves no node, and shows as time beyond the count."""
-    nodes = list(walk_graph(loss))
     is_whole = {each for node in nodes for each, _ in node.next_functions if each} <= set(nodes)
     # A function written in Python, as a compiled model is, hides its ops.
     is_hidden = any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
