@@ -9,7 +9,7 @@ from uplift_nb._core import units, usage
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.ledger import uses_cpu
 from uplift_nb._core.observations import StepPart
-from uplift_nb._diagnosis.evidence import Evidence, as_subject, at, speedup_without
+from uplift_nb._diagnosis.evidence import CALLING_S, Evidence, as_subject, at, speedup_without
 from uplift_nb._diagnosis.idle_device import COPY_BYTES_PER_S, MOSTLY
 from uplift_nb._diagnosis.kinds import make_finding
 
@@ -46,7 +46,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
 def _untimed_shares(evidence: Evidence, usual_s: float) -> tuple[float, float]:
     """The likely share of the time, and the least."""
     share, most = usual_s / evidence.mean_step_s, LARGEST_PART * evidence.computing
-    return min(share, most), min(share / QUICKER, most)
+    beyond_call = evidence.computing - CALLING_S / evidence.mean_step_s  # which no fix removes
+    return min(share, most), min(share / QUICKER, most, max(beyond_call, most / QUICKER))
 
 
 def _make(id: str, share: float, least: float | None = None, **fields: Any) -> Iterator[Finding]:
