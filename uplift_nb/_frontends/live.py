@@ -11,7 +11,7 @@ from uplift_nb._api import process
 from uplift_nb._core import units
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.observations import Stall
-from uplift_nb._core.summary import ratio
+from uplift_nb._core.summary import known_mean
 from uplift_nb._diagnosis import stalls
 from uplift_nb._diagnosis.verdict import FEWEST_STEPS, judge
 from uplift_nb._recorder.log import RunLog
@@ -42,11 +42,6 @@ class _Pace(NamedTuple):
     time: float
     steps: int
     step_s: float
-
-
-def _mean_step_s(run: Run) -> float:
-    steady = ~run.steps.warmup
-    return ratio(run.steps.duration_s[steady].sum(), steady.sum())
 
 
 def _stalled(page: Page, stall: Stall, run: Run) -> Page:
@@ -124,7 +119,8 @@ class LiveView:
             return
         self._finished = None if log.open else log
         run = self._runs.live()
-        pace = _Pace(ref(log), perf_counter(), log.batches, _mean_step_s(run))
+        step_s = known_mean(run.steps.duration_s[~run.steps.warmup])
+        pace = _Pace(ref(log), perf_counter(), log.batches, step_s)
         page = Report(judge([run]), self._runs.live_aim())._live_page()
         self._shown = pace if page.tone != "unknown" and pace.step_s > 0 else None
         self._shows_stall = False

@@ -41,15 +41,12 @@ def completion_times(
         before = bisect_left(compiled, stop)
         pause = compiled[before - 1] if before and latest_s else -1
         if pause > first:
-            ready, queued = (
-                np.maximum(launch[first:pause], previous),
-                np.arange(pause - first, 0, -1),
-            )
-            room_s = np.maximum(time - ready, 0.0) / (queued + stop - pause)
+            ready = np.maximum(launch[first:stop], previous)
+            room_s = _longest_service(ready, time)[: pause - first]
             service[first:pause] = usual_s = min(*latest_s, room_s.min())
-            first, previous = pause, (ready + usual_s * queued).max()
-        remaining = np.arange(stop - first, 0, -1)
-        longest = np.maximum(time - np.maximum(launch[first:stop], previous), 0.0) / remaining
+            done = ready[: pause - first] + usual_s * np.arange(pause - first, 0, -1)
+            first, previous = pause, done.max()
+        longest = _longest_service(np.maximum(launch[first:stop], previous), time)
         busy_from, each_s = first + int(longest.argmin()), longest.min()
         if row != pause:  # a program's first run takes longer than its others
             latest_s.append(each_s)
@@ -59,6 +56,11 @@ def completion_times(
     total = np.cumsum(service)
     done = np.maximum.accumulate(launch - (total - service)) + total
     return np.asarray(np.maximum(done, returned))
+
+
+def _longest_service(ready: Floats, done: float) -> Floats:
+    """For each step, what it and each later one may take if all are to be `done` by then."""
+    return np.maximum(done - ready, 0.0) / np.arange(len(ready), 0, -1)
 
 
 def split(rows: Rows, done: Floats, apart_s: Floats, *, is_queued: bool) -> Split:
