@@ -3,8 +3,10 @@
 import _thread
 import threading
 import time
+from dataclasses import replace
 
 import keras
+import made_up
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -112,6 +114,35 @@ def test_the_slow_stage_of_a_loops_validation():
                 forward(x, y)
 
     expect(diagnosed(train), "validation", "map", says=["wait for input"])
+
+
+def test_what_a_loops_validation_compiles_is_booked_with_it():
+    model = network()
+    step, data, held_out = graph_step(model=model), batches(12), batches(2)
+    forward = tf.function(lambda x, epoch: time.sleep(0.15) or model(x) * epoch)
+
+    def train():
+        for epoch in range(4):
+            loop(step, data)
+            for x, _ in held_out:
+                forward(x, epoch)
+
+    recording = recorded(train)
+    [run], report = recording._runs, uplift_nb.diagnose(recording)
+    assert [event.cause for event in run.compiles] == ["first"]
+    assert [event.cause for event in run.validation.compiles] == ["first", *["value"] * 3]
+    parts = ledger(report)
+    assert parts["recompile"] >= 0.45 > parts["validation"]
+
+
+@pytest.mark.parametrize(
+    ("training_s", "finding"), [(0.001, "eager-validation"), (0.018, "long-validation")]
+)
+def test_eager_validation_is_waste_only_beyond_its_arithmetic(training_s, finding):
+    held_out = made_up.Clockwork().train(0.0, 0.0, np.full(300, 0.01)).run()
+    run = made_up.Clockwork().train(0.0, np.full(100, training_s)).run()
+    run = replace(run, kind="loop", framework="TensorFlow", validation=held_out, validation_s=3.0)
+    assert uplift_nb.diagnose(uplift_nb.Recording([run])).findings[0].id == finding
 
 
 def test_a_prediction_for_each_token_between_fits():

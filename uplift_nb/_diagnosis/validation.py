@@ -26,6 +26,8 @@ FEWEST_ROUNDS = 1.8
 # A forward step this short, on a batch this small, is mostly the fixed cost of calling it.
 SHORT_STEP_S, SMALL_BATCH, LARGE_BATCH = 3e-3, 64, 512
 FEW_STEPS = 20
+# Of a training step's compute: a third of its arithmetic, and all of the cost of calling it.
+FORWARD_SHARE = 0.5
 
 
 def findings(account: Account) -> Iterator[Finding]:
@@ -151,7 +153,8 @@ def _waits(training: Evidence, inner: Evidence, seconds: float) -> Finding | Non
 def _runs_eagerly(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:
     run = training.run
     share = run.eager.overhead_fraction if run.eager and run.kind == "fit" else 0.0
-    share = share or (_part(inner.run, "host_s") if run.kind == "loop" else 0.0)
+    if run.kind == "loop":  # whose ops pass as host time, along with their arithmetic
+        share = _part(inner.run, "host_s") - _forward_s(training, inner) / inner.mean_step_s
     if not (share >= MOSTLY and (fix := training.advice.compile_validation(run))):
         return None
     return make_finding(
@@ -163,6 +166,13 @@ def _runs_eagerly(training: Evidence, inner: Evidence, seconds: float) -> Findin
         estimated_saving_s=seconds * share,
         **at(inner.run.source),
     )
+
+
+def _forward_s(training: Evidence, inner: Evidence) -> float:
+    """What a compiled validation step would take, going by the training step."""
+    overhead = training.run.eager.overhead_fraction if training.run.eager else 0.0
+    compute_s = training.mean_step_s * training.computing * (1 - overhead)
+    return float(np.nan_to_num(FORWARD_SHARE * compute_s * inner.batch_size / training.batch_size))
 
 
 def _fixed_cost(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:

@@ -65,7 +65,9 @@ class ActiveRun:
         self.fetches_in_graph = False
         self.input_lines = InputLines()
         self.samples_validation = False  # since nothing else times its input
-        self.followed_at = self.stepped_at = self.began  # its latest iterator, and step
+        self.followed_at = self.began  # its latest iterator
+        self.progressed_at = self.began  # when a look last found new steps, of either kind
+        self._compiled_in = log  # the one that has the latest compile
         self._unopened: dict[str, Opener] = {}
         self._location: ModelLocation | None = None
         self._epoch_first_row = self._feed_first_batch = 0
@@ -138,13 +140,15 @@ class ActiveRun:
                 log.sole_loader = self._faults.guard(
                     "stack sampling", self.input_lines.add, update.stack
                 )
-            case Compiled() if update.in_validation and self.validation:
-                self.validation.log.compiles.append(update.compile)
+            case Compiled() if update.replaces_latest:
+                self._compiled_in.compiles[-1:] = [update.compile]
             case Compiled():
-                log.compiles[len(log.compiles) - update.replaces_latest :] = [update.compile]
+                inner = self.validation if update.in_validation else None
+                self._compiled_in = (inner or self).log
+                self._compiled_in.compiles.append(update.compile)
             case IteratorClosed():
                 log.closings.fromlist([update.start, update.end])
-                if log.kind == "fit":  # whose last iterator dies only as it returns
+                if not log.is_loop:  # a call's last iterator dies only as it returns
                     log.extend_last(update.end)
             case Validated():
                 self._validate_in_loop(update)
@@ -219,7 +223,7 @@ class ActiveRun:
             self.locate(lambda: ask(self._frameworks, lambda each: each.locate_default()))
         if log.stall and isinstance(error, KeyboardInterrupt):
             log.end = perf_counter()
-            log.stall = replace(log.stall, seconds=log.end - self.stepped_at)
+            log.stall = replace(log.stall, seconds=log.end - self.progressed_at)
         else:
             log.stall = None
         log.open = False

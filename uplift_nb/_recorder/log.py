@@ -128,7 +128,6 @@ class RunLog:
         self.batches = 0
         self.plain_s = 0.0  # in work, and in fetches that found their batch ready
         self.waited_s = 0.0  # in the other fetches
-        self.stepped_at = nan  # the end of its latest row
         self.open = True
         self.ended_by: str | None = None
         self.replaced_job: object = None  # the job before, until this run has a step of its own
@@ -160,6 +159,11 @@ class RunLog:
         self.stall: Stall | None = None
         self.profiler, self.profiler_before = Profiler(), Profiler()
 
+    @property
+    def stepped_at(self) -> float:
+        """The end of its latest row."""
+        return self._held.values[END - WIDTH] if self.calls else nan
+
     def append(self, rows: list[float]) -> None:
         """Takes one row, or several end to end."""
         *rows[_FIRST::WIDTH], batches = accumulate(rows[_BATCHES::WIDTH], initial=self.batches)
@@ -168,7 +172,7 @@ class RunLog:
         fetches = rows[_FETCH_S::WIDTH]
         self.plain_s += sum(rows[_WORK_S::WIDTH]) + sum(filter(QUICK_FETCH_S.__gt__, fetches))
         self.waited_s += sum(filter(QUICK_FETCH_S.__le__, fetches))
-        self.stepped_at, self.replaced_job = rows[END - WIDTH], None
+        self.replaced_job = None
         self.batches = int(batches)
         if self.batches >= self._ages_at:
             self._ages_at = self.batches + AGEING_STEPS

@@ -95,7 +95,7 @@ class LoopTracker(Tracker):
                 cycle.last_launch = event.end
             case Evaluated():
                 self._add_evaluation(event)
-            case Compiled() if cycle and (not self.is_open or self._is_in_doubt(cycle)):
+            case Compiled() if cycle and not self._is_known_to_train(cycle):
                 cycle.compiles = (*cycle.compiles, event)[-MOST_HELD:]
             case EagerWork() if cycle and (event.level == GRADIENT or cycle.level):
                 # An update with no gradient before it only sets weights.
@@ -363,6 +363,11 @@ class LoopTracker(Tracker):
         is_placed = self.is_open and cycle.feeds and cycle.feeds[0] in self.feeds
         return cycle.may_train and cycle.level == GRADIENT and not is_placed
 
+    def _is_known_to_train(self, cycle: _Cycle) -> bool:
+        """One with a batch of other data may be validation, or begin the next epoch."""
+        has_other_data = cycle.feeds and cycle.feeds[0] not in self.feeds
+        return self.is_open and not (has_other_data or self._is_in_doubt(cycle))
+
     def _end_cycle(self, end: float) -> None:
         cycle, self.cycle, self._eager_since = self.cycle, None, None
         if not cycle:
@@ -387,4 +392,4 @@ class LoopTracker(Tracker):
             cycle.work_start = cycle.work_end = cycle.fetch_end
         row, in_graph = self._make_row(cycle, end), cycle.graph_fetch is not None
         self.updates.append(Validated(start, row, cycle.feeds[0], in_graph))
-        self.updates += [Compiled(each.compile, in_validation=True) for each in cycle.compiles]
+        self.updates += [replace(each, in_validation=True) for each in cycle.compiles]

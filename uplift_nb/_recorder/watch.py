@@ -139,8 +139,8 @@ class Watch:
         log.profiler.sample(self._read_stacks().values(), late_s)
         steps = log.calls + (log.validation.calls if log.validation else 0)
         if steps != self._steps:
-            self._steps, run.stepped_at = steps, now
-        seconds = now - run.stepped_at
+            self._steps, run.progressed_at = steps, now
+        seconds = now - run.progressed_at
         stall = (seconds, self._read_stacks(), log.thread, self._frameworks)
         log.stall = stacks.describe_stall(*stall) if seconds >= SHORTEST_STALL_S else None
 
