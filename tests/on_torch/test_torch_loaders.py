@@ -45,6 +45,44 @@ def test_the_slow_part_is_named_with_its_line(function, start):
     assert "PyDataset" not in finding.fix
 
 
+def hold_the_gil(seconds):
+    until = time.perf_counter() + seconds
+    while time.perf_counter() < until:
+        pass
+
+
+class InPython(Rows):
+    def __getitem__(self, index):
+        hold_the_gil(0.001)
+        return 0.5, 0.5
+
+
+def release_the_gil(rows):
+    time.sleep(1e-5)
+    return torch.ones(4, torch_jobs.WIDTH), torch.ones(4, 1)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_dataset_that_holds_the_gil_is_not_laid_to_the_call_that_lets_go(workers):
+    loader = DataLoader(InPython(400), 4, num_workers=workers, collate_fn=release_the_gil)
+    stages = {stage.kind: stage.per_batch_s for stage in only_run(train, loader, 0).stages}
+    assert stages["dataset"] >= 0.003 and stages["collate"] < stages["dataset"]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_timed_fetch_leaves_its_iterator_as_it_was(workers):
+    def names(batches):
+        next(batches)
+        fetcher = getattr(batches, "_dataset_fetcher", batches)
+        assert getattr(fetcher, "collate_fn", pad) is pad
+        return set(vars(batches)), set(vars(fetcher))
+
+    loader = DataLoader(Rows(8), 4, num_workers=workers, sampler=Choosy(), collate_fn=pad)
+    alone = names(iter(loader))
+    with uplift_nb.record():
+        assert names(iter(loader)) == alone
+
+
 class Choosy(Sampler):
     def __iter__(self):
         for index in range(80):

@@ -13,8 +13,9 @@ from typing import NamedTuple
 
 import uplift_nb
 from uplift_nb import Recorder
+from uplift_nb._core.source import hide_frame
 from uplift_nb._recorder.faults import Faults
-from uplift_nb._recorder.patching import Patches, hide_frame
+from uplift_nb._recorder.patching import Patches
 from uplift_nb._recorder.session import Session
 
 KIT = uplift_nb.__path__[0] + os.sep

@@ -155,3 +155,12 @@ def user_stack() -> Stack:
 
 def innermost(stack: Stack) -> Source:
     return source_of(*stack[0]) if stack else Source()
+
+
+def hide_frame(error: BaseException) -> None:
+    """Call before a bare `raise`, to leave the calling wrapper out of the user's traceback.
+
+    Python 3.10 keeps the frame all the same.
+    """
+    if error.__traceback__ and error.__traceback__.tb_next:
+        error.__traceback__ = error.__traceback__.tb_next

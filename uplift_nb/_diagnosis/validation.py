@@ -154,7 +154,7 @@ def _runs_eagerly(training: Evidence, inner: Evidence, seconds: float) -> Findin
     run = training.run
     share = run.eager.overhead_fraction if run.eager and run.kind == "fit" else 0.0
     if run.kind == "loop":  # whose ops pass as host time, along with their arithmetic
-        share = _part(inner.run, "host_s") - _forward_s(training, inner) / inner.mean_step_s
+        share = _part(inner.run, "host_s") - ratio(_forward_s(training, inner), inner.mean_step_s)
     if not (share >= MOSTLY and (fix := training.advice.compile_validation(run))):
         return None
     return make_finding(
@@ -172,7 +172,9 @@ def _forward_s(training: Evidence, inner: Evidence) -> float:
     """What a compiled validation step would take, going by the training step."""
     overhead = training.run.eager.overhead_fraction if training.run.eager else 0.0
     compute_s = training.mean_step_s * training.computing * (1 - overhead)
-    return float(np.nan_to_num(FORWARD_SHARE * compute_s * inner.batch_size / training.batch_size))
+    return float(
+        np.nan_to_num(FORWARD_SHARE * compute_s * ratio(inner.batch_size, training.batch_size))
+    )
 
 
 def _fixed_cost(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:

@@ -6,6 +6,7 @@ from time import perf_counter
 from types import CellType
 from typing import Any
 
+from uplift_nb._core.source import hide_frame
 from uplift_nb._recorder import resting
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
@@ -60,15 +61,6 @@ class Patches:
 
 def _own(owner: Any, name: str) -> Any:
     return owner.cell_contents if type(owner) is CellType else vars(owner).get(name, _INHERITED)
-
-
-def hide_frame(error: BaseException) -> None:
-    """Call before a bare `raise`, to leave the calling wrapper out of the user's traceback.
-
-    Python 3.10 keeps the frame all the same.
-    """
-    if error.__traceback__ and error.__traceback__.tb_next:
-        error.__traceback__ = error.__traceback__.tb_next
 
 
 def observer(

@@ -16,10 +16,11 @@ import jax
 from jax._src import compiler, core, lib, pjit, source_info_util, traceback_util
 from jax._src.interpreters import ad
 
+from uplift_nb._core.source import hide_frame
 from uplift_nb._frameworks.jax import callbacks, functions
 from uplift_nb._frameworks.jax.watcher import Watcher
 from uplift_nb._recorder import patching
-from uplift_nb._recorder.patching import Args, Function, Patches, hide_frame, observer
+from uplift_nb._recorder.patching import Args, Function, Patches, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 

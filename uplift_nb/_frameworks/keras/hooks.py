@@ -9,6 +9,7 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
+from uplift_nb._core.source import hide_frame
 from uplift_nb._frameworks import recorded_job
 from uplift_nb._frameworks.keras import inference, origins
 from uplift_nb._frameworks.keras.fit import KerasFit, plan, validation_arguments
@@ -20,7 +21,7 @@ from uplift_nb._recorder.events import (
     StepBegan,
     StepEnded,
 )
-from uplift_nb._recorder.patching import Args, Function, Patches, hide_frame, observer
+from uplift_nb._recorder.patching import Args, Function, Patches, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 

@@ -15,7 +15,7 @@ from tensorflow.python.eager.polymorphic_function import tracing_compilation
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function as TfFunction
 
-from uplift_nb._core.source import user_stack
+from uplift_nb._core.source import hide_frame, user_stack
 from uplift_nb._frameworks import recorded_job
 from uplift_nb._frameworks.tensorflow import placement, python_calls
 from uplift_nb._frameworks.tensorflow.compiles import CompileWatcher, GraphCall, may_compile
@@ -26,7 +26,7 @@ from uplift_nb._frameworks.tensorflow.step_parts import read_step
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed, Feeds
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.events import UPDATE, Call, Collective, Continued, FirstUse, GraphFetch
-from uplift_nb._recorder.patching import Args, Function, Patches, hide_frame, observer
+from uplift_nb._recorder.patching import Args, Function, Patches, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 

@@ -11,9 +11,9 @@ from typing import Any
 from torch._dynamo import convert_frame, eval_frame, trace_rules
 
 from uplift_nb._core.measurements import Compile, CompileCause
-from uplift_nb._core.source import innermost, is_user_file, source_of, user_stack
+from uplift_nb._core.source import hide_frame, innermost, is_user_file, source_of, user_stack
 from uplift_nb._frameworks.torch.steps import Steps
-from uplift_nb._recorder.patching import Args, Function, Patches, hide_frame, observer
+from uplift_nb._recorder.patching import Args, Function, Patches, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 

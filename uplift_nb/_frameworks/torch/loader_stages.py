@@ -1,12 +1,14 @@
 """The stages of a DataLoader: worker start-up, sampler, dataset, transforms and `collate_fn`.
 
-A batch is timed as a whole. Stack samples share that time out, so nothing runs for each example.
+Nothing runs for each example. So the dataset and its transforms are timed as one, and stack samples
+share that time out.
 """
 
 import threading
 from collections import defaultdict
 from dataclasses import replace
 from math import nan
+from time import thread_time
 from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
@@ -17,6 +19,7 @@ from uplift_nb._core.risks import StageRisks
 from uplift_nb._core.source import Source, Stack, is_user_file, module_of, source_at
 from uplift_nb._core.summary import ratio
 from uplift_nb._experiments.purity.workers import BY_EPOCH, risks_in_workers
+from uplift_nb._frameworks.torch.part_timer import PartTimer
 from uplift_nb._frameworks.torch.worker import Inbox, Loading, Place, read_loading
 from uplift_nb._frameworks.user_functions import library_name, user_source
 from uplift_nb._recorder.probes import InputProbe
@@ -24,6 +27,8 @@ from uplift_nb._recorder.probes import InputProbe
 MOST_REPORTS, MOST_LINES, KEPT_LINES = 1024, 1024, 32
 # The time that one of a `HotLine`'s samples stands for.
 SAMPLE_S = 0.01
+# The fetches that were timed in parts stand for all if they took this much of the time.
+INSPECTED_SHARE = 0.5
 _SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
 READING = ("dataset", "stream")
 _DATASET_METHODS = ("__getitems__", "__getitem__", "__iter__", "__next__")
@@ -52,11 +57,27 @@ class LoaderFeed:
         self.loads_here = not self.has_workers or any(s.kind == "sampler" for s in self.stages)
         self.inbox = Inbox(maxlen=MOST_REPORTS)
         self.batches, self.wall_s = 0, 0.0
-        # The fetches whose CPU time is read too, which are also the ones that are sampled.
+        # A first fetch is inspected, and one after a slow one: timed in parts, and sampled.
         self.is_slow = False
         self.cpu_began: float | None = None
         self.inspected_wall_s = self.inspected_cpu_s = 0.0
+        self.parts_s: dict[str, float] = {}  # of those fetches. It is replaced, never changed
+        self._parts = PartTimer()
         self.is_over = False
+
+    def begin_inspection(self, iterator: Any) -> None:
+        self._parts.attach(iterator)
+        self.cpu_began = thread_time()
+
+    def end_inspection(self, wall_s: float | None) -> None:
+        """`wall_s` is None for a fetch that gave no batch."""
+        began, self.cpu_began = self.cpu_began, None
+        self._parts.detach()
+        parts = self._parts.take()
+        if began is not None and wall_s is not None:
+            self.inspected_cpu_s += thread_time() - began
+            self.inspected_wall_s += wall_s
+            self.parts_s = _added(self.parts_s, parts)
 
     def taken(self) -> int:
         return self.batches
@@ -136,6 +157,7 @@ class LoaderStages(InputProbe):
         self._feeds: dict[LoaderFeed, tuple[int, float, float, float]] = {}  # as last read
         self._batches, self._wall_s, self._start_s = 0, 0.0, 0.0
         self._inspected_wall_s = self._inspected_cpu_s = 0.0
+        self._parts_s: dict[str, float] = {}  # of the passes that are over, and of workers
         self._starts: dict[LoaderFeed, float] = {}  # how long its slowest worker took so far
         self._lines = defaultdict[tuple[str, HotLine], float](float)  # by the stage's kind
         self._lock = threading.RLock()
@@ -173,12 +195,14 @@ class LoaderStages(InputProbe):
                     self._add_batches(feed, *(a - b for a, b in zip(now, before, strict=True)))
                 if is_over:
                     del self._feeds[feed]
+                    self._parts_s = _added(self._parts_s, feed.parts_s)
                     self._start_s += self._starts.pop(feed, 0.0)
 
     def _read_reports(self, feed: LoaderFeed) -> None:
         while feed.inbox:
             report = feed.inbox.popleft()
             self._add_batches(feed, report.batches, report.wall_s, report.wall_s, report.cpu_s)
+            self._parts_s = _added(self._parts_s, report.parts)
             is_warmup = feed is self._first
             if report.ready_at and not is_warmup:
                 self._starts[feed] = max(self._starts.get(feed, 0), report.ready_at - feed.began)
@@ -216,23 +240,24 @@ class LoaderStages(InputProbe):
                 functions.get(kind, reading)[line.within[0] if line.within else Source()] += seconds
             sampled = {kind: sum(each.values()) for kind, each in functions.items()}
             start_s = self._start_s + sum(self._starts.values())
+            parts_s = _added(self._parts_s, *(each.parts_s for each in self._feeds))
 
         # Beside workers, these two are no part of the time that a batch was measured to take.
         apart: dict[str, float] = {}
         if feed.has_workers:
             apart["start-up"] = ratio(start_s * feed.stages[0].parallelism, fetches)
-            apart["sampler"] = ratio(sampled.get("sampler", 0.0), fetches)
-        sampled_s = sum(seconds for kind, seconds in sampled.items() if kind not in apart)
-        first = next(n for n, stage in enumerate(feed.stages) if stage.kind not in apart)
+            apart["sampler"] = ratio(parts_s.get("sampler", 0.0), fetches)
+        kinds = [stage.kind for stage in feed.stages]
+        is_inspected = self._inspected_wall_s >= INSPECTED_SHARE * self._wall_s
+        shares = _share_out(
+            [k for k in kinds if k not in apart], parts_s if is_inspected else {}, sampled
+        )
         timed = []
         for stage in feed.stages:
-            stage = _with_busiest(stage, functions[stage.kind])
-            if stage.kind in apart:
-                timed.append(self._timed(stage, apart[stage.kind], feed))
-            elif sampled_s:
-                timed.append(self._timed(stage, batch_s * sampled[stage.kind] / sampled_s, feed))
-            else:  # too quick to have been sampled, so they share one figure
-                timed.append(replace(self._timed(stage, batch_s, feed), fused_with=first))
+            group = next((group for group in shares if stage.kind in group), ())
+            own_s = batch_s * shares[group] if group else apart[stage.kind]
+            stage = self._timed(_with_busiest(stage, functions[stage.kind]), own_s, feed)
+            timed.append(replace(stage, fused_with=kinds.index(group[0]) if group[1:] else None))
         return timed
 
     def _timed(self, stage: Stage, own_s: float, feed: LoaderFeed) -> Stage:
@@ -256,6 +281,29 @@ class LoaderStages(InputProbe):
             for (_, line), seconds in lines
             if line.source.file
         ]
+
+
+def _added(*timings: dict[str, float]) -> dict[str, float]:
+    parts = {part for each in timings for part in each}
+    return {part: sum(each.get(part, 0.0) for each in timings) for part in parts}
+
+
+def _share_out(
+    kinds: list[str], parts_s: dict[str, float], sampled_s: dict[str, float]
+) -> dict[tuple[str, ...], float]:
+    """The shares of a batch's time. Stages that cannot be told apart have one together."""
+    if not parts_s.get("fetch"):
+        return {tuple(kinds): 1.0}
+    reading = tuple(kind for kind in kinds if kind not in ("sampler", "collate"))
+    seconds: dict[tuple[str, ...], float] = {
+        (kind,): parts_s.get(kind, 0.0) for kind in kinds if kind not in reading
+    }
+    reading_s = max(parts_s["fetch"] - seconds["collate",], 0.0)
+    if all_sampled_s := sum(sampled_s[kind] for kind in reading):
+        seconds |= {(kind,): reading_s * sampled_s[kind] / all_sampled_s for kind in reading}
+    else:
+        seconds[reading] = reading_s
+    return {group: each_s / sum(seconds.values()) for group, each_s in seconds.items()}
 
 
 def _with_busiest(stage: Stage, functions: dict[Source, float]) -> Stage:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from math import inf
-from time import perf_counter, thread_time
+from time import perf_counter
 from typing import Any
 
 from torch.utils.data import (
@@ -20,7 +20,7 @@ from torch.utils.data import (
 )
 from torch.utils.data._utils import worker as torch_worker
 
-from uplift_nb._core.source import innermost, user_stack
+from uplift_nb._core.source import hide_frame, innermost, user_stack
 from uplift_nb._frameworks.torch import worker
 from uplift_nb._frameworks.torch.batches import count_bytes, count_rows
 from uplift_nb._frameworks.torch.experiments.sites import note_site
@@ -29,11 +29,11 @@ from uplift_nb._frameworks.torch.steps import Steps
 from uplift_nb._frameworks.torch.trainers import find_trainer
 from uplift_nb._recorder.events import Fetch, IteratorCreated
 from uplift_nb._recorder.loader import feed_serials
-from uplift_nb._recorder.patching import Args, Function, Patches, hide_frame, observer
+from uplift_nb._recorder.patching import Args, Function, Patches, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 
-# After a fetch this long, the next has its CPU time read and its stack sampled.
+# After a fetch this long, the next has its parts timed and its stack sampled.
 SLOW_FETCH_S = 1e-3
 # A loader whose first batch comes sooner will get no advice, so its code is not read.
 WORTH_JUDGING_S = 3e-3
@@ -142,7 +142,7 @@ class Loaders:
     def _prepare(self, events: Events, args: Args, kwargs: Any) -> LoaderFeed | None:
         feed = self._feeds.get(id(args[0]))
         if feed and feed.loads_here:
-            feed.cpu_began = thread_time()
+            feed.begin_inspection(args[0])
         return feed
 
     def _fetched(
@@ -165,10 +165,7 @@ class Loaders:
         self, events: Events, feed: LoaderFeed, batch: Any, start: float, end: float
     ) -> float:
         """For a first or a slow fetch. Gives the time at which the wait for it began."""
-        if feed.cpu_began is not None:
-            feed.inspected_cpu_s += thread_time() - feed.cpu_began
-            feed.inspected_wall_s += end - start
-            feed.cpu_began = None
+        feed.end_inspection(end - start)
         feed.is_slow = feed.loads_here and end - start > SLOW_FETCH_S
         if feed.is_slow:
             self._quick.pop(feed.key, None)
@@ -193,7 +190,7 @@ class Loaders:
     def _ran_out(
         self, events: Events, feed: LoaderFeed, error: Any, start: float, end: float
     ) -> None:
-        feed.cpu_began = None
+        feed.end_inspection(None)
         if isinstance(error, StopIteration):
             self._steps.threads[events].run_out(feed, start, end)
 

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from uplift_nb._core.source import read_other_threads
+from uplift_nb._frameworks.torch.part_timer import PartTimer
 
 REPORT_INTERVAL_S = 0.05
 # Samples come quickly in a young worker, which may live for one short epoch, and then slow down.
@@ -49,6 +50,7 @@ class Report(NamedTuple):
     batches: int
     wall_s: float
     cpu_s: float
+    parts: dict[str, float]  # see `PartTimer`
     samples: dict[Loading, float]  # the seconds that each stands for
     ready_at: float | None  # in a worker's first report: when it was ready to load
 
@@ -77,7 +79,16 @@ def read_loading(stack: Iterable[FrameType]) -> Loading | None:
     return None
 
 
-def run_timed(kind: Any, dataset: Any, indices: Any, batches: Any, *rest: Any) -> None:
+def run_timed(
+    kind: Any,
+    dataset: Any,
+    indices: Any,
+    batches: Any,
+    done: Any,
+    is_batched: Any,
+    collate: Any,
+    *rest: Any,
+) -> None:
     """Stands in for PyTorch's `_worker_loop`."""
     from torch.utils.data._utils import worker
 
@@ -85,11 +96,13 @@ def run_timed(kind: Any, dataset: Any, indices: Any, batches: Any, *rest: Any) -
     timer = _Timer()
     with suppress(RuntimeError):  # no thread is to be had, so there are no samples
         threading.Thread(target=timer.sample, name="uplift-worker", daemon=True).start()
-    loop(kind, dataset, _Indices(indices, timer), _Batches(batches, timer), *rest)
+    queues = _Indices(indices, timer), _Batches(batches, timer)
+    loop(kind, dataset, *queues, done, is_batched, timer.parts.wrap("collate", collate), *rest)
 
 
 class _Timer:
     def __init__(self) -> None:
+        self.parts = PartTimer()
         self._thread = threading.get_ident()
         self._began: tuple[float, float] | None = None  # the batch at hand, by wall and CPU clock
         self._is_starting = True
@@ -118,7 +131,10 @@ class _Timer:
         for _ in range(len(self._samples)):
             found, seconds = self._samples.popleft()
             samples[found] += seconds
-        report = Report(self._batches, self._wall_s, self._cpu_s, dict(samples), self._ready_at)
+        parts = self.parts.take() | {"fetch": self._wall_s}
+        report = Report(
+            self._batches, self._wall_s, self._cpu_s, parts, dict(samples), self._ready_at
+        )
         self._batches, self._wall_s, self._cpu_s, self._ready_at = 0, 0.0, 0.0, None
         self._report_due = now + REPORT_INTERVAL_S
         return report

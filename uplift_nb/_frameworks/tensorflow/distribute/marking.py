@@ -11,10 +11,11 @@ from tensorflow.python.eager import context
 from tensorflow.python.framework import ops
 
 from uplift_nb._core.cluster import Worker
+from uplift_nb._core.source import hide_frame
 from uplift_nb._frameworks.tensorflow import markers
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import examples_path
 from uplift_nb._recorder.faults import Faults
-from uplift_nb._recorder.patching import Args, Function, Patches, hide_frame, observer
+from uplift_nb._recorder.patching import Args, Function, Patches, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 

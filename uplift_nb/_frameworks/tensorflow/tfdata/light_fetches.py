@@ -7,9 +7,10 @@ from threading import get_ident
 from time import perf_counter
 from typing import Any
 
+from uplift_nb._core.source import hide_frame
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed
 from uplift_nb._recorder.events import Fetch
-from uplift_nb._recorder.patching import Function, hide_frame
+from uplift_nb._recorder.patching import Function
 from uplift_nb._recorder.stream import Events
 
 # An optional batch carries its feed, and the start of its fetch if that is yet to be reported.
