@@ -1,6 +1,9 @@
 """The ledger of made-up runs, whose true times are known."""
 
+from math import nan
+
 import made_up
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -8,11 +11,13 @@ from hypothesis import strategies as st
 import uplift_nb
 from uplift_nb._core.ledger import ledger_of
 from uplift_nb._core.slimming import slim
+from uplift_nb._core.source import Source
 from uplift_nb._core.windows import join_runs
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.assemble import assemble
 from uplift_nb._recorder.events import IteratorClosed
 from uplift_nb._recorder.faults import Faults
+from uplift_nb._recorder.log import RunLog
 
 SECONDS = st.floats(0, 0.5)
 CALLS = st.lists(st.tuples(st.integers(1, 400), *[SECONDS] * 5), min_size=1, max_size=5)
@@ -35,6 +40,16 @@ def test_the_parts_are_those_that_passed_however_the_runs_are_kept(calls):
         assert ledger.between_runs_s == pytest.approx(sum(call[5] for call in calls[1:]), abs=1e-6)
         waited_s = sum(call[0] * call[1] for call in calls) - calls[0][1]
         assert ledger.input_wait_s == pytest.approx(waited_s, abs=1e-6)
+
+
+def test_one_slow_probe_is_not_drawn_out_beyond_the_clock():
+    """The first call compiles. Each makes several launches, and no other's last one is probed."""
+    log = RunLog("loop", Source())
+    for start in np.arange(1000) * 0.001 + 0.2:
+        end = start + 0.001
+        log.append([start, end, nan, 0, start, end, 0.001, 32, 1, 0, nan, end, *[nan] * 6])
+    log.completions.fromlist([0.2 + 0.001, 0.32, 1.1505, 1.1506])
+    assert ledger_of([assemble(log, 0.0)]).total_s == pytest.approx(1.0, rel=0.01)
 
 
 def test_a_pause_to_close_the_iterator_does_not_change_a_gain():
