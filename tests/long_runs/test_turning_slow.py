@@ -54,6 +54,12 @@ def test_a_slow_spell_that_is_over_and_long_summarised(monkeypatch):
     assert "until step 12,0" in finding.summary or "until step 11,9" in finding.summary
 
 
+def test_a_wait_that_only_grew_is_saved_in_all_of_the_run():
+    [finding] = judged((200, 0.03, 0.01, 0.0), (100, 0.09, 0.01, 0.0)).findings
+    assert finding.since_step == 200
+    assert finding.estimated_speedup == pytest.approx(6, rel=0.05)
+
+
 def test_a_late_turn_is_not_lost_in_the_long_run_before_it():
     report = judged((40_000, 0.0, 0.1, 0.0), (200, 0.4, 0.1, 0.0))
     assert (report.cause, report.findings[0].since_step) == ("input", 40_000)

@@ -196,7 +196,11 @@ def _dated(run: Run, evidence: Evidence) -> list[tuple[Finding, Evidence]]:
     if causes:
         cause, basis = min(causes, key=lambda pair: _rank(*pair))
         others = [pair for pair in found if not _is_same_fault(pair[0], cause)]
-        return [(slow.dated(cause, run), basis), *others]
+        dated = slow.dated(cause, run)
+        # A fault that was there before the turn costs the earlier steps too.
+        alike = (f for f, _ in found if (f.id, f.line) == (cause.id, cause.line))
+        savings = filter(None, (saving_of(finding, run) for finding in (dated, *alike)))
+        return [(replace(dated, estimated_saving_s=max(savings, default=None)), basis), *others]
     finding = slowdown.unexplained(run, slow)
     return [(finding, later), *found] if finding else found
 
