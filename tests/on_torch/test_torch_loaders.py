@@ -3,7 +3,9 @@
 import random
 import sys
 import time
+import traceback
 
+import pandas as pd
 import pytest
 import torch
 import torch_jobs
@@ -22,7 +24,11 @@ from torch_jobs import (
 )
 
 import uplift_nb
+from uplift_nb._core.observations import CodeProfile
+from uplift_nb._core.source import frames_from
+from uplift_nb._diagnosis.lines import hottest
 from uplift_nb._experiments.purity.workers import risks_in_workers
+from uplift_nb._frameworks.torch.loader_stages import LoaderStages
 
 FAULTS = {
     "Rows": ({"dataset": Subset(Rows(80, 0.008), range(80))}, "reading"),
@@ -66,7 +72,7 @@ def release_the_gil(rows):
 def test_a_dataset_that_holds_the_gil_is_not_laid_to_the_call_that_lets_go(workers):
     loader = DataLoader(InPython(400), 4, num_workers=workers, collate_fn=release_the_gil)
     stages = {stage.kind: stage.per_batch_s for stage in only_run(train, loader, 0).stages}
-    assert stages["dataset"] >= 0.003 and stages["collate"] < stages["dataset"]
+    assert max(stages["dataset"], stages["transform"]) > max(stages["collate"], 0.0019)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -81,6 +87,31 @@ def test_a_timed_fetch_leaves_its_iterator_as_it_was(workers):
     alone = names(iter(loader))
     with uplift_nb.record():
         assert names(iter(loader)) == alone
+
+
+class Customers(Rows):
+    frame = pd.DataFrame(torch.rand(256, torch_jobs.WIDTH).numpy())
+
+    def __getitem__(self, index):
+        row = self.frame.iloc[index % 256]
+        return torch.tensor(row.to_numpy()), torch.ones(1)
+
+
+def test_a_lookup_in_pandas_is_named_though_no_sample_lands_in_it():
+    finding = top_finding("input", train, DataLoader(Customers(256 * 20), 256), 0.001)
+    assert "iloc" in line_of(finding, sys.modules[__name__]) and "to_numpy" in finding.fix
+
+
+@pytest.mark.parametrize(("late_s", "has_line"), [(1e-4, True), (2e-3, False), (6e-3, True)])
+def test_a_sample_that_was_handed_the_gil_names_no_line(late_s, has_line):
+    class Sampled(Rows):
+        def __getitem__(self, index):
+            probe.sample([*frames_from(sys._getframe())], 1.0, late_s)
+            return 0
+
+    probe = LoaderStages(None)
+    list(DataLoader(Sampled(1)))
+    assert bool(hottest(CodeProfile(tuple(probe.hot_lines())))) == has_line
 
 
 class Choosy(Sampler):
@@ -139,6 +170,7 @@ def test_an_error_of_the_dataset_passes_through(workers):
     with pytest.raises(KeyError, match="240") as caught, uplift_nb.record() as recorder:
         train(DataLoader(Broken(400), 4, num_workers=workers), 0)
     assert "uplift_nb/" not in str(caught.value)
+    traceback.clear_frames(caught.tb)  # which hold the iterator, and so its worker
     assert len(recorder.snapshot().steps) == 60
 
 

@@ -26,6 +26,7 @@ from torch_jobs import (
 import uplift_nb
 from uplift_nb._diagnosis.evidence import Evidence
 from uplift_nb._diagnosis.small_batch import most_fixed_s
+from uplift_nb._frameworks.torch.example_loops import count_ops_per_example
 from uplift_nb._frameworks.torch.gradients import MOST_NODES, count_work, walk_graph
 from uplift_nb._frameworks.torch.steadiness import FEWEST_ALIKE, Steadiness
 from uplift_nb._recorder.loop import MOST_CALLS_PER_BATCH
@@ -61,6 +62,60 @@ def test_the_arithmetic_is_counted_from_the_graph():
     assert work.conv_flops == 3 * 2 * (7 * 4 * 6) * (2 * 3)
     assert work.conv_flops + work.matmul_flops == 3 * forward.get_total_flops()
     assert work.parameters == sum(weight.numel() for weight in model.parameters())
+
+
+@pytest.mark.parametrize(
+    ("shape", "take_apart", "ops"),
+    [
+        ((16, 3), lambda x: torch.stack([row.abs().max() for row in x]).sum(), 4),
+        ((16, 3), lambda x: sum(x[n].abs().max() for n in range(len(x))), 6),
+        ((16, 3), lambda x: x[0].sum() + x[1].sum() + x[2].sum(), 0),
+        ((16, 16), lambda x: sum(column.sum() for column in x.unbind(1)), 0),
+        ((20, 16, 3), lambda x: sum(moment.sum() for moment in x), 0),
+        ((16, 16, 3), lambda x: sum(moment.sum() for moment in x), 0),
+    ],
+)
+def test_a_loop_over_16_examples_is_told_from_one_over_time(shape, take_apart, ops):
+    loss = take_apart(torch.ones(shape, requires_grad=True) * 2).exp().log()
+    assert count_ops_per_example([*walk_graph(loss)], 16) == ops
+
+
+def ranking_loss(scores):
+    return sum(score.abs().clamp(min=0.1).sqrt().log() for score in scores).sum()
+
+
+def test_a_loss_that_loops_over_the_examples_is_named():
+    model = network(0)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+
+    def job():
+        for x, _ in table(100, 256):
+            ranking_loss(model(x)).backward()
+            optimizer.step()
+
+    [part] = only_run(job).step_parts
+    assert (part.kind, part.source.function, part.ops) == ("example loop", "ranking_loss", 10)
+
+
+def test_anomaly_detection_is_reported():
+    with torch.autograd.set_detect_anomaly(True):
+        report = uplift_nb.diagnose(recorded(train, table(20)))
+    [finding] = [finding for finding in report.findings if finding.id == "debug-mode"]
+    assert "set_detect_anomaly" in finding.summary
+
+
+def test_code_that_makes_the_steps_arguments_is_not_told_to_run_less_often():
+    def tokenize(x):
+        time.sleep(0.02)
+        return x
+
+    def job():
+        step = stepper(network())
+        for x, y in table(30):
+            words = tokenize(x)
+            step(words, y)
+
+    assert top_finding("host", job).fix.startswith("The step needs its result.")
 
 
 def test_a_graph_that_is_not_all_seen_has_no_count():

@@ -131,6 +131,7 @@ class Stage:
     python_per_batch_s: float = nan
     python_cpu_per_batch_s: float = nan
     busiest_line: int | None = None  # in files that have no `Run.profile`
+    lookup_line: int | None = None  # where its function's code looks up a row in pandas
 
     risks: StageRisks = field(default_factory=StageRisks)
     arguments: tuple[str, ...] | None = None  # as code: the first one, and then keywords
@@ -141,7 +142,8 @@ class HostCost:
     """Time between steps, after warm-up, and what took it."""
 
     source: Source
-    kind: Literal["callback", "code", "predict", "loader", "restart"]
+    # "preparing" is code whose result the step takes, in a loop whose fetches are timed.
+    kind: Literal["callback", "code", "preparing", "predict", "loader", "restart"]
     seconds: float
     steps: int  # how many steps it was seen in
 

@@ -15,7 +15,7 @@ Activity = Literal["input", "step", "validation", "host"]
 class HotLine:
     """A line of the user's at which stack samples found a thread."""
 
-    source: Source
+    source: Source  # with no line for samples that show only the function
     within: tuple[Source, ...]  # the user's functions on that stack, each at its first line
     library: str = ""  # the package of the Python function that the line was calling, if any
     callee: str = ""  # that function's name
@@ -56,12 +56,20 @@ class StepPart:
     """Something in the step that is known to be slow, read once from its graph or its layers."""
 
     kind: Literal[
-        "python", "example loop", "loop", "float16", "dense update", "unfused rnn", "string ops"
+        "python",
+        "example loop",
+        "loop",
+        "float16",
+        "dense update",
+        "unfused rnn",
+        "string ops",
+        "debugging",
     ]
     source: Source  # a layer has its class as the function
-    ops: float = nan  # in one turn of a loop
+    ops: float = nan  # in one turn of a loop, or that a debugging mode checks
     size: float = nan  # a table's weights, or the time steps of a sequence
-    settings: tuple[str, ...] = ()  # that keep a recurrent layer off its fused kernel
+    settings: tuple[str, ...] = ()  # that keep a layer off its fused kernel, or turn a mode on
+    is_eager: bool = False  # each of its ops is started from Python
     wall_s: float = nan  # of a Python function, in each step
     cpu_s: float = nan
 

@@ -23,6 +23,8 @@ _LIBRARY = re.compile(r"[\\/](site|dist)-packages[\\/]|^<frozen |__autograph_gen
 # The objects that reading the top frames of all threads may make.
 COLLECTION_MARGIN = 64
 
+GIL_WAIT_S = 5e-4  # a stack sample that is this late has waited for the GIL
+
 Stack = tuple[tuple[CodeType, int], ...]
 
 # The adapters add theirs.

@@ -72,7 +72,7 @@ class Evidence:
             for cost in self.run.host_costs
             if cost.kind != "loader"
             and not (
-                cost.kind == "code"
+                cost.kind in ("code", "preparing")
                 and cost.source.function == self.run.source.function
                 and cost.seconds < little_s
             )

@@ -132,7 +132,11 @@ def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
         fix = (
             evidence.advice.fix_callback(evidence.run, source.function or "")
             or _fix_line(evidence, source)
-            or evidence.advice.host_code
+            or (
+                evidence.advice.prepare_ahead
+                if cost.kind == "preparing"
+                else evidence.advice.host_code
+            )
         )
         each = (
             f"It takes {units.seconds(cost.seconds / summary.count)} a step, estimated by sampling."

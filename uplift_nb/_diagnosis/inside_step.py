@@ -17,6 +17,8 @@ PROBLEM_SHARE, ADVICE_SHARE = 0.2, 0.1
 # What it usually takes to run one small op of a loop, and to update one weight.
 OP_S = {"cpu": 1.5e-6, "accelerator": 8e-6}
 WEIGHT_S = {"cpu": 6e-9, "accelerator": 5e-11}
+# What it takes to start an op from Python, and for a debugging mode to trace and check one.
+EAGER_OP_S, CHECKED_OP_S = 4e-6, 6e-5
 # These parts are not timed. So their gain is a bound, for a machine that is this much quicker.
 QUICKER = 4
 # A smaller table is mostly read in every batch anyway.
@@ -34,7 +36,9 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         if uses_cpu(part):
             yield from _python(evidence, part)
         elif part.kind == "example loop":
-            yield from _example_loop(evidence, part, OP_S[device])
+            yield from _example_loop(evidence, part, max(OP_S[device], EAGER_OP_S * part.is_eager))
+        elif part.kind == "debugging":
+            yield from _debugging(evidence, part)
         elif part.kind == "dense update" and part.size >= LARGE_TABLE:
             yield from _dense_update(evidence, part, WEIGHT_S[device])
         elif part.kind == "float16" and run.placement and run.placement.kind == "cpu":
@@ -86,6 +90,19 @@ def _example_loop(evidence: Evidence, part: StepPart, op_s: float) -> Iterator[F
         fix=f"{evidence.advice.whole_batch}. {evidence.advice.look_inside}",
         evidence=(f"Its loop runs {part.ops:.0f} ops for each of {examples:,.0f} examples.",),
         **at(part.source),
+    )
+
+
+def _debugging(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
+    """Only the ops near the loss are counted, so it is worth advice however few they are."""
+    share, least = _untimed_shares(evidence, part.ops * CHECKED_OP_S)
+    yield from _make(
+        "debug-mode",
+        max(share, ADVICE_SHARE),
+        least,
+        summary=f"A debugging mode is on, which traces and checks every op: `{part.settings[0]}`.",
+        fix="Turn it off, unless you are looking for a NaN. That does not change what is learnt.",
+        evidence=(f"A step has at least {part.ops:,.0f} such ops.",),
     )
 
 

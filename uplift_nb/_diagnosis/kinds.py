@@ -142,6 +142,7 @@ KINDS = {
         ranks_like=_rank_as_accelerated,
         title="float16 on a CPU",
     ),
+    "debug-mode": Kind("configuration", title="A debugging mode is on", explains=_FILLS_STEP),
     "host-copies": Kind(
         "interconnect", title="Copying batches to the GPU", explains=_FILLS_STEP | _COPYING
     ),
@@ -200,7 +201,9 @@ KINDS = {
     "dominant-layer": Kind("compute", title="One layer takes most of the step"),
     "unfused-rnn": Kind("compute", title="A recurrent layer runs as many small ops"),
     "op-loop": Kind("compute", title="A loop runs many small ops"),
-    "per-example-loop": Kind("compute", title="A layer loops over the batch", explains=_FILLS_STEP),
+    "per-example-loop": Kind(
+        "compute", title="The step loops over the batch", explains=_FILLS_STEP
+    ),
 }
 
 

@@ -52,11 +52,15 @@ def findings(account: Account) -> Iterator[Finding]:
         calls = [each for each in run.profile_before.calls if each.method == "evaluate"]
         steps = sum(each.validation_steps for each in account.runs)
         trained = sum(each.step_count for each in account.runs)
+        fix = evidence.advice.validate_less
+        if run.kind == "loop" and run.validation and run.validation.eager:
+            opening += " Its step runs op by op from Python."
+            fix = f"{evidence.advice.compile_validation(run)} Or {fix[0].lower()}{fix[1:]}"
         yield make_finding(
             "long-validation",
             severity="problem" if share >= PROBLEM_SHARE else "advice",
             summary=opening,
-            fix=evidence.advice.validate_less,
+            fix=fix,
             evidence=(f"It has {units.count(steps, 'step')}, and training {trained:,}.",)
             if steps
             else (),

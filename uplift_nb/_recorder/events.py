@@ -16,7 +16,7 @@ from uplift_nb._recorder.probes import InputProbe
 # How far a piece of work goes toward training.
 FORWARD, GRADIENT, UPDATE = range(3)
 
-HostKind = Literal["callback", "restart", "code", "predict", "loader", "model"]
+HostKind = Literal["callback", "restart", "code", "preparing", "predict", "loader", "model"]
 
 
 class Feed(Protocol):

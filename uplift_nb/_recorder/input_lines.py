@@ -68,13 +68,15 @@ class InputLines:
         loader = next(generators, None) or next(filter(_is_loader, reversed(called)), called[-1])
         return source_of(loader.f_code)
 
-    def is_at_step(self, stack: list[FrameType]) -> bool:
-        """Whether it is the step's own statement that runs, with no function called.
+    def is_at_step(self, stack: list[FrameType], *, has_waited: bool) -> bool:
+        """Whether the sample shows only where the step's own statement lets go of the GIL.
 
-        A sampler gets the GIL there, as arrays are freed, whatever has held it until then.
+        It does so as arrays are freed, and in its library, whatever has held the GIL until then.
         """
-        return bool(stack) and any(
-            stack[0].f_lineno in flow.step_lines for flow in self._flows_of(stack[0].f_code)
+        own = (frame for frame in stack if is_user_file(frame.f_code.co_filename))
+        frame = next(own if has_waited else iter(stack), None)
+        return frame is not None and any(
+            frame.f_lineno in flow.step_lines for flow in self._flows_of(frame.f_code)
         )
 
     def _flows_of(self, code: CodeType) -> list[Flow]:

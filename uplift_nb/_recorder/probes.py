@@ -74,8 +74,8 @@ class InputProbe:
     def poll(self) -> None:
         """Called a few times a second, off the training thread."""
 
-    def sample(self, stack: list[FrameType], weight_s: float) -> None:
-        """Takes the training thread's stack, which stands for that much time."""
+    def sample(self, stack: list[FrameType], weight_s: float, late_s: float) -> None:
+        """Takes the training thread's stack, which stands for that time and was read that late."""
 
     def hot_lines(self) -> list[HotLine]:
         """Those that it has found by itself, as in other processes."""

@@ -6,7 +6,7 @@ from math import exp, inf
 from time import perf_counter
 from types import CodeType, FrameType
 
-from uplift_nb._core.source import Source, read_other_threads
+from uplift_nb._core.source import GIL_WAIT_S, Source, read_other_threads
 from uplift_nb._recorder import stacks
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.ageing import MOST_NUMBERS
@@ -31,7 +31,6 @@ CALM_INPUT_INTERVAL_S = 1.0
 # Waits that the input's own counters explain need no samples, once its iterator has proved to last.
 # The pause is then at most this share of the iterator's age.
 WAITING_AGE_SHARE = 0.6
-GIL_WAIT_S = 5e-4  # a look that is this late has waited for the GIL
 
 Stacks = Mapping[int, list[FrameType]]
 Owner = tuple[HostKind, Source] | None
@@ -71,7 +70,7 @@ class Watch:
         is_due = now >= self._poll_due
         if loop is not None:
             guard("stack sampling", self._sample_host, loop, late_s)
-        guard("stage timing", self._sample_input, now - self._looked_at)
+        guard("stage timing", self._sample_input, now - self._looked_at, late_s)
         if is_due:
             guard("stack sampling", self._sample_all_stacks, now, late_s)
         self._stacks = None  # which keep the user's frames alive
@@ -128,11 +127,11 @@ class Watch:
         self._stacks = self._stacks or read_other_threads()
         return self._stacks
 
-    def _sample_input(self, weight_s: float) -> None:
+    def _sample_input(self, weight_s: float, late_s: float) -> None:
         own = self._run.log
         for log in filter(None, (own, own.validation)):
             if (probe := log.input_probe) and probe.wants_stack:
-                probe.sample(self._read_stacks().get(own.thread, []), weight_s)
+                probe.sample(self._read_stacks().get(own.thread, []), weight_s, late_s)
 
     def _sample_all_stacks(self, now: float, late_s: float) -> None:
         run, log = self._run, self._run.log
@@ -155,8 +154,11 @@ class Watch:
         if loader := lines.find_loader(stack, loop, others.values()):
             owner: Owner = "loader", loader
         else:
-            is_blind = log.sole_loader and lines.is_at_step(stack)
+            is_blind = log.sole_loader and lines.is_at_step(stack, has_waited=late_s >= GIL_WAIT_S)
             owner = None if is_blind else stacks.find_host_owner(stack, loop, self._frameworks)
+            places = tuple((frame.f_code, frame.f_lineno) for frame in stack)
+            if owner and owner[0] == "code" and lines.feeds_step(places):
+                owner = "preparing", owner[1]
         owner = self._blame_for_wait(owner, late_s)
         # Each log goes on to ignore the samples that fall in the other's time.
         for each in (log, log.validation if run.samples_validation else None):

@@ -7,7 +7,7 @@ from uplift_nb._core.observations import HotLine
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.advice.keras import KerasAdvice
 from uplift_nb._diagnosis.advice.neutral import Advice
-from uplift_nb._diagnosis.advice.stages import UNDER_GIL, SlowStage
+from uplift_nb._diagnosis.advice.stages import SPARE_THE_LINE, UNDER_GIL, SlowStage
 
 # JAX's functions that only wait or copy.
 _COPIES = ("block_until_ready", "device_get", "device_put", "__array__", "__float__", "item")
@@ -75,8 +75,7 @@ class JaxAdvice(_OnJax):
             return slow.instead_of_threads
         libraries = {line.library for line in slow.run.profile.lines}
         computes = slow.mechanism in UNDER_GIL
-        is_inline = slow.stage.source.function == slow.run.source.function
-        if "grain" in libraries and is_inline:
+        if "grain" in libraries and slow.is_inline:
             return (
                 "None of your functions was seen at work in this process. If Grain has worker "
                 "processes, give it more; run once without them to see which function is slow."
@@ -90,11 +89,8 @@ class JaxAdvice(_OnJax):
                 "as a `DataLoader`'s `read_options`"
             )
             return f"Give {slow.name} less to do, or have Grain run it in {setting}."
-        if is_inline:
-            return (
-                "This line makes each batch while the device waits. Convert the data to NumPy "
-                "arrays once, before the loop, and take a batch with one index: `x[rows]`."
-            )
+        if slow.is_inline:
+            return SPARE_THE_LINE
         if computes:
             return (
                 f"Have {slow.name} work on whole arrays, or move its arithmetic into the jitted "

@@ -7,7 +7,7 @@ from uplift_nb._core.observations import HotLine
 from uplift_nb._core.risks import RANDOM, ask_about_workers
 from uplift_nb._diagnosis.advice import tfdata
 from uplift_nb._diagnosis.advice.neutral import Advice
-from uplift_nb._diagnosis.advice.stages import UNDER_GIL, SlowStage
+from uplift_nb._diagnosis.advice.stages import SPARE_THE_LINE, UNDER_GIL, SlowStage
 
 # By the callback's class: the aim, and the options that reach it.
 _CALLBACKS = {
@@ -155,6 +155,8 @@ def _add_workers(slow: SlowStage) -> str:
     stage, name, risk = slow.stage, slow.name, slow.stage.risks.threads
     processes = ", use_multiprocessing=True" if slow.mechanism in UNDER_GIL else ""
     setting = f"`workers=8{processes}`"
+    if slow.is_inline:
+        return SPARE_THE_LINE
     if stage.kind == "loader":
         return (
             f"{name} makes one batch at a time. Turn it into a `keras.utils.PyDataset` whose "

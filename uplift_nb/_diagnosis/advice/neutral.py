@@ -10,6 +10,10 @@ from uplift_nb._core.observations import HotLine
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.advice.stages import UNDER_GIL, SlowStage
 
+TAKE_COLUMNS = (
+    "Each lookup of a row builds a pandas object, under the GIL. Take the columns out once with "
+    "`.to_numpy()`, and index those arrays instead."
+)
 _ROW_ACCESS = {"__getitem__", "__getattr__", "iterrows", "itertuples", "apply", "xs"}
 
 
@@ -29,6 +33,10 @@ class Advice:
     reuse_iterator = "Make the iterator once, before the loop, and call `next` on it in each step."
     time_stages = "Time the parts of the loader, apart from training."
     host_code = "Do this work every few hundred steps, or hand it to another thread."
+    prepare_ahead = (
+        "The step needs its result. Do what is always the same once, before the loop, and move the "
+        "rest into the input pipeline, where it can run beside the step."
+    )
     predict_less = "Predict less often, or call the model itself on a single batch."
     validate_less = "Validate less often or on less data, or in larger batches."
     grow_memory = "Have it take memory as it needs it."
@@ -76,11 +84,7 @@ class Advice:
     def fix_line(self, line: HotLine) -> str | None:
         """For a line whose library call says what is wrong with it."""
         if line.library == "pandas" and line.callee in _ROW_ACCESS:
-            return (
-                "Each lookup of a row builds a pandas object, under the GIL, so more threads will "
-                "not help. Take the columns out once with `.to_numpy()`, and index those arrays "
-                "with all of a batch's rows."
-            )
+            return TAKE_COLUMNS
         if line.library == "pandas" and line.callee.startswith("read_"):
             return "It parses a file each time. Read that once, and keep its columns as arrays."
         return None

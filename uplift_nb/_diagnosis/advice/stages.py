@@ -9,6 +9,10 @@ from uplift_nb._core.measurements import Run, Stage
 # What holds a stage back.
 Mechanism = Literal["gil", "python calls", "waiting", "storage", "calls", "cpu", "unknown"]
 UNDER_GIL = ("gil", "python calls")
+SPARE_THE_LINE = (
+    "This line makes each batch while the model waits. Convert or shuffle all of the data once, "
+    "before the loop or before each epoch, and take a batch with one index: `x[rows]`."
+)
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,13 @@ class SlowStage:
     @property
     def stage(self) -> Stage:
         return self.run.stages[self.index]
+
+    @property
+    def is_inline(self) -> bool:
+        """Whether it is a line of the training loop itself."""
+        return (
+            self.stage.kind == "loader" and self.stage.source.function == self.run.source.function
+        )
 
     @property
     def name(self) -> str:

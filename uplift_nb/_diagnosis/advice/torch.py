@@ -9,7 +9,7 @@ from uplift_nb._core.observations import HotLine
 from uplift_nb._core.risks import NOT_JUDGED, RANDOM
 from uplift_nb._diagnosis.advice.keras import KerasAdvice
 from uplift_nb._diagnosis.advice.neutral import Advice
-from uplift_nb._diagnosis.advice.stages import SlowStage
+from uplift_nb._diagnosis.advice.stages import SPARE_THE_LINE, SlowStage
 
 # Reads that wait take no core, so this many may overlap on any machine.
 USUAL_WORKERS = 4
@@ -73,6 +73,8 @@ class TorchAdvice(Advice):
 
     def slow_stage(self, slow: SlowStage) -> str:
         stage = slow.stage
+        if slow.is_inline:
+            return SPARE_THE_LINE
         if not stage.arguments:  # it is no part of a DataLoader
             return (
                 f"Move the work of {slow.name} into a `torch.utils.data.Dataset`, and read that "

@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import inf, nan
 from typing import Any
 
-from uplift_nb._core.measurements import Compile
+from uplift_nb._core.measurements import Compile, Eager
 from uplift_nb._core.source import Stack, user_stack
 from uplift_nb._frameworks.jax import arguments, compiles
 from uplift_nb._frameworks.jax.arguments import Arrays, refer_to
@@ -112,6 +112,8 @@ class Watcher:
             site = events.run.input_lines.cut_to_callee(stack)
             events.emit(Evaluated(start, end, site, goes_on=not is_first))
             self._launch(events, 0, result, end, validates=True)
+            if is_first and (validation := events.run and events.run.validation):
+                validation.facts.eager = Eager(nan, nan)
 
     def _note_signature(
         self, events: Events, jitted: Jitted, called: Called, start: float, end: float

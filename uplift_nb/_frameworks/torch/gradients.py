@@ -12,35 +12,43 @@ import torch
 from uplift_nb._core.measurements import Work
 from uplift_nb._core.observations import StepPart
 from uplift_nb._core.source import Source
+from uplift_nb._frameworks.torch.example_loops import count_ops_per_example
+from uplift_nb._frameworks.torch.step_samples import StepSamples
 from uplift_nb._recorder.log import RunFacts
 
 MOST_NODES = 256
+MOST_READ_NODES = 10_000  # once in a run
 # A loop that only computes gradients has its weights looked at no more often than this.
 LOOK_INTERVAL_S = 0.005
 FINGERPRINT_ELEMENTS = 64
 OPS_PER_WEIGHT = 6  # in an optimizer's update
 _PRODUCTS = ("MmBackward0", "AddmmBackward0", "BmmBackward0")
 _CONVOLUTION = "ConvolutionBackward0"
+_ANOMALY_MODE = "torch.autograd.set_detect_anomaly(True)"
 
 
-def walk_graph(loss: torch.Tensor) -> Iterator[Any]:
+def walk_graph(loss: torch.Tensor, most: int = MOST_NODES) -> Iterator[Any]:
     """The nodes that are nearest to the loss."""
     queue = deque(filter(None, [loss.grad_fn]))
     seen = set(queue)
-    while queue and len(seen) < MOST_NODES:
+    while queue and len(seen) < most:
         yield (node := queue.popleft())
         new = [each for each, _ in node.next_functions if each and each not in seen]
         seen.update(new)
         queue += new
 
 
-def read_step(facts: RunFacts, loss: torch.Tensor) -> None:
-    nodes = list(walk_graph(loss))
-    work = count_work(nodes) if loss.is_cpu else None
+def read_step(facts: RunFacts, loss: torch.Tensor, examples: float, samples: StepSamples) -> None:
+    nodes = list(walk_graph(loss, MOST_READ_NODES))
+    work = count_work(nodes) if loss.is_cpu and len(nodes) < MOST_NODES else None
     facts.work.append(lambda examples: work)
     products = (node for node in nodes if node.name() in (*_PRODUCTS, _CONVOLUTION))
     if any(node._input_metadata[0].dtype == torch.float16 for node in products):
         facts.step_parts.append(lambda steps: [StepPart("float16", Source())])
+    if torch.is_anomaly_enabled():
+        mode = StepPart("debugging", Source(), len(nodes), settings=(_ANOMALY_MODE,))
+        facts.step_parts.append(lambda steps: [mode])
+    samples.loop_ops = count_ops_per_example(nodes, examples)
 
 
 def count_work(nodes: list[Any]) -> Work | None:

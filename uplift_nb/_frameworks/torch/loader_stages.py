@@ -4,12 +4,14 @@ Nothing runs for each example. So the dataset and its transforms are timed as on
 share that time out.
 """
 
+import dis
+import functools
 import threading
 from collections import defaultdict
 from dataclasses import replace
 from math import nan
 from time import thread_time
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -21,7 +23,7 @@ from uplift_nb._core.summary import ratio
 from uplift_nb._experiments.purity.workers import BY_EPOCH, risks_in_workers
 from uplift_nb._frameworks.torch.part_timer import PartTimer
 from uplift_nb._frameworks.torch.worker import Inbox, Loading, Place, read_loading
-from uplift_nb._frameworks.user_functions import library_name, user_source
+from uplift_nb._frameworks.user_functions import library_name, user_code, user_source
 from uplift_nb._recorder.probes import InputProbe
 
 MOST_REPORTS, MOST_LINES, KEPT_LINES = 1024, 1024, 32
@@ -32,6 +34,7 @@ INSPECTED_SHARE = 0.5
 _SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
 READING = ("dataset", "stream")
 _DATASET_METHODS = ("__getitems__", "__getitem__", "__iter__", "__next__")
+_INDEXERS = ("iloc", "loc")
 _TRANSFORM_METHODS = ("__call__", "forward", "transform", "apply")
 
 origins: "WeakKeyDictionary[Any, Source]" = WeakKeyDictionary()  # the line that made each loader
@@ -120,9 +123,10 @@ def describe(loader: Any) -> list[Stage]:
         dataset = inner[0]
     source = user_source(type(dataset)) or Source(type(dataset).__qualname__)
     kind = "stream" if loader._dataset_kind else "dataset"
+    lookup_line = _find_lookup(found[0]) if (found := user_code(type(dataset))) else None
     collating = user_source(collate) or Source(library_name(collate))
     stages = [
-        replace(common, label=source.name or "", kind=kind, source=source),
+        replace(common, label=source.name or "", kind=kind, source=source, lookup_line=lookup_line),
         replace(common, label="collate_fn", kind="collate", source=collating),
     ]
     if not module_of(type(dataset)).startswith(("torch.", "builtins")) and source.name != "Tensor":
@@ -137,6 +141,20 @@ def describe(loader: Any) -> list[Stage]:
     *feeding, last = stages
     last = replace(last, size=float(loader.batch_size or nan))
     return [*(replace(stage, consumer=n + 1) for n, stage in enumerate(feeding)), last]
+
+
+@functools.lru_cache(maxsize=64)
+def _find_lookup(code: CodeType) -> int | None:
+    """The first line that looks up a row in pandas."""
+    offsets = [
+        each.offset
+        for each in dis.get_instructions(code)
+        if each.opname == "LOAD_ATTR" and each.argval in _INDEXERS
+    ]
+    spans = code.co_lines()
+    return next(
+        (line for start, stop, line in spans if offsets and start <= offsets[0] < stop), None
+    )
 
 
 def _inner_dataset(dataset: Any) -> list[Any]:
@@ -178,8 +196,8 @@ class LoaderStages(InputProbe):
             self._add_batches(feed, 0, 0.0, 0.0, 0.0)
             self.overlaps |= feed.has_workers
 
-    def sample(self, stack: list[FrameType], weight_s: float) -> None:
-        if found := read_loading(stack):
+    def sample(self, stack: list[FrameType], weight_s: float, late_s: float) -> None:
+        if found := read_loading(stack, late_s):
             with self._lock:
                 self._add_sample(found, weight_s)
 
@@ -313,7 +331,7 @@ def _with_busiest(stage: Stage, functions: dict[Source, float]) -> Stage:
     if not busiest.function or is_same or busiest.function == stage.source.function:
         return stage
     label = (busiest.name or "") if stage.kind in READING else stage.label
-    return replace(stage, label=label, source=busiest)
+    return replace(stage, label=label, source=busiest, lookup_line=None)
 
 
 def _place_sample(found: Loading) -> tuple[str, HotLine]:
@@ -340,6 +358,8 @@ def _place_sample(found: Loading) -> tuple[str, HotLine]:
     line = source_at(own[-1].file, own[-1].line, own[-1].function) if own else Source()
     library = below[0].module.partition(".")[0] if below and own else ""
     callee = below[0].function.rpartition(".")[2] if library else ""
+    if found.is_handed_over and not library:
+        line = replace(line, line=None)
     return kind, HotLine(line, (owner,) if owner else (), library, callee)
 
 

@@ -1,6 +1,7 @@
 """Finds work that is not PyTorch's between a model's call and its backward pass.
 
-That stretch counts as compute. A metric from scikit-learn, say, would otherwise hide in it.
+That stretch counts as compute. A metric from scikit-learn, say, would otherwise hide in it. The
+same samples give a line to a loop over the examples, which the autograd graph has shown.
 """
 
 import dis
@@ -12,6 +13,7 @@ from types import CodeType, FrameType, ModuleType
 
 from uplift_nb._core.observations import StepPart
 from uplift_nb._core.source import Source, is_user_file, module_of, source_of
+from uplift_nb._recorder.input_lines import named_frames
 
 # One or two stack samples can land anywhere.
 FEWEST_SAMPLES = 4
@@ -39,21 +41,33 @@ class StepSamples:
     def __init__(self, is_in_step: Callable[[], bool]) -> None:
         self._is_in_step = is_in_step
         self.step_codes: set[CodeType] = set()  # the user's functions around the backward pass
+        self.loop_ops = 0  # for each example
+        self._loops = Counter[Source]()
         self._counts = Counter[Source]()
         self._seconds: dict[Source, float] = {}
 
     @property
     def has_found(self) -> bool:
-        return bool(self._counts)
+        return bool(self._counts or (self.loop_ops and self._loops.total() < 2 * FEWEST_SAMPLES))
 
     def take(self, stack: list[FrameType], weight_s: float) -> bool:
         if not self._is_in_step():
             return False
+        if self.loop_ops and (loop := self._find_loop(stack)):
+            self._loops[loop] += 1
         line = self._find_foreign_work(stack)
         if line and (line in self._counts or len(self._counts) < MOST_LINES):
             self._seconds[line] = self._seconds.get(line, 0.0) + weight_s
             self._counts[line] += 1
         return True
+
+    def _find_loop(self, stack: list[FrameType]) -> Source | None:
+        for depth, frame in enumerate(stack):
+            code = frame.f_code
+            if is_user_file(code.co_filename) and code not in self.step_codes and _loops(code):
+                named = named_frames(stack[depth:], self.step_codes)
+                return source_of(named[0].f_code, frame.f_lineno) if named else None
+        return None
 
     def _find_foreign_work(self, stack: list[FrameType]) -> Source | None:
         own = next((f for f in stack if is_user_file(f.f_code.co_filename)), None)
@@ -75,7 +89,10 @@ class StepSamples:
         return source_of(code, own.f_lineno) if is_foreign else None
 
     def parts(self, steps: int) -> Iterator[StepPart]:
-        """One for each function, at its busiest line."""
+        """That loop, and one for each function, at its busiest line."""
+        if self.loop_ops:
+            [(loop, _)] = self._loops.copy().most_common(1) or [(Source(), 0)]
+            yield StepPart("example loop", loop, self.loop_ops, is_eager=True)
         lines: dict[Source, list[Source]] = {}
         for line, _ in self._counts.copy().most_common():
             lines.setdefault(replace(line, line=None), []).append(line)
@@ -83,6 +100,11 @@ class StepSamples:
             if steps and sum(self._counts[line] for line in group) >= FEWEST_SAMPLES:
                 each_s = sum(self._seconds[line] for line in group) / steps
                 yield StepPart("python", group[0], wall_s=each_s, cpu_s=each_s)
+
+
+@functools.lru_cache(maxsize=MOST_LINES)
+def _loops(code: CodeType) -> bool:
+    return any(instruction.opname == "FOR_ITER" for instruction in dis.get_instructions(code))
 
 
 @functools.lru_cache(maxsize=MOST_LINES)

@@ -205,7 +205,9 @@ class Steps:
                 run.locate(partial(placement.locate_loss, loss))
                 step.samples.step_codes.update(code for code, _ in user_stack())
             if not run.facts.work:
-                self.session.faults.guard("reading the step", read_step, run.facts, loss)
+                examples = step.feed.batch_size if step.feed else step.examples
+                read = run.facts, loss, examples, step.samples
+                self.session.faults.guard("reading the step", read_step, *read)
             if is_update:
                 self._end_update(step, end)
             self.arm()

@@ -8,6 +8,7 @@ A spawned worker imports this module, so it imports little.
 """
 
 import os
+import sys
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
@@ -17,7 +18,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from uplift_nb._core.source import read_other_threads
+from uplift_nb._core.source import GIL_WAIT_S, read_other_threads
 from uplift_nb._frameworks.torch.part_timer import PartTimer
 
 REPORT_INTERVAL_S = 0.05
@@ -42,6 +43,8 @@ class Loading(NamedTuple):
 
     part: str  # "start-up", "sampler", "dataset" or "collate"
     calls: tuple[Place, ...]  # outermost first
+    # It waited for the GIL, and got it early from a call that let go. Other lines had held it.
+    is_handed_over: bool
 
 
 class Report(NamedTuple):
@@ -63,17 +66,18 @@ inboxes: "WeakValueDictionary[int, Inbox]" = WeakValueDictionary()  # by a worke
 forked_loop: Callable[..., None] | None = None  # PyTorch's own, which a forked worker inherits
 
 
-def read_loading(stack: Iterable[FrameType]) -> Loading | None:
+def read_loading(stack: Iterable[FrameType], late_s: float) -> Loading | None:
     """`stack` is innermost first. None if it is not inside a loader."""
     calls: list[Place] = []
+    is_handed_over = GIL_WAIT_S <= late_s < sys.getswitchinterval()
     for frame in stack:
         code, line = frame.f_code, frame.f_lineno or 0
         if code.co_name == "fetch" and code.co_filename.endswith(_FETCH_FILE):
             # Its last line is the one that collates.
             is_last = line == max(number or 0 for *_, number in code.co_lines())
-            return Loading("collate" if is_last else "dataset", tuple(calls[::-1]))
+            return Loading("collate" if is_last else "dataset", tuple(calls[::-1]), is_handed_over)
         if code.co_name in _PARTS and "torch" in code.co_filename:
-            return Loading(_PARTS[code.co_name], tuple(calls[::-1]))
+            return Loading(_PARTS[code.co_name], tuple(calls[::-1]), is_handed_over)
         name, module = getattr(code, "co_qualname", code.co_name), frame.f_globals.get("__name__")
         calls.append(Place(code.co_filename, code.co_firstlineno, name, line, str(module)))
     return None
@@ -143,10 +147,12 @@ class _Timer:
         born = latest = perf_counter()
         with suppress(Exception):  # the batches are still timed
             while True:
-                sleep(min(LAST_SAMPLE_S, FIRST_SAMPLE_S * (1 + (latest - born) / 2)))
+                sleep(pause_s := min(LAST_SAMPLE_S, FIRST_SAMPLE_S * (1 + (latest - born) / 2)))
                 since, latest = latest, perf_counter()
                 if self._began or self._is_starting:
-                    found = read_loading(read_other_threads().get(self._thread, ()))
+                    stack = read_other_threads().get(self._thread, ())
+                    found = read_loading(stack, latest - since - pause_s)
+                    del stack  # which keeps a batch alive
                     if found and (found.part != "start-up" or self._is_starting):
                         self._samples.append((found, latest - since))
 
