@@ -35,7 +35,7 @@ SMI = "0, 96, 28610, 38147, 80, 310.00, 400.00, 1410, 1410, [N/A], 4, 4, 16, 16"
 def with_cores(run, count, pinned):
     core = run.devices_of("core")[0]
     random = np.random.default_rng(0)
-    uses = [random.uniform(0, 0.3, len(core.time_s)) + 0.7 * (n == pinned) for n in range(count)]
+    uses = [random.uniform(0, 0.1, len(core.time_s)) + 0.9 * (n == pinned) for n in range(count)]
     cores = [
         replace(core, name=f"core:{n}", metrics={"utilization": u}) for n, u in enumerate(uses)
     ]
@@ -51,7 +51,7 @@ def test_8_cards_and_128_cores_fit_on_a_screen(nvidia):
     assert [lane.label[:5] for lane in view.lanes[1:9]] == [f"GPU {n}" for n in range(8)]
     [cores] = [lane for lane in view.lanes if lane.bands is not None]
     assert len(cores.bands) == 16 and "1 of 128 above" in cores.figure
-    assert np.nanmin(cores.bands[0]) > 0.69 > 0.31 > np.nanmax(cores.bands[1:])
+    assert np.nanmin(cores.bands[0]) > 0.89 > 0.11 > np.nanmax(cores.bands[1:])
     assert sum(lane.height_px for lane in view.lanes) < 300
     page = Report(judge([run]))._repr_html_()
     assert "Simulated &lt;b&gt;&amp;" in page and len(page) < 100_000
