@@ -12,14 +12,14 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
-from hypothesis import example, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import HostCost, Run, Stage, Steps
 from uplift_nb._core.source import Source, is_user_file
 from uplift_nb._core.summary import busy_per_batch_s, summarise
-from uplift_nb._diagnosis.signals import correlates
+from uplift_nb._diagnosis.signals import correlates, rising_floor
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._frontends.live import pause_after
 from uplift_nb._frontends.widgets.charts import ChartRow
@@ -88,6 +88,14 @@ def test_a_compile_does_not_make_the_steps_before_it_look_queued(step_s, burst, 
     probes = np.array([(row, done[row + 1]) for row in sorted({1, *compiled})])
     found = completion_times(np.array(launch), np.array(launch), probes, compiled)
     assert found == pytest.approx(done[1:], abs=1e-9)
+
+
+@given(st.lists(st.floats(0.05, 1), min_size=30, max_size=80), st.booleans())
+def test_a_steady_leak_is_found_however_the_samples_are_spaced(pauses, is_dense_first):
+    times = np.cumsum(sorted(pauses, reverse=not is_dense_first))
+    assume(max(pauses) < np.ptp(times) / 10)
+    assert rising_floor(times, 1e8 * times).bytes_per_s == pytest.approx(1e8)
+    assert rising_floor(times, 1e8 * np.minimum(times, times[0] + np.ptp(times) / 3)) is None
 
 
 def test_a_fused_figure_counts_once_and_pythons_waiting_is_no_work():

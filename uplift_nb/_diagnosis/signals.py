@@ -66,7 +66,11 @@ def rising_floor(times: Floats, held: Floats) -> Rise | None:
     """Peaks come and go, but a leak lifts the low point of every quarter of the time."""
     if len(times) < FEWEST_SAMPLES:
         return None
-    quarters = np.array_split(np.arange(len(held)), 4)
+    # Samples are not evenly spaced: a young run gets more, and an old one's are merged.
+    edges = np.searchsorted(times, np.linspace(times[0], times[-1], 5)[1:-1])
+    quarters = np.split(np.arange(len(held)), edges)
+    if not all(map(len, quarters)):
+        return None
     lows = [part[held[part].argmin()] for part in quarters]
     rises = np.diff(held[lows])
     if not rises.min() >= 0.15 * rises.sum() > 0:
