@@ -19,7 +19,7 @@ def ready(model, shape, batch=32, optimizer="adam", **options):
 
 def wide_kernel(**options):
     return job(
-        layers.Conv2D(16, 1, activation="relu"),
+        layers.Conv2D(48, 1, activation="relu"),
         layers.Conv2D(24, 13, padding="same", activation="relu", name="wide"),
         layers.MaxPooling2D(4),
         layers.Conv2D(8, 1, activation="relu"),
