@@ -42,9 +42,6 @@ class TorchAdvice(Advice):
         "`next(iter(loader))` starts the DataLoader again each time. Write `for batch in loader`, "
         "or call `iter(loader)` once, before the loop."
     )
-    validate_less = (
-        "Validate less often or on less data, or in larger batches, and under `torch.no_grad()`."
-    )
     mixed_precision = (
         "Run the forward pass and the loss in mixed precision. On a GPU that has no bfloat16, use "
         "float16 with `torch.amp.GradScaler`:\n"

@@ -13,6 +13,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
+
 from uplift_nb._core.risks import CHANGING, RANDOM, STATE, UNKNOWN, Risk
 from uplift_nb._core.source import is_users_code, module_of
 from uplift_nb._experiments import facts
@@ -45,6 +47,9 @@ def risks_in_workers(part: Any, is_pure: Callable[[Any], bool]) -> list[Risk]:
     """`part` is a dataset, a sampler or a function."""
     if part is None or any(each.is_array(part) for each in facts.FRAMEWORKS):
         return []
+    if type(part) in (list, dict, np.ndarray) and not is_pure(part):
+        name = type(part).__name__
+        return [Risk(UNKNOWN, f"it is a plain `{name}`, which training may change", name)]
     # Vouching cannot mean that a dataset which is told the epoch has no use for it.
     by_epoch = [r for r in _InWorkers(lambda _: False).find_risks(part) if r.kind == BY_EPOCH]
     return list(dict.fromkeys([*_InWorkers(is_pure).find_risks(part), *by_epoch]))
