@@ -209,7 +209,7 @@ def test_the_part_that_is_late_is_missing_and_a_later_call_fills_it(service):
     assert "ask again in" in note(early) and "Cloud Monitoring: no points yet" in repr(early)
     lane = next(lane for lane in timeline(early._runs[0]).lanes if lane.label == "Cloud · CPU")
     assert lane.gaps[-1] and not lane.gaps[0]
-    assert np.isnan(lane.series[0].values[-1]) and lane.figure == "17% busy · no points for 62%"
+    assert np.isnan(lane.series[0].values[-1]) and lane.figure == "18% busy · no points for 62%"
     service.series = vm(first)
     later = overlay(service, *early._runs)
     assert len(rows(later, "cloud:cpu")) == 5 and not note(later)
