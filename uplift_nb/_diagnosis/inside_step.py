@@ -94,13 +94,13 @@ def _example_loop(evidence: Evidence, part: StepPart, op_s: float) -> Iterator[F
 
 
 def _debugging(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
-    """Only the ops near the loss are counted, so it is worth advice however few they are."""
+    """Nobody means to leave it on, so it is worth advice however little it costs."""
     share, least = _untimed_shares(evidence, part.ops * CHECKED_OP_S)
     yield from _make(
         "debug-mode",
         max(share, ADVICE_SHARE),
         least,
-        summary=f"A debugging mode is on, which traces and checks every op: `{part.settings[0]}`.",
+        summary=f"`{', '.join(part.settings)}` makes every op keep a trace, and checks its result.",
         fix="Turn it off, unless you are looking for a NaN. That does not change what is learnt.",
         evidence=(f"A step has at least {part.ops:,.0f} such ops.",),
     )

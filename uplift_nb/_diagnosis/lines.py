@@ -23,7 +23,7 @@ def hottest(profile: CodeProfile, owner: Source | None = None) -> tuple[HotLine,
     samples = Counter[Source]()
     for line in lines:
         samples[line.source] += line.samples
-    for source, count in samples.most_common(2):
+    for source, count in samples.most_common():
         if source.line and count >= max(FEWEST_SAMPLES, SMALLEST_SHARE * samples.total()):
             same = (line for line in lines if line.source == source)
             return max(same, key=lambda line: line.samples), count / samples.total()

@@ -10,8 +10,9 @@ from uplift_nb._core.measurements import Run, Stage
 Mechanism = Literal["gil", "python calls", "waiting", "storage", "calls", "cpu", "unknown"]
 UNDER_GIL = ("gil", "python calls")
 SPARE_THE_LINE = (
-    "This line makes each batch while the model waits. Convert or shuffle all of the data once, "
-    "before the loop or before each epoch, and take a batch with one index: `x[rows]`."
+    "This line makes each batch while the model waits. Convert the data to arrays once, before the "
+    "loop, and touch only a batch's own rows: `x[rows]`. Move other work into a loader that "
+    "runs ahead."
 )
 
 

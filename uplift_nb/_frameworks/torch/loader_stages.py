@@ -9,6 +9,7 @@ import functools
 import threading
 from collections import defaultdict
 from dataclasses import replace
+from itertools import pairwise
 from math import nan
 from time import thread_time
 from types import CodeType, FrameType
@@ -145,16 +146,11 @@ def describe(loader: Any) -> list[Stage]:
 
 @functools.lru_cache(maxsize=64)
 def _find_lookup(code: CodeType) -> int | None:
-    """The first line that looks up a row in pandas."""
-    offsets = [
-        each.offset
-        for each in dis.get_instructions(code)
-        if each.opname == "LOAD_ATTR" and each.argval in _INDEXERS
-    ]
-    spans = code.co_lines()
-    return next(
-        (line for start, stop, line in spans if offsets and start <= offsets[0] < stop), None
-    )
+    """The first line that looks up a row in pandas. `self.loc` is the dataset's own."""
+    for owner, each in pairwise(dis.get_instructions(code)):
+        if each.opname == "LOAD_ATTR" and each.argval in _INDEXERS and owner.argval != "self":
+            return next(n for start, stop, n in code.co_lines() if start <= each.offset < stop)
+    return None
 
 
 def _inner_dataset(dataset: Any) -> list[Any]:
@@ -266,10 +262,9 @@ class LoaderStages(InputProbe):
             apart["start-up"] = ratio(start_s * feed.stages[0].parallelism, fetches)
             apart["sampler"] = ratio(parts_s.get("sampler", 0.0), fetches)
         kinds = [stage.kind for stage in feed.stages]
+        shared = [kind for kind in kinds if kind not in apart]
         is_inspected = self._inspected_wall_s >= INSPECTED_SHARE * self._wall_s
-        shares = _share_out(
-            [k for k in kinds if k not in apart], parts_s if is_inspected else {}, sampled
-        )
+        shares = _share_out(shared, parts_s if is_inspected else {}, sampled)
         timed = []
         for stage in feed.stages:
             group = next((group for group in shares if stage.kind in group), ())
