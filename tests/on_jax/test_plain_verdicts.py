@@ -143,6 +143,16 @@ def test_a_shape_that_changes():
     assert report.findings[0].experiment is None
 
 
+def test_compiles_between_the_steps_give_only_a_least_gain():
+    def job():
+        params, step = start(), jax.jit(partial(descend))
+        for count in range(301, 321):
+            params, _ = step(params, X, Y)
+            jax.numpy.ones(count).mean().block_until_ready()
+
+    assert "at least" in str(judged("retracing", job)).splitlines()[0]
+
+
 @slow
 def test_a_static_argument_that_changes_is_named_and_its_value_is_not():
     @partial(jax.jit, static_argnums=1)

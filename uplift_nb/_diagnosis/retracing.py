@@ -111,6 +111,8 @@ def _describe(
     facts = [f"Each time cost about {units.seconds(lost_s / len(events))}."]
     if is_rough := len(events) >= evidence.summary.count:
         facts.append("No step ran without compiling, so what a step alone takes is not known.")
+    # Of an op between the steps only XLA's part is timed, and not the tracing before it.
+    is_partly_timed = example.kind == "xla" and not (example.trains or example.argument)
     if any(event.suspected for event in events):
         facts.append("Some are inferred from their length: the graph fetches its own batches.")
     return make_finding(
@@ -123,6 +125,6 @@ def _describe(
         fix=advice.compile_once if is_recompiled else advice.stop_recompiling(run, example),
         evidence=tuple(facts),
         experiment="xla" if example.kind == "xla" and advice.try_xla else None,
-        _bound="at least" if is_rough else "up to",
+        _bound="at least" if is_rough or is_partly_timed else "up to",
         **at(source),
     )
