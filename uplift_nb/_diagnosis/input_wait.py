@@ -252,8 +252,8 @@ def _slow_stage(
         **at_stage(run, culprit.stage),
     )
     if stage.python:
-        sampled = point_at_line(finding, run.profile, stage.source, evidence.advice)
-        finding = point_at_lookup(finding, stage) or sampled
+        at_lookup = point_at_lookup(finding, stage)
+        finding = at_lookup or point_at_line(finding, run.profile, stage.source, evidence.advice)
     return _skipped(run, finding, culprit.stage, opening) or finding
 
 

@@ -23,10 +23,11 @@ def hottest(profile: CodeProfile, owner: Source | None = None) -> tuple[HotLine,
     samples = Counter[Source]()
     for line in lines:
         samples[line.source] += line.samples
+    total = samples.total()
     for source, count in samples.most_common():
-        if source.line and count >= max(FEWEST_SAMPLES, SMALLEST_SHARE * samples.total()):
+        if source.line and count >= max(FEWEST_SAMPLES, SMALLEST_SHARE * total):
             same = (line for line in lines if line.source == source)
-            return max(same, key=lambda line: line.samples), count / samples.total()
+            return max(same, key=lambda line: line.samples), count / total
     return None
 
 

@@ -36,7 +36,7 @@ class InputLines:
                 return flow.loader if flow.does_nothing_else else None
         return None
 
-    def feeds_step(self, stack: Stack) -> bool:
+    def feeds_step(self, stack: Iterable[tuple[CodeType, int]]) -> bool:
         return any(line in flow.lines for code, line in stack for flow in self._flows_of(code))
 
     def cut_to_callee(self, stack: Stack) -> Stack:

@@ -156,7 +156,7 @@ class Watch:
         else:
             is_blind = log.sole_loader and lines.is_at_step(stack, has_waited=late_s >= GIL_WAIT_S)
             owner = None if is_blind else stacks.find_host_owner(stack, loop, self._frameworks)
-            places = tuple((frame.f_code, frame.f_lineno) for frame in stack)
+            places = ((frame.f_code, frame.f_lineno) for frame in stack)
             if owner and owner[0] == "code" and lines.feeds_step(places):
                 owner = "preparing", owner[1]
         owner = self._blame_for_wait(owner, late_s)

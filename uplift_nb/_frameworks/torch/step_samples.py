@@ -64,7 +64,7 @@ class StepSamples:
     def _find_loop(self, stack: list[FrameType]) -> Source | None:
         for depth, frame in enumerate(stack):
             code = frame.f_code
-            if is_user_file(code.co_filename) and code not in self.step_codes and _loops(code):
+            if is_user_file(code.co_filename) and code not in self.step_codes and _has_loop(code):
                 named = named_frames(stack[depth:], self.step_codes)
                 return source_of(named[0].f_code, frame.f_lineno) if named else None
         return None
@@ -103,7 +103,7 @@ class StepSamples:
 
 
 @functools.lru_cache(maxsize=MOST_LINES)
-def _loops(code: CodeType) -> bool:
+def _has_loop(code: CodeType) -> bool:
     return any(instruction.opname == "FOR_ITER" for instruction in dis.get_instructions(code))
 
 
