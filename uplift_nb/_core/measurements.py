@@ -131,7 +131,6 @@ class Stage:
     python_per_batch_s: float = nan
     python_cpu_per_batch_s: float = nan
     busiest_line: int | None = None  # in files that have no `Run.profile`
-    lookup_line: int | None = None  # where its function's code looks up a row in pandas
 
     risks: StageRisks = field(default_factory=StageRisks)
     arguments: tuple[str, ...] | None = None  # as code: the first one, and then keywords

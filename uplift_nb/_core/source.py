@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from threading import get_ident
 from types import CodeType, FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 from uplift_nb._core.privacy import anonymise
 
@@ -56,6 +56,21 @@ class Source:
         return ", ".join(filter(None, [self.name and f"`{self.name}`", self.place]))
 
 
+class Frame(NamedTuple):
+    """What is left of a frame that has ended, under the same names."""
+
+    f_code: CodeType
+    f_lineno: int
+    module: str
+
+    @property
+    def f_globals(self) -> dict[str, Any]:
+        return {"__name__": self.module}
+
+
+AnyFrame = FrameType | Frame
+
+
 @functools.lru_cache(maxsize=4096)
 def is_user_file(filename: str) -> bool:
     if filename.startswith(_EXAMPLES):
@@ -83,7 +98,7 @@ def module_of(value: Any) -> str:
     return module if isinstance(module, str) else ""
 
 
-def package_of(frame: FrameType) -> str:
+def package_of(frame: AnyFrame) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 

@@ -20,7 +20,7 @@ from uplift_nb._diagnosis.blame import Blame, blame, mechanism
 from uplift_nb._diagnosis.evidence import Evidence, at, at_stage, is_one_off, named, speedup_without
 from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.layers import Limit, limit_on_input
-from uplift_nb._diagnosis.lines import point_at_line, point_at_lookup
+from uplift_nb._diagnosis.lines import point_at_line
 
 PROBLEM_SHARE = 0.15
 ADVICE_SHARE = 0.08
@@ -252,8 +252,7 @@ def _slow_stage(
         **at_stage(run, culprit.stage),
     )
     if stage.python:
-        at_lookup = point_at_lookup(finding, stage)
-        finding = at_lookup or point_at_line(finding, run.profile, stage.source, evidence.advice)
+        finding = point_at_line(finding, run.profile, stage.source, evidence.advice)
     return _skipped(run, finding, culprit.stage, opening) or finding
 
 

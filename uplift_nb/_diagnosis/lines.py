@@ -1,19 +1,16 @@
-"""Finds the line that takes a function's time, from stack samples."""
+"""Finds the line that takes a function's time, from stack samples and traced calls."""
 
 from collections import Counter
 from dataclasses import replace
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
-from uplift_nb._core.measurements import Stage
 from uplift_nb._core.observations import CodeProfile, HotLine, ModelCalls
 from uplift_nb._core.source import Source
-from uplift_nb._diagnosis.advice.neutral import TAKE_COLUMNS, Advice
+from uplift_nb._diagnosis.advice.neutral import Advice
 
 # A line is named only if this many samples, and this share of them, fell on it.
 FEWEST_SAMPLES, SMALLEST_SHARE = 4, 0.3
-# An example that takes no longer than this owes much of that to any lookup in pandas.
-MOSTLY_LOOKUP_S = 2.5e-4
 _USES_OF_A_MODEL = ("predict", "evaluate", "save", "save_weights")
 
 
@@ -58,7 +55,7 @@ def point_at_line(
         return finding
     line, share = found
     inside = f", inside `{line.library}`" if line.library else ""
-    fact = f"{units.percent(share)} of its time was sampled at {line.source.place}{inside}."
+    fact = f"{units.percent(share)} of its time was spent at {line.source.place}{inside}."
     fix = advice.fix_line(line) or finding.fix
     for calls in single_predictions(profile, line.source)[:1]:
         fact += f" That line called `predict` {units.count(calls.count, 'time')}."
@@ -73,24 +70,6 @@ def point_at_line(
         function=finding.function if owner else line.source.function,
         file=line.source.file,
         line=line.source.line,
-    )
-
-
-def point_at_lookup(finding: Finding, stage: Stage) -> Finding | None:
-    """No sample lands in a quick lookup, which keeps the GIL. So the code has to tell."""
-    if not (stage.lookup_line and stage.per_element_s <= MOSTLY_LOOKUP_S):
-        return None
-    place = replace(stage.source, line=stage.lookup_line).place
-    fact = (
-        f"It takes only {units.seconds(stage.per_element_s)} an example, and one such lookup "
-        "takes tens of microseconds. That line was read from the code, not timed."
-    )
-    return replace(
-        finding,
-        summary=f"{finding.summary} It looks up each example in pandas, at {place}.",
-        fix=TAKE_COLUMNS,
-        evidence=(*finding.evidence, fact),
-        line=stage.lookup_line,
     )
 
 

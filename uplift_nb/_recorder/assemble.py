@@ -113,9 +113,9 @@ def assemble(
 
 
 def _profile(log: RunLog) -> CodeProfile:
-    profile = log.profiler.read()
-    probes = (each.input_probe for each in (log, log.validation) if each)
-    found = (line for probe in probes if probe for line in probe.hot_lines())
+    probes = [each.input_probe for each in (log, log.validation) if each and each.input_probe]
+    profile = log.profiler.read(timings for probe in probes for timings in probe.traced_lines())
+    found = (line for probe in probes for line in probe.hot_lines())
     return replace(profile, lines=(*profile.lines, *found))
 
 

@@ -5,7 +5,9 @@ from dataclasses import replace
 from math import nan
 
 from uplift_nb._core.measurements import Stage
+from uplift_nb._recorder.line_timer import LineTimer
 from uplift_nb._recorder.probes import InputProbe
+from uplift_nb._recorder.tracing import Timings
 
 feed_serials = itertools.count()  # for the feeds of all frameworks
 UNTIMED_WORKERS = "a PyDataset is not timed inside its workers"
@@ -15,6 +17,7 @@ class LoaderTimings(InputProbe):
     def __init__(self, stage: Stage) -> None:
         self.unavailable = {"stages": UNTIMED_WORKERS} if stage.parallel else {}
         self.overlaps = stage.parallel
+        self.lines = LineTimer()
         self._stage = stage
         self._batches = 0
         self._wall_s = self._cpu_s = 0.0
@@ -27,6 +30,9 @@ class LoaderTimings(InputProbe):
     def add_batches(self, batches: int, batch_bytes: float) -> None:
         self._batches += batches
         self._batch_bytes = batch_bytes
+
+    def traced_lines(self) -> list[Timings]:
+        return [self.lines.read()]
 
     def stages(self, fetches: int) -> list[Stage]:
         stage = replace(self._stage, elements=self._batches, element_bytes=self._batch_bytes)

@@ -9,6 +9,7 @@ from uplift_nb._core.measurements import Floats, Stage
 from uplift_nb._core.observations import HotLine
 from uplift_nb._core.source import Source
 from uplift_nb._recorder.devices import Reading
+from uplift_nb._recorder.tracing import Timings
 
 # Blocks until the device has finished, and gives that time. None if the work failed.
 Wait = Callable[[], float | None]
@@ -79,6 +80,10 @@ class InputProbe:
 
     def hot_lines(self) -> list[HotLine]:
         """Those that it has found by itself, as in other processes."""
+        return []
+
+    def traced_lines(self) -> list[Timings]:
+        """For each function whose calls were traced, in this process."""
         return []
 
     def resume(self) -> None:

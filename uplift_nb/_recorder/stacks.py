@@ -1,48 +1,42 @@
 """Says from a thread's stack what it is doing."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 from types import CodeType, FrameType
 
 from uplift_nb._core.observations import Activity, CodeProfile, HotLine, ModelCalls, Stall
-from uplift_nb._core.source import Source, is_user_file, package_of, source_of
+from uplift_nb._core.source import AnyFrame, Source, is_user_file, package_of, source_of
 from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.input_lines import LOADER_METHODS, named_frames
 from uplift_nb._recorder.probes import Probes, Role
+from uplift_nb._recorder.tracing import Timings
 
 # The usual names of the functions that decorators put around the one that the user meant to call.
 _DECORATORS = {"wrapper", "error_handler", "inner_f"}
 MOST_LINES, KEPT_LINES, DEEPEST = 1024, 32, 8
 MISSED_SAMPLE_S = 0.05
+# Lines that were timed count as one sample for this much time.
+SAMPLE_S = 0.01
 
 Frameworks = Mapping[str, Probes]  # by module
+# The user's functions, innermost first, the line in the first, and what it calls: package and name.
+_Place = tuple[tuple[CodeType, ...], int, str, str]
 
 
 class Profiler:
     """Counts the lines at which the user's code is found, and its calls of a model."""
 
     def __init__(self) -> None:
-        self._samples = Counter[tuple[tuple[CodeType, ...], int, str, str]]()
+        self._samples = Counter[_Place]()
         self._calls: dict[tuple[Source, str, bool], ModelCalls] = {}
 
     def sample(self, stacks: Iterable[list[FrameType]], late_s: float) -> None:
         """A call that keeps the GIL makes a sample late, and it then counts for those missed."""
         weight = 1 + int(late_s / MISSED_SAMPLE_S)
         for stack in stacks:
-            own: list[FrameType] = []
-            callee = None
-            for frame in stack:
-                if is_user_file(frame.f_code.co_filename):
-                    own.append(frame)
-                elif not own and frame.f_code.co_name not in _DECORATORS:
-                    callee = frame
-            if own:
-                called = (package_of(callee), callee.f_code.co_name) if callee else ("", "")
-                codes = tuple(frame.f_code for frame in own[:DEEPEST])
-                key = (codes, own[0].f_lineno or 0, *called)
-                if key in self._samples or len(self._samples) < MOST_LINES:
-                    self._samples[key] += weight
+            if (key := _place(stack)) and (key in self._samples or len(self._samples) < MOST_LINES):
+                self._samples[key] += weight
 
     def add_call(self, call: ModelCalls) -> None:
         key = call.source, call.method, call.is_single_batch
@@ -51,14 +45,34 @@ class Profiler:
         if before or len(self._calls) < MOST_LINES:
             self._calls[key] = call
 
-    def read(self) -> CodeProfile:
+    def read(self, traced: Iterable[Timings] = ()) -> CodeProfile:
+        """The lines of a function that was traced stand in for its samples."""
+        seconds = defaultdict[_Place, float](float)
+        for stack, each_s in (pair for timings in traced for pair in timings.items()):
+            if key := _place(stack):
+                seconds[key] += each_s
+        outermost = {codes[-1] for codes, *_ in seconds}
+        counts = Counter({key: round(each_s / SAMPLE_S) for key, each_s in seconds.items()})
+        counts.update({k: n for k, n in self._samples.copy().items() if outermost.isdisjoint(k[0])})
         lines = (
             HotLine(source_of(codes[0], line), tuple(map(source_of, codes)), library, callee, count)
-            for (codes, line, library, callee), count in self._samples.copy().most_common(
-                KEPT_LINES
-            )
+            for (codes, line, library, callee), count in (+counts).most_common(KEPT_LINES)
         )
         return CodeProfile(tuple(lines), tuple(self._calls.copy().values()))
+
+
+def _place(stack: Iterable[AnyFrame]) -> _Place | None:
+    own: list[AnyFrame] = []
+    callee = None
+    for frame in stack:
+        if is_user_file(frame.f_code.co_filename):
+            own.append(frame)
+        elif not own and frame.f_code.co_name not in _DECORATORS:
+            callee = frame
+    if not own:
+        return None
+    called = (package_of(callee), callee.f_code.co_name) if callee else ("", "")
+    return tuple(frame.f_code for frame in own[:DEEPEST]), own[0].f_lineno or 0, *called
 
 
 def find_host_owner(

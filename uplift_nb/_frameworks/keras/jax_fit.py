@@ -25,6 +25,7 @@ class JaxFit(KerasFit):
         self._results = Results()
         loader = self.log.facts.loader
         self._loader = self.log.input_probe = LoaderTimings(loader) if loader else None
+        self.lines = self._loader.lines if self._loader else None
         self._cpu_s = self._wall_s = 0.0
         self._clocks = (0.0, 0.0)
 
@@ -35,7 +36,7 @@ class JaxFit(KerasFit):
         """Keras has taken a batch from the user's input, perhaps for a later step."""
         self.events.emit(Fetch(start, end, None, 0.0))
         if self._loader and self.log.calls:
-            self._loader.add_time(end - start, thread_time() - cpu_s)
+            self._loader.add_time(end - start, cpu_s)
 
     def handed_over(self, data: Any, *_: float, is_stacked: bool) -> None:
         """The step has its batch. Copying it to the device is the same for any input: no wait."""

@@ -32,22 +32,33 @@ def _watched_fit(events: Events) -> JaxFit | None:
 
 
 def _hook_batches(session: Session, patches: Patches) -> None:
-    def taking(events: Events, args: Args, kwargs: Any) -> tuple[JaxFit, float] | None:
-        fit = _watched_fit(events)
-        return (fit, thread_time()) if fit and events.run else None
-
     def observe(
         report_for: Callable[[Any], Report], owner: Any, batches: Any
     ) -> Iterator[Any] | None:
         """The same batches, each of which is reported."""
-        if not _watched_fit(session.events()):
+        if not (watched := _watched_fit(session.events())):
             return None
         report = report_for(owner)
+        lines = watched.lines if report is JaxFit.loaded else None
+
+        def taking(events: Events, args: Args, kwargs: Any) -> tuple[JaxFit, float] | None:
+            if not ((fit := _watched_fit(events)) and events.run):
+                return None
+            if lines:
+                lines.begin()
+            return fit, thread_time()
 
         def taken(events: Events, began: Any, data: Any, start: float, end: float) -> None:
-            report(began[0], data, start, end, began[1])
+            cpu_s = thread_time() - began[1]
+            if lines:
+                lines.end(end - start, cpu_s)
+            report(began[0], data, start, end, cpu_s)
 
-        take = observer(session, taken, before=taking, is_inner=True)(next)
+        def ran_out(*_: Any) -> None:
+            if lines:
+                lines.cancel()
+
+        take = observer(session, taken, before=taking, failed=ran_out, is_inner=True)(next)
         return map(take, itertools.repeat(iter(batches)))
 
     def reporting(report_for: Callable[[Any], Report], original: Function) -> Function:

@@ -8,15 +8,17 @@ from collections.abc import Callable
 from time import thread_time
 from typing import Any
 
+from uplift_nb._recorder.line_timer import LineTimer
 from uplift_nb._recorder.patching import Args, Function, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 
 
 class Clock:
-    __slots__ = ("__weakref__", "cpu_s", "taken_s", "wall_s")
+    __slots__ = ("__weakref__", "cpu_s", "lines", "taken_s", "wall_s")
 
-    def __init__(self) -> None:
+    def __init__(self, lines: LineTimer | None = None) -> None:
+        self.lines = lines
         self.wall_s = self.cpu_s = self.taken_s = 0.0
 
 
@@ -43,13 +45,18 @@ def make_timer(session: Session) -> Callable[[Function], Function]:
     """For the function through which TensorFlow calls them all."""
 
     def calling(events: Events, args: Args, kwargs: Any) -> tuple[Clock, float] | None:
-        clock = clocks.get(args[1])
-        return (clock, thread_time()) if clock else None
+        if (clock := clocks.get(args[1])) is None:
+            return None
+        if clock.lines:
+            clock.lines.begin()
+        return clock, thread_time()
 
     def called(events: Events, began: Any, result: Any, start: float, end: float) -> None:
         clock, cpu_s = began[0], thread_time() - began[1]
         clock.wall_s += end - start
         clock.cpu_s += cpu_s
+        if clock.lines:
+            clock.lines.end(end - start, cpu_s)
 
     return observer(
         session, called, before=calling, failed=called, is_inner=True, probe="stage timing"

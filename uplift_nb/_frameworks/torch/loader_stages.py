@@ -4,15 +4,12 @@ Nothing runs for each example. So the dataset and its transforms are timed as on
 share that time out.
 """
 
-import dis
-import functools
 import threading
 from collections import defaultdict
 from dataclasses import replace
-from itertools import pairwise
 from math import nan
 from time import thread_time
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -23,20 +20,21 @@ from uplift_nb._core.source import Source, Stack, is_user_file, module_of, sourc
 from uplift_nb._core.summary import ratio
 from uplift_nb._experiments.purity.workers import BY_EPOCH, risks_in_workers
 from uplift_nb._frameworks.torch.part_timer import PartTimer
-from uplift_nb._frameworks.torch.worker import Inbox, Loading, Place, read_loading
-from uplift_nb._frameworks.user_functions import library_name, user_code, user_source
+from uplift_nb._frameworks.torch.worker import Inbox, Loading, Place, read_loading, read_traced
+from uplift_nb._frameworks.user_functions import library_name, user_source
+from uplift_nb._recorder.line_timer import LineTimer, share_out
 from uplift_nb._recorder.probes import InputProbe
+from uplift_nb._recorder.stacks import SAMPLE_S
 
 MOST_REPORTS, MOST_LINES, KEPT_LINES = 1024, 1024, 32
-# The time that one of a `HotLine`'s samples stands for.
-SAMPLE_S = 0.01
 # The fetches that were timed in parts stand for all if they took this much of the time.
 INSPECTED_SHARE = 0.5
 _SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
 READING = ("dataset", "stream")
 _DATASET_METHODS = ("__getitems__", "__getitem__", "__iter__", "__next__")
-_INDEXERS = ("iloc", "loc")
 _TRANSFORM_METHODS = ("__call__", "forward", "transform", "apply")
+
+_Line = tuple[str, HotLine]  # with its stage's kind
 
 origins: "WeakKeyDictionary[Any, Source]" = WeakKeyDictionary()  # the line that made each loader
 _risks: "WeakKeyDictionary[Any, StageRisks]" = WeakKeyDictionary()
@@ -67,19 +65,29 @@ class LoaderFeed:
         self.inspected_wall_s = self.inspected_cpu_s = 0.0
         self.parts_s: dict[str, float] = {}  # of those fetches. It is replaced, never changed
         self._parts = PartTimer()
+        self.lines = LineTimer()  # until its run hands it one that lasts
+        self._lines = self.lines  # of the fetch at hand
         self.is_over = False
 
     def begin_inspection(self, iterator: Any) -> None:
         self._parts.attach(iterator)
-        self.cpu_began = thread_time()
+        self.cpu_began, self._lines = thread_time(), self.lines
+        self._lines.begin()
 
     def end_inspection(self, wall_s: float | None) -> None:
         """`wall_s` is None for a fetch that gave no batch."""
         began, self.cpu_began = self.cpu_began, None
+        if began is None:
+            return
+        cpu_s = thread_time() - began
+        if wall_s is None:
+            self._lines.cancel()
+        else:
+            self._lines.end(wall_s, cpu_s)
         self._parts.detach()
         parts = self._parts.take()
-        if began is not None and wall_s is not None:
-            self.inspected_cpu_s += thread_time() - began
+        if wall_s is not None:
+            self.inspected_cpu_s += cpu_s
             self.inspected_wall_s += wall_s
             self.parts_s = _added(self.parts_s, parts)
 
@@ -124,10 +132,9 @@ def describe(loader: Any) -> list[Stage]:
         dataset = inner[0]
     source = user_source(type(dataset)) or Source(type(dataset).__qualname__)
     kind = "stream" if loader._dataset_kind else "dataset"
-    lookup_line = _find_lookup(found[0]) if (found := user_code(type(dataset))) else None
     collating = user_source(collate) or Source(library_name(collate))
     stages = [
-        replace(common, label=source.name or "", kind=kind, source=source, lookup_line=lookup_line),
+        replace(common, label=source.name or "", kind=kind, source=source),
         replace(common, label="collate_fn", kind="collate", source=collating),
     ]
     if not module_of(type(dataset)).startswith(("torch.", "builtins")) and source.name != "Tensor":
@@ -142,15 +149,6 @@ def describe(loader: Any) -> list[Stage]:
     *feeding, last = stages
     last = replace(last, size=float(loader.batch_size or nan))
     return [*(replace(stage, consumer=n + 1) for n, stage in enumerate(feeding)), last]
-
-
-@functools.lru_cache(maxsize=64)
-def _find_lookup(code: CodeType) -> int | None:
-    """The first line that looks up a row in pandas. `self.loc` is the dataset's own."""
-    for owner, each in pairwise(dis.get_instructions(code)):
-        if each.opname == "LOAD_ATTR" and each.argval in _INDEXERS and owner.argval != "self":
-            return next(n for start, stop, n in code.co_lines() if start <= each.offset < stop)
-    return None
 
 
 def _inner_dataset(dataset: Any) -> list[Any]:
@@ -173,7 +171,9 @@ class LoaderStages(InputProbe):
         self._inspected_wall_s = self._inspected_cpu_s = 0.0
         self._parts_s: dict[str, float] = {}  # of the passes that are over, and of workers
         self._starts: dict[LoaderFeed, float] = {}  # how long its slowest worker took so far
-        self._lines = defaultdict[tuple[str, HotLine], float](float)  # by the stage's kind
+        self._samples = defaultdict[_Line, float](float)
+        self._line_timer = LineTimer()
+        self._traced_by_worker: dict[Loading, float] = {}
         self._lock = threading.RLock()
 
     @property
@@ -187,7 +187,7 @@ class LoaderStages(InputProbe):
     def attach(self, feed: LoaderFeed, fetches: int, in_graph: bool) -> None:
         with self._lock:
             self.poll()
-            self._first = self._first or feed
+            self._first, feed.lines = self._first or feed, self._line_timer
             self._feeds.setdefault(feed, (0, 0.0, 0.0, 0.0))
             self._add_batches(feed, 0, 0.0, 0.0, 0.0)
             self.overlaps |= feed.has_workers
@@ -217,6 +217,7 @@ class LoaderStages(InputProbe):
             report = feed.inbox.popleft()
             self._add_batches(feed, report.batches, report.wall_s, report.wall_s, report.cpu_s)
             self._parts_s = _added(self._parts_s, report.parts)
+            self._traced_by_worker = report.traced or self._traced_by_worker
             is_warmup = feed is self._first
             if report.ready_at and not is_warmup:
                 self._starts[feed] = max(self._starts.get(feed, 0), report.ready_at - feed.began)
@@ -236,8 +237,18 @@ class LoaderStages(InputProbe):
 
     def _add_sample(self, found: Loading, seconds: float) -> None:
         key = _place_sample(found)
-        if key in self._lines or len(self._lines) < MOST_LINES:
-            self._lines[key] += seconds
+        if key in self._samples or len(self._samples) < MOST_LINES:
+            self._samples[key] += seconds
+
+    def _read_lines(self) -> dict[_Line, float]:
+        """The lines that were traced stand in for the samples of their stages."""
+        usual = self._traced_by_worker or read_traced(self._line_timer.usual)
+        lines = defaultdict[_Line, float](float)
+        for found, seconds in share_out(usual, self._batches, self._wall_s).items():
+            lines[_place_sample(found)] += seconds
+        kinds = {kind for kind, _ in lines}
+        kinds |= {"transform"} if "dataset" in kinds else set()
+        return {key: s for key, s in self._samples.items() if key[0] not in kinds} | lines
 
     def stages(self, fetches: int) -> list[Stage]:
         with self._lock:
@@ -250,7 +261,7 @@ class LoaderStages(InputProbe):
                 return [self._timed(self._stand_in, batch_s, feed)]
             functions = {stage.kind: defaultdict[Source, float](float) for stage in feed.stages}
             reading = next(functions[kind] for kind in READING if kind in functions)
-            for (kind, line), seconds in self._lines.items():
+            for (kind, line), seconds in self._read_lines().items():
                 functions.get(kind, reading)[line.within[0] if line.within else Source()] += seconds
             sampled = {kind: sum(each.values()) for kind, each in functions.items()}
             start_s = self._start_s + sum(self._starts.values())
@@ -288,7 +299,7 @@ class LoaderStages(InputProbe):
 
     def hot_lines(self) -> list[HotLine]:
         with self._lock:
-            lines = sorted(self._lines.items(), key=lambda pair: -pair[1])[:KEPT_LINES]
+            lines = sorted(self._read_lines().items(), key=lambda pair: -pair[1])[:KEPT_LINES]
         return [
             replace(line, samples=round(seconds / SAMPLE_S))
             for (_, line), seconds in lines
@@ -326,10 +337,10 @@ def _with_busiest(stage: Stage, functions: dict[Source, float]) -> Stage:
     if not busiest.function or is_same or busiest.function == stage.source.function:
         return stage
     label = (busiest.name or "") if stage.kind in READING else stage.label
-    return replace(stage, label=label, source=busiest, lookup_line=None)
+    return replace(stage, label=label, source=busiest)
 
 
-def _place_sample(found: Loading) -> tuple[str, HotLine]:
+def _place_sample(found: Loading) -> _Line:
     """The kind of stage, and the user's innermost line. `within` is the function to name."""
     calls = [place for place in found.calls if not place.function.endswith(("comp>", "<genexpr>"))]
     own = [place for place in found.calls if is_user_file(place.file)]

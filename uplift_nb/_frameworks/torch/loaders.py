@@ -37,6 +37,8 @@ from uplift_nb._recorder.stream import Events
 SLOW_FETCH_S = 1e-3
 # A loader whose first batch comes sooner will get no advice, so its code is not read.
 WORTH_JUDGING_S = 3e-3
+# Workers that start anew for each epoch would pay for tracing in each.
+TRACED_EPOCHS = 2
 _SIZED_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
 
 
@@ -114,7 +116,8 @@ class Loaders:
         loop = torch_worker._worker_loop
         # A loop that another library has put there is left alone.
         if args[0].num_workers and loop.__module__ == torch_worker.__name__:
-            worker.forked_loop, torch_worker._worker_loop = loop, worker.run_timed
+            timed = partial(worker.run_timed, events.tracker.epoch < TRACED_EPOCHS)
+            worker.forked_loop, torch_worker._worker_loop = loop, timed
         return args
 
     def _began(self, events: Events, args: Args, iterator: Any, start: float, end: float) -> None:
@@ -196,5 +199,5 @@ class Loaders:
 
 
 def _restore_loop(*_: Any) -> None:
-    if torch_worker._worker_loop is worker.run_timed:
+    if getattr(torch_worker._worker_loop, "func", None) is worker.run_timed:
         torch_worker._worker_loop = worker.forked_loop

@@ -14,12 +14,13 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from time import perf_counter, sleep, thread_time
-from types import FrameType
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from uplift_nb._core.source import GIL_WAIT_S, read_other_threads
+from uplift_nb._core.source import GIL_WAIT_S, AnyFrame, read_other_threads
 from uplift_nb._frameworks.torch.part_timer import PartTimer
+from uplift_nb._recorder.line_timer import LineTimer
+from uplift_nb._recorder.tracing import Timings
 
 REPORT_INTERVAL_S = 0.05
 # Samples come quickly in a young worker, which may live for one short epoch, and then slow down.
@@ -56,6 +57,7 @@ class Report(NamedTuple):
     parts: dict[str, float]  # see `PartTimer`
     samples: dict[Loading, float]  # the seconds that each stands for
     ready_at: float | None  # in a worker's first report: when it was ready to load
+    traced: dict[Loading, float]  # the lines of a usual fetch, if it has just learnt more of them
 
 
 class Inbox(deque[Report]):
@@ -66,7 +68,7 @@ inboxes: "WeakValueDictionary[int, Inbox]" = WeakValueDictionary()  # by a worke
 forked_loop: Callable[..., None] | None = None  # PyTorch's own, which a forked worker inherits
 
 
-def read_loading(stack: Iterable[FrameType], late_s: float) -> Loading | None:
+def read_loading(stack: Iterable[AnyFrame], late_s: float = 0.0) -> Loading | None:
     """`stack` is innermost first. None if it is not inside a loader."""
     calls: list[Place] = []
     is_handed_over = GIL_WAIT_S <= late_s < sys.getswitchinterval()
@@ -83,7 +85,13 @@ def read_loading(stack: Iterable[FrameType], late_s: float) -> Loading | None:
     return None
 
 
+def read_traced(timings: Timings) -> dict[Loading, float]:
+    found = ((read_loading(stack), seconds) for stack, seconds in timings.items())
+    return {loading: seconds for loading, seconds in found if loading}
+
+
 def run_timed(
+    traces: bool,
     kind: Any,
     dataset: Any,
     indices: Any,
@@ -97,7 +105,7 @@ def run_timed(
     from torch.utils.data._utils import worker
 
     loop = worker._worker_loop = forked_loop or worker._worker_loop
-    timer = _Timer()
+    timer = _Timer(LineTimer() if traces else None)
     with suppress(RuntimeError):  # no thread is to be had, so there are no samples
         threading.Thread(target=timer.sample, name="uplift-worker", daemon=True).start()
     queues = _Indices(indices, timer), _Batches(batches, timer)
@@ -105,8 +113,10 @@ def run_timed(
 
 
 class _Timer:
-    def __init__(self) -> None:
+    def __init__(self, lines: LineTimer | None) -> None:
         self.parts = PartTimer()
+        self._lines = lines
+        self._reported: Timings = {}
         self._thread = threading.get_ident()
         self._began: tuple[float, float] | None = None  # the batch at hand, by wall and CPU clock
         self._is_starting = True
@@ -116,19 +126,26 @@ class _Timer:
         self._report_due = 0.0
 
     def wait(self) -> None:
+        if self._began and self._lines:  # that task was no batch
+            self._lines.cancel()
         self._began = None
         if self._is_starting:
             self._is_starting, self._ready_at = False, perf_counter()
 
     def begin(self) -> None:
         self._began = perf_counter(), thread_time()
+        if self._lines:
+            self._lines.begin()
 
     def end(self) -> Report | None:
         began, self._began, now = self._began, None, perf_counter()
         if began:
+            wall_s, cpu_s = now - began[0], thread_time() - began[1]
             self._batches += 1
-            self._wall_s += now - began[0]
-            self._cpu_s += thread_time() - began[1]
+            self._wall_s += wall_s
+            self._cpu_s += cpu_s
+            if self._lines:
+                self._lines.end(wall_s, cpu_s)
         if now < self._report_due:
             return None
         samples = defaultdict[Loading, float](float)
@@ -136,8 +153,10 @@ class _Timer:
             found, seconds = self._samples.popleft()
             samples[found] += seconds
         parts = self.parts.take() | {"fetch": self._wall_s}
+        usual = self._lines.usual if self._lines else {}
+        traced, self._reported = {} if usual is self._reported else read_traced(usual), usual
         report = Report(
-            self._batches, self._wall_s, self._cpu_s, parts, dict(samples), self._ready_at
+            self._batches, self._wall_s, self._cpu_s, parts, dict(samples), self._ready_at, traced
         )
         self._batches, self._wall_s, self._cpu_s, self._ready_at = 0, 0.0, 0.0, None
         self._report_due = now + REPORT_INTERVAL_S

@@ -19,6 +19,7 @@ from uplift_nb._frameworks.tensorflow.tfdata.stage_timing import IteratorState, 
 from uplift_nb._recorder.devices import History
 from uplift_nb._recorder.loader import UNTIMED_WORKERS
 from uplift_nb._recorder.probes import InputProbe
+from uplift_nb._recorder.tracing import Timings
 
 _AUTOTUNE_OFF = "TensorFlow gives no stage timings for this dataset, as with autotuning off"
 # A loop that builds another pipeline for every step must not make us hold them all.
@@ -138,6 +139,10 @@ class RunPipelines(InputProbe):
 
     def python_clock(self) -> float:
         return sum(c.wall_s for timer in [*self._timers.values()] for c in timer.clocks.values())
+
+    def traced_lines(self) -> list[Timings]:
+        clocks = (clock for timer in [*self._timers.values()] for clock in timer.clocks.values())
+        return [clock.lines.read() for clock in clocks if clock.lines]
 
     def stages(self, fetches: int) -> list[Stage]:
         stages: list[Stage] = []

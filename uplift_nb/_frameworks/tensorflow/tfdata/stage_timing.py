@@ -12,6 +12,7 @@ from uplift_nb._frameworks.tensorflow import python_calls
 from uplift_nb._frameworks.tensorflow.python_calls import Clock
 from uplift_nb._frameworks.tensorflow.tfdata.align import Aligner, Match
 from uplift_nb._frameworks.tensorflow.tfdata.describe import DatasetOp, Pipeline
+from uplift_nb._recorder.line_timer import LineTimer
 
 _MAP_NODE = re.compile("(Parallel)?Map")
 
@@ -45,7 +46,7 @@ class IteratorState:
 class StageTimer:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
-        self.clocks: dict[int, Clock] = defaultdict(Clock)  # by stage
+        self.clocks: dict[int, Clock] = defaultdict(lambda: Clock(LineTimer()))  # by stage
         self.batches = 0
         self._totals: dict[DatasetOp, _Totals] = {}
         self.tokens = pipeline.tokens  # of the latest dataset, which may have been built again

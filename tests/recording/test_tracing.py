@@ -1,0 +1,188 @@
+"""A few of a loader's calls are traced, which names lines that no stack sample can land in."""
+
+import gc
+import linecache
+import sys
+import threading
+import time
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from uplift_nb._recorder import line_timer
+from uplift_nb._recorder.line_timer import LineTimer, share_out
+from uplift_nb._recorder.stacks import Profiler
+from uplift_nb._recorder.tracing import Trace, may_trace
+
+pytestmark = pytest.mark.skipif(not may_trace(), reason="Python 3.10, a debugger or coverage")
+NUMBERS = np.random.default_rng(0).random(200_000)
+
+
+def load(words, numbers, pause_s=0):
+    lengths = [len(word) % 7 for word in ["word"] * words]
+    ordered = np.sort(NUMBERS[:numbers])
+    time.sleep(pause_s)
+    return lengths, ordered
+
+
+def traced(function, *arguments, usual_s=1.0, longest_s=60):
+    trace = Trace(longest_s)
+    trace.start()
+    try:
+        function(*arguments)
+    finally:
+        timings = trace.stop(usual_s)
+    return timings
+
+
+def cpu_s(function, *arguments):
+    start = time.thread_time()
+    function(*arguments)
+    return time.thread_time() - start
+
+
+def slowest(timings):
+    seconds = Counter()
+    for stack, each_s in timings.items():
+        seconds[next((f.f_lineno for f in stack if f.f_code is load.__code__), 0)] += each_s
+    return linecache.getline(__file__, seconds.most_common(1)[0][0])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [((30_000, 1000), "len(word)"), ((1000, 200_000), "np.sort"), ((30_000, 10, 0.1), "len(word)")],
+)
+def test_the_line_that_computes_longest_is_found_in_python_and_in_c(arguments, words):
+    usual_s = min(cpu_s(load, *arguments[:2]) for _ in range(3))
+    assert words in slowest(traced(load, *arguments, usual_s=usual_s))
+
+
+def test_a_trace_gives_up_at_its_deadline_and_the_call_goes_on_untraced():
+    tracers = []
+
+    def long_call():
+        load(5000, 10)
+        tracers.append((sys.gettrace(), sys._getframe().f_trace))
+
+    assert traced(long_call, longest_s=0) == {} and tracers == [(None, None)]
+
+
+def test_errors_and_generators_come_through_a_trace_as_they_were():
+    def rows():
+        yield 1
+        raise KeyError("mine")
+
+    batches = rows()
+    assert traced(next, batches)
+    assert batches.gi_frame.f_trace is None and batches.gi_frame.f_trace_lines
+    with pytest.raises(KeyError, match="mine"):
+        traced(next, batches)
+    assert sys.gettrace() is None
+
+
+def test_a_fault_in_the_trace_does_not_reach_the_call(monkeypatch):
+    monkeypatch.setattr(Trace, "_enter", lambda *_: 1 / 0)
+    assert traced(load, 10, 10) == {} and sys.gettrace() is None
+
+
+def test_a_trace_keeps_nothing_of_the_call_alive():
+    freed = []
+
+    class Batch:
+        def __del__(self):
+            freed.append(True)
+
+    gc.disable()
+    try:
+        assert traced(lambda: (lambda batch: None)(Batch())) and freed
+    finally:
+        gc.enable()
+
+
+def test_a_debugger_that_the_call_opens_keeps_the_thread():
+    def debugger(*_):
+        return None
+
+    try:
+        traced(sys.settrace, debugger)
+        assert sys.gettrace() is debugger and not may_trace()
+    finally:
+        sys.settrace(None)
+
+
+def feed(timer, clock, calls, wall_s, cpu_s):
+    """Gives the numbers of the calls that were traced. Each is told to have taken those times."""
+    numbers = []
+    for number in range(calls):
+        timer.begin()
+        numbers += [number] if sys.gettrace() else []
+        load(10, 10)
+        clock.now += wall_s
+        timer.end(wall_s, cpu_s)
+    return numbers
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    class Clock:
+        now = 1.0
+
+    monkeypatch.setattr(line_timer, "perf_counter", lambda: Clock.now)
+    monkeypatch.setattr(line_timer, "Trace", lambda longest_s: Trace(60))
+    return Clock
+
+
+def test_a_few_calls_are_traced_once_they_have_added_up_and_stand_for_all(clock):
+    timer = LineTimer()
+    assert feed(timer, clock, 1000, 1 / 256, 1 / 256) == [26, 27, 28]
+    assert sum(timer.read().values()) == pytest.approx(997 / 256)
+
+
+def test_calls_that_mostly_sleep_are_left_to_the_samples(clock):
+    timer = LineTimer()
+    assert feed(timer, clock, 1000, 0.01, 0.002) == [] and timer.read() == {}
+
+
+def test_traced_calls_no_longer_count_once_others_take_most_of_the_time(clock):
+    timer = LineTimer()
+    assert feed(timer, clock, 100, 0.004, 0.004) and timer.read()
+    feed(timer, clock, 2, 1.0, 1.0)
+    assert timer.read() == {} == share_out({"line": 1.0}, 0, 0.0)
+
+
+def test_only_one_thread_is_traced_at_a_time(clock):
+    timer, tracers = LineTimer(), []
+    feed(timer, clock, 5, 0.1, 0.1)
+
+    def beside():
+        timer.begin()
+        tracers.append(sys.gettrace())
+        timer.end(0.1, 0.1)
+
+    timer.begin()
+    other = threading.Thread(target=beside)
+    other.start()
+    other.join()
+    assert sys.gettrace() and tracers == [None]
+    timer.cancel()
+    assert sys.gettrace() is None
+
+
+def test_traced_lines_replace_the_samples_of_their_function_only():
+    def sample(profiler):
+        profiler.sample([[sys._getframe()]], 0.0)
+
+    def loader(profiler=None):
+        if profiler:
+            profiler.sample([[sys._getframe()]], 1.0)
+        load(30_000, 10)
+
+    profiler = Profiler()
+    sample(profiler)
+    loader(profiler)
+    timings = share_out(traced(loader), 1e6, 1.0)
+    lines = profiler.read([timings]).lines
+    assert "len(word)" in linecache.getline(__file__, lines[0].source.line)
+    assert [line.samples for line in lines if line.source.name == "sample"] == [1]
+    assert sum(line.samples for line in lines if line.source.name == "loader") < 21
