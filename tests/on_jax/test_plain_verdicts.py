@@ -27,6 +27,7 @@ from plain_jobs import (
 )
 
 import uplift_nb
+from uplift_nb._recorder.tracing import may_trace
 
 slow = pytest.mark.slow
 
@@ -47,6 +48,7 @@ def test_a_slow_generator():
 
 
 @slow
+@pytest.mark.skipif(not may_trace(), reason="Python 3.10, a debugger or coverage")
 def test_a_generator_that_never_lets_go_of_the_gil():
     def count_up():
         for _ in range(400):

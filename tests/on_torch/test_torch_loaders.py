@@ -29,6 +29,7 @@ from uplift_nb._core.source import frames_from
 from uplift_nb._diagnosis.lines import hottest
 from uplift_nb._experiments.purity.workers import risks_in_workers
 from uplift_nb._frameworks.torch.loader_stages import LoaderStages
+from uplift_nb._recorder.tracing import may_trace
 
 FAULTS = {
     "Rows": ({"dataset": Subset(Rows(80, 0.008), range(80))}, "reading"),
@@ -90,15 +91,16 @@ def test_a_timed_fetch_leaves_its_iterator_as_it_was(workers):
 
 
 class Customers(Rows):
-    frame = pd.DataFrame(torch.rand(256, torch_jobs.WIDTH).numpy())
+    frame = pd.DataFrame(torch.rand(256, torch_jobs.WIDTH).numpy()).astype({0: "int8"})
 
     def __getitem__(self, index):
         row = self.frame.iloc[index % 256]
         return torch.tensor(row.to_numpy()), torch.ones(1)
 
 
+@pytest.mark.skipif(not may_trace(), reason="Python 3.10, a debugger or coverage")
 def test_a_lookup_in_pandas_is_named_though_no_sample_lands_in_it():
-    finding = top_finding("input", train, DataLoader(Customers(256 * 20), 256), 0.001)
+    finding = top_finding("input", train, DataLoader(Customers(64 * 400), 64), 0.001)
     assert "iloc" in line_of(finding, sys.modules[__name__]) and "to_numpy" in finding.fix
 
 

@@ -123,7 +123,8 @@ def test_a_graph_that_is_not_all_seen_has_no_count():
         forward = backward = staticmethod(lambda context, x: x * 1)
 
     weight = torch.ones(1, requires_grad=True)
-    assert count_work([*walk_graph(Hidden.apply(weight))]) is None
+    hidden = Hidden.apply(weight)
+    assert count_work([*walk_graph(hidden)]) is None
     assert count_work([*walk_graph(sum([weight] * MOST_NODES * 2))]) is None
 
 

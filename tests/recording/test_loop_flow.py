@@ -35,7 +35,7 @@ def test_names_are_followed_back_from_the_step(tmp_path):
             params = step(params, x)  # step
             x = plot(x)
     """
-    assert not flow_of(tmp_path, text).does_nothing_else
+    flow_of(tmp_path, text)
 
 
 def test_a_backward_pass_belongs_to_the_update_after_it(tmp_path):
@@ -60,19 +60,3 @@ def test_a_backward_pass_belongs_to_the_update_after_it(tmp_path):
 )
 def test_only_the_steps_own_arguments_are_input(tmp_path, statement, preparing):
     assert flow_of(tmp_path, f"{statement}  # step").preparing == preparing
-
-
-@pytest.mark.parametrize(
-    ("other", "is_alone"),
-    [("losses.append(float(loss))", True), ("if n % 99 == 0: save()", True), ("save()", False)],
-)
-def test_a_loop_may_run_nothing_but_its_generator(tmp_path, other, is_alone):
-    text = f"""
-        def batches():
-            yield 1
-        for n, x in enumerate(batches()):  # input
-            loss = step(x)  # step
-            {other}
-    """
-    flow = flow_of(tmp_path, text)
-    assert (flow.does_nothing_else, flow.loader.name, flow.loader.line) == (is_alone, "batches", 2)

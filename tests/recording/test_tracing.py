@@ -10,6 +10,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from uplift_nb._core.source import Frame
 from uplift_nb._recorder import line_timer
 from uplift_nb._recorder.line_timer import LineTimer, share_out
 from uplift_nb._recorder.stacks import Profiler
@@ -129,13 +130,13 @@ def clock(monkeypatch):
         now = 1.0
 
     monkeypatch.setattr(line_timer, "perf_counter", lambda: Clock.now)
-    monkeypatch.setattr(line_timer, "Trace", lambda longest_s: Trace(60))
+    monkeypatch.setattr(line_timer, "Trace", lambda longest_s, counts: Trace(60, counts))
     return Clock
 
 
 def test_a_few_calls_are_traced_once_they_have_added_up_and_stand_for_all(clock):
     timer = LineTimer()
-    assert feed(timer, clock, 1000, 1 / 256, 1 / 256) == [26, 27, 28]
+    assert feed(timer, clock, 1000, 1 / 256, 1 / 256) == [52, 53, 54]
     assert sum(timer.read().values()) == pytest.approx(997 / 256)
 
 
@@ -169,20 +170,20 @@ def test_only_one_thread_is_traced_at_a_time(clock):
     assert sys.gettrace() is None
 
 
-def test_traced_lines_replace_the_samples_of_their_function_only():
-    def sample(profiler):
-        profiler.sample([[sys._getframe()]], 0.0)
-
-    def loader(profiler=None):
-        if profiler:
-            profiler.sample([[sys._getframe()]], 1.0)
-        load(30_000, 10)
-
+def test_a_traced_line_loses_its_samples_and_no_other_does():
+    first, second, rare = (Frame(load.__code__, line, __name__) for line in (1, 2, 3))
     profiler = Profiler()
-    sample(profiler)
-    loader(profiler)
-    timings = share_out(traced(loader), 1e6, 1.0)
-    lines = profiler.read([timings]).lines
-    assert "len(word)" in linecache.getline(__file__, lines[0].source.line)
-    assert [line.samples for line in lines if line.source.name == "sample"] == [1]
-    assert sum(line.samples for line in lines if line.source.name == "loader") < 21
+    profiler.sample([[second]] * 30 + [[rare]] * 7, 0.0)
+    lines = profiler.read([{(first,): 0.9, (second,): 0.1}]).lines
+    assert {line.source.line: line.samples for line in lines} == {1: 90, 2: 10, 3: 7}
+
+
+def test_time_is_left_out_while_it_does_not_count():
+    counts = [False]
+    trace = Trace(60, lambda: counts[0])
+    trace.start()
+    load(1000, 200_000)
+    counts[0] = True
+    load(1000, 10)
+    timings = trace.stop(1.0)
+    assert timings[()] > sum(timings.values()) / 2

@@ -9,6 +9,7 @@ from uplift_nb._core.source import Source
 from uplift_nb._recorder import active, ticker, watch
 from uplift_nb._recorder.devices import DeviceLog
 from uplift_nb._recorder.faults import Faults
+from uplift_nb._recorder.gap_timer import GapTimer
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.probes import InputProbe
 from uplift_nb._recorder.sampling import QUIET_INTERVAL_S, Sampler, Sampling
@@ -26,14 +27,14 @@ def pauses(clock, parts_at, seconds, *, prepare=lambda run: None):
     """`parts_at` gives a step's fetch, work and gap. Returns the pauses by their start."""
     log, found, start = RunLog("loop", Source()), {}, 0.0
     run = active.ActiveRun(log, Faults(), {})
-    watching = watch.Watch(run, Faults(), {})
+    watching = watch.Watch(run, GapTimer(log, None), Faults(), {})
     while clock[0] < seconds:
         prepare(run)
         while start + sum((parts := parts_at(start))[:2]) <= clock[0]:
             fed, done, end = start + parts[0], start + sum(parts[:2]), start + sum(parts)
             log.append([start, end, parts[0], fed, fed, done, parts[1], 32, 1, 0, *[nan] * 8])
             start = end
-        found[clock[0]] = pause_s = watching.look(0.0, None)
+        found[clock[0]] = pause_s = watching.look(0.0, set(), is_between_steps=False)
         clock[0] += pause_s
     return found
 
@@ -91,7 +92,8 @@ def test_a_long_calm_run_is_looked_at_closely_soon_after_it_turns_slow(clock):
 
 
 def test_a_look_that_waited_for_the_gil_counts_for_the_code_that_was_seen_to_hold_it():
-    watching = watch.Watch(active.ActiveRun(RunLog("loop", Source()), Faults(), {}), Faults(), {})
+    run = active.ActiveRun(RunLog("loop", Source()), Faults(), {})
+    watching = watch.Watch(run, GapTimer(run.log, None), Faults(), {})
     looks = [("index", 0.002), ("draw", 0.006), ("save", 0.0), ("index", 0.002), ("index", 0.002)]
     blamed = [watching._blame_for_wait(*look) for look in looks]
     assert blamed == ["index", "draw", "save", "draw", "index"]

@@ -30,6 +30,7 @@ from jobs import (
 
 import uplift_nb
 from uplift_nb._core.outcome import Outcome
+from uplift_nb._recorder.tracing import may_trace
 
 PARTS = ["startup", "compute", "input_wait", "host", "recompile", "validation", "between_runs"]
 
@@ -281,6 +282,25 @@ def test_row_lookups_get_their_line_and_no_advice_to_add_workers():
 
     top = expect(diagnosed(fit, compiled(), Rows(load, 150)), "input", says=["to_numpy"])
     assert "iloc" in source_line(top) and "workers" not in top.fix
+
+
+@pytest.mark.skipif(not may_trace(), reason="Python 3.10, a debugger or coverage")
+@pytest.mark.parametrize("cause", ["input", "host"])
+def test_a_line_that_holds_the_gil_is_named_and_not_the_next_that_lets_go(cause):
+    losses, batch = np.random.rand(20_000).tolist(), table(16)
+
+    def work(*_):
+        sorted(losses)
+        time.sleep(0)
+        return batch
+
+    class Smoother(keras.callbacks.Callback):
+        def on_train_batch_begin(self, batch, logs=None):
+            work()
+
+    data, callbacks = (Rows(work, 300), []) if cause == "input" else (batches(300), [Smoother()])
+    top = expect(diagnosed(fit, compiled(), data, callbacks=callbacks), cause)
+    assert "sorted" in source_line(top)
 
 
 @pytest.mark.replayed

@@ -6,7 +6,7 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from threading import get_ident
 from types import CodeType, FrameType
@@ -63,12 +63,16 @@ class Frame(NamedTuple):
     f_lineno: int
     module: str
 
+    def __hash__(self) -> int:
+        return hash((self.f_code.co_name, self.f_lineno))  # a code object hashes all of its code
+
     @property
     def f_globals(self) -> dict[str, Any]:
         return {"__name__": self.module}
 
 
 AnyFrame = FrameType | Frame
+Frames = Sequence[AnyFrame]  # innermost first
 
 
 @functools.lru_cache(maxsize=4096)

@@ -4,6 +4,7 @@ from math import nan
 from typing import Literal, NamedTuple
 
 from uplift_nb._core.measurements import Stage
+from uplift_nb._core.source import GIL_WAIT_S
 from uplift_nb._core.summary import leads
 from uplift_nb._diagnosis.advice.stages import Mechanism
 from uplift_nb._diagnosis.evidence import Evidence
@@ -63,7 +64,10 @@ def mechanism(evidence: Evidence, stage: Stage, wait_s: float) -> Mechanism:
             return "gil" if computes else "waiting"
         if stage.parallel or not cores_used >= 0:
             return "unknown"  # the workers may be other processes
-        return "gil" if cores_used >= 0.7 else "waiting"
+        # Where looks at the stack had to wait for the GIL, a core for the wait's length is enough.
+        is_held = evidence.run.gil_wait_s >= GIL_WAIT_S
+        share = wait_s / evidence.mean_step_s if is_held else 1.0
+        return "gil" if cores_used >= 0.7 * share else "waiting"
     if stage.reads_files and cores_used < 0.7:
         return "storage"
     overhead_s = CALL_OVERHEAD_S * (3 if stage.element_bytes <= TINY_ELEMENT_BYTES else 1)

@@ -100,7 +100,7 @@ def _share_lost_in_compute(run: Run, steady: Flags) -> float:
     """
     steps, pipeline_s = run.steps, busy_per_batch_s(run.stages)
     low_s, usual_s = np.quantile(steps.compute_s[steady], [0.15, 0.5])
-    if not (pipeline_s > 0 and usual_s > 0):
+    if not (run.overlaps_input and pipeline_s > 0 and usual_s > 0):
         return 0.0
     fullness = np.nan_to_num(steps.examples / max(1.0, *steps.examples[:2]), nan=1.0)
     is_last = np.append(np.diff(steps.epoch) > 0, not (run.ended_by or run.is_cut_short))

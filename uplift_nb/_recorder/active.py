@@ -133,13 +133,11 @@ class ActiveRun:
                 log.host_times.fromlist([update.start, owner, update.seconds])
             case Follow():
                 self._feed_first_batch = log.batches
-                log.sole_loader, self.input_lines.has_fetches = None, True
+                self.input_lines.has_fetches = True
                 self.followed_at, self.fetches_in_graph = perf_counter(), update.in_graph
                 self._faults.guard("stage timing", self._follow, update)
             case Caller():
-                log.sole_loader = self._faults.guard(
-                    "stack sampling", self.input_lines.add, update.stack
-                )
+                self._faults.guard("stack sampling", self.input_lines.add, update.stack)
             case Compiled() if update.replaces_latest:
                 self._compiled_in.compiles[-1:] = [update.compile]
             case Compiled():

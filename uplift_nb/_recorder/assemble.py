@@ -25,6 +25,7 @@ from uplift_nb._core.summary import known_mean, known_median
 from uplift_nb._core.windows import cut
 from uplift_nb._recorder.graph_wait import wait_from_gaps
 from uplift_nb._recorder.host_costs import attribute, inside
+from uplift_nb._recorder.line_timer import share_out
 from uplift_nb._recorder.log import Rows, RunLog, stage_mark, table
 from uplift_nb._recorder.setting import setting
 from uplift_nb._recorder.split import completion_times, split, summarise_fetches
@@ -88,7 +89,6 @@ def assemble(
         validation=None if until_row else _validation(log.validation, origin, last),
         start_s=log.start - origin,
         end_s=float(np.fmax.reduce([log.end, *validations[-1:, 1]])) - origin,
-        profile=_profile(log),
         profile_before=log.profiler_before.read(),
         stall=None if log.open else log.stall,
         options=log.facts.options,
@@ -104,6 +104,8 @@ def assemble(
     )
     if step_count:
         run = _with_steps(run, log, first_row, rows, validations, origin, last)
+    else:
+        run = replace(run, profile=_profile(log, 0.0))
     if past is None or last:
         return run
     old = past.stretches
@@ -112,11 +114,14 @@ def assemble(
     return replace(cut(run, int(old.count.sum())), past=past)
 
 
-def _profile(log: RunLog) -> CodeProfile:
+def _profile(log: RunLog, gap_s: float) -> CodeProfile:
+    """`gap_s` is the mean time between two steps."""
     probes = [each.input_probe for each in (log, log.validation) if each and each.input_probe]
-    profile = log.profiler.read(timings for probe in probes for timings in probe.traced_lines())
-    found = (line for probe in probes for line in probe.hot_lines())
-    return replace(profile, lines=(*profile.lines, *found))
+    traced = [timings for probe in probes for timings in probe.traced_lines()]
+    profile = log.profiler.read([*traced, share_out(log.traced_gap, log.calls, log.calls * gap_s)])
+    found = [line for probe in probes for line in probe.hot_lines()]
+    known = {line.source for line in found}
+    return replace(profile, lines=(*(x for x in profile.lines if x.source not in known), *found))
 
 
 def _read_validations(log: RunLog, rows: Rows, last: int | None) -> Floats:
@@ -202,9 +207,11 @@ def _with_steps(
         run,
         steps=steps,
         validation_s=run.validation_s - float(queued_s.sum()),
-        stages=run.stages + tuple(_loader_stage(cost, steady) for cost in loaders),
+        stages=run.stages
+        + tuple(_loader_stage(c, steady, c.source in host.computing) for c in loaders),
         fetch_times=None if in_graph else summarise_fetches(rows.fetch_s),
         host_costs=host.costs,
+        profile=_profile(log, known_mean(parts.host_s[~warmup])),
         compiles=tuple(replace(event, time_s=event.time_s - origin) for event in compiles),
         work=_work(log, known_median(steps.examples)),
         wait_is_lower_bound=lower_bound,
@@ -299,7 +306,7 @@ def _warmup(compiles: list[Compile], rows: Rows, first_row: int) -> Flags:
     return warmup
 
 
-def _loader_stage(cost: HostCost, steps: int) -> Stage:
+def _loader_stage(cost: HostCost, steps: int, computes: bool) -> Stage:
     return Stage(
         method=None,
         label=cost.source.name or "loop",
@@ -308,6 +315,7 @@ def _loader_stage(cost: HostCost, steps: int) -> Stage:
         python=True,
         per_element_s=cost.seconds / steps,
         per_batch_s=cost.seconds / steps,
+        python_cpu_per_batch_s=cost.seconds / steps if computes else nan,
         parallelism=1,
     )
 

@@ -1,6 +1,6 @@
 """Shares out the time between steps among the callbacks and functions that took it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,13 +9,13 @@ import numpy as np
 from uplift_nb._core.measurements import Flags, Floats, HostCost, Ints
 from uplift_nb._core.source import Source
 from uplift_nb._recorder.events import HostKind
+from uplift_nb._recorder.line_timer import EXPLAINED
 from uplift_nb._recorder.log import RunLog, table
 
 # One or two stack samples can land anywhere.
 FEWEST_SAMPLES = 3
-# No sample can land in Python code that holds the GIL for less than the longer of these. In the
-# shorter one, a loop only goes round.
-UNSAMPLED_GAPS_S = (2e-4, 6e-3)
+# A gap that is this many times longer than a usual one holds other work too.
+UNUSUAL_FACTOR = 2.0
 
 
 class Attribution(NamedTuple):
@@ -23,13 +23,14 @@ class Attribution(NamedTuple):
     main_cost: Ints  # for each row, an index into `costs` or -1
     loader_s: Floats  # host time that really went into loading the next batch
     model_s: Floats  # host time that really went into calling a model
+    computing: frozenset[Source] = frozenset()  # the costs that tracing has seen to take CPU time
 
 
 def attribute(
     log: RunLog, start: Floats, host_s: Floats, steady: Flags, ignored: Floats, last: int | None
 ) -> Attribution:
     """`ignored` holds the sorted (start, end) spans in which a stack sample is not host time."""
-    if not (log.host_times or log.host_samples or log.sole_loader):
+    if not (log.host_times or log.host_samples or log.traced_owners):
         return Attribution((), np.full(len(start), -1, dtype=np.int64), 0 * host_s, 0 * host_s)
     timings = table(log.host_times, 3, last and 4 * last)
     samples = table(log.host_samples, 3, last)
@@ -43,10 +44,11 @@ def attribute(
     timings[:, 2] *= np.minimum(host_s / np.maximum(timed, 1e-12), 1)[timed_rows]
     untimed = np.maximum(host_s - timed, 0)
 
-    is_brief = steady & (untimed > UNSAMPLED_GAPS_S[0]) & (untimed < UNSAMPLED_GAPS_S[1])
-    is_unseen = is_brief.mean() > 0.5 and is_brief[sample_rows].sum() < FEWEST_SAMPLES
-    is_loading = is_brief & bool(is_unseen and log.sole_loader)
-    unseen_s, untimed = untimed * is_loading, untimed * ~is_loading
+    shares, traced_s = _explain_by_trace(log, untimed)
+    if shares.any():  # the samples are left with the rest of the longer gaps
+        untimed = untimed - traced_s
+        is_kept = untimed[sample_rows] > 0
+        samples, sample_rows = samples[is_kept], sample_rows[is_kept]
 
     weight = samples[steady[sample_rows], 2]
     if len(weight) < FEWEST_SAMPLES:
@@ -59,27 +61,46 @@ def attribute(
     seconds = np.concatenate([timings[:, 2], samples[:, 2]])
 
     costs: list[HostCost] = []
-    numbers = np.full(len(log.owners), -1)
-    moved: dict[str, float] = defaultdict(float)
+    computing: set[Source] = set()
+    numbers = np.full(len(shares), -1)
+    is_steady, scale = steady[rows], untimed / max(untimed[steady].sum(), 1e-12)
+    sampled_s = np.bincount(owners[is_steady], seconds[is_steady], len(shares))
+    total_s = sampled_s + shares * traced_s[steady].sum()
+    moved = {"loader": 0 * host_s, "model": 0 * host_s}
     for (kind, _), members in _by_function(log.owners[: len(numbers)]).items():
-        mine = np.isin(owners, members) & steady[rows]
-        moved[kind] += seconds[mine].sum()
-        if kind != "model" and mine.any():
-            busiest = Counter(owners[mine].tolist()).most_common(1)[0][0]
+        mine, share = np.isin(owners, members) & is_steady, shares[members].sum()
+        if kind in moved:
+            moved[kind] = moved[kind] + scale * sampled_s[members].sum() + traced_s * share
+        if kind != "model" and (share or mine.any()):
+            busiest = members[total_s[members].argmax()]
             numbers[members] = -1 if kind == "loader" else len(costs)
-            total, steps = float(seconds[mine].sum()), len(np.unique(rows[mine]))
-            costs.append(HostCost(log.owners[busiest][1], kind, total, steps))
+            if share * traced_s[steady].sum() > sampled_s[members].sum():
+                computing.add(log.owners[busiest][1])
+            steps = int(steady.sum()) if share else len(np.unique(rows[mine]))
+            costs.append(
+                HostCost(log.owners[busiest][1], kind, float(total_s[members].sum()), steps)
+            )
 
-    main_cost = np.full(len(start), -1, dtype=np.int64)
+    main_cost = np.full(
+        len(start), numbers[shares.argmax()] if shares.any() else -1, dtype=np.int64
+    )
     order = np.argsort(seconds)  # the largest is written last
+    order = order[seconds[order] >= traced_s[rows[order]]]
     main_cost[rows[order]] = numbers[owners[order]]
-    scale = untimed / max(untimed[steady].sum(), 1e-12)
-    if log.sole_loader and unseen_s.any():
-        costs.append(
-            HostCost(log.sole_loader, "loader", float(unseen_s.sum()), int(is_loading.sum()))
-        )
-    loader_s = scale * moved["loader"] + unseen_s
-    return Attribution(tuple(costs), main_cost, loader_s, scale * moved["model"])
+    return Attribution(
+        tuple(costs), main_cost, moved["loader"], moved["model"], frozenset(computing)
+    )
+
+
+def _explain_by_trace(log: RunLog, gap_s: Floats) -> tuple[Floats, Floats]:
+    """Each owner's share of a traced step's gap, and how much of each gap is like that one."""
+    traced, usual_s = log.traced_owners, float(np.median(gap_s))
+    seconds = np.zeros(len(log.owners))
+    seconds[[*traced]] = [*traced.values()]
+    if not seconds.sum() > EXPLAINED * usual_s:
+        return 0 * seconds, 0 * gap_s
+    usual_s = max(usual_s, seconds.sum())  # it may have grown
+    return seconds / seconds.sum(), np.where(gap_s > UNUSUAL_FACTOR * usual_s, usual_s, gap_s)
 
 
 def _by_function(

@@ -5,9 +5,17 @@ It is inside a generator or a loader's method then, or at a line whose result re
 
 import inspect
 from collections.abc import Iterable, Set
-from types import CodeType, FrameType
+from types import CodeType
 
-from uplift_nb._core.source import Source, Stack, is_user_file, package_of, source_of
+from uplift_nb._core.source import (
+    AnyFrame,
+    Frames,
+    Source,
+    Stack,
+    is_user_file,
+    package_of,
+    source_of,
+)
 from uplift_nb._recorder.loop_flow import Flow, read_flow
 
 LOADER_METHODS = {"__getitem__", "__next__"}
@@ -26,15 +34,11 @@ class InputLines:
         self.has_fetches = False
         self._flows: dict[tuple[CodeType, int], Flow] = {}
 
-    def add(self, step: Stack) -> Source | None:
-        """`step` is where a loop calls its step. Gives its loader, if it runs nothing else."""
+    def add(self, step: Stack) -> None:
+        """`step` is where a loop calls its step."""
         flows = {(code, line): read_flow(code.co_filename, code, line) for code, line in step}
         self._flows = {**self._flows, **flows}
         self.codes |= {code for code, _ in step}
-        for flow in flows.values():
-            if flow.is_loop or not flow.does_nothing_else:
-                return flow.loader if flow.does_nothing_else else None
-        return None
 
     def feeds_step(self, stack: Iterable[tuple[CodeType, int]]) -> bool:
         return any(line in flow.lines for code, line in stack for flow in self._flows_of(code))
@@ -45,7 +49,7 @@ class InputLines:
         return stack[max(depth - 1, 0) :]
 
     def find_loader(
-        self, stack: list[FrameType], loop: Set[CodeType], others: Iterable[list[FrameType]]
+        self, stack: Frames, loop: Set[CodeType], others: Iterable[Frames]
     ) -> Source | None:
         """The function that is loading, if one is. `others` are the stacks of the other threads."""
         own = named_frames(stack, loop)
@@ -68,21 +72,10 @@ class InputLines:
         loader = next(generators, None) or next(filter(_is_loader, reversed(called)), called[-1])
         return source_of(loader.f_code)
 
-    def is_at_step(self, stack: list[FrameType], *, has_waited: bool) -> bool:
-        """Whether the sample shows only where the step's own statement lets go of the GIL.
-
-        It does so as arrays are freed, and in its library, whatever has held the GIL until then.
-        """
-        own = (frame for frame in stack if is_user_file(frame.f_code.co_filename))
-        frame = next(own if has_waited else iter(stack), None)
-        return frame is not None and any(
-            frame.f_lineno in flow.step_lines for flow in self._flows_of(frame.f_code)
-        )
-
     def _flows_of(self, code: CodeType) -> list[Flow]:
         return [flow for (each, _), flow in self._flows.items() if each is code]
 
-    def _is_at_input_line(self, stack: list[FrameType], loop: Set[CodeType]) -> bool:
+    def _is_at_input_line(self, stack: Frames, loop: Set[CodeType]) -> bool:
         depth = next((n for n, frame in enumerate(stack) if frame.f_code in loop), None)
         if depth is None or self.has_fetches:
             return False
@@ -94,7 +87,7 @@ class InputLines:
         )
 
 
-def named_frames(stack: list[FrameType], loop: Set[CodeType]) -> list[FrameType]:
+def named_frames(stack: Frames, loop: Set[CodeType]) -> list[AnyFrame]:
     """The user's. A comprehension or a lambda counts as the line that holds it."""
     return [
         frame
@@ -104,10 +97,10 @@ def named_frames(stack: list[FrameType], loop: Set[CodeType]) -> list[FrameType]
     ]
 
 
-def _is_loader(frame: FrameType) -> bool:
+def _is_loader(frame: AnyFrame) -> bool:
     code = frame.f_code
     return bool(code.co_flags & inspect.CO_GENERATOR) or code.co_name in LOADER_METHODS
 
 
-def _waits(stack: list[FrameType]) -> bool:
+def _waits(stack: Frames) -> bool:
     return not stack or package_of(stack[0]) in _WAITING_IN

@@ -1,8 +1,8 @@
-"""Decides which of a loader's calls are traced, and whether those stand for the rest."""
+"""Decides which of many like calls are traced, and whether those stand for the rest."""
 
 import threading
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from math import inf
 from statistics import median
 from time import perf_counter
@@ -12,18 +12,16 @@ from uplift_nb._recorder.tracing import Timings, Trace, may_trace
 
 T = TypeVar("T")
 
-# A round of tracing is due once the calls have computed for this long, and whenever that time has
-# grown by this factor. It may add this share to it, up to this long.
-FIRST_ROUND_S, ROUND_GROWTH = 0.1, 3.0
-BUDGET, LONGEST_ROUND_S = 0.08, 0.25
+# Each round of tracing is due once the calls have computed for the first time, and may add the
+# second to it.
+ROUNDS_S = ((0.2, 0.06), (0.8, 0.12), (3.2, 0.25))
 # It takes this many calls to know a usual one. One that is this many times longer is not usual.
 FEWEST_CALLS, UNUSUAL_FACTOR = 5, 4.0
-# No more is traced once this many calls have been, or calls that usually take this long.
-ENOUGH_CALLS, ENOUGH_S = 8, 0.01
+# Enough calls are traced to stand for this much time, within these bounds.
+ENOUGH_S, FEWEST_TRACED, MOST_TRACED = 0.01, 3, 8
 # A usual call's computing has to explain this share of the time. Samples are right about code that
 # sleeps, and they alone find the odd long call.
-EXPLAINED = 0.6
-MOST_STACKS = 1024
+EXPLAINED = 0.5
 
 
 def share_out(usual: Mapping[T, float], calls: float, busy_s: float) -> dict[T, float]:
@@ -37,16 +35,22 @@ def share_out(usual: Mapping[T, float], calls: float, busy_s: float) -> dict[T, 
 class LineTimer:
     """Tell it of every call, on the thread that makes it."""
 
-    def __init__(self) -> None:
+    def __init__(self, counts: Callable[[], bool] | None = None) -> None:
+        """A call's time is left out while `counts` says no."""
+        self._counts = counts
         self.usual: Timings = {}  # of one call. It is replaced, never changed
         self._calls, self._cpu_s = 0, 0.0
         self._busy_s = self._ended_at = 0.0  # calls on several threads count once in that
         self._recent = deque[float](maxlen=63)  # CPU seconds
-        self._due_s = FIRST_ROUND_S
-        self._left_s = 0.0  # of the round in progress
+        self._rounds = iter(ROUNDS_S)
+        self._due_s, self._left_s = next(self._rounds)
         self._trace: Trace | None = None
         self._traced_calls = 0
         self._lock = threading.Lock()
+
+    @property
+    def is_done(self) -> bool:
+        return self._due_s == inf
 
     def begin(self) -> None:
         if self._cpu_s < self._due_s or self._calls < FEWEST_CALLS:
@@ -58,8 +62,7 @@ class LineTimer:
             if not (may_trace() and usual_s * self._calls >= EXPLAINED * self._busy_s > 0):
                 self._end_round()
                 return
-            self._left_s = self._left_s or min(BUDGET * self._cpu_s, LONGEST_ROUND_S)
-            self._trace = Trace(usual_s + self._left_s)
+            self._trace = Trace(usual_s + self._left_s, self._counts)
         self._trace.start()
 
     def end(self, wall_s: float, cpu_s: float) -> None:
@@ -67,9 +70,10 @@ class LineTimer:
         if trace and trace.thread == threading.get_ident():
             usual_s = median(self._recent.copy())
             is_kept = self._add(trace.stop(usual_s), usual_s)
-            added_s = max(wall_s - usual_s, 0.0) + perf_counter() - now
+            added_s = max(cpu_s - usual_s, 0.0) + perf_counter() - now
             self._left_s -= added_s
-            if self._traced_calls >= ENOUGH_CALLS or self._traced_calls * usual_s >= ENOUGH_S:
+            is_enough = self._traced_calls * usual_s >= ENOUGH_S
+            if self._traced_calls >= (FEWEST_TRACED if is_enough else MOST_TRACED):
                 self._due_s = inf
             elif not is_kept or self._left_s <= added_s:
                 self._end_round()
@@ -101,9 +105,8 @@ class LineTimer:
         mean = {stack: (1 - weight) * seconds for stack, seconds in self.usual.items()}
         for stack, seconds in timings.items():
             mean[stack] = mean.get(stack, 0.0) + weight * seconds * usual_s / total_s
-        self.usual = dict(sorted(mean.items(), key=lambda pair: -pair[1])[:MOST_STACKS])
+        self.usual = mean
         return True
 
     def _end_round(self) -> None:
-        was_longest = BUDGET * self._cpu_s >= LONGEST_ROUND_S and self._left_s
-        self._due_s, self._left_s = inf if was_longest else ROUND_GROWTH * self._cpu_s, 0.0
+        self._due_s, self._left_s = next(self._rounds, (inf, 0.0))

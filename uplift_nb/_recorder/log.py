@@ -36,6 +36,7 @@ from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.probes import InputProbe
 from uplift_nb._recorder.sampling import Sampling
 from uplift_nb._recorder.stacks import Profiler
+from uplift_nb._recorder.tracing import Timings
 
 
 class Rows(NamedTuple):
@@ -145,7 +146,9 @@ class RunLog:
         self.closings = array("d")  # (start, end) of each long pause to close an iterator
         self.host_times = array("d")  # (time, owner, seconds): host time that was timed
         self.host_samples = array("d")  # (time, owner, weight): host time that was sampled
-        self.sole_loader: Source | None = None  # all that a loop's source runs between its steps
+        # What a usual step's gap computes: by stack, and by owner. Each is replaced, never changed.
+        self.traced_gap: Timings = {}
+        self.traced_owners: dict[int, float] = {}
         self.owners: list[tuple[HostKind, Source]] = []
         self._owner_numbers: dict[Hashable, int] = {}
 

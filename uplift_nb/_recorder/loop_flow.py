@@ -7,8 +7,6 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
-from uplift_nb._core.source import Source, source_at, source_of
-
 _COLLECTING = {"append", "extend", "add"}
 # Calls that take next to no time, or wait for the step.
 _SLIGHT = {*_COLLECTING, "float", "int", "len", "range", "enumerate", "zip", "item"}
@@ -34,16 +32,13 @@ class Flow(NamedTuple):
     step_lines: range = range(0)
     # What the step's statement calls to make its arguments. Indexing is `__getitem__`.
     preparing: frozenset[str] = frozenset()
-    is_loop: bool = False
-    does_nothing_else: bool = False  # in each round, beside the step and its input
-    loader: Source | None = None  # what most likely takes the time of those lines
 
 
 @functools.lru_cache(maxsize=256)
 def read_flow(filename: str, code: CodeType, line: int) -> Flow:
     """Follows names back from the statement at `line`. Code objects compare without their file."""
     if code.co_name == "<lambda>":
-        return Flow(does_nothing_else=True)  # the statement around it is not what runs
+        return Flow()  # the statement around it is not what runs
     try:
         tree = ast.parse("".join(linecache.getlines(filename)))
     except (SyntaxError, ValueError):
@@ -55,9 +50,6 @@ def read_flow(filename: str, code: CodeType, line: int) -> Flow:
     step = before.pop()
     inputs = _find_inputs(before, step)
     loop = next((s.node for s in reversed(before) if _is_loop_around(s.node, line)), None)
-    # What an `if` holds is mostly done in few rounds.
-    each_round = [s for s in statements if not loop or s.node is loop or s.node in loop.body]  # type: ignore[attr-defined]
-    working = [s for s in each_round if s is not step and not _called_in(s.calls) <= _SLIGHT]
     # Of several calls in its statement, the step is likely to be the one with most arguments.
     calls = (call for call in step.calls if not _called_in([call]) <= _SLIGHT - {"step"})
     arguments = max(([*c.args, *(k.value for k in c.keywords)] for c in calls), key=len, default=[])
@@ -68,9 +60,6 @@ def read_flow(filename: str, code: CodeType, line: int) -> Flow:
         frozenset(n for each in inputs for n in each.lines if n not in step.lines),
         step.lines,
         frozenset(_called_in(parts) | indexing | iterating),
-        loop is not None,
-        all(each in inputs for each in working),
-        _find_loader(tree, code, inputs, working),
     )
 
 
@@ -84,22 +73,6 @@ def _find_inputs(before: list[_Statement], step: _Statement) -> list[_Statement]
             # `loss.backward()` and `optimizer.step()` are one step, with no name between them.
             needed |= statement.reads
     return inputs
-
-
-def _find_loader(
-    tree: ast.Module, code: CodeType, inputs: list[_Statement], working: list[_Statement]
-) -> Source | None:
-    """A generator in this file, or else a function that each round calls, or else a line."""
-    defined = {node.name: node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-    called = [
-        (defined[name], each)
-        for each in inputs
-        for name in sorted(_called_in(each.calls) & set(defined))
-    ]
-    generators = [f for f, _ in called if any(isinstance(n, ast.Yield) for n in ast.walk(f))]
-    for function in generators or [function for function, each in called if each in working]:
-        return source_at(code.co_filename, function.lineno, function.name)
-    return next((source_of(code, each.lines.start) for each in inputs if each in working), None)
 
 
 def _is_loop_around(node: ast.stmt, line: int) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Protocol
 from uplift_nb._core.hardware import OutOfMemory, Placement
 from uplift_nb._core.measurements import Floats, Stage
 from uplift_nb._core.observations import HotLine
-from uplift_nb._core.source import Source
+from uplift_nb._core.source import Frames, Source
 from uplift_nb._recorder.devices import Reading
 from uplift_nb._recorder.tracing import Timings
 
@@ -38,6 +38,8 @@ class AsyncDevice(Protocol):
 
 class StepSampler(Protocol):
     """An adapter's first look at each sample of a loop's stack."""
+
+    is_in_step: Callable[[], bool]
 
     @property
     def has_found(self) -> bool:
@@ -136,7 +138,7 @@ class Probes:
         """Asked about the functions of its own modules."""
         return None
 
-    def name_host_work(self, calls: list[FrameType]) -> Source | None:
+    def name_host_work(self, calls: Frames) -> Source | None:
         """For a trainer that runs the loop: which of its parts is at work between two steps.
 
         `calls` is what the user's innermost line has called, outermost first. A part with no

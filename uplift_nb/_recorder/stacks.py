@@ -6,7 +6,7 @@ from dataclasses import replace
 from types import CodeType, FrameType
 
 from uplift_nb._core.observations import Activity, CodeProfile, HotLine, ModelCalls, Stall
-from uplift_nb._core.source import AnyFrame, Source, is_user_file, package_of, source_of
+from uplift_nb._core.source import AnyFrame, Frames, Source, is_user_file, package_of, source_of
 from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.input_lines import LOADER_METHODS, named_frames
 from uplift_nb._recorder.probes import Probes, Role
@@ -46,14 +46,16 @@ class Profiler:
             self._calls[key] = call
 
     def read(self, traced: Iterable[Timings] = ()) -> CodeProfile:
-        """The lines of a function that was traced stand in for its samples."""
+        """The time of a line that was traced stands in for its samples."""
         seconds = defaultdict[_Place, float](float)
         for stack, each_s in (pair for timings in traced for pair in timings.items()):
             if key := _place(stack):
                 seconds[key] += each_s
-        outermost = {codes[-1] for codes, *_ in seconds}
+        timed = {(codes[0], line) for codes, line, *_ in seconds}
         counts = Counter({key: round(each_s / SAMPLE_S) for key, each_s in seconds.items()})
-        counts.update({k: n for k, n in self._samples.copy().items() if outermost.isdisjoint(k[0])})
+        counts.update(
+            {k: n for k, n in self._samples.copy().items() if (k[0][0], k[1]) not in timed}
+        )
         lines = (
             HotLine(source_of(codes[0], line), tuple(map(source_of, codes)), library, callee, count)
             for (codes, line, library, callee), count in (+counts).most_common(KEPT_LINES)
@@ -76,7 +78,7 @@ def _place(stack: Iterable[AnyFrame]) -> _Place | None:
 
 
 def find_host_owner(
-    stack: list[FrameType], loop: Set[CodeType], frameworks: Frameworks
+    stack: Frames, loop: Set[CodeType], frameworks: Frameworks
 ) -> tuple[HostKind, Source] | None:
     """For a loop between its steps. `loop` is the code that holds the loop itself."""
     if "model" in _roles(stack, frameworks):
@@ -90,6 +92,10 @@ def find_host_owner(
     return "code", line
 
 
+def is_in_callback(stack: Frames) -> bool:
+    return any(frame.f_code.co_name.startswith("on_") for frame in stack)
+
+
 def describe_stall(
     seconds: float, frames: Mapping[int, list[FrameType]], thread: int, frameworks: Frameworks
 ) -> Stall:
@@ -101,7 +107,7 @@ def describe_stall(
     return Stall(seconds, activity, _innermost(stack) or Source(), elsewhere)
 
 
-def _roles(stack: list[FrameType], frameworks: Frameworks) -> set[Role | None]:
+def _roles(stack: Frames, frameworks: Frameworks) -> set[Role | None]:
     return {
         frameworks[module].role_of(frame.f_code)
         for module, frame in zip(map(package_of, stack), stack, strict=True)

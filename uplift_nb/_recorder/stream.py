@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Mapping
 from time import perf_counter
+from types import CodeType
 from typing import Any
 
 from uplift_nb._core.source import Source, Stack, innermost, user_stack
@@ -28,6 +29,7 @@ from uplift_nb._recorder.events import (
 )
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.fit import FitTracker
+from uplift_nb._recorder.gap_timer import GapTimer
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.loop import PAUSE_S, YOUNG_RUN_STEPS, LoopTracker
 from uplift_nb._recorder.probes import AsyncDevice, Probes
@@ -74,6 +76,7 @@ class Events:
         self._steps_to_learn = 0
         self._is_diverted = False
         self._after_step: Callable[[], None] | None = None
+        self._gaps: GapTimer | None = None  # of the open run
         self._callers: set[Stack] = set()
         self._latest_update = 0.0
         self._training: tuple[Tracker, ActiveRun] | None = None  # set aside during validation
@@ -134,9 +137,20 @@ class Events:
         self._pending.append(event)
         calls = self.tracker.calls
         self.catch_up()
-        if (action := self._after_step) and self.tracker.calls > calls:
+        if self.tracker.calls <= calls:
+            return
+        if (gaps := self._gaps) and gaps.is_on and not self._training:
+            self._faults.guard("line timing", gaps.end_step)
+        if action := self._after_step:
             self._after_step = None
             action()
+
+    def _is_between_steps(self) -> bool:
+        tracker, sampler = self.tracker, self.run and self.run.step_sampler
+        is_in_step = isinstance(tracker, LoopTracker) and tracker.is_in_step
+        return not (
+            self.is_muted or self._builder or is_in_step or (sampler and sampler.is_in_step())
+        )
 
     def catch_up(self, *, wait: bool = True, learns: bool = False) -> None:
         """Takes in the events so far. Any thread may call it."""
@@ -152,7 +166,7 @@ class Events:
                 self._steps_to_learn = 2
             is_young = self.run is None or self.tracker.calls < YOUNG_RUN_STEPS
             self.is_learning = is_young or self._steps_to_learn > 0
-            is_prompt = self.is_learning or self._after_step
+            is_prompt = self.is_learning or self._after_step or (self._gaps and self._gaps.is_on)
             self.emit = self._emit_and_build if is_prompt else self._pending.append
         finally:
             self._builder = None
@@ -226,31 +240,36 @@ class Events:
         self._callers = set()
         self.run = run = ActiveRun(log, self._faults, self._frameworks)
         self._start(run, device)
-        self._ticker = Ticker("recorder", self._make_tick(run), faults=self._faults)
+        self._gaps = GapTimer(log, self._is_between_steps if log.is_loop else None)
+        self._ticker = Ticker("recorder", self._make_tick(run, self._gaps), faults=self._faults)
 
     def _close_run(self, error: BaseException | None) -> None:
         run, ticker, self.run, self._ticker = self.run, self._ticker, None, None
+        gaps, self._gaps = self._gaps, None
         try:
             if ticker:
                 ticker.stop()
+            if gaps:
+                gaps.stop()
         finally:
             if run:
                 run.close(error)
 
-    def _make_tick(self, run: ActiveRun) -> Callable[[], float]:
-        watch = Watch(run, self._faults, self._frameworks)
+    def _make_tick(self, run: ActiveRun, gaps: GapTimer) -> Callable[[], float]:
+        watch = Watch(run, gaps, self._faults, self._frameworks)
 
         def tick() -> float:
             late_s = watch.note_waking()
             self._faults.guard("step timing", lambda: self.catch_up(wait=False))
             if "step timing" in self._faults.off:
                 self.rest.end()  # light hooks do not ask whether it is on
-            tracker, loop = self.tracker, None
+            tracker, loop, is_between = self.tracker, set[CodeType](), False
             if isinstance(tracker, LoopTracker):
-                if tracker.calls and not (self.is_muted or self._pending or tracker.is_in_step):
-                    loop = {code for site in tracker.sites for code, _ in site}
+                is_busy = self.is_muted or self._pending or tracker.is_in_step
+                loop = {code for site in tracker.sites for code, _ in site}
+                is_between = bool(tracker.calls) and not is_busy
                 if run.fence:
                     run.fence.count_steps(tracker.calls + 1)
-            return watch.look(late_s, loop)
+            return watch.look(late_s, loop, is_between_steps=is_between)
 
         return tick

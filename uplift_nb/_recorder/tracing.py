@@ -1,4 +1,4 @@
-"""Times the lines of one call, with Python's trace function.
+"""Times the user's lines for a moment, with Python's trace function.
 
 A stack sample needs the GIL. Code that computes gives that up only in certain calls, so samples
 land on those, however brief they are, and miss the lines before them.
@@ -7,7 +7,7 @@ land on those, however brief they are, and miss the lines before them.
 import inspect
 import sys
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from threading import get_ident
 from time import perf_counter, thread_time
 from types import FrameType
@@ -15,13 +15,21 @@ from typing import Any
 
 from uplift_nb._core.source import Frame, frames_from, is_user_file
 
-# Only an interval this long can hide a wait, for the GIL or for a core.
+# Only an interval this long can hide a wait, as for the GIL or for a core.
 LONG_S = 5e-5
 # Traced Python runs up to this many times slower, between events that are less than this far apart.
-MOST_SLOWING, BRIEF_S = 15, 1e-6
+MOST_SLOWING, BRIEF_S = 7, 1e-6
+# Where it reports no events, this share of its time is still that of tracing.
+SLOWED_SHARE = 0.75
 MOST_TURNS = 1000
+# A call that takes less than this share of the time counts for the line that made it.
+SMALLEST_SHARE = 0.005
 
-Timings = dict[tuple[Frame, ...], float]  # CPU seconds by stack, innermost frame first
+# CPU seconds by stack, innermost frame first. The empty stack has the time that is left out.
+Timings = dict[tuple[Frame, ...], float]
+
+# Tracing ends at a function whose qualified name begins with one of these. The adapters add theirs.
+barred: set[str] = set()
 
 
 def may_trace() -> bool:
@@ -33,8 +41,12 @@ def may_trace() -> bool:
     return is_free and sys.version_info >= (3, 11)
 
 
+def _is_barred(frame: FrameType) -> bool:
+    return str(getattr(frame.f_code, "co_qualname", "")).startswith(tuple(barred))
+
+
 class _Line:
-    brief_s = 0.0  # the first `BRIEF_S` of each interval, which tracing has drawn out
+    brief_s = 0.0  # which tracing has drawn out
     long_s = 0.0
 
 
@@ -45,58 +57,77 @@ class _Call:
         self.caller, self.code = caller, frame.f_code
         self.module = str(frame.f_globals.get("__name__"))
         self.called_at = (frame.f_back and frame.f_back.f_lineno) or 0
-        self.has_lines = is_user_file(self.code.co_filename)
+        self.is_comprehension = self.code.co_name.endswith("comp>")
+        self.has_lines = is_user_file(self.code.co_filename) and not self.is_comprehension
         self.callees: dict[tuple[int, int], _Call] = {}
         self.lines = defaultdict[int, _Line](_Line)
 
     def stack(self, line: int) -> Iterator[Frame]:
-        if self.caller:
-            yield Frame(self.code, line, self.module)
-            yield from self.caller.stack(self.called_at)
+        call: _Call | None = self
+        while call:
+            yield Frame(call.code, line, call.module)
+            line, call = call.called_at, call.caller
 
 
 class Trace:
-    """Of all that this thread calls between `start` and `stop`."""
+    """Of all that this thread does between `start` and `stop`."""
 
-    def __init__(self, longest_s: float) -> None:
-        """It gives up after that long."""
+    def __init__(self, longest_s: float, counts: Callable[[], bool] | None = None) -> None:
+        """It gives up after that much CPU time. Time is left out while `counts` says no."""
         self.thread = get_ident()
         self._deadline = perf_counter() + longest_s
-        self._turns = 0  # of a loop on one line, since the clock was read
-        self._call = _Call(None, sys._getframe())
+        self._counts = counts
         self._calls: list[_Call] = []
+        self._call: Any = None
         self._line = 0
+        self._turns = 0  # of a loop on one line, since the clock was read
+        self._left_out = _Line()
         self._tracer: Any = None
-        self._since = self._waited_s = 0.0
+        self._since, self._waited_s = 0.0, perf_counter() - thread_time()
 
     def start(self) -> None:
+        frames = list(frames_from(sys._getframe(1)))[::-1]
+        if any(map(_is_barred, frames)):
+            return
+        own = (n for n, frame in enumerate(frames) if is_user_file(frame.f_code.co_filename))
+        del frames[: next(own, -1)]
+        for frame in frames:
+            self._calls.append(_Call(self._calls[-1] if self._calls else None, frame))
+        self._call, self._line, self._tracer = self._calls[-1], frames[-1].f_lineno, self._note
+        for frame, call in zip(frames, self._calls, strict=True):
+            frame.f_trace, frame.f_trace_lines = self._tracer, call.has_lines
         self._read_wait()
-        self._tracer, self._since = self._note, perf_counter()
+        self._since = perf_counter()
         sys.settrace(self._tracer)
 
     def stop(self, usual_s: float) -> Timings:
-        """Takes the CPU time of such a call untraced. Empty if it gave up on the way."""
+        """Takes the CPU time that the same work needs untraced. Empty if it gave up on the way."""
         is_whole = self._tracer is not None
         self._let_go()
-        lines = [(call, *line) for call in self._calls for line in call.lines.items()]
-        for call in self._calls:  # which leaves no reference cycle
-            call.callees.clear()
-        self._call.callees.clear()
-        if not (is_whole and lines):
+        for call in self._calls:
+            call.callees.clear()  # which leaves no reference cycle
+        if not is_whole:
             return {}
-        brief_s = sum(each.brief_s for *_, each in lines)
-        left_s = usual_s - sum(each.long_s for *_, each in lines)
-        factor = min(max(left_s / brief_s, 1 / MOST_SLOWING), 1)
+        lines = [self._left_out, *(each for call in self._calls for each in call.lines.values())]
+        brief_s, long_s = sum(each.brief_s for each in lines), sum(each.long_s for each in lines)
+        factor = min(max((usual_s - long_s) / brief_s, 1 / MOST_SLOWING), 1)
+        least_s = SMALLEST_SHARE * (long_s + factor * brief_s)
         timings = defaultdict[tuple[Frame, ...], float](float)
-        for call, line, each in lines:
-            timings[tuple(call.stack(line))] += each.long_s + factor * each.brief_s
+        timings[()] = self._left_out.long_s + factor * self._left_out.brief_s
+        for call in reversed(self._calls):  # which puts each before its caller
+            seconds = {n: each.long_s + factor * each.brief_s for n, each in call.lines.items()}
+            if call.caller and sum(seconds.values()) < least_s:
+                call.caller.lines[call.called_at].long_s += sum(seconds.values())
+            else:
+                for number, each_s in seconds.items():
+                    timings[tuple(call.stack(number))] += each_s
         return timings
 
     def _let_go(self) -> None:
         tracer, self._tracer = self._tracer, None
         if tracer and sys.gettrace() is tracer:  # or else the user has opened a debugger
             sys.settrace(None)
-            for frame in frames_from(sys._getframe()):
+            for frame in frames_from(sys._getframe(1)):
                 frame.f_trace, frame.f_trace_lines = None, True
 
     def _note(self, frame: FrameType, event: str, _: Any) -> Any:
@@ -105,15 +136,8 @@ class Trace:
             return None
         now = perf_counter()
         try:
-            call, seconds = self._call, now - self._since
-            line = call.lines[self._line]
-            if seconds > LONG_S:
-                seconds = max(seconds - self._read_wait(), BRIEF_S)
-            brief_s, self._turns = BRIEF_S * (1 + self._turns), 0
-            if seconds > brief_s:
-                line.long_s += seconds - brief_s
-                seconds = brief_s
-            line.brief_s += seconds
+            call = self._call
+            self._add_interval(call, now - self._since)
             if now > self._deadline or not self._tracer:
                 self._let_go()
             elif event == "call":
@@ -130,9 +154,23 @@ class Trace:
         self._since = perf_counter()
         return self._tracer if event == "call" else None  # None keeps the frame's tracer
 
+    def _add_interval(self, call: _Call, seconds: float) -> None:
+        line = call.lines[self._line] if not self._counts or self._counts() else self._left_out
+        if seconds > LONG_S:
+            seconds = max(seconds - self._read_wait(), BRIEF_S)
+        brief_s, self._turns = BRIEF_S * (1 + self._turns), 0
+        if seconds > brief_s:
+            brief_s = max(brief_s, SLOWED_SHARE * seconds * call.is_comprehension)
+            line.long_s += seconds - brief_s
+            seconds = brief_s
+        line.brief_s += seconds
+
     def _enter(self, caller: _Call, frame: FrameType) -> None:
         key = id(frame.f_code), frame.f_back.f_lasti if frame.f_back else 0
         if (call := caller.callees.get(key)) is None:
+            if _is_barred(frame):
+                self._let_go()
+                return
             call = caller.callees[key] = _Call(caller, frame)
             self._calls.append(call)
         self._call, self._line = call, frame.f_lineno
@@ -141,4 +179,5 @@ class Trace:
     def _read_wait(self) -> float:
         """The time that this thread has not run, since the last call."""
         before_s, self._waited_s = self._waited_s, perf_counter() - thread_time()
+        self._deadline += self._waited_s - before_s
         return self._waited_s - before_s

@@ -1,19 +1,22 @@
 """Looks at a run a few times a second: at its stacks, its input stages and its progress."""
 
 import sys
-from collections.abc import Mapping, Set
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Set
 from math import exp, inf
 from time import perf_counter
 from types import CodeType, FrameType
 
-from uplift_nb._core.source import GIL_WAIT_S, Source, read_other_threads
+from uplift_nb._core.source import GIL_WAIT_S, Frames, Source, read_other_threads
 from uplift_nb._recorder import stacks
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.ageing import MOST_NUMBERS
 from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.faults import Faults
+from uplift_nb._recorder.gap_timer import GapTimer
 from uplift_nb._recorder.probes import Probes
 from uplift_nb._recorder.ticker import slowing
+from uplift_nb._recorder.tracing import Timings
 
 # Each pair holds the seconds between two looks in a young run, and in an old one.
 POLL_INTERVALS_S = (0.04, 0.2)
@@ -39,8 +42,12 @@ Owner = tuple[HostKind, Source] | None
 class Watch:
     """Call `look` on the run's own thread."""
 
-    def __init__(self, run: ActiveRun, faults: Faults, frameworks: Mapping[str, Probes]) -> None:
+    def __init__(
+        self, run: ActiveRun, gaps: GapTimer, faults: Faults, frameworks: Mapping[str, Probes]
+    ) -> None:
         self._run = run
+        self._gaps = gaps
+        self._traced: Timings = {}  # as last read
         self._faults = faults
         self._frameworks = frameworks
         self._poll_pace = slowing(*POLL_INTERVALS_S)
@@ -63,13 +70,15 @@ class Watch:
             self._run.log.gil_waits.append(min(late_s, sys.getswitchinterval()))
         return max(late_s, 0.0)
 
-    def look(self, late_s: float, loop: Set[CodeType] | None) -> float:
-        """Gives the seconds until the next. `loop` is the code of a loop that is between steps."""
+    def look(self, late_s: float, loop: Set[CodeType], *, is_between_steps: bool) -> float:
+        """Gives the seconds until the next. `loop` is the code that holds a custom loop."""
         run, now, guard = self._run, perf_counter(), self._faults.guard
         self._is_calm = bool(guard("stack sampling", self._judge_calm, now))
         is_due = now >= self._poll_due
-        if loop is not None:
+        if is_between_steps:
             guard("stack sampling", self._sample_host, loop, late_s)
+        if not self._is_calm:
+            guard("line timing", self._trace_gaps, loop)
         guard("stage timing", self._sample_input, now - self._looked_at, late_s)
         if is_due:
             guard("stack sampling", self._sample_all_stacks, now, late_s)
@@ -145,25 +154,42 @@ class Watch:
 
     def _sample_host(self, loop: Set[CodeType], late_s: float) -> None:
         run, log, others = self._run, self._run.log, dict(self._read_stacks())
-        stack, lines = others.pop(log.thread, None), run.input_lines
+        stack = others.pop(log.thread, None)
         if stack is None or len(log.host_samples) >= 2 * MOST_NUMBERS:
             return
-        if run.step_sampler and run.step_sampler.take(stack, self._pause_s):
+        if run.step_sampler and run.step_sampler.take(stack, self._pause_s + late_s):
             return
-        loop = loop | lines.codes
-        if loader := lines.find_loader(stack, loop, others.values()):
-            owner: Owner = "loader", loader
-        else:
-            is_blind = log.sole_loader and lines.is_at_step(stack, has_waited=late_s >= GIL_WAIT_S)
-            owner = None if is_blind else stacks.find_host_owner(stack, loop, self._frameworks)
-            places = ((frame.f_code, frame.f_lineno) for frame in stack)
-            if owner and owner[0] == "code" and lines.feeds_step(places):
-                owner = "preparing", owner[1]
-        owner = self._blame_for_wait(owner, late_s)
+        owner = self._blame_for_wait(self._find_owner(stack, loop, others.values()), late_s)
         # Each log goes on to ignore the samples that fall in the other's time.
         for each in (log, log.validation if run.samples_validation else None):
             if each and owner and len(each.host_samples) < 2 * MOST_NUMBERS:
                 each.host_samples.fromlist([perf_counter(), each.owner(*owner), self._pause_s])
+
+    def _trace_gaps(self, loop: Set[CodeType]) -> None:
+        log, traced = self._run.log, self._gaps.usual
+        if traced and traced is not self._traced:
+            self._traced, owners = traced, defaultdict[int, float](float)
+            if log.is_loop:
+                for stack, seconds in traced.items():
+                    if stack and (owner := self._find_owner(stack, loop, ())):
+                        owners[log.owner(*owner)] += seconds
+            log.traced_owners = dict(owners)
+            log.traced_gap = {
+                stack: seconds
+                for stack, seconds in traced.items()
+                if stack and (log.is_loop or stacks.is_in_callback(stack))
+            }
+        self._gaps.start_if_needed()
+
+    def _find_owner(self, stack: Frames, loop: Set[CodeType], others: Iterable[Frames]) -> Owner:
+        lines = self._run.input_lines
+        loop = loop | lines.codes
+        if loader := lines.find_loader(stack, loop, others):
+            return "loader", loader
+        owner = stacks.find_host_owner(stack, loop, self._frameworks)
+        places = ((frame.f_code, frame.f_lineno) for frame in stack)
+        is_preparing = owner and owner[0] == "code" and lines.feeds_step(places)
+        return ("preparing", owner[1]) if owner and is_preparing else owner
 
     def _blame_for_wait(self, found: Owner, late_s: float) -> Owner:
         """A look that waits for the GIL finds its holder only by waiting out the switch interval.

@@ -26,6 +26,11 @@ _TRAINER_PARTS = {
     "Trainer.log": "Log less often: raise `logging_steps` in `TrainingArguments`, or "
     "`log_every_n_steps` in Lightning's `Trainer`.",
 }
+_TAKE_BATCHES = (
+    "It takes the rows one by one, and stacks them again. This takes the same batches, each "
+    "in one go:\n"
+    "    loader = DataLoader(loader.dataset, batch_size=None, sampler=loader.batch_sampler)"
+)
 _LESS_WORK = {
     "collate": "Tokenize or convert each example once, before training, and let `collate_fn` only "
     "pad and stack.",
@@ -82,6 +87,10 @@ class TorchAdvice(Advice):
                 "A sampler runs in the training process, so workers will not help. Work out the "
                 "whole epoch's order at once, with tensor ops, and yield from that."
             )
+        if any(each.source.name == "TensorDataset" for each in slow.run.stages) and (
+            stage.source.name in ("TensorDataset", "default_collate") and not stage.parallel
+        ):
+            return _TAKE_BATCHES
         less = _LESS_WORK.get(stage.kind, "") if slow.mechanism == "cpu" else ""
         less = "" if "default_collate" in str(stage.source.function) else less
         if slow.instead_of_threads:
@@ -119,6 +128,8 @@ class TorchAdvice(Advice):
     def fix_line(self, line: HotLine) -> str | None:
         if line.library == "torch" and line.callee == "save":
             return "Save a checkpoint once an epoch, or every few hundred steps."
+        if line.library == "torch" and line.callee == "empty_cache":
+            return "Take it out of the loop. It frees no tensor, and each step allocates again."
         return super().fix_line(line)
 
     def validate_in_batches(self, run: Run, size: int) -> str:

@@ -3,12 +3,12 @@
 import os
 import sys
 from dataclasses import replace
-from types import CodeType, FrameType
+from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from uplift_nb._core.hardware import OutOfMemory, Placement
 from uplift_nb._core.measurements import Stage
-from uplift_nb._core.source import Source
+from uplift_nb._core.source import Frames, Source
 from uplift_nb._frameworks.torch import loader_stages, out_of_memory, trainers
 from uplift_nb._frameworks.torch.experiments.base import TorchExperiments
 from uplift_nb._recorder.patching import Patches
@@ -61,7 +61,7 @@ class Torch(TorchExperiments):
             return "model"  # beside compiled code, the call of a plain model is not seen
         return "model" if code.co_filename.endswith(_SCALER_FILE) else _ROLES.get(code.co_name)
 
-    def name_host_work(self, calls: list[FrameType]) -> Source | None:
+    def name_host_work(self, calls: Frames) -> Source | None:
         return trainers.name_host_work(calls)
 
     def survey(self) -> Placement:

@@ -303,7 +303,7 @@ class LoaderStages(InputProbe):
         return [
             replace(line, samples=round(seconds / SAMPLE_S))
             for (_, line), seconds in lines
-            if line.source.file
+            if line.source.file and round(seconds / SAMPLE_S)
         ]
 
 

@@ -118,7 +118,9 @@ class Steps:
             if step is None or not step.run:
                 self.disarm()
             elif id(module) in self.models or next(module.parameters(), None) is not None:
-                self.disarm()
+                # Until the model that trains is known, this call may be one by which it acts.
+                if self.models or torch.is_grad_enabled() or not step.events.is_learning:
+                    self.disarm()
                 # A hook of its own would take this layer off its fused path.
                 if self.begin_call(step, module, args, start) and not isinstance(
                     module, torch.nn.TransformerEncoderLayer

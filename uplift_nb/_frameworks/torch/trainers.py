@@ -1,9 +1,8 @@
 """Names what Lightning and Hugging Face's `Trainer` do between two steps, from a stack."""
 
 import sys
-from types import FrameType
 
-from uplift_nb._core.source import Source, frames_from
+from uplift_nb._core.source import Frames, Source, frames_from
 
 _PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.", "transformers.trainer")
 # Parts that are no callback, by the function that does their work.
@@ -20,7 +19,7 @@ def find_trainer() -> str | None:
     return "Trainer" if "transformers.trainer" in modules else None
 
 
-def name_host_work(calls: list[FrameType]) -> Source | None:
+def name_host_work(calls: Frames) -> Source | None:
     """`calls` is outermost first."""
     if not any(str(frame.f_globals.get("__name__")).startswith(_PACKAGES) for frame in calls):
         return None

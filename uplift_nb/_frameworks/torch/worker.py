@@ -20,13 +20,16 @@ from weakref import WeakValueDictionary
 from uplift_nb._core.source import GIL_WAIT_S, AnyFrame, read_other_threads
 from uplift_nb._frameworks.torch.part_timer import PartTimer
 from uplift_nb._recorder.line_timer import LineTimer
-from uplift_nb._recorder.tracing import Timings
+from uplift_nb._recorder.tracing import Timings, barred
 
 REPORT_INTERVAL_S = 0.05
 # Samples come quickly in a young worker, which may live for one short epoch, and then slow down.
 FIRST_SAMPLE_S, LAST_SAMPLE_S = 0.007, 0.1
 _FETCH_FILE = os.path.join("_utils", "fetch.py")
 _PARTS = {"_worker_loop": "start-up", "_next_index": "sampler"}
+
+# Inside compiled code, Dynamo would compile the trace function too.
+barred.add("_TorchDynamoContext.__call__")
 
 
 class Place(NamedTuple):
