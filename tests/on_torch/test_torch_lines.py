@@ -1,5 +1,6 @@
 """Python that holds the GIL too briefly to be sampled is named with its line all the same."""
 
+import gc
 import statistics
 import sys
 import time
@@ -87,3 +88,15 @@ def test_the_fix_for_a_tensor_dataset_gives_the_same_batches():
     exec(top_finding("input", train, names["loader"], 0).fix.splitlines()[-1].strip(), names)
     assert names["loader"].batch_size is None
     assert all(torch.equal(*pair) for pair in zip(before, epoch(names["loader"]), strict=True))
+
+
+@pytest.mark.slow
+def test_a_line_that_collects_garbage_is_not_sent_to_another_thread():
+    step = stepper(network(0.001))
+
+    def job():
+        for x, y in table(12):
+            step(x, y)
+            gc.collect()
+
+    assert top_finding("host", job).fix.startswith("Take it out of the loop.")

@@ -109,13 +109,19 @@ def test_code_that_makes_the_steps_arguments_is_not_told_to_run_less_often():
         time.sleep(0.02)
         return x
 
+    step = stepper(network())
+
     def job():
-        step = stepper(network())
         for x, y in table(30):
             words = tokenize(x)
             step(words, y)
 
-    assert top_finding("host", job).fix.startswith("The step needs its result.")
+    def in_one_line():
+        for x, y in table(30):
+            step(tokenize(x), y)
+
+    for each in (job, in_one_line):
+        assert top_finding("host", each).fix.startswith("The step needs its result.")
 
 
 def test_a_graph_that_is_not_all_seen_has_no_count():
@@ -250,6 +256,21 @@ def test_a_loop_that_only_computes_is_no_run(has_gradients):
                 score.backward()
 
     assert not recorded(job)._runs
+
+
+def test_a_validation_with_no_loader_is_seen_after_an_epoch_in_which_the_hooks_came_off():
+    model, x = network(0.001), torch.rand(1, WIDTH)
+    step = stepper(model)
+
+    def job():
+        for _ in range(2):
+            for batch in table(4 * FEWEST_ALIKE):
+                step(*batch)
+            with torch.no_grad():
+                for _ in range(10):
+                    model(x)
+
+    assert only_run(job).validation_steps == 20
 
 
 @pytest.mark.parametrize("way", ["loader", "loader with gradients", "tensors"])

@@ -87,7 +87,7 @@ def test_heavy_ops_between_two_light_maps():
 @pytest.mark.replayed
 def test_cache_before_the_costly_map_is_told_to_move():
     data = examples(640).cache().map(warp).batch(64).prefetch(1)
-    expect(slow_fit(data, epochs=3), "input", "map", warp, says=["move `.cache()`"])
+    expect(slow_fit(data, 0.001, epochs=3), "input", "map", warp, says=["move `.cache()`"])
 
 
 @pytest.mark.replayed

@@ -7,8 +7,10 @@ import pytest
 from test_properties import run_of
 
 import uplift_nb
+from uplift_nb._core.hardware import Placement
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.source import Source
+from uplift_nb._diagnosis.interference import charge_to_input
 
 pytestmark = pytest.mark.all_rules
 
@@ -63,3 +65,32 @@ def test_an_estimate_that_a_file_holds_is_not_counted_twice():
     report = judged(rows, stage, gil_wait_s=0.005, interference_s=39 * 0.015)
     assert report.findings[0].estimated_speedup == pytest.approx(22 / 7, rel=0.01)
     assert report.to_dict()["steps"]["input_wait_fraction"] == pytest.approx(15 / 22)
+
+
+@pytest.mark.parametrize(
+    ("kind", "each_s", "cause"),
+    [("cpu", 0.015, "unknown"), ("cpu", 0.008, "compute"), ("gpu", 0.015, None)],
+)
+def test_a_model_on_the_cpu_is_not_healthy_beside_a_pipeline_that_takes_its_cores(
+    kind, each_s, cause
+):
+    stage = Stage("map", "map(f)", "map", per_element_s=each_s, per_batch_s=each_s, parallelism=2)
+    report = judged([(0.0, 0.01, 0.0)] * 40, stage, placement=Placement("TensorFlow", kind))
+    assert ("takes 75% of the cores" in str(report).replace("\n ", "")) == (cause == "unknown")
+    assert cause in (None, report.cause)
+
+
+def test_a_pipeline_that_takes_turns_with_the_step_takes_nothing_from_it():
+    rows = [(0.02, 0.004, 0.0), *[(0.02, 0.008, 0.0)] * 9] * 4
+    run = replace(run_of(rows, stages=(python_stage(0.02),), cores=2), overlaps_input=False)
+    assert charge_to_input(run).interference_s == 0
+    assert charge_to_input(replace(run, overlaps_input=True)).interference_s > 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "host_s", "cause"),
+    [("loop", 0.0015, "unknown"), ("loop", 0.0005, "compute"), ("fit", 0.0015, "compute")],
+)
+def test_a_loop_is_not_healthy_while_unseen_code_takes_much_of_its_time(kind, host_s, cause):
+    run = replace(run_of([(0.0, 1.5 * host_s, host_s)] * 40), kind=kind)
+    assert uplift_nb.diagnose(uplift_nb.Recording([run])).cause == cause

@@ -303,6 +303,14 @@ def test_a_line_that_holds_the_gil_is_named_and_not_the_next_that_lets_go(cause)
     assert "sorted" in source_line(top)
 
 
+@pytest.mark.slow
+def test_a_validation_loader_that_holds_the_gil_is_named():
+    losses, batch = np.random.rand(50_000).tolist(), table(16)
+    held_out = Rows(lambda: sorted(losses) and batch, 150)
+    report = diagnosed(fit, compiled(step_s=0.004), batches(30), epochs=3, validation_data=held_out)
+    assert expect(report, "validation").id == "validation-input"
+
+
 @pytest.mark.replayed
 def test_workers_and_short_epochs_are_a_wait_for_input():
     loader = Rows(lambda: time.sleep(0.05) or table(16), 4, workers=4)

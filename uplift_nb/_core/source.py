@@ -1,5 +1,6 @@
 """Places in the user's code, and how to tell that code from libraries."""
 
+import dis
 import functools
 import gc
 import os
@@ -130,6 +131,17 @@ def source_at(filename: str, line: int, function: str) -> Source:
         anonymise(filename) if cell is None else f"cell {cell}",
         line,
     )
+
+
+@functools.lru_cache(maxsize=256)
+def globals_on_line(code: CodeType, line: int) -> list[str]:
+    """A function in C leaves no frame, so only the names on its line can tell of it."""
+    spans = [range(start, stop) for start, stop, number in code.co_lines() if number == line]
+    return [
+        each.argval
+        for each in dis.get_instructions(code)
+        if each.opname in ("LOAD_GLOBAL", "LOAD_NAME") and any(each.offset in s for s in spans)
+    ]
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:

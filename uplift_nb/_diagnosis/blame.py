@@ -64,10 +64,12 @@ def mechanism(evidence: Evidence, stage: Stage, wait_s: float) -> Mechanism:
             return "gil" if computes else "waiting"
         if stage.parallel or not cores_used >= 0:
             return "unknown"  # the workers may be other processes
-        # Where looks at the stack had to wait for the GIL, a core for the wait's length is enough.
+        share = wait_s / evidence.mean_step_s
+        if cores_used < 0.7 * share:
+            return "waiting"
+        # The model may be what keeps a core busy, unless samples had to wait for the GIL.
         is_held = evidence.run.gil_wait_s >= GIL_WAIT_S
-        share = wait_s / evidence.mean_step_s if is_held else 1.0
-        return "gil" if cores_used >= 0.7 * share else "waiting"
+        return "gil" if is_held or (share >= 0.5 and cores_used >= 0.7) else "unknown"
     if stage.reads_files and cores_used < 0.7:
         return "storage"
     overhead_s = CALL_OVERHEAD_S * (3 if stage.element_bytes <= TINY_ELEMENT_BYTES else 1)

@@ -9,6 +9,7 @@ from uplift_nb._core.measurements import HostCost
 from uplift_nb._core.source import Source
 from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis.evidence import (
+    CALLING_S,
     FRAMEWORK_S,
     Evidence,
     at,
@@ -22,6 +23,7 @@ from uplift_nb._diagnosis.lines import hottest, point_at_line
 
 PROBLEM_SHARE = 0.2
 ADVICE_SHARE = 0.1
+DOUBT_SHARE = 0.3
 # A named culprit is a problem from this share on, where host time as a whole is one.
 CULPRIT_SHARE = 0.15
 # Fewer pauses to close an iterator than this may be bad luck that the next run does not have.
@@ -62,6 +64,16 @@ def _between_steps(evidence: Evidence) -> Iterator[Finding]:
             estimated_speedup=speedup_without(rest),
             **at(run.source),
         )
+
+
+def doubt(evidence: Evidence) -> str | None:
+    """A custom loop has no framework's code between its steps that would account for that time."""
+    run, summary = evidence.run, evidence.summary
+    named_s = sum(cost.seconds for cost in run.host_costs if cost.kind != "loader")
+    rest = summary.host_fraction - ratio(named_s, summary.total_s)
+    if not (run.kind == "loop" and rest >= DOUBT_SHARE and rest * evidence.mean_step_s > CALLING_S):
+        return None
+    return f"{units.percent(rest)} of the time passes between steps, in code that was not seen."
 
 
 def _loader_at_epoch_end(evidence: Evidence, share: float) -> Finding | None:

@@ -15,6 +15,7 @@ from uplift_nb._diagnosis import input_wait
 from uplift_nb._diagnosis.account import Account
 from uplift_nb._diagnosis.evidence import Evidence, at
 from uplift_nb._diagnosis.handover import discount_handover
+from uplift_nb._diagnosis.interference import charge_to_input
 from uplift_nb._diagnosis.kinds import make_finding
 
 # Shares of the run: of validation as a whole, and of a part of it that a fix would remove.
@@ -87,7 +88,7 @@ def _look_inside(run: Run) -> Evidence | None:
     # Its advice is in the terms of the training around it.
     kind = run.kind if run.kind == "loop" else inner.kind
     inner = replace(inner, framework=run.framework, compiled_at=run.compiled_at, kind=kind)
-    return Evidence(discount_handover(inner))
+    return Evidence(charge_to_input(replace(discount_handover(inner), gil_wait_s=run.gil_wait_s)))
 
 
 def _part(run: Run, column: str) -> float:

@@ -13,7 +13,7 @@ from uplift_nb._core.findings import Diagnosis, Finding
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.past import whole
 from uplift_nb._core.source import Source
-from uplift_nb._core.summary import ratio
+from uplift_nb._core.summary import busy_per_batch_s, ratio
 from uplift_nb._core.windows import window
 from uplift_nb._core.workers import UNTIMED_SYNC
 from uplift_nb._diagnosis import (
@@ -52,6 +52,7 @@ FEWEST_LONG_STEPS, LONG_RUN_S = 5, 10.0
 # Of several runs, these many are judged: the longest, down to this share of the very longest.
 MOST_RUNS, SHORTEST_RUN_SHARE = 8, 0.1
 WAITING_SHARE = 0.25
+MOST_OF_THE_CORES = 0.6
 
 _RULES = (
     retracing.findings,
@@ -259,7 +260,22 @@ def _unseen(evidence: Evidence) -> str | None:
     # A loop that loads its batches unseen does so between steps, in what counts as host time.
     if "input_wait" in run.unavailable and not summary.compute_fraction >= 0.8:
         return f"The input wait could not be measured: {run.unavailable['input_wait']}."
-    return _waits_for_others(evidence)
+    return _waits_for_others(evidence) or _crowded_out(evidence) or host.doubt(evidence)
+
+
+def _crowded_out(evidence: Evidence) -> str | None:
+    """A model on the CPU waits for a core inside its step, where no wait is measured."""
+    run = evidence.run
+    share = ratio(busy_per_batch_s(run.stages), evidence.mean_step_s * run.cores)
+    share = float(np.fmin(share, evidence.of_family("utilization"))) if share > 0 else 0.0
+    is_on_cpu = run.placement is not None and run.placement.kind == "cpu"
+    if not (is_on_cpu and run.overlaps_input and share >= MOST_OF_THE_CORES):
+        return None
+    return (
+        f"Steps seldom wait for input, but the pipeline takes {units.percent(min(share, 1))} of "
+        'the cores that the model runs on. `uplift_nb.experiment("synthetic-input")` shows what '
+        "that costs."
+    )
 
 
 def _waits_for_others(evidence: Evidence) -> str | None:

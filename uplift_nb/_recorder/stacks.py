@@ -6,7 +6,15 @@ from dataclasses import replace
 from types import CodeType, FrameType
 
 from uplift_nb._core.observations import Activity, CodeProfile, HotLine, ModelCalls, Stall
-from uplift_nb._core.source import AnyFrame, Frames, Source, is_user_file, package_of, source_of
+from uplift_nb._core.source import (
+    AnyFrame,
+    Frames,
+    Source,
+    globals_on_line,
+    is_user_file,
+    package_of,
+    source_of,
+)
 from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.input_lines import LOADER_METHODS, named_frames
 from uplift_nb._recorder.probes import Probes, Role
@@ -73,8 +81,10 @@ def _place(stack: Iterable[AnyFrame]) -> _Place | None:
             callee = frame
     if not own:
         return None
-    called = (package_of(callee), callee.f_code.co_name) if callee else ("", "")
-    return tuple(frame.f_code for frame in own[:DEEPEST]), own[0].f_lineno or 0, *called
+    code, line = own[0].f_code, own[0].f_lineno or 0
+    collects = not callee and "gc" in code.co_names and "gc" in globals_on_line(code, line)
+    called = (package_of(callee), callee.f_code.co_name) if callee else ("gc" * collects, "")
+    return tuple(frame.f_code for frame in own[:DEEPEST]), line, *called
 
 
 def find_host_owner(

@@ -17,6 +17,8 @@ from uplift_nb._core.source import Frame, frames_from, is_user_file
 
 # Only an interval this long can hide a wait, as for the GIL or for a core.
 LONG_S = 5e-5
+# A pause this long is not the cost of tracing, and does not bring its deadline closer.
+PAUSE_S = 5e-3
 # Traced Python runs up to this many times slower, between events that are less than this far apart.
 MOST_SLOWING, BRIEF_S = 7, 1e-6
 # Where it reports no events, this share of its time is still that of tracing.
@@ -149,8 +151,8 @@ class Trace:
                 self._line = frame.f_lineno
         except Exception:  # it would be raised in the user's code. The samples still stand
             self._let_go()
-        if perf_counter() - now > LONG_S:
-            self._read_wait()  # which was in no line
+        if (paused_s := perf_counter() - now) > LONG_S:  # as to collect garbage. It is in no line
+            self._deadline += max(paused_s - self._read_wait(), 0.0) * (paused_s > PAUSE_S)
         self._since = perf_counter()
         return self._tracer if event == "call" else None  # None keeps the frame's tracer
 

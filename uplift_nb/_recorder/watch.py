@@ -188,8 +188,13 @@ class Watch:
             return "loader", loader
         owner = stacks.find_host_owner(stack, loop, self._frameworks)
         places = ((frame.f_code, frame.f_lineno) for frame in stack)
-        is_preparing = owner and owner[0] == "code" and lines.feeds_step(places)
-        return ("preparing", owner[1]) if owner and is_preparing else owner
+        if (
+            owner
+            and owner[0] == "code"
+            and (lines.feeds_step(places) or lines.is_at_input_line(stack, loop))
+        ):
+            return "preparing", owner[1]
+        return owner
 
     def _blame_for_wait(self, found: Owner, late_s: float) -> Owner:
         """A look that waits for the GIL finds its holder only by waiting out the switch interval.

@@ -87,13 +87,15 @@ class Advice:
             return TAKE_COLUMNS
         if line.library == "pandas" and line.callee.startswith("read_"):
             return "It parses a file each time. Read that once, and keep its columns as arrays."
+        if line.library == "gc":
+            return "Take it out of the loop. Python collects garbage by itself when it has to."
         return None
 
     def validate_once(self, run: Run, steps: int) -> str:
         return f"Stop each pass after {steps} batches."
 
     def validate_in_batches(self, run: Run, size: int) -> str:
-        return f"Validate in batches of {size}. That does not change what is learnt."
+        return f"Validate in batches of {size}, or less often. That does not change what is learnt."
 
     def compile_validation(self, run: Run) -> str:
         return "Compile the validation step, with its metrics, as the training step is."

@@ -133,6 +133,8 @@ class TorchAdvice(Advice):
         return super().fix_line(line)
 
     def validate_in_batches(self, run: Run, size: int) -> str:
+        if not any(stage.arguments for stage in run.stages):  # it has no DataLoader
+            return super().validate_in_batches(run, size)
         return (
             f"Give the validation DataLoader `batch_size={size}`. That does not change what is "
             "learnt."

@@ -12,7 +12,7 @@ from dataclasses import replace
 from types import CodeType, FrameType, ModuleType
 
 from uplift_nb._core.observations import StepPart
-from uplift_nb._core.source import Source, is_user_file, module_of, source_of
+from uplift_nb._core.source import Source, globals_on_line, is_user_file, module_of, source_of
 from uplift_nb._recorder.input_lines import named_frames
 
 # One or two stack samples can land anywhere.
@@ -78,8 +78,8 @@ class StepSamples:
             packages = [str(below[-1].f_globals.get("__name__"))]
         elif code in self.step_codes or code.co_name in _STEP_METHODS:
             return None
-        else:  # a function in C leaves no frame, so the names on the line have to tell
-            values = map(own.f_globals.get, _globals_on_line(code, own.f_lineno))
+        else:
+            values = map(own.f_globals.get, globals_on_line(code, own.f_lineno))
             packages = [
                 value.__name__ if isinstance(value, ModuleType) else module_of(value)
                 for value in values
@@ -105,13 +105,3 @@ class StepSamples:
 @functools.lru_cache(maxsize=MOST_LINES)
 def _has_loop(code: CodeType) -> bool:
     return any(instruction.opname == "FOR_ITER" for instruction in dis.get_instructions(code))
-
-
-@functools.lru_cache(maxsize=MOST_LINES)
-def _globals_on_line(code: CodeType, line: int) -> list[str]:
-    spans = [range(start, stop) for start, stop, number in code.co_lines() if number == line]
-    return [
-        instruction.argval
-        for instruction in dis.get_instructions(code)
-        if instruction.opname == "LOAD_GLOBAL" and any(instruction.offset in s for s in spans)
-    ]

@@ -90,6 +90,8 @@ class Step:
             self.events.emit(Fetch(start, end, feed, None))
             self.is_fed, self.batches, self.ran_out_at = False, 0, end
         self.idle_since = end
+        if self.run:  # for a validation with no loader
+            self._arm()
 
     def end_forward(self, end: float) -> None:
         """For a forward pass that no backward pass has followed."""
