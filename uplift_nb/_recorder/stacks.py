@@ -82,8 +82,9 @@ def _place(stack: Iterable[AnyFrame]) -> _Place | None:
     if not own:
         return None
     code, line = own[0].f_code, own[0].f_lineno or 0
-    collects = not callee and "gc" in code.co_names and "gc" in globals_on_line(code, line)
-    called = (package_of(callee), callee.f_code.co_name) if callee else ("gc" * collects, "")
+    called = (package_of(callee), callee.f_code.co_name) if callee else ("", "")
+    if "gc" in code.co_names and "gc" in globals_on_line(code, line):
+        called = "gc", ""  # any frame below it is that of a finaliser or a callback
     return tuple(frame.f_code for frame in own[:DEEPEST]), line, *called
 
 
