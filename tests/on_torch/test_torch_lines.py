@@ -11,6 +11,7 @@ from torch._dynamo.utils import counters
 from torch.utils.data import DataLoader
 from torch_jobs import WIDTH, Rows, line_of, network, only_run, stepper, table, top_finding, train
 
+from uplift_nb._recorder.line_timer import LineTimer
 from uplift_nb._recorder.tracing import Trace, may_trace
 
 pytestmark = pytest.mark.skipif(not may_trace(), reason="Python 3.10, a debugger or coverage")
@@ -52,6 +53,13 @@ class Summaries(Rows):
 def test_in_a_dataset(workers):
     finding = top_finding("input", train, DataLoader(Summaries(250), num_workers=workers), 0)
     assert "sorting" in line_of(finding, HERE)
+
+
+@pytest.mark.parametrize("method", ["begin", "end"])
+def test_a_fault_in_a_workers_tracing_loses_no_batch(monkeypatch, method):
+    monkeypatch.setattr(LineTimer, method, lambda *_: 1 / 0)
+    loader = table(12, num_workers=1, multiprocessing_context="fork")
+    assert only_run(train, loader, 0).step_count == 12
 
 
 def test_an_agent_that_acts_with_the_model_it_trains_does_not_hide_its_world_in_the_step():

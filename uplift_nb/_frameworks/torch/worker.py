@@ -129,16 +129,15 @@ class _Timer:
         self._report_due = 0.0
 
     def wait(self) -> None:
-        if self._began and self._lines:  # that task was no batch
-            self._lines.cancel()
+        if self._began:  # that task was no batch
+            self._time_lines(LineTimer.cancel)
         self._began = None
         if self._is_starting:
             self._is_starting, self._ready_at = False, perf_counter()
 
     def begin(self) -> None:
         self._began = perf_counter(), thread_time()
-        if self._lines:
-            self._lines.begin()
+        self._time_lines(LineTimer.begin)
 
     def end(self) -> Report | None:
         began, self._began, now = self._began, None, perf_counter()
@@ -147,8 +146,7 @@ class _Timer:
             self._batches += 1
             self._wall_s += wall_s
             self._cpu_s += cpu_s
-            if self._lines:
-                self._lines.end(wall_s, cpu_s)
+            self._time_lines(LineTimer.end, wall_s, cpu_s)
         if now < self._report_due:
             return None
         samples = defaultdict[Loading, float](float)
@@ -156,14 +154,24 @@ class _Timer:
             found, seconds = self._samples.popleft()
             samples[found] += seconds
         parts = self.parts.take() | {"fetch": self._wall_s}
-        usual = self._lines.usual if self._lines else {}
-        traced, self._reported = {} if usual is self._reported else read_traced(usual), usual
+        traced = self._time_lines(self._read_new_lines) or {}
         report = Report(
             self._batches, self._wall_s, self._cpu_s, parts, dict(samples), self._ready_at, traced
         )
         self._batches, self._wall_s, self._cpu_s, self._ready_at = 0, 0.0, 0.0, None
         self._report_due = now + REPORT_INTERVAL_S
         return report
+
+    def _time_lines(self, action: Callable[..., Any], *arguments: float) -> Any:
+        try:
+            return self._lines and action(self._lines, *arguments)
+        except Exception:  # the batches are still timed and sampled
+            self._lines = None
+            return None
+
+    def _read_new_lines(self, lines: LineTimer) -> dict[Loading, float]:
+        before, self._reported = self._reported, lines.usual
+        return {} if lines.usual is before else read_traced(lines.usual)
 
     def sample(self) -> None:
         born = latest = perf_counter()
