@@ -66,6 +66,33 @@ def test_a_generator_that_never_lets_go_of_the_gil():
 
 
 @slow
+@pytest.mark.skipif(not may_trace(), reason="Python 3.10, a debugger or coverage")
+def test_the_python_in_nnx_jit_takes_no_share_of_a_traced_loaders_time():
+    nnx = pytest.importorskip("flax.nnx")
+    optax = pytest.importorskip("optax")
+    layers = [nnx.Linear(X.shape[1], X.shape[1], rngs=nnx.Rngs(n)) for n in range(3)]
+    model, losses = nnx.Sequential(*layers), [n * 7919 % 10007 for n in range(30_000)]
+    optimizer = nnx.Optimizer(model, optax.sgd(1e-3), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer, x):
+        optimizer.update(model, nnx.grad(lambda model: model(x).mean())(model))
+
+    def sort_first():
+        for _ in range(300):
+            sorted(losses)
+            yield X
+
+    def job():
+        for x in sort_first():
+            step(model, optimizer, x)
+
+    report = judged("input", job)
+    seconds = report.to_dict()["time"]
+    assert seconds["host_s"] < 0.1 * seconds["input_wait_s"]
+
+
+@slow
 def test_a_function_that_makes_the_steps_argument_is_input_and_one_that_does_not_is_not():
     def wait(seconds):
         time.sleep(seconds)

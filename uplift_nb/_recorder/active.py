@@ -54,6 +54,8 @@ class ActiveRun:
         self.began = perf_counter()
         self.on_close: list[Callable[[], None]] = []
         self.step_sampler: StepSampler | None = None
+        # Whether the training thread is in a part of its step that no hook surrounds.
+        self.is_in_step: Callable[[], bool] = bool
         self.validation: ActiveRun | None = None
         self._training: ActiveRun | None = None  # the run that this one validates
         self._pass: tuple[float, float] | None = None  # the latest one's start and end so far

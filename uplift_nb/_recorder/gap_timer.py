@@ -14,7 +14,7 @@ SHORTEST_GAP_S, SMALLEST_SHARE = 2.5e-4, 0.1
 # And again, whenever it has grown by this factor.
 GAP_GROWTH = 2.0
 # A usual gap is read from this many steps, and must have cost this much by then.
-FEWEST_STEPS, LATEST_STEPS, LEAST_LOSS_S = 8, 32, 0.05
+FEWEST_STEPS, LATEST_STEPS, LEAST_LOSS_S = 8, 32, 0.15
 
 
 class GapTimer:
@@ -42,7 +42,7 @@ class GapTimer:
         gap_s = float(np.median(step_s - (rows.work_s + np.nan_to_num(rows.fetch_s))[:-1]))
         shortest_s = max(SHORTEST_GAP_S, LEAST_LOSS_S / calls, GAP_GROWTH * self._traced_gap_s)
         if gap_s > shortest_s and gap_s > SMALLEST_SHARE * np.median(step_s):
-            self._lines, self._traced_gap_s = LineTimer(self._is_between_steps), gap_s
+            self._lines, self._traced_gap_s = LineTimer(self._is_between_steps, is_due=True), gap_s
             self._began_s, self.is_on = None, True
 
     def end_step(self) -> None:

@@ -35,11 +35,11 @@ def share_out(usual: Mapping[T, float], calls: float, busy_s: float) -> dict[T, 
 class LineTimer:
     """Tell it of every call, on the thread that makes it."""
 
-    def __init__(self, counts: Callable[[], bool] | None = None) -> None:
-        """A call's time is left out while `counts` says no."""
+    def __init__(self, counts: Callable[[], bool] | None = None, *, is_due: bool = False) -> None:
+        """Time is left out while `counts` says no. `is_due` begins the first round at once."""
         self._counts = counts
         self.usual: Timings = {}  # of one call. It is replaced, never changed
-        self._calls, self._cpu_s = 0, 0.0
+        self._calls, self._cpu_s = 0, ROUNDS_S[0][0] * is_due
         self._busy_s = self._ended_at = 0.0  # calls on several threads count once in that
         self._recent = deque[float](maxlen=63)  # CPU seconds
         self._rounds = iter(ROUNDS_S)

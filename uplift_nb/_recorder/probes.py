@@ -39,8 +39,6 @@ class AsyncDevice(Protocol):
 class StepSampler(Protocol):
     """An adapter's first look at each sample of a loop's stack."""
 
-    is_in_step: Callable[[], bool]
-
     @property
     def has_found(self) -> bool:
         """Whether any has shown work inside the step that is not the model's."""

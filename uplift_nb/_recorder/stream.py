@@ -146,11 +146,9 @@ class Events:
             action()
 
     def _is_between_steps(self) -> bool:
-        tracker, sampler = self.tracker, self.run and self.run.step_sampler
+        tracker, run = self.tracker, self.run
         is_in_step = isinstance(tracker, LoopTracker) and tracker.is_in_step
-        return not (
-            self.is_muted or self._builder or is_in_step or (sampler and sampler.is_in_step())
-        )
+        return not (self.is_muted or self._builder or is_in_step or (run and run.is_in_step()))
 
     def catch_up(self, *, wait: bool = True, learns: bool = False) -> None:
         """Takes in the events so far. Any thread may call it."""

@@ -35,12 +35,13 @@ barred: set[str] = set()
 
 
 def may_trace() -> bool:
-    """Not where a debugger or a coverage tool does, and not in Python 3.10.
+    """Not where a debugger or a coverage tool does.
 
-    That writes a traced frame's variables back, over what another thread has just set.
+    Python 3.10 writes a traced frame's variables back, over what another thread has just set. On
+    Windows, a thread's CPU clock moves in steps of 16 ms.
     """
     is_free = sys.gettrace() is None and inspect.isbuiltin(sys.settrace)
-    return is_free and sys.version_info >= (3, 11)
+    return is_free and sys.version_info >= (3, 11) and sys.platform != "win32"
 
 
 def _is_barred(frame: FrameType) -> bool:

@@ -92,6 +92,9 @@ class Watcher:
         if not (jitted.trains or events.is_marking or events.run):
             self._hint.note_call(jitted, given, result)
 
+    def _is_in_step(self) -> bool:
+        return self.is_inside or self.follows_ops or self.wrapped is not None
+
     def _note_op(self, events: Events, called: Called, start: float, end: float) -> None:
         function, args, _, result = called
         if self._compiled_at > start:
@@ -202,6 +205,7 @@ class Watcher:
         elif jitted.trains and (run := events.run):
             if not own or own.active() is not run:
                 self._run = own = JaxRun(self._session, run, results)
+                run.is_in_step = self._is_in_step
                 run.on_close.append(self._steady.clear)
                 self._launch(events, id(jitted), result, end)
             if own.to_inspect > 0:

@@ -39,7 +39,7 @@ _STEP_METHODS = ("forward", "training_step", "compute_loss")
 
 class StepSamples:
     def __init__(self, is_in_step: Callable[[], bool]) -> None:
-        self.is_in_step = is_in_step
+        self._is_in_step = is_in_step
         self.step_codes: set[CodeType] = set()  # the user's functions around the backward pass
         self.loop_ops = 0  # for each example
         self._loops = Counter[Source]()
@@ -51,7 +51,7 @@ class StepSamples:
         return bool(self._counts or (self.loop_ops and self._loops.total() < 2 * FEWEST_SAMPLES))
 
     def take(self, stack: list[FrameType], weight_s: float) -> bool:
-        if not self.is_in_step():
+        if not self._is_in_step():
             return False
         if self.loop_ops and (loop := self._find_loop(stack)):
             self._loops[loop] += 1

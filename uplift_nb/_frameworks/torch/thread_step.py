@@ -200,7 +200,7 @@ class Step:
         self._timeline = timeline = Timeline(device, run.log)
         self.samples = samples = StepSamples(lambda: self.is_in_step)
         run.use_device(None)
-        run.step_sampler = samples
+        run.step_sampler, run.is_in_step = samples, lambda: self.is_in_step
         run.facts.framework, run.facts.phases = "PyTorch", timeline.phases
         run.facts.step_parts.append(samples.parts)
 
