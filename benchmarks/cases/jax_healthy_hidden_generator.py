@@ -1,4 +1,8 @@
-"""Loading takes half as long as a step, and asynchronous dispatch hides it."""
+"""Loading takes half as long as a step, and asynchronous dispatch hides it.
+
+In some processes, with or without the kit, JAX waits for every step on a CPU. The job then takes
+3.3 s and not 2.3, and `input` is the right verdict.
+"""
 
 import time
 

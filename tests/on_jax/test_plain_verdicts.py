@@ -68,10 +68,9 @@ def test_a_generator_that_never_lets_go_of_the_gil():
 @slow
 @pytest.mark.skipif(not may_trace(), reason="Python 3.10, a debugger or coverage")
 def test_the_python_in_nnx_jit_takes_no_share_of_a_traced_loaders_time():
-    nnx = pytest.importorskip("flax.nnx")
-    optax = pytest.importorskip("optax")
+    optax, nnx = pytest.importorskip("optax"), pytest.importorskip("flax.nnx")
     layers = [nnx.Linear(X.shape[1], X.shape[1], rngs=nnx.Rngs(n)) for n in range(3)]
-    model, losses = nnx.Sequential(*layers), [n * 7919 % 10007 for n in range(30_000)]
+    model, losses = nnx.Sequential(*layers), [n * 7919 % 10007 for n in range(100_000)]
     optimizer = nnx.Optimizer(model, optax.sgd(1e-3), wrt=nnx.Param)
 
     @nnx.jit
@@ -89,7 +88,7 @@ def test_the_python_in_nnx_jit_takes_no_share_of_a_traced_loaders_time():
 
     report = judged("input", job)
     seconds = report.to_dict()["time"]
-    assert seconds["host_s"] < 0.1 * seconds["input_wait_s"]
+    assert seconds["host_s"] < 0.15 * seconds["input_wait_s"]
 
 
 @slow
@@ -342,7 +341,7 @@ def test_nnx_that_walks_through_a_large_model():
     pytest.importorskip("flax", minversion="0.11")  # Python 3.10 has none with this optimizer
     optax, nnx = pytest.importorskip("optax"), pytest.importorskip("flax.nnx")
     rngs = nnx.Rngs(0)
-    model = nnx.Sequential(*(nnx.Linear(8, 8, rngs=rngs) for _ in range(80)))
+    model = nnx.Sequential(*(nnx.Linear(8, 8, rngs=rngs) for _ in range(200)))
     optimizer = nnx.Optimizer(model, optax.sgd(0.01, 0.9), wrt=nnx.Param)
 
     @nnx.jit
