@@ -50,7 +50,7 @@ def test_the_result_is_faster_gives_the_same_batches_and_its_code_makes_it_again
     train_ds = Dataset.from_tensor_slices((x, y)).shuffle(256, seed=1).map(fetch).batch(16)
     model = compiled()
     recorded(fit, model, train_ds)
-    tuning = uplift_nb.tune()
+    tuning = uplift_nb.tune(budget_s=150)  # it ends once it has its proof, in about 20 s
     frame = tuning.comparison.to_frame()
     assert frame.verdict["tuned"] == "faster", str(tuning)
     assert frame.speedup["tuned"] > 2
