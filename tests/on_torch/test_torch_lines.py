@@ -25,12 +25,12 @@ def summarise():
     return torch.full((4, WIDTH), middle)
 
 
-@pytest.mark.parametrize("cause", ["host", "input"])
+@pytest.mark.parametrize("cause", ["host", pytest.param("input", marks=pytest.mark.slow)])
 def test_between_steps(cause):
     step, x = stepper(network(0.001)), torch.rand(4, WIDTH)
 
     def logs():
-        for _ in range(250):
+        for _ in range(500):
             step(x, x[:, :1])
             summarise()
 
@@ -49,9 +49,10 @@ class Summaries(Rows):
         return summarise()[0], torch.ones(1)
 
 
+@pytest.mark.slow  # a loader that has to share its core is left to the samples
 @pytest.mark.parametrize("workers", [0, 1])
 def test_in_a_dataset(workers):
-    finding = top_finding("input", train, DataLoader(Summaries(250), num_workers=workers), 0)
+    finding = top_finding("input", train, DataLoader(Summaries(600), num_workers=workers), 0)
     assert "sorting" in line_of(finding, HERE)
 
 

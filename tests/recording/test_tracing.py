@@ -140,6 +140,13 @@ def test_a_few_calls_are_traced_once_they_have_added_up_and_stand_for_all(clock)
     assert sum(timer.read().values()) == pytest.approx(997 / 256)
 
 
+def test_a_trace_that_is_of_no_use_is_tried_again_a_few_times_in_each_round(clock, monkeypatch):
+    monkeypatch.setattr(LineTimer, "_add", lambda *_: False)
+    timer = LineTimer()
+    numbers = feed(timer, clock, 1000, 1 / 256, 1 / 256)
+    assert numbers[:3] == [52, 53, 54] and len(numbers) < 25 and timer.is_done
+
+
 def test_calls_that_mostly_sleep_are_left_to_the_samples(clock):
     timer = LineTimer()
     assert feed(timer, clock, 1000, 0.01, 0.002) == [] and timer.read() == {}

@@ -284,6 +284,7 @@ def test_row_lookups_get_their_line_and_no_advice_to_add_workers():
     assert "iloc" in source_line(top) and "workers" not in top.fix
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not may_trace(), reason="Python 3.10, a debugger or coverage")
 @pytest.mark.parametrize("cause", ["input", "host"])
 def test_a_line_that_holds_the_gil_is_named_and_not_the_next_that_lets_go(cause):

@@ -15,6 +15,7 @@ T = TypeVar("T")
 # Each round of tracing is due once the calls have computed for the first time, and may add the
 # second to it.
 ROUNDS_S = ((0.2, 0.06), (0.8, 0.12), (3.2, 0.25))
+FAILURE_S = 0.02  # what a trace that is of no use takes from its round, at least
 # It takes this many calls to know a usual one. One that is this many times longer is not usual.
 FEWEST_CALLS, UNUSUAL_FACTOR = 5, 4.0
 # Enough calls are traced to stand for this much time, within these bounds.
@@ -71,11 +72,11 @@ class LineTimer:
             usual_s = median(self._recent.copy())
             is_kept = self._add(trace.stop(usual_s), usual_s)
             added_s = max(cpu_s - usual_s, 0.0) + perf_counter() - now
-            self._left_s -= added_s
+            self._left_s -= added_s if is_kept else max(added_s, FAILURE_S)
             is_enough = self._traced_calls * usual_s >= ENOUGH_S
             if self._traced_calls >= (FEWEST_TRACED if is_enough else MOST_TRACED):
                 self._due_s = inf
-            elif not is_kept or self._left_s <= added_s:
+            elif self._left_s <= added_s:
                 self._end_round()
             self._trace = None
         else:
