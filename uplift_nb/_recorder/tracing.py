@@ -20,7 +20,7 @@ LONG_S = 5e-5
 # A pause this long is not the cost of tracing, and does not bring its deadline closer.
 PAUSE_S = 5e-3
 # Traced Python runs up to this many times slower, between events that are less than this far apart.
-MOST_SLOWING, BRIEF_S = 7, 1e-6
+MOST_SLOWING, BRIEF_S = 7, 2.5e-6
 # Where it reports no events, this share of its time is still that of tracing.
 SLOWED_SHARE = 0.75
 MOST_TURNS = 1000
