@@ -54,7 +54,8 @@ class InputLines:
         """The function that is loading, if one is. `others` are the stacks of the other threads."""
         own = named_frames(stack, loop)
         called = [frame for frame in own if frame.f_code not in loop]
-        if not (any(map(_is_loader, called)) or self._loads_unseen(stack, loop)):
+        is_in_loader = any(map(_is_loader, called))
+        if not is_in_loader and (self.has_fetches or not self.is_at_input_line(stack, loop)):
             return None
         # A loader's threads may keep this one from the GIL, so it need not be seen to wait.
         library = package_of(stack[0]) if not called and stack[0] is not own[0] else ""
@@ -74,9 +75,6 @@ class InputLines:
 
     def _flows_of(self, code: CodeType) -> list[Flow]:
         return [flow for (each, _), flow in self._flows.items() if each is code]
-
-    def _loads_unseen(self, stack: Frames, loop: Set[CodeType]) -> bool:
-        return not self.has_fetches and self.is_at_input_line(stack, loop)
 
     def is_at_input_line(self, stack: Frames, loop: Set[CodeType]) -> bool:
         depth = next((n for n, frame in enumerate(stack) if frame.f_code in loop), None)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 _COLLECTING = {"append", "extend", "add"}
 # Calls that take next to no time, or wait for the step.
 _SLIGHT = {*_COLLECTING, "float", "int", "len", "range", "enumerate", "zip", "item"}
-_SLIGHT |= {"block_until_ready", "step", "time", "perf_counter"}
+_SLIGHT |= {"block_until_ready", "time", "perf_counter"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
 
@@ -51,7 +51,7 @@ def read_flow(filename: str, code: CodeType, line: int) -> Flow:
     inputs = _find_inputs(before, step)
     loop = next((s.node for s in reversed(before) if _is_loop_around(s.node, line)), None)
     # Of several calls in its statement, the step is likely to be the one with most arguments.
-    calls = (call for call in step.calls if not _called_in([call]) <= _SLIGHT - {"step"})
+    calls = (call for call in step.calls if not _called_in([call]) <= _SLIGHT)
     arguments = max(([*c.args, *(k.value for k in c.keywords)] for c in calls), key=len, default=[])
     parts = [part for argument in arguments for part in ast.walk(argument)]
     indexing = {"__getitem__" for part in parts if isinstance(part, ast.Subscript)}

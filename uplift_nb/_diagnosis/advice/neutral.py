@@ -10,7 +10,7 @@ from uplift_nb._core.observations import HotLine
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.advice.stages import UNDER_GIL, SlowStage
 
-TAKE_COLUMNS = (
+_TAKE_COLUMNS = (
     "Each lookup of a row builds a pandas object, under the GIL. Take the columns out once with "
     "`.to_numpy()`, and index those arrays instead."
 )
@@ -84,7 +84,7 @@ class Advice:
     def fix_line(self, line: HotLine) -> str | None:
         """For a line whose library call says what is wrong with it."""
         if line.library == "pandas" and line.callee in _ROW_ACCESS:
-            return TAKE_COLUMNS
+            return _TAKE_COLUMNS
         if line.library == "pandas" and line.callee.startswith("read_"):
             return "It parses a file each time. Read that once, and keep its columns as arrays."
         if line.library == "gc":
