@@ -27,20 +27,14 @@ def load(words, numbers, pause_s=0):
     return lengths, ordered
 
 
-def traced(function, *arguments, usual_s=1.0, longest_s=60):
+def traced(function, *arguments, longest_s=60):
     trace = Trace(longest_s)
     trace.start()
     try:
         function(*arguments)
     finally:
-        timings = trace.stop(usual_s)
+        timings = trace.stop()
     return timings
-
-
-def cpu_s(function, *arguments):
-    start = time.thread_time()
-    function(*arguments)
-    return time.thread_time() - start
 
 
 def slowest(timings):
@@ -55,8 +49,7 @@ def slowest(timings):
     [((30_000, 1000), "len(word)"), ((1000, 200_000), "np.sort"), ((30_000, 10, 0.1), "len(word)")],
 )
 def test_the_line_that_computes_longest_is_found_in_python_and_in_c(arguments, words):
-    usual_s = min(cpu_s(load, *arguments[:2]) for _ in range(3))
-    assert words in slowest(traced(load, *arguments, usual_s=usual_s))
+    assert words in slowest(traced(load, *arguments))
 
 
 def test_a_trace_gives_up_at_its_deadline_and_the_call_goes_on_untraced():
@@ -192,5 +185,5 @@ def test_time_is_left_out_while_it_does_not_count():
     load(1000, 200_000)
     counts[0] = True
     load(1000, 10)
-    timings = trace.stop(1.0)
+    timings = trace.stop()
     assert timings[()] > sum(timings.values()) / 2

@@ -19,11 +19,13 @@ from uplift_nb._core.source import Frame, frames_from, is_user_file
 LONG_S = 5e-5
 # A pause this long is not the cost of tracing, and does not bring its deadline closer.
 PAUSE_S = 5e-3
-# Traced Python runs up to this many times slower, between events that are less than this far apart.
-MOST_SLOWING, BRIEF_S = 7, 2.5e-6
-# Where it reports no events, this share of its time is still that of tracing.
-SLOWED_SHARE = 0.75
-MOST_TURNS = 1000
+# Tracing draws out the time between two events, the more so the shorter that is. It accounts for
+# half of an interval that is this many times as long as the trace function's quickest call.
+HALF_TRACING = 2.2
+# It also slows a comprehension by this factor, though that reports no events.
+COMPREHENSION_SLOWING = 2.5
+# A loop on one line has the clock read once in this many turns, each a fraction of an event's cost.
+MOST_TURNS, TURN_COST = 1000, 0.5
 # A call that takes less than this share of the time counts for the line that made it.
 SMALLEST_SHARE = 0.005
 
@@ -48,11 +50,6 @@ def _is_barred(frame: FrameType) -> bool:
     return str(getattr(frame.f_code, "co_qualname", "")).startswith(tuple(barred))
 
 
-class _Line:
-    brief_s = 0.0  # which tracing has drawn out
-    long_s = 0.0
-
-
 class _Call:
     """All calls of one function that come the same way."""
 
@@ -60,10 +57,11 @@ class _Call:
         self.caller, self.code = caller, frame.f_code
         self.module = str(frame.f_globals.get("__name__"))
         self.called_at = (frame.f_back and frame.f_back.f_lineno) or 0
-        self.is_comprehension = self.code.co_name.endswith("comp>")
-        self.has_lines = is_user_file(self.code.co_filename) and not self.is_comprehension
+        is_comprehension = self.code.co_name.endswith("comp>")
+        self.slowing = COMPREHENSION_SLOWING if is_comprehension else 1.0
+        self.has_lines = is_user_file(self.code.co_filename) and not is_comprehension
         self.callees: dict[tuple[int, int], _Call] = {}
-        self.lines = defaultdict[int, _Line](_Line)
+        self.lines = defaultdict[int, float](float)  # seconds
 
     def stack(self, line: int) -> Iterator[Frame]:
         call: _Call | None = self
@@ -84,7 +82,7 @@ class Trace:
         self._call: Any = None
         self._line = 0
         self._turns = 0  # of a loop on one line, since the clock was read
-        self._left_out = _Line()
+        self._left_out_s, self._quickest_s = 0.0, LONG_S
         self._tracer: Any = None
         self._since, self._waited_s = 0.0, perf_counter() - thread_time()
 
@@ -103,26 +101,21 @@ class Trace:
         self._since = perf_counter()
         sys.settrace(self._tracer)
 
-    def stop(self, usual_s: float) -> Timings:
-        """Takes the CPU time that the same work needs untraced. Empty if it gave up on the way."""
+    def stop(self) -> Timings:
+        """Empty if it gave up on the way."""
         is_whole = self._tracer is not None
         self._let_go()
         for call in self._calls:
             call.callees.clear()  # which leaves no reference cycle
         if not is_whole:
             return {}
-        lines = [self._left_out, *(each for call in self._calls for each in call.lines.values())]
-        brief_s, long_s = sum(each.brief_s for each in lines), sum(each.long_s for each in lines)
-        factor = min(max((usual_s - long_s) / brief_s, 1 / MOST_SLOWING), 1)
-        least_s = SMALLEST_SHARE * (long_s + factor * brief_s)
-        timings = defaultdict[tuple[Frame, ...], float](float)
-        timings[()] = self._left_out.long_s + factor * self._left_out.brief_s
+        total_s = self._left_out_s + sum(sum(call.lines.values()) for call in self._calls)
+        timings = defaultdict[tuple[Frame, ...], float](float, {(): self._left_out_s})
         for call in reversed(self._calls):  # which puts each before its caller
-            seconds = {n: each.long_s + factor * each.brief_s for n, each in call.lines.items()}
-            if call.caller and sum(seconds.values()) < least_s:
-                call.caller.lines[call.called_at].long_s += sum(seconds.values())
+            if call.caller and (seconds := sum(call.lines.values())) < SMALLEST_SHARE * total_s:
+                call.caller.lines[call.called_at] += seconds
             else:
-                for number, each_s in seconds.items():
+                for number, each_s in call.lines.items():
                     timings[tuple(call.stack(number))] += each_s
         return timings
 
@@ -154,19 +147,20 @@ class Trace:
             self._let_go()
         if (paused_s := perf_counter() - now) > LONG_S:  # as to collect garbage. It is in no line
             self._deadline += max(paused_s - self._read_wait(), 0.0) * (paused_s > PAUSE_S)
+        elif 0 < paused_s < self._quickest_s:
+            self._quickest_s = paused_s
         self._since = perf_counter()
         return self._tracer if event == "call" else None  # None keeps the frame's tracer
 
     def _add_interval(self, call: _Call, seconds: float) -> None:
-        line = call.lines[self._line] if not self._counts or self._counts() else self._left_out
         if seconds > LONG_S:
-            seconds = max(seconds - self._read_wait(), BRIEF_S)
-        brief_s, self._turns = BRIEF_S * (1 + self._turns), 0
-        if seconds > brief_s:
-            brief_s = max(brief_s, SLOWED_SHARE * seconds * call.is_comprehension)
-            line.long_s += seconds - brief_s
-            seconds = brief_s
-        line.brief_s += seconds
+            seconds = max(seconds - self._read_wait(), 0.0)
+        half_s, self._turns = HALF_TRACING * self._quickest_s * (1 + TURN_COST * self._turns), 0
+        seconds *= seconds * seconds / (seconds * seconds + half_s * half_s) / call.slowing
+        if not self._counts or self._counts():
+            call.lines[self._line] += seconds
+        else:
+            self._left_out_s += seconds
 
     def _enter(self, caller: _Call, frame: FrameType) -> None:
         key = id(frame.f_code), frame.f_back.f_lasti if frame.f_back else 0
