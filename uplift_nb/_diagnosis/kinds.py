@@ -130,6 +130,7 @@ KINDS = {
     "validation-input": Kind("validation"),
     "eager-validation": Kind("validation"),
     "validation-overhead": Kind("validation"),
+    "validation-code": Kind("validation"),
     "idle-in-loop": Kind(
         "small_batch",
         title="Many tiny kernels",

@@ -1,6 +1,6 @@
 """Cause `validation`: it takes much of the run. Its steps say why."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from math import ceil
 
@@ -42,9 +42,8 @@ def findings(account: Account) -> Iterator[Finding]:
     found: Finding | None = None
     if entry.validation_s > 0 and (inner := _look_inside(run)):
         seconds *= 1 - _cold_share(inner.run)
-        rules = (_repeats, _waits, _runs_eagerly, _fixed_cost)
-        wastes = (rule(evidence, inner, seconds) for rule in rules)
-        found = max(filter(None, wastes), key=lambda f: f.estimated_saving_s or 0, default=None)
+        rules = (_repeats, _waits, _between_steps)
+        found = _saves_most(rule(evidence, inner, seconds) for rule in rules)
     share = account.share(seconds)
     opening = f"Validation takes {units.duration(seconds)}, {units.percent(share)} of the time."
     if found and account.share(found.estimated_saving_s or 0) >= WASTE_SHARE:
@@ -155,6 +154,36 @@ def _waits(training: Evidence, inner: Evidence, seconds: float) -> Finding | Non
     )
 
 
+def _between_steps(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:
+    """Code that was seen to take the time is neither eager ops nor a fixed cost."""
+    others = (rule(training, inner, seconds) for rule in (_runs_eagerly, _fixed_cost))
+    return _slow_code(training, inner, seconds) or _saves_most(others)
+
+
+def _saves_most(found: Iterable[Finding | None]) -> Finding | None:
+    return max(filter(None, found), key=lambda each: each.estimated_saving_s or 0, default=None)
+
+
+def _slow_code(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:
+    """Such as a metric. Ops of the framework's own are left to the other rules."""
+    libraries = (*training.advice.model_libraries, inner.run.framework.lower())
+    ops = {line.source for line in inner.run.profile.lines if line.library in libraries}
+    for cost in inner.host_costs:
+        share = ratio(cost.seconds, inner.summary.total_s)
+        if share >= MOSTLY and cost.source.line and cost.source not in ops:
+            return make_finding(
+                "validation-code",
+                severity="problem",
+                summary=f"{units.percent(share)} of that goes to {cost.source}, beside the model.",
+                fix="If it is a metric, compute it once for each pass, on whole arrays, or in "
+                "another process. Or do it in fewer passes.",
+                evidence=(f"A batch takes {units.seconds(inner.mean_step_s)}.",),
+                estimated_saving_s=seconds * min(share, 1.0),
+                **at(cost.source),
+            )
+    return None
+
+
 def _runs_eagerly(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:
     run = training.run
     share = run.eager.overhead_fraction if run.eager and run.kind == "fit" else 0.0
@@ -185,7 +214,8 @@ def _forward_s(training: Evidence, inner: Evidence) -> float:
 def _fixed_cost(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:
     run, batch = inner.run, inner.batch_size
     step_s, passes = inner.summary.median_s, _passes(inner.run)
-    if (share := _part(run, "host_s")) >= MOSTLY and run.step_count <= FEW_STEPS * passes:
+    is_brief = run.kind != "loop" and run.step_count <= FEW_STEPS * passes  # a loop sets nothing up
+    if (share := _part(run, "host_s")) >= MOSTLY and is_brief:
         summary = f"Most of that is the set-up of {passes:,} passes, each with few steps."
         fix = training.advice.validate_less
     elif batch <= SMALL_BATCH and step_s <= SHORT_STEP_S:

@@ -118,7 +118,7 @@ class Call:
     key: int
     fetch: GraphFetch | None = None
     examples: float = nan  # for a loop whose fetches are not seen
-    may_train: bool = False  # its gradient is a step after all, if an update soon follows
+    may_train: bool = False  # it is a part of a step after all, if an update soon follows
 
 
 @dataclass(slots=True)

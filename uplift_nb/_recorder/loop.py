@@ -194,14 +194,16 @@ class LoopTracker(Tracker):
             cycle.graph_fetch, cycle.graph_end, cycle.batches = fetch, event.end, fetch.batches
             cycle.examples = fetch.feed.batch_size * fetch.batches
         elif level == FORWARD and (cycle is None or cycle.level == UPDATE):
-            return  # a summary or a metric: work between steps
+            if not event.may_train:
+                return  # a summary or a metric: work between steps
+            cycle = self._next_cycle(event.start)
         elif cycle is None or (level and not self._mark and self._begins_step(cycle, event)):
             cycle = self._next_cycle(event.start)
         if level:
             cycle.calls += (event.key,)
-            cycle.may_train |= event.may_train
             if not cycle.examples > 0:
                 cycle.examples = event.examples
+        cycle.may_train |= event.may_train
         self._add_work(cycle, level, event.start, event.end)
 
     def _add_evaluation(self, event: Evaluated) -> None:
@@ -275,18 +277,18 @@ class LoopTracker(Tracker):
 
     def _cycle_for(self, feed: Feed, start: float) -> _Cycle:
         cycle = self.cycle
-        if cycle is None or not (
-            self._mark or (not cycle.level and self._continues(cycle, feed, start))
-        ):
+        if cycle is None or not (self._mark or self._continues(cycle, feed, start)):
             cycle = self._next_cycle(start)
             cycle.created, self._created = self._created, None
         if feed not in cycle.feeds:
             cycle.feeds += (feed,)
         return cycle
 
-    def _continues(self, cycle: Cycle, feed: Feed, start: float) -> bool:
+    def _continues(self, cycle: _Cycle, feed: Feed, start: float) -> bool:
         """Whether this fetch is a further one for the same step."""
-        if not cycle.feeds or cycle.graph_fetch:
+        if cycle.may_train and cycle.level != UPDATE and feed not in cycle.feeds:
+            return True  # the step has begun, and takes a batch from each loader in turn
+        if cycle.level or not cycle.feeds or cycle.graph_fetch:
             return False
         if feed in self.feeds and cycle.feeds[0] in self.feeds:
             return True
@@ -332,6 +334,8 @@ class LoopTracker(Tracker):
             elif feed:
                 self.epoch += 1
             self.sites |= {site}
+        if not self.sites.isdisjoint(each.site for each in cycle.feeds):
+            self.sites |= {each.site for each in cycle.feeds}
         if feed:
             self._newest_feed = max(self._newest_feed, feed.serial)
         if cycle.created and self.calls:

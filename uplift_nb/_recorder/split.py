@@ -73,6 +73,8 @@ def split(rows: Rows, done: Floats, apart_s: Floats, *, is_queued: bool) -> Spli
     stall = np.clip(rows.fetch_end - start, 0, fetch_s)
     # Between two calls of one step, an asynchronous device is busy and a synchronous one is not.
     busy = done - np.maximum(rows.work_start, start) if is_queued else rows.work_s
+    if (is_inside := rows.fetch_end > rows.work_start).any():  # a fetch in the middle of the step
+        busy = np.where(is_inside, np.minimum(busy, done - start - stall), busy)
     host = np.maximum(end - start - apart_s - stall - busy, 0)
 
     return Split(start, stall, busy, host, done)

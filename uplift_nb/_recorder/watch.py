@@ -37,6 +37,8 @@ WAITING_AGE_SHARE = 0.6
 
 Stacks = Mapping[int, list[FrameType]]
 Owner = tuple[HostKind, Source] | None
+# In a validation whose fetches are timed, the rest of a step stays host time, a model's ops too.
+_UNNAMED: tuple[HostKind, Source] = ("code", Source())
 
 
 class Watch:
@@ -160,10 +162,13 @@ class Watch:
         if run.step_sampler and run.step_sampler.take(stack, self._pause_s + late_s):
             return
         owner = self._blame_for_wait(self._find_owner(stack, loop, others.values()), late_s)
+        if owner is None:
+            return
         # Each log goes on to ignore the samples that fall in the other's time.
-        for each in (log, log.validation if run.samples_validation else None):
-            if each and owner and len(each.host_samples) < 2 * MOST_NUMBERS:
-                each.host_samples.fromlist([perf_counter(), each.owner(*owner), self._pause_s])
+        is_as_is = owner[0] == "code" or run.samples_validation
+        for each, found in ((log, owner), (log.validation, owner if is_as_is else _UNNAMED)):
+            if each and len(each.host_samples) < 2 * MOST_NUMBERS:
+                each.host_samples.fromlist([perf_counter(), each.owner(*found), self._pause_s])
 
     def _trace_gaps(self, loop: Set[CodeType]) -> None:
         log, traced = self._run.log, self._gaps.usual

@@ -3,6 +3,7 @@
 Starting and stopping its workers counts as a wait for the next pass's first batch.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import replace
@@ -20,7 +21,7 @@ from torch.utils.data import (
 )
 from torch.utils.data._utils import worker as torch_worker
 
-from uplift_nb._core.source import hide_frame, innermost, user_stack
+from uplift_nb._core.source import Stack, hide_frame, innermost, user_stack
 from uplift_nb._frameworks.torch import worker
 from uplift_nb._frameworks.torch.batches import count_bytes, count_rows
 from uplift_nb._frameworks.torch.experiments.sites import note_site
@@ -50,6 +51,7 @@ class Loaders:
         self._quick: dict[int, LoaderFeed] = {}  # those whose next fetch needs no preparation
         self._closing_s = 0.0  # that the latest pass took to stop its workers
         self._fetched_at = 0.0
+        self._ran_out_site: Stack = ()
 
     def install(self, patches: Patches) -> None:
         observe = partial(observer, self._session)
@@ -156,7 +158,7 @@ class Loaders:
         feed.wall_s += seconds
         step = self._steps.threads[events]
         if step.is_forward_open:
-            step.end_forward(start)
+            step.pause_forward(feed, start)
         if feed.cpu_began is not None or seconds > SLOW_FETCH_S or feed.serial < 0:
             start = self._inspect(events, feed, batch, start, end)
         examples = feed.batch_size if feed.batches <= feed.full_batches else count_rows(batch)
@@ -176,7 +178,10 @@ class Loaders:
             self._quick[feed.key] = feed
         if feed.serial >= 0:
             return start
-        feed.serial, feed.site = next(feed_serials), user_stack()
+        # `except StopIteration:` takes up the loop of the pass that ran out, from another line.
+        is_restart = sys.exc_info()[0] is StopIteration and self._ran_out_site
+        feed.serial = next(feed_serials)
+        feed.site = self._ran_out_site if is_restart else user_stack()
         feed.batch_bytes = count_bytes(batch)
         if end - start + feed.start_s > WORTH_JUDGING_S:
             self._session.faults.guard("pipeline analysis", feed.judge_risks)
@@ -195,6 +200,7 @@ class Loaders:
     ) -> None:
         feed.end_inspection(None)
         if isinstance(error, StopIteration):
+            self._ran_out_site = feed.site
             self._steps.threads[events].run_out(feed, start, end)
 
 

@@ -34,6 +34,8 @@ _OWN = (
     "contextlib",
     "uplift_nb",
 )
+# In a `forward`, or on a line of the step that leaves no frame, only these are surely no model's.
+_ON_HOST = ("numpy", "scipy", "sklearn", "skimage", "pandas", "cv2", "PIL", "librosa", "networkx")
 _STEP_METHODS = ("forward", "training_step", "compute_loss")
 
 
@@ -71,13 +73,11 @@ class StepSamples:
 
     def _find_foreign_work(self, stack: list[FrameType]) -> Source | None:
         own = next((f for f in stack if is_user_file(f.f_code.co_filename)), None)
-        if own is None or any(frame.f_code.co_name == "forward" for frame in stack):
+        if own is None:
             return None
         code, below = own.f_code, stack[: stack.index(own)]
         if below:
             packages = [str(below[-1].f_globals.get("__name__"))]
-        elif code in self.step_codes or code.co_name in _STEP_METHODS:
-            return None
         else:
             values = map(own.f_globals.get, globals_on_line(code, own.f_lineno))
             packages = [
@@ -85,8 +85,13 @@ class StepSamples:
                 for value in values
                 if isinstance(value, ModuleType | type(len))
             ]
-        is_foreign = packages and not any(package.startswith(_OWN) for package in packages)
-        return source_of(code, own.f_lineno) if is_foreign else None
+        is_foreign = bool(packages) and not any(package.startswith(_OWN) for package in packages)
+        is_step = not below and (code in self.step_codes or code.co_name in _STEP_METHODS)
+        if is_step or any(frame.f_code.co_name == "forward" for frame in stack):
+            is_foreign &= any(package.partition(".")[0] in _ON_HOST for package in packages)
+        if not (is_foreign and (named := named_frames(stack, self.step_codes))):
+            return None
+        return source_of(named[0].f_code, named[0].f_lineno)
 
     def parts(self, steps: int) -> Iterator[StepPart]:
         """That loop, and one for each function, at its busiest line."""

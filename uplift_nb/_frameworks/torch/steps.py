@@ -141,6 +141,7 @@ class Steps:
         # With no loader to tell steps apart, another model's call is taken for a teacher's.
         if has_gradients or not (is_trained or step.feed):
             step.since, step.is_forward_open = start, True
+            step.is_training = has_gradients and module.training
             if not step.feed:
                 step.examples = count_rows(args)
             if step.timeline:
@@ -160,7 +161,10 @@ class Steps:
     def end_call(self, step: Step, module: Any, args: Args, start: float) -> None:
         """Of a model without gradients. An agent that acts between its steps validates nothing."""
         end = perf_counter()
-        if step.is_fed:
+        may_teach = module.training or id(module) not in self.models
+        if step.is_fed and may_teach and step.has_side_batch:
+            step.report_part(start, end)
+        elif step.is_fed:
             step.report_forward(start, end)
         elif step.run and (step.feed or not module.training):
             site = tuple(each for each in user_stack() if not each[0].co_name.endswith("comp>"))

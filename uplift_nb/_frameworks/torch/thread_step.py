@@ -40,6 +40,8 @@ class Step:
         self.trained_on: LoaderFeed | None = None  # of the latest backward pass
         self.is_fed = False  # no backward pass has followed the latest fetch
         self.is_batch_used = False  # a model has been called on it
+        # The loaders that gave one batch each since the latest backward pass. None in validation.
+        self.fed_by: set[LoaderFeed] | None = set()
         self.batches = 0  # that wait for a backward pass
         self.reuses = 0  # backward passes on the latest batch, after its first
         self.ran_out_at = 0.0
@@ -52,6 +54,7 @@ class Step:
         self.idle_since = 0.0  # the end of the latest fetch or work
         self.sees_forward = False  # in this run
         self.is_forward_open = False  # a forward pass has begun, or may have, unseen
+        self.is_training = False  # that one has gradients, and its model is in training mode
         self.backward_passes = 0  # since the latest update
         self.updated_at = 0.0
         self.updated_by = 0  # the optimizer's id, until the next backward pass
@@ -76,6 +79,8 @@ class Step:
         self.feed, self.idle_since, self.ran_out_at = feed, end, 0.0
         self.is_fed, self.is_batch_used = True, False
         self.batches += 1
+        if self.fed_by is not None:
+            self.fed_by = None if feed in self.fed_by else self.fed_by | {feed}
         if self.run:
             self.is_forward_open = not self.sees_forward
             self._arm()
@@ -92,6 +97,25 @@ class Step:
         self.idle_since = end
         if self.run:  # for a validation with no loader
             self._arm()
+
+    def pause_forward(self, feed: LoaderFeed, end: float) -> None:
+        """For a fetch in a forward pass. A step may take a batch from each loader in turn."""
+        if self.since and self.is_training and self.fed_by is not None and feed not in self.fed_by:
+            self.report_part(self.since, end)
+        else:
+            self.end_forward(end)
+
+    @property
+    def has_side_batch(self) -> bool:
+        """One batch since the backward pass, from a second loader that keeps pace with the steps."""
+        feed = self.feed
+        return bool(self.fed_by and feed and feed.batches > 1 and feed is not self.trained_on)
+
+    def report_part(self, start: float, end: float) -> None:
+        """Of a step's forward pass, which goes on with a batch from another loader."""
+        self.events.emit(Call(start, end, FORWARD, 0, may_train=True))
+        self.since, self.batches, self.is_forward_open, self.is_batch_used = 0.0, 0, False, True
+        self.steadiness.note_other_pattern()
 
     def end_forward(self, end: float) -> None:
         """For a forward pass that no backward pass has followed."""
@@ -110,6 +134,8 @@ class Step:
 
     def report_validation(self, start: float, end: float, site: Stack, examples: float) -> None:
         compiled, self.compiled, self.timeline = self.compiled, None, None
+        self.fed_by = None
+        self.steadiness.note_other_pattern()
         self.events.emit(Evaluated(start, end, site, examples, compiled))
         if (timeline := self._timeline) and timeline.is_cuda and timeline.read():
             timeline.mark("validation", end)
@@ -126,7 +152,7 @@ class Step:
                 self.feed = None
             self.ran_out_at = 0.0
         events.emit_work(Call(start, end, level, key, None, self.examples, True))
-        self.since, self.idle_since = 0.0, end
+        self.since, self.idle_since, self.fed_by = 0.0, end, set()
         self.is_fed = self.is_forward_open = False
         if self.compiled:
             events.emit(Compiled(self.compiled))
@@ -161,7 +187,7 @@ class Step:
             # With no fetch to tell, a long pause is taken to lie between two steps.
             earliest = 0.0 if self.feed else now - steadiness.usual_s
             self.since = min(max(self.idle_since + steadiness.usual_gap_s, earliest), now)
-            self.is_forward_open, self.backward_passes = True, 1
+            self.is_forward_open, self.is_training, self.backward_passes = True, False, 1
 
     def may_rest(self, end: float, *, has_rested: bool) -> bool:
         """Call after `end_update`."""

@@ -1,0 +1,129 @@
+"""Steps that take several batches or run other code are not mistaken for validation or pauses."""
+
+import itertools
+import sys
+import time
+
+import numpy as np
+import pytest
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch_jobs import line_of, network, only_run, stepper, table, top_finding
+
+HERE = sys.modules[__name__]
+STEPS, FORWARD_S = 40, 0.002
+
+
+def two_forwards(model, first, second):
+    loss = model(next(first)[0]).sum()
+    (loss + model(next(second)[0]).sum()).backward()
+
+
+def two_backwards(model, first, second):
+    model(next(first)[0]).sum().backward()
+    model(next(second)[0]).sum().backward()
+
+
+def labels_first(model, first, second):
+    with torch.no_grad():
+        labels = model(next(first)[0])
+    x = next(second)[0]
+    (model(x) - labels).sum().backward()
+
+
+def fetches_ahead(model, first, second):
+    loss = model(torch.rand(4, 8)).sum() + model(torch.rand(4, 8)).sum()
+    next(first)
+    loss.backward()
+
+
+@pytest.mark.parametrize("learn", [two_forwards, two_backwards, labels_first, fetches_ahead])
+def test_a_fetch_in_the_middle_of_a_step(learn):
+    model = network(FORWARD_S)
+    optimizer = torch.optim.SGD(model.parameters(), 0.0)
+
+    def job():
+        first, second = iter(table(STEPS)), iter(table(STEPS))
+        for _ in range(STEPS):
+            learn(model, first, second)
+            optimizer.step()
+
+    run = only_run(job)
+    assert run.step_count == STEPS and run.validation_steps <= 1
+    assert np.median(run.steps.compute_s) >= 2 * FORWARD_S > np.median(run.steps.host_s)
+
+
+def test_a_validation_that_forgets_eval_and_no_grad_is_still_one():
+    model = network(0)
+    step = stepper(model)
+
+    def job():
+        for _ in range(3):
+            for x, y in table(5):
+                step(x, y)
+            for x, _ in itertools.islice(table(9), 4):
+                model(x)
+                time.sleep(0.002)
+
+    run = only_run(job)
+    assert (run.step_count, run.validation_steps) == (15, 12)
+
+
+def test_a_loader_that_is_restarted_when_it_runs_out_stays_in_its_run():
+    step, loader = stepper(network(0)), table(6)
+
+    def job():
+        batches = iter(loader)
+        for _ in range(18):
+            try:
+                batch = next(batches)
+            except StopIteration:
+                batches = iter(loader)
+                batch = next(batches)
+            step(*batch)
+
+    assert only_run(job).steps.epoch.tolist() == [0] * 6 + [1] * 6 + [2] * 6
+
+
+def test_a_second_pass_over_each_batch_is_seen_in_every_step():
+    model = network(0.001)
+    step = stepper(model)
+
+    def job():
+        for x, y in table(STEPS):
+            step(x, y)
+            with torch.no_grad():
+                model(x)
+
+    assert only_run(job).validation_steps >= STEPS - 1
+
+
+def test_a_metric_in_the_validation_loop_is_named():
+    model = network(0.001)
+    step = stepper(model)
+
+    def job():
+        for _ in range(3):
+            for x, y in table(10):
+                step(x, y)
+            for x, _ in table(8):
+                with torch.no_grad():
+                    model(x)
+                time.sleep(0.04)  # scoring
+
+    finding = top_finding("validation", job)
+    assert finding.id == "validation-code" and "scoring" in line_of(finding, HERE)
+
+
+class Matched(torch.nn.Module):
+    costs = np.random.default_rng(0).random((600, 600))
+
+    def forward(self, output):
+        linear_sum_assignment(self.costs)
+        return output
+
+
+def test_scipy_in_a_forward_is_no_compute():
+    step = stepper(torch.nn.Sequential(network(0.001), Matched()))
+    finding = top_finding("host", lambda: [step(x, y) for x, y in table(60)])
+    assert finding.function == "Matched.forward" and "linear_sum" in line_of(finding, HERE)
