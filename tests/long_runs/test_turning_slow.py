@@ -65,6 +65,13 @@ def test_a_late_turn_is_not_lost_in_the_long_run_before_it():
     assert (report.cause, report.findings[0].since_step) == ("input", 40_000)
 
 
+@pytest.mark.parametrize("epochs", [4, 6, 9, 20])
+def test_a_pause_after_each_epoch_is_no_turn(epochs):
+    later = [(1, 0.0, 0.002, 0.4), (59, 0.0, 0.0026, 0.0)]  # its caches are colder
+    report = judged((60, 0.0, 0.002, 0.0), *later * epochs)
+    assert report.cause == "host" and "turned slow" not in str(report)
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_noise_pauses_and_speeding_up_are_no_turn(seed):
     chance = np.random.default_rng(seed)

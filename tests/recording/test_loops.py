@@ -115,6 +115,21 @@ def test_a_model_whose_output_the_step_takes_is_part_of_the_step(feeds_step):
     assert (steps.compute_s.median() >= 0.02) == feeds_step
 
 
+@pytest.mark.parametrize(("rows", "validation_steps"), [(8, 9), (1, 0)])
+def test_a_model_that_is_called_on_arrays_validates_unless_it_acts_on_one(rows, validation_steps):
+    model = network()
+    step, check, (x, _) = graph_step(model=model), tf.function(model), table(rows)
+
+    def train():
+        for _ in range(3):
+            loop(step, batches(10))
+            for _ in range(3):
+                check(x)
+
+    result = uplift_nb.diagnose(recorded(train)).to_dict()
+    assert result["validation_steps"] == validation_steps
+
+
 def test_validation_loop_is_kept_apart():
     model = network()
     step, check = graph_step(model=model), tf.function(lambda x, y: model(x) - y)

@@ -20,6 +20,8 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _EXAMPLES = os.path.join(_PACKAGE, "_frontends", "example", "")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"] + os.sep
 _LIBRARY = re.compile(r"[\\/](site|dist)-packages[\\/]|^<frozen |__autograph_generated_file")
+# A comprehension goes by the name of the function that holds it, as it does from Python 3.12 on.
+_COMPREHENSION = re.compile(r"(\.<locals>)?(\.?<(\w+comp|genexpr)>)+$")
 
 # The objects that reading the top frames of all threads may make.
 COLLECTION_MARGIN = 64
@@ -126,8 +128,9 @@ def source_of(code: CodeType, line: int | None = None, function: str | None = No
 
 def source_at(filename: str, line: int, function: str) -> Source:
     cell = cell_number(filename) if cell_number else None
+    function = _COMPREHENSION.sub("", function)
     return Source(
-        None if function.startswith(("<module>", "<cell line")) else function,
+        None if not function or function.startswith(("<module>", "<cell line")) else function,
         anonymise(filename) if cell is None else f"cell {cell}",
         line,
     )

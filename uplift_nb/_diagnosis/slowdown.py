@@ -18,6 +18,7 @@ from uplift_nb._diagnosis.rare import busiest_function, place_of
 MOST_BLOCKS, SHORTEST_BLOCK = 48, 4
 FEWEST_QUICK_STEPS, FEWEST_SLOW_STEPS, SHORTEST_S = 16, 10, 0.5
 FACTOR, PROBLEM_SHARE = 1.5, 0.15
+PAUSE_FACTOR = 4.0  # of a step that is a pause, over the mean one
 # A machine's speed swings by itself, so longer compute that no rule explains has to stand out more.
 COMPUTE_FACTOR = 2.0
 # From this long on, a smaller change counts too, however long the run was before it.
@@ -92,6 +93,11 @@ def find(run: Run) -> Slowdown | None:
 
     quick_s, slow_s = mean("duration_s", quick), mean("duration_s", slow)
     lost_s = (slow_s - quick_s) * rows.count[slow].sum()
+    # Pauses that come at their usual distance from the start, as after each epoch, are no turn.
+    pauses = rows.longest_s[slow][rows.longest_s[slow] > PAUSE_FACTOR * slow_s]
+    is_due = rows.count[quick].sum() * len(pauses) < 2 * rows.count[slow].sum()
+    if pauses.sum() > lost_s / 2 and is_due:
+        return None
     growth = {name: mean(name, slow) - mean(name, quick) for name in _PARTS}
     part = max((name for name in growth if growth[name] > 0), key=growth.__getitem__, default=None)
     found = Slowdown(

@@ -13,6 +13,7 @@ from uplift_nb._core.past import whole
 from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis import input_wait
 from uplift_nb._diagnosis.account import Account
+from uplift_nb._diagnosis.advice.neutral import Advice
 from uplift_nb._diagnosis.evidence import Evidence, at
 from uplift_nb._diagnosis.handover import discount_handover
 from uplift_nb._diagnosis.interference import charge_to_input
@@ -52,7 +53,7 @@ def findings(account: Account) -> Iterator[Finding]:
         calls = [each for each in run.profile_before.calls if each.method == "evaluate"]
         steps = sum(each.validation_steps for each in account.runs)
         trained = sum(each.step_count for each in account.runs)
-        fix = evidence.advice.validate_less
+        fix = (Advice if run.kind == "loop" else evidence.advice).validate_less
         if run.kind == "loop" and run.validation and run.validation.eager:
             opening += " Its step runs op by op from Python."
             fix = f"{evidence.advice.compile_validation(run)} Or {fix[0].lower()}{fix[1:]}"

@@ -14,6 +14,7 @@ _TAKE_COLUMNS = (
     "Each lookup of a row builds a pandas object, under the GIL. Take the columns out once with "
     "`.to_numpy()`, and index those arrays instead."
 )
+_SAVING = ("torch", "tensorflow", "keras", "tf_keras", "orbax")
 _ROW_ACCESS = {"__getitem__", "__getattr__", "iterrows", "itertuples", "apply", "xs"}
 
 
@@ -87,6 +88,8 @@ class Advice:
             return _TAKE_COLUMNS
         if line.library == "pandas" and line.callee.startswith("read_"):
             return "It parses a file each time. Read that once, and keep its columns as arrays."
+        if line.library in _SAVING and line.callee in ("save", "save_weights"):
+            return "Save a checkpoint once an epoch, or every few hundred steps."
         if line.library == "gc":
             return "Take it out of the loop. Python collects garbage by itself when it has to."
         return None

@@ -77,6 +77,8 @@ class TorchAdvice(Advice):
         stage = slow.stage
         if slow.is_inline:
             return SPARE_THE_LINE
+        if not stage.arguments and str(stage.source.name).endswith(".__getitem__"):
+            return f"Have {slow.name} run in a DataLoader's workers: `num_workers={USUAL_WORKERS}`."
         if not stage.arguments:  # it is no part of a DataLoader
             return (
                 f"Move the work of {slow.name} into a `torch.utils.data.Dataset`, and read that "
@@ -126,8 +128,6 @@ class TorchAdvice(Advice):
         return _TRAINER_PARTS.get(name)
 
     def fix_line(self, line: HotLine) -> str | None:
-        if line.library == "torch" and line.callee == "save":
-            return "Save a checkpoint once an epoch, or every few hundred steps."
         if line.library == "torch" and line.callee == "empty_cache":
             return "Take it out of the loop. It frees no tensor, and each step allocates again."
         return super().fix_line(line)

@@ -25,7 +25,15 @@ from uplift_nb._frameworks.tensorflow.graph_work import estimate_work
 from uplift_nb._frameworks.tensorflow.step_parts import read_step
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed, Feeds
 from uplift_nb._recorder.active import ActiveRun
-from uplift_nb._recorder.events import UPDATE, Call, Collective, Continued, FirstUse, GraphFetch
+from uplift_nb._recorder.events import (
+    UPDATE,
+    Call,
+    Collective,
+    Continued,
+    Evaluated,
+    FirstUse,
+    GraphFetch,
+)
 from uplift_nb._recorder.patching import Args, Function, Patches, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
@@ -138,8 +146,9 @@ class GraphCalls:
             self._emit_with_inner_work(events, call, facts, feed, graph_start)
         else:
             feed = None
-            if not facts.level and facts.has_products and _feeds_step(events):
-                events.emit(Continued(start, end))
+            is_model = not facts.level and facts.has_products
+            if is_model and (event := _read_model_call(events, graph_args[1], start, end)):
+                events.emit(event)
             elif not events.fit:  # which announces its steps itself
                 events.emit_work(Call(start, end, facts.level, facts.key))
         if not (run := events.run):
@@ -249,15 +258,20 @@ class GraphCalls:
         return bool(facts.level or events.fit)
 
 
-def _feeds_step(events: Events) -> bool:
-    """Whether the step takes this call's result, as from a GAN's generator or a target network.
+def _read_model_call(
+    events: Events, inputs: Args, start: float, end: float
+) -> Continued | Evaluated | None:
+    """The step may take its result, as from a GAN's generator. Else a whole batch is validation.
 
-    A fetch or a mark would put such a call into its step anyway.
+    An agent acts on one example. A fetch or a mark puts any such call into its step.
     """
     run = events.run
-    if not run or events.fit or events.is_marking or events.tracker.feeds:
-        return False
-    return run.input_lines.feeds_step(user_stack())
+    if not run or events.fit or events.is_marking:
+        return None
+    if run.input_lines.feeds_step(site := user_stack()):
+        return None if events.tracker.feeds else Continued(start, end)
+    rows = (tuple(inputs[0].shape) if inputs else ())[:1]
+    return Evaluated(start, end, site, rows[0]) if rows > (1,) else None
 
 
 def _is_plain(function: Any) -> bool:

@@ -107,7 +107,7 @@ class Step:
 
     @property
     def has_side_batch(self) -> bool:
-        """One batch since the backward pass, from a second loader that keeps pace with the steps."""
+        """Its latest is from a second loader, which gives one batch for each step."""
         feed = self.feed
         return bool(self.fed_by and feed and feed.batches > 1 and feed is not self.trained_on)
 
