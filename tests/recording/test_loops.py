@@ -130,6 +130,39 @@ def test_a_model_that_is_called_on_arrays_validates_unless_it_acts_on_one(rows, 
     assert result["validation_steps"] == validation_steps
 
 
+def test_a_validation_on_arrays_that_is_traced_for_each_size_is_retracing():
+    model = network()
+    step, check = graph_step(model=model), tf.function(lambda x: model(x))
+
+    def train():
+        for epoch in range(3):
+            loop(step, batches(10))
+            for rows in range(4):
+                check(table(2 + 4 * epoch + rows)[0])
+
+    [run] = recorded(train)._runs
+    assert [event.cause for event in run.validation.compiles] == ["first", *["shape"] * 11]
+
+
+def test_a_compiled_model_under_a_tape_is_no_validation():
+    model, (x, _) = network(), table(8)
+    forward, sums = tf.function(model), {}
+
+    def differentiate():
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_sum(forward(x))
+        sums["all"] = tape.gradient(loss, model.trainable_weights)
+
+    def train():
+        for _ in range(12):
+            differentiate()
+            for weight, gradient in zip(model.trainable_weights, sums["all"], strict=True):
+                weight.assign_sub(0 * gradient)
+
+    [run] = recorded(train)._runs
+    assert run.validation_steps == 0
+
+
 def test_validation_loop_is_kept_apart():
     model = network()
     step, check = graph_step(model=model), tf.function(lambda x, y: model(x) - y)

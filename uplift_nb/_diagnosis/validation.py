@@ -13,7 +13,6 @@ from uplift_nb._core.past import whole
 from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis import input_wait
 from uplift_nb._diagnosis.account import Account
-from uplift_nb._diagnosis.advice.neutral import Advice
 from uplift_nb._diagnosis.evidence import Evidence, at
 from uplift_nb._diagnosis.handover import discount_handover
 from uplift_nb._diagnosis.interference import charge_to_input
@@ -53,7 +52,7 @@ def findings(account: Account) -> Iterator[Finding]:
         calls = [each for each in run.profile_before.calls if each.method == "evaluate"]
         steps = sum(each.validation_steps for each in account.runs)
         trained = sum(each.step_count for each in account.runs)
-        fix = (Advice if run.kind == "loop" else evidence.advice).validate_less
+        fix = evidence.advice.validate_less(run)
         if run.kind == "loop" and run.validation and run.validation.eager:
             opening += " Its step runs op by op from Python."
             fix = f"{evidence.advice.compile_validation(run)} Or {fix[0].lower()}{fix[1:]}"
@@ -218,7 +217,7 @@ def _fixed_cost(training: Evidence, inner: Evidence, seconds: float) -> Finding 
     is_brief = run.kind != "loop" and run.step_count <= FEW_STEPS * passes  # a loop sets nothing up
     if (share := _part(run, "host_s")) >= MOSTLY and is_brief:
         summary = f"Most of that is the set-up of {passes:,} passes, each with few steps."
-        fix = training.advice.validate_less
+        fix = training.advice.validate_less(training.run)
     elif batch <= SMALL_BATCH and step_s <= SHORT_STEP_S:
         share = (1 - batch / LARGE_BATCH) * (1 - _part(run, "input_wait_s"))
         summary = f"With {units.count(round(batch), 'example')} in a batch, its steps are mostly "

@@ -95,6 +95,8 @@ class LoopTracker(Tracker):
                 cycle.last_launch = event.end
             case Evaluated():
                 self._add_evaluation(event)
+            case Compiled() if (call := self._evaluated) and event.compile.time_s <= call.end:
+                self._evaluated = replace(call, compile=call.compile or event.compile)
             case Compiled() if cycle and not self._is_known_to_train(cycle):
                 cycle.compiles = (*cycle.compiles, event)[-MOST_HELD:]
             case EagerWork() if cycle and (event.level == GRADIENT or cycle.level):

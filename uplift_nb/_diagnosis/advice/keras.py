@@ -42,10 +42,6 @@ class KerasAdvice(Advice):
         "`predict` builds a pipeline for every call. For a single batch, call the model's "
         "`predict_on_batch`, or else predict less often."
     )
-    validate_less = (
-        "Validate less often, with a larger `validation_freq`, or on less data, or in larger "
-        "batches."
-    )
     mixed_precision = (
         'Set this before the model is built, and give its last layer `dtype="float32"`:\n'
         '    keras.mixed_precision.set_global_policy("mixed_float16")'
@@ -91,6 +87,14 @@ class KerasAdvice(Advice):
                 "Pass C-contiguous float32 arrays, so that Keras has less to copy for each batch."
             )
         return tfdata.fix_stage(slow)
+
+    def validate_less(self, run: Run) -> str:
+        if run.kind != "fit":
+            return super().validate_less(run)
+        return (
+            "Validate less often, with a larger `validation_freq`, or on less data, or in larger "
+            "batches."
+        )
 
     def validate_once(self, run: Run, steps: int) -> str:
         if run.kind != "fit":

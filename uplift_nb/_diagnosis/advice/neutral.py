@@ -39,7 +39,6 @@ class Advice:
         "rest into the input pipeline, where it can run beside the step."
     )
     predict_less = "Predict less often, or call the model itself on a single batch."
-    validate_less = "Validate less often or on less data, or in larger batches."
     grow_memory = "Have it take memory as it needs it."
     mixed_precision = "Train in mixed precision, and keep the model's last layer in float32."
     defragment = "Pad batches to a few fixed shapes, and restart the kernel."
@@ -93,6 +92,9 @@ class Advice:
         if line.library == "gc":
             return "Take it out of the loop. Python collects garbage by itself when it has to."
         return None
+
+    def validate_less(self, run: Run) -> str:
+        return "Validate less often or on less data, or in larger batches."
 
     def validate_once(self, run: Run, steps: int) -> str:
         return f"Stop each pass after {steps} batches."

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.distribute.input_lib import DistributedIterator
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, record
 from tensorflow.python.eager.polymorphic_function import tracing_compilation
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function as TfFunction
@@ -271,7 +271,8 @@ def _read_model_call(
     if run.input_lines.feeds_step(site := user_stack()):
         return None if events.tracker.feeds else Continued(start, end)
     rows = (tuple(inputs[0].shape) if inputs else ())[:1]
-    return Evaluated(start, end, site, rows[0]) if rows > (1,) else None
+    is_validation = rows > (1,) and not record.could_possibly_record()  # as a gradient tape does
+    return Evaluated(start, end, site, rows[0]) if is_validation else None
 
 
 def _is_plain(function: Any) -> bool:

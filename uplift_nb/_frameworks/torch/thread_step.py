@@ -21,6 +21,7 @@ from uplift_nb._recorder.stream import Events
 # The parts of one step in this long are timed. On a GPU, that also shows when steps are done. On a
 # CPU it shows nothing else, so there the pause grows to half of the run's age, or a second.
 PROBE_INTERVAL_S, LONGEST_PROBE_INTERVAL_S = 0.1, 1.0
+MOST_LOADERS = 32  # that feed one step
 
 
 class Step:
@@ -40,8 +41,8 @@ class Step:
         self.trained_on: LoaderFeed | None = None  # of the latest backward pass
         self.is_fed = False  # no backward pass has followed the latest fetch
         self.is_batch_used = False  # a model has been called on it
-        # The loaders that gave one batch each since the latest backward pass. None in validation.
-        self.fed_by: set[LoaderFeed] | None = set()
+        # By id, the loaders that gave one batch each since the backward pass. None in validation.
+        self.fed_by: set[int] | None = set()
         self.batches = 0  # that wait for a backward pass
         self.reuses = 0  # backward passes on the latest batch, after its first
         self.ran_out_at = 0.0
@@ -79,13 +80,16 @@ class Step:
         self.feed, self.idle_since, self.ran_out_at = feed, end, 0.0
         self.is_fed, self.is_batch_used = True, False
         self.batches += 1
-        if self.fed_by is not None:
-            self.fed_by = None if feed in self.fed_by else self.fed_by | {feed}
+        self.fed_by = {feed.loader_id, *(self.fed_by or ())} if self._takes_turn(feed) else None
         if self.run:
             self.is_forward_open = not self.sees_forward
             self._arm()
             if self.timeline:
                 self.timeline.mark()
+
+    def _takes_turn(self, feed: LoaderFeed) -> bool:
+        fed_by = self.fed_by
+        return fed_by is not None and feed.loader_id not in fed_by and len(fed_by) < MOST_LOADERS
 
     def run_out(self, feed: LoaderFeed, start: float, end: float) -> None:
         if self.is_forward_open:
@@ -100,7 +104,7 @@ class Step:
 
     def pause_forward(self, feed: LoaderFeed, end: float) -> None:
         """For a fetch in a forward pass. A step may take a batch from each loader in turn."""
-        if self.since and self.is_training and self.fed_by is not None and feed not in self.fed_by:
+        if self.since and self.is_training and self._takes_turn(feed):
             self.report_part(self.since, end)
         else:
             self.end_forward(end)
