@@ -61,12 +61,12 @@ def time_untraced(lines: list[str]) -> np.ndarray:
     return np.asarray(np.median(seconds, axis=0))
 
 
-def time_traced(lines: list[str]) -> np.ndarray:
+def time_traced(lines: list[str], usual_s: float) -> np.ndarray:
     load, seconds, trace = define(lines), Counter[int](), Trace(60)
     trace.start()
     for index in range(3 * EXAMPLES):
         load(index % EXAMPLES, None)
-    for stack, each_s in trace.stop().items():
+    for stack, each_s in trace.stop(3 * EXAMPLES * usual_s).items():
         seconds.update({f.f_lineno: each_s for f in stack if f.f_code is load.__code__})
     return np.array([seconds[2 + number] for number in range(len(lines))])
 
@@ -75,7 +75,8 @@ def main() -> None:
     draw, errors = random.Random(0), []
     for _ in range(CALLS):
         lines = draw.sample(LINES, 3)
-        true, traced = time_untraced(lines), time_traced(lines)
+        true = time_untraced(lines)
+        traced = time_traced(lines, true.sum())
         errors.append(100 * np.abs(traced / traced.sum() - true / true.sum()).max())
     median, high, worst = np.quantile(errors, [0.5, 0.9, 1])
     print(f"Points off, in a call's worst line: {median:.0f} (median), {high:.0f} (90%), ", end="")

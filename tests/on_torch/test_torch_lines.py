@@ -84,7 +84,7 @@ def test_the_trace_function_is_never_compiled():
     before, trace = dict(counters["frames"]), Trace(60)
     trace.start()
     compiled(x)
-    assert trace.stop() == {} and dict(counters["frames"]) == before
+    assert trace.stop(0.0) == {} and dict(counters["frames"]) == before
 
 
 def test_the_fix_for_a_tensor_dataset_gives_the_same_batches():

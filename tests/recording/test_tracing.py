@@ -27,13 +27,13 @@ def load(words, numbers, pause_s=0):
     return lengths, ordered
 
 
-def traced(function, *arguments, longest_s=60):
+def traced(function, *arguments, usual_s=0.0, longest_s=60):
     trace = Trace(longest_s)
     trace.start()
     try:
         function(*arguments)
     finally:
-        timings = trace.stop()
+        timings = trace.stop(usual_s)
     return timings
 
 
@@ -50,6 +50,17 @@ def slowest(timings):
 )
 def test_the_line_that_computes_longest_is_found_in_python_and_in_c(arguments, words):
     assert words in slowest(traced(load, *arguments))
+
+
+def test_a_loop_that_watches_the_clock_keeps_its_time():
+    def spin(seconds):
+        until = time.thread_time() + seconds
+        while time.thread_time() < until:
+            for _ in range(100):
+                pass
+
+    kept_s, cut_s = (sum(traced(spin, 0.05, usual_s=s).values()) for s in (0.05, 0.0))
+    assert kept_s > 2 * cut_s
 
 
 def test_a_trace_gives_up_at_its_deadline_and_the_call_goes_on_untraced():
@@ -185,5 +196,5 @@ def test_time_is_left_out_while_it_does_not_count():
     load(1000, 200_000)
     counts[0] = True
     load(1000, 10)
-    timings = trace.stop()
+    timings = trace.stop(0.0)
     assert timings[()] > sum(timings.values()) / 2

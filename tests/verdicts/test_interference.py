@@ -8,7 +8,7 @@ from test_properties import run_of
 
 import uplift_nb
 from uplift_nb._core.hardware import Placement
-from uplift_nb._core.measurements import Stage
+from uplift_nb._core.measurements import Stage, Work
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.interference import charge_to_input
 
@@ -93,4 +93,11 @@ def test_a_pipeline_that_takes_turns_with_the_step_takes_nothing_from_it():
 )
 def test_a_loop_is_not_healthy_while_unseen_code_takes_much_of_its_time(kind, host_s, cause):
     run = replace(run_of([(0.0, 1.5 * host_s, host_s)] * 40), kind=kind)
+    assert uplift_nb.diagnose(uplift_nb.Recording([run])).cause == cause
+
+
+@pytest.mark.parametrize(("host_s", "cause"), [(0.0005, "small_batch"), (0.0019, "unknown")])
+def test_unseen_code_is_not_taken_for_the_fixed_cost_of_a_small_batch(host_s, cause):
+    run = replace(run_of([(0.0, 0.0002, host_s)] * 40), kind="loop", work=Work(1e3, 0, 1e2, 9, 1e2))
+    run = replace(run, steps=replace(run.steps, examples=np.full(40, 8.0)))
     assert uplift_nb.diagnose(uplift_nb.Recording([run])).cause == cause

@@ -9,7 +9,7 @@ from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.measurements import Work
 from uplift_nb._diagnosis.advice.stages import spell_call
-from uplift_nb._diagnosis.evidence import Evidence, at
+from uplift_nb._diagnosis.evidence import CALLING_S, Evidence, at
 from uplift_nb._diagnosis.kinds import make_finding
 
 # Batch size changes what is learnt, so only a small one is a fault, and only for a large gain.
@@ -35,7 +35,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     fixed_s = max(fixed_s, float(np.minimum(steps.compute_s, 5 * compute_s).mean()) - work_s)
     # The framework's own time between steps is a fixed cost too. A wait grows with the batch.
     named_s = sum(cost.seconds for cost in evidence.host_costs) / len(steps)
-    fixed_s += max(float(np.median(steps.host_s)) - named_s, 0.0)
+    most_s = CALLING_S if run.kind == "loop" else np.inf  # the rest is code that was not seen
+    fixed_s += float(np.clip(np.median(steps.host_s) - named_s, 0.0, most_s))
     target = min(TARGET_BATCH, 32 * int(batch))
     step_s = evidence.mean_step_s
     fixed_s = min(fixed_s, step_s - work_s)  # medians can add up to more than the mean

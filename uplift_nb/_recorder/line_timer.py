@@ -70,7 +70,7 @@ class LineTimer:
         now, trace = perf_counter(), self._trace
         if trace and trace.thread == threading.get_ident():
             usual_s = median(self._recent.copy())
-            is_kept = self._add(trace.stop(), usual_s)
+            is_kept = self._add(trace.stop(usual_s), usual_s)
             added_s = max(cpu_s - usual_s, 0.0) + perf_counter() - now
             self._left_s -= added_s if is_kept else max(added_s, FAILURE_S)
             is_enough = self._traced_calls * usual_s >= ENOUGH_S
@@ -89,7 +89,7 @@ class LineTimer:
     def cancel(self) -> None:
         """In place of `end`, for a call that loaded nothing."""
         if (trace := self._trace) and trace.thread == threading.get_ident():
-            trace.stop()
+            trace.stop(0.0)
             self._trace = None
 
     def read(self) -> Timings:

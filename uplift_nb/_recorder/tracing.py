@@ -21,11 +21,14 @@ LONG_S = 5e-5
 PAUSE_S = 5e-3
 # Tracing draws out the time between two events, the more so the shorter that is. It accounts for
 # half of an interval that is this many times as long as the trace function's quickest call.
-HALF_TRACING = 2.2
+HALF_TRACING = 2.4
 # It also slows a comprehension by this factor, though that reports no events.
 COMPREHENSION_SLOWING = 2.5
 # A loop on one line has the clock read once in this many turns, each a fraction of an event's cost.
 MOST_TURNS, TURN_COST = 1000, 0.5
+# Lines that add up to less than this share of the untraced time get some back: at most this many
+# times what was taken out, since the trace function's own time was theirs too.
+TOO_LITTLE, MOST_RETURNED = 0.7, 3.0
 # A call that takes less than this share of the time counts for the line that made it.
 SMALLEST_SHARE = 0.005
 
@@ -50,6 +53,11 @@ def _is_barred(frame: FrameType) -> bool:
     return str(getattr(frame.f_code, "co_qualname", "")).startswith(tuple(barred))
 
 
+class _Line:
+    own_s = 0.0
+    tracing_s = 0.0
+
+
 class _Call:
     """All calls of one function that come the same way."""
 
@@ -61,7 +69,7 @@ class _Call:
         self.slowing = COMPREHENSION_SLOWING if is_comprehension else 1.0
         self.has_lines = is_user_file(self.code.co_filename) and not is_comprehension
         self.callees: dict[tuple[int, int], _Call] = {}
-        self.lines = defaultdict[int, float](float)  # seconds
+        self.lines = defaultdict[int, _Line](_Line)
 
     def stack(self, line: int) -> Iterator[Frame]:
         call: _Call | None = self
@@ -82,7 +90,7 @@ class Trace:
         self._call: Any = None
         self._line = 0
         self._turns = 0  # of a loop on one line, since the clock was read
-        self._left_out_s, self._quickest_s = 0.0, LONG_S
+        self._left_out, self._quickest_s = _Line(), LONG_S
         self._tracer: Any = None
         self._since, self._waited_s = 0.0, perf_counter() - thread_time()
 
@@ -101,22 +109,30 @@ class Trace:
         self._since = perf_counter()
         sys.settrace(self._tracer)
 
-    def stop(self) -> Timings:
-        """Empty if it gave up on the way."""
+    def stop(self, usual_s: float) -> Timings:
+        """Takes the CPU time that the same work needs untraced. Empty if it gave up on the way."""
         is_whole = self._tracer is not None
         self._let_go()
         for call in self._calls:
             call.callees.clear()  # which leaves no reference cycle
         if not is_whole:
             return {}
-        total_s = self._left_out_s + sum(sum(call.lines.values()) for call in self._calls)
-        timings = defaultdict[tuple[Frame, ...], float](float, {(): self._left_out_s})
+        lines = [each for call in self._calls for each in call.lines.values()]
+        total_s = self._left_out.own_s + sum(each.own_s for each in lines)
+        # A loop that watches the clock takes no longer when it is traced, and gets that time back.
+        if total_s < TOO_LITTLE * usual_s and (tracing_s := sum(each.tracing_s for each in lines)):
+            factor = min((usual_s - total_s) / tracing_s, MOST_RETURNED)
+            for each in lines:
+                each.own_s += factor * each.tracing_s
+        least_s = SMALLEST_SHARE * total_s
+        timings = defaultdict[tuple[Frame, ...], float](float, {(): self._left_out.own_s})
         for call in reversed(self._calls):  # which puts each before its caller
-            if call.caller and (seconds := sum(call.lines.values())) < SMALLEST_SHARE * total_s:
-                call.caller.lines[call.called_at] += seconds
+            seconds = sum(each.own_s for each in call.lines.values())
+            if call.caller and seconds < least_s:
+                call.caller.lines[call.called_at].own_s += seconds
             else:
-                for number, each_s in call.lines.items():
-                    timings[tuple(call.stack(number))] += each_s
+                for number, each in call.lines.items():
+                    timings[tuple(call.stack(number))] += each.own_s
         return timings
 
     def _let_go(self) -> None:
@@ -156,11 +172,10 @@ class Trace:
         if seconds > LONG_S:
             seconds = max(seconds - self._read_wait(), 0.0)
         half_s, self._turns = HALF_TRACING * self._quickest_s * (1 + TURN_COST * self._turns), 0
-        seconds *= seconds * seconds / (seconds * seconds + half_s * half_s) / call.slowing
-        if not self._counts or self._counts():
-            call.lines[self._line] += seconds
-        else:
-            self._left_out_s += seconds
+        own_s = seconds * seconds * seconds / (seconds * seconds + half_s * half_s) / call.slowing
+        line = call.lines[self._line] if not self._counts or self._counts() else self._left_out
+        line.own_s += own_s
+        line.tracing_s += seconds - own_s
 
     def _enter(self, caller: _Call, frame: FrameType) -> None:
         key = id(frame.f_code), frame.f_back.f_lasti if frame.f_back else 0
