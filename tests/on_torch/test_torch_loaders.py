@@ -98,6 +98,7 @@ class Customers(Rows):
         return torch.tensor(row.to_numpy()), torch.ones(1)
 
 
+@pytest.mark.slow  # a loader that has to share its core is left to the samples
 @pytest.mark.skipif(not may_trace(), reason="Python 3.10, a debugger or coverage")
 def test_a_lookup_in_pandas_is_named_though_no_sample_lands_in_it():
     finding = top_finding("input", train, DataLoader(Customers(192 * 250), 192), 0.001)

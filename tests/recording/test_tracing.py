@@ -49,6 +49,7 @@ def slowest(timings):
     [((30_000, 1000), "len(word)"), ((1000, 200_000), "np.sort"), ((30_000, 10, 0.1), "len(word)")],
 )
 def test_the_line_that_computes_longest_is_found_in_python_and_in_c(arguments, words):
+    load(*arguments[:2])  # a first call also reads its code from disk
     assert words in slowest(traced(load, *arguments))
 
 

@@ -337,7 +337,8 @@ def test_a_python_metric_is_host_time():
     def metric(y, predicted):
         return tf.ensure_shape(tf.numpy_function(score, [y, predicted], tf.float32), ())
 
-    report = diagnosed(fit, compiled(metrics=[metric]), batches(30))
+    model = compiled(metrics=[metric])  # which `profile` needs to be alive
+    report = diagnosed(fit, model, batches(30))
     assert expect(report, "host", function=score).id == "python-in-step"
     assert ledger(report)["host"] > ledger(report)["compute"]
     assert [finding.id for finding in uplift_nb.profile().findings] == ["python-in-step"]

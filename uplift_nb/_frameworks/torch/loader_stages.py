@@ -45,7 +45,7 @@ class LoaderFeed:
 
     def __init__(self, loader: Any, key: int, began: float, start_s: float) -> None:
         self.key = key  # the id of its iterator
-        self.loader, self.loader_id = ref(loader), id(loader)
+        self.loader = ref(loader)
         self.began = began
         self.start_s = start_s  # that making its iterator took
         self.serial = -1  # until its first use

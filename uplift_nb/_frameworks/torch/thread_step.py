@@ -41,8 +41,8 @@ class Step:
         self.trained_on: LoaderFeed | None = None  # of the latest backward pass
         self.is_fed = False  # no backward pass has followed the latest fetch
         self.is_batch_used = False  # a model has been called on it
-        # By id, the loaders that gave one batch each since the backward pass. None in validation.
-        self.fed_by: set[int] | None = set()
+        # The loaders that gave one batch each since the latest backward pass. None in validation.
+        self.fed_by: list[LoaderFeed] | None = []
         self.batches = 0  # that wait for a backward pass
         self.reuses = 0  # backward passes on the latest batch, after its first
         self.ran_out_at = 0.0
@@ -80,7 +80,7 @@ class Step:
         self.feed, self.idle_since, self.ran_out_at = feed, end, 0.0
         self.is_fed, self.is_batch_used = True, False
         self.batches += 1
-        self.fed_by = {feed.loader_id, *(self.fed_by or ())} if self._takes_turn(feed) else None
+        self.fed_by = [feed, *(self.fed_by or ())] if self._takes_turn(feed) else None
         if self.run:
             self.is_forward_open = not self.sees_forward
             self._arm()
@@ -88,8 +88,10 @@ class Step:
                 self.timeline.mark()
 
     def _takes_turn(self, feed: LoaderFeed) -> bool:
-        fed_by = self.fed_by
-        return fed_by is not None and feed.loader_id not in fed_by and len(fed_by) < MOST_LOADERS
+        if self.fed_by is None or len(self.fed_by) >= MOST_LOADERS:
+            return False
+        # All passes over a loader share one weak reference to it, which outlives it.
+        return all(each.loader is not feed.loader for each in self.fed_by)
 
     def run_out(self, feed: LoaderFeed, start: float, end: float) -> None:
         if self.is_forward_open:
@@ -156,7 +158,7 @@ class Step:
                 self.feed = None
             self.ran_out_at = 0.0
         events.emit_work(Call(start, end, level, key, None, self.examples, True))
-        self.since, self.idle_since, self.fed_by = 0.0, end, set()
+        self.since, self.idle_since, self.fed_by = 0.0, end, []
         self.is_fed = self.is_forward_open = False
         if self.compiled:
             events.emit(Compiled(self.compiled))
