@@ -127,3 +127,16 @@ def test_scipy_in_a_forward_is_no_compute():
     step = stepper(torch.nn.Sequential(network(0.001), Matched()))
     finding = top_finding("host", lambda: [step(x, y) for x, y in table(60)])
     assert finding.function == "Matched.forward" and "linear_sum" in line_of(finding, HERE)
+
+
+class Scaled(torch.nn.Module):
+    weights = torch.rand(700, 700)
+
+    def forward(self, output):
+        scores = self.weights @ self.weights / np.sqrt(700)
+        return output + 0 * scores[0, 0]
+
+
+def test_a_constant_from_numpy_does_not_make_a_layer_host_code():
+    step = stepper(torch.nn.Sequential(network(0), Scaled()))
+    assert not only_run(lambda: [step(x, y) for x, y in table(60)]).step_parts

@@ -35,7 +35,7 @@ _OWN = (
     "uplift_nb",
 )
 # In a `forward`, or on a line of the step that leaves no frame, only these are surely no model's.
-_ON_HOST = ("numpy", "scipy", "sklearn", "skimage", "pandas", "cv2", "PIL", "librosa", "networkx")
+_ON_HOST = {"scipy", "sklearn", "skimage", "pandas", "cv2", "PIL", "librosa", "networkx"}
 _STEP_METHODS = ("forward", "training_step", "compute_loss")
 
 
@@ -88,7 +88,9 @@ class StepSamples:
         is_foreign = bool(packages) and not any(package.startswith(_OWN) for package in packages)
         is_step = not below and (code in self.step_codes or code.co_name in _STEP_METHODS)
         if is_step or any(frame.f_code.co_name == "forward" for frame in stack):
-            is_foreign &= any(package.partition(".")[0] in _ON_HOST for package in packages)
+            # With no frame to tell, NumPy may only give a constant: `q @ k / np.sqrt(width)`.
+            on_host = _ON_HOST | {"numpy"} if below else _ON_HOST
+            is_foreign &= any(package.partition(".")[0] in on_host for package in packages)
         if not (is_foreign and (named := named_frames(stack, self.step_codes))):
             return None
         return source_of(named[0].f_code, named[0].f_lineno)
