@@ -36,6 +36,7 @@ CAUSES = {
 }
 # In place of "Healthy", for a step that was not seen into.
 INSIDE_THE_STEP = "The time is inside the step"
+SAME_SHARE = 0.1  # two measurements of the same time may differ by this part of the run
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,9 @@ def _is_no_larger(problem: Finding, symptom: Finding, evidence: Evidence) -> boo
     """The line that copies a batch also looks like slow code between steps."""
     index = symptom._stage_index
     is_loaders = index is not None and evidence.run.stages[index].framework
-    gain = 1.2 * (problem.estimated_speedup or 1)
-    return not is_loaders and (symptom.estimated_speedup or 1) <= gain
+    # In shares of the time, since a large gain swings with a small error.
+    excess = 1 / (problem.estimated_speedup or 1) - 1 / (symptom.estimated_speedup or 1)
+    return not is_loaders and excess <= SAME_SHARE
 
 
 def _hits_quota(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
