@@ -270,9 +270,9 @@ def _read_model_call(
         return None
     if run.input_lines.feeds_step(site := user_stack()):
         return None if events.tracker.feeds else Continued(start, end)
-    rows = (tuple(inputs[0].shape) if inputs else ())[:1]
-    is_validation = rows > (1,) and not record.could_possibly_record()  # as a gradient tape does
-    return Evaluated(start, end, site, rows[0]) if is_validation else None
+    examples = next(iter(inputs[0].shape), 0) if inputs else 0
+    is_validation = examples > 1 and not record.could_possibly_record()  # as a gradient tape does
+    return Evaluated(start, end, site, examples) if is_validation else None
 
 
 def _is_plain(function: Any) -> bool:

@@ -85,15 +85,16 @@ class StepSamples:
                 for value in values
                 if isinstance(value, ModuleType | type(len))
             ]
-        is_foreign = bool(packages) and not any(package.startswith(_OWN) for package in packages)
+        if not packages or any(package.startswith(_OWN) for package in packages):
+            return None
         is_step = not below and (code in self.step_codes or code.co_name in _STEP_METHODS)
         if is_step or any(frame.f_code.co_name == "forward" for frame in stack):
             # With no frame to tell, NumPy may only give a constant: `q @ k / np.sqrt(width)`.
             on_host = _ON_HOST | {"numpy"} if below else _ON_HOST
-            is_foreign &= any(package.partition(".")[0] in on_host for package in packages)
-        if not (is_foreign and (named := named_frames(stack, self.step_codes))):
-            return None
-        return source_of(named[0].f_code, named[0].f_lineno)
+            if on_host.isdisjoint(package.partition(".")[0] for package in packages):
+                return None
+        named = named_frames(stack, self.step_codes)
+        return source_of(named[0].f_code, named[0].f_lineno) if named else None
 
     def parts(self, steps: int) -> Iterator[StepPart]:
         """That loop, and one for each function, at its busiest line."""
