@@ -10,6 +10,7 @@ import ast
 import bisect
 import itertools
 import os
+import random
 import re
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
@@ -78,7 +79,8 @@ def run_together(kernels: Sequence[Kernel], turns: Sequence[Callable[[Kernel], T
     with ThreadPoolExecutor(2) as pool:
         futures = [pool.submit(turn, kernel) for kernel, turn in zip(kernels, turns, strict=True)]
         for cores in itertools.cycle([CORES, CORES[::-1]]):
-            for kernel, core in zip(kernels, cores, strict=True):
+            # The one that moves first waits until the other has left, so neither always does.
+            for kernel, core in random.sample(list(zip(kernels, cores, strict=True)), 2):
                 kernel.move_to(core)
             if not wait(futures, SWAP_S).not_done:
                 break
