@@ -138,14 +138,13 @@ class Steps:
             self.models.add(id(module))
         if step.since:
             return False
+        step.mark_call()
         # With no loader to tell steps apart, another model's call is taken for a teacher's.
         if has_gradients or not (is_trained or step.feed):
             step.since, step.is_forward_open = start, True
             step.is_training = has_gradients and module.training
             if not step.feed:
                 step.examples = count_rows(args)
-            if step.timeline:
-                step.timeline.mark("copy" if step.is_fed else "")
             return False
         step.is_forward_open = False
         step.since = start if step.is_fed else 0.0

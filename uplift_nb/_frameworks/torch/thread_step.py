@@ -143,8 +143,19 @@ class Step:
         self.fed_by = None
         self.steadiness.note_other_pattern()
         self.events.emit(Evaluated(start, end, site, examples, compiled))
+        self._mark_validation(end)
+
+    def mark_call(self) -> None:
+        """A model is about to queue its work."""
+        if self.timeline:
+            self.timeline.mark("copy" if self.is_fed and not self.is_batch_used else "")
+        elif self.fed_by is None:
+            # Only a mark that finds the GPU idle ties its clock closely to ours.
+            self._mark_validation(None)
+
+    def _mark_validation(self, launch: float | None) -> None:
         if (timeline := self._timeline) and timeline.is_cuda and timeline.read():
-            timeline.mark("validation", end)
+            timeline.mark("validation", launch)
 
     def report_work(self, start: float, end: float, level: int, key: int) -> None:
         events = self.events
