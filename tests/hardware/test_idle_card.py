@@ -15,6 +15,7 @@ from uplift_nb._core.hardware import About, Device, Placement
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.observations import StepPart
 from uplift_nb._core.source import Source
+from uplift_nb._diagnosis.busy_device import measure_idle_share
 
 HOST_PID = 2**22 + 1  # no process has it
 
@@ -75,6 +76,16 @@ def test_a_pause_between_epochs_does_not_make_the_steps_idle(pause):
     metrics = {"utilization": np.where((times > 3) & (times <= 7), 0.0, 0.8)}
     card = Device("gpu:0", "gpu", times, np.full(20, 0.5), metrics, About(ordinal=0))
     assert usage.mean(clock.run(), card, "utilization") == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize(("own_use", "idle"), [(90, 0.1), (30, np.nan)])
+def test_a_neighbours_work_is_not_taken_for_the_runs(nvidia, own_use, idle):
+    nvidia.add(utilization=90, used=10e9, ours=False)
+    nvidia.process(0, 0, os.getpid(), 9e9, own_use)
+    [run] = train()._runs
+    steps = replace(run.steps, duration_s=run.steps.duration_s + 1)  # long enough for a reading
+    run = replace(run, steps=steps, placement=Placement("TensorFlow", "gpu", (0,), 1))
+    assert measure_idle_share(run) == pytest.approx(idle, nan_ok=True)
 
 
 def test_a_neighbour_that_the_driver_does_not_list(nvidia):

@@ -2,15 +2,18 @@
 
 import time
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import pairwise_distances
 from torch.utils.data import DataLoader
 from torch_jobs import WIDTH, Rows, network, only_run, recorded, stepper, table, train
 
 import uplift_nb
+from uplift_nb._core.hardware import About, Device
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._frameworks.torch import out_of_memory, placement, thread_step
 
@@ -26,9 +29,22 @@ MESSAGE = (
 class Gpu:
     def __init__(self):
         self.done_at, self.retries, self.is_capturing = 0.0, 0, False
+        self.kernels = []  # the start and the end of each
 
     def launch(self, seconds):
-        self.done_at = max(self.done_at, time.perf_counter()) + seconds
+        start = max(self.done_at, time.perf_counter())
+        self.done_at = start + seconds
+        self.kernels.append((start, self.done_at))
+
+    def diagnose(self, job):
+        """With the readings that a driver would have given."""
+        [run] = recorded(job)._runs
+        kernels = np.array(self.kernels) - self.kernels[0][0] + run.steps.start_s[0]
+        edges = np.arange(run.steps.start_s[0], kernels.max(), 0.1)
+        busy_s = [np.diff(kernels.clip(*span)).sum() for span in pairwise(edges)]
+        metrics = {"utilization": np.array(busy_s) / 0.1}
+        card = Device("gpu:0", "gpu", edges[1:], np.diff(edges), metrics, About(ordinal=0))
+        return uplift_nb.diagnose(uplift_nb.Recording([replace(run, devices=(card,))]))
 
     def wait(self):
         time.sleep(max(self.done_at - time.perf_counter(), 0))
@@ -133,6 +149,62 @@ def test_waiting_for_queued_validation_is_validation(gpu):
                 gpu.wait()
 
     assert only_run(job).validation_s >= 0.8 * 12 * 0.02
+
+
+@pytest.mark.parametrize(
+    ("pause_s", "id", "gain"), [(0, "gpu-work-between-steps", 3), (0.03, "slow-host-code", 2)]
+)
+def test_work_that_is_queued_outside_the_step_is_no_slow_line(gpu, pause_s, id, gain):
+    step = stepper(network(lambda: gpu.launch(0.01)))
+
+    def job():
+        for x, y in table(45):
+            step(x, y)
+            gpu.launch(0.02)  # a moving average of the weights
+            gpu.wait()
+            time.sleep(pause_s)
+
+    finding = gpu.diagnose(job).findings[0]
+    assert (finding.id, finding.estimated_speedup) == (id, pytest.approx(gain, rel=0.3))
+
+
+@pytest.mark.parametrize(("count", "batch_s"), [(12, 0.03), (200, 0.002)])
+def test_a_validation_that_keeps_the_gpu_busy_is_only_long(gpu, count, batch_s):
+    model = network(lambda: gpu.launch(batch_s if not torch.is_grad_enabled() else 0.02))
+    step, loader, held_out = stepper(model), table(6), table(count)
+
+    def job():
+        for _ in range(4):
+            for x, y in loader:
+                step(x, y)
+                gpu.wait()
+            with torch.no_grad():
+                for x, _ in held_out:
+                    model(x)
+                    gpu.wait()
+
+    assert gpu.diagnose(job).findings[0].id == "long-validation"
+
+
+@pytest.mark.parametrize(("kernel_s", "cause"), [(0.12, "compute"), (0.002, "host")])
+def test_python_in_the_step_costs_only_what_the_gpu_idles(gpu, kernel_s, cause):
+    rows = np.random.default_rng(0).random((300, 30))
+
+    def work():
+        gpu.launch(kernel_s)
+        until = time.perf_counter() + 0.07
+        while time.perf_counter() < until:
+            pairwise_distances(rows, metric="chebyshev")
+
+    step = stepper(network(work))
+
+    def job():
+        for x, y in table(20):
+            step(x, y)
+            gpu.wait()
+
+    report = gpu.diagnose(job)
+    assert report.cause == cause, str(report)
 
 
 def test_no_event_is_touched_while_a_graph_is_captured(gpu):

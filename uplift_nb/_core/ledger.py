@@ -6,11 +6,13 @@ from math import isnan
 
 import numpy as np
 
+from uplift_nb._core import usage
 from uplift_nb._core.compiles import seconds_compiling, steps_of
 from uplift_nb._core.measurements import Compile, Run
 from uplift_nb._core.observations import StepPart
 from uplift_nb._core.past import whole
 from uplift_nb._core.source import Source
+from uplift_nb._core.summary import known_mean
 from uplift_nb._core.windows import gap_s, span
 
 # A Python function in the step that is on a core for less of its time than this mostly waits.
@@ -67,8 +69,16 @@ def entries_of(runs: Sequence[Run]) -> list[Ledger]:
     return entries
 
 
-def uses_cpu(part: StepPart) -> bool:
-    return part.kind == "python" and part.cpu_s >= ON_CPU * part.wall_s > 0
+def time_python(run: Run, part: StepPart) -> float:
+    """What it adds to each step, if it is Python that uses the CPU.
+
+    That is at most the time for which the accelerator idles meanwhile.
+    """
+    if not (part.kind == "python" and part.cpu_s >= ON_CPU * part.wall_s > 0):
+        return 0.0
+    steps = run.steps.where(~run.steps.warmup)
+    idle_s = known_mean(steps.compute_s - usage.accelerator_use(run) * steps.duration_s)
+    return max(float(np.fmin(part.wall_s, idle_s)), 0.0)
 
 
 def _split_compiles(run: Run, seen: set[object]) -> tuple[list[Compile], list[Compile]]:
@@ -141,7 +151,7 @@ def _of_steps(run: Run, first: list[Compile], later: list[Compile], *, is_first:
         work, host = work - from_work, host - from_host
         compiling.append(from_work + from_host)
 
-    python = np.minimum(sum(part.wall_s for part in run.step_parts if uses_cpu(part)), work)
+    python = np.minimum(sum(time_python(run, part) for part in run.step_parts), work)
     is_unsplit = np.isnan(means.compute_s)
     return Ledger(
         startup_s=rows.total(startup + compiling[0]),

@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from math import nan
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.measurements import HostCost
 from uplift_nb._core.source import Source
 from uplift_nb._core.summary import ratio
+from uplift_nb._diagnosis.busy_device import LEEWAY, measure_idle_share
 from uplift_nb._diagnosis.evidence import (
     CALLING_S,
     FRAMEWORK_S,
@@ -44,8 +46,14 @@ def _between_steps(evidence: Evidence) -> Iterator[Finding]:
     for cost in evidence.host_costs:
         share = ratio(cost.seconds, summary.total_s)
         explained += share
-        if cost.kind != "restart" and share >= ADVICE_SHARE:
-            yield _named(evidence, cost, share)
+        if cost.kind == "restart" or not share >= ADVICE_SHARE:
+            continue
+        # A callback is timed whole, and answers for what it runs on the GPU. A line does not.
+        idle = measure_idle_share(run) if cost.kind in ("code", "preparing") else nan
+        if share - idle > max(idle, LEEWAY):
+            yield _on_device(evidence, cost, share - idle)
+        else:
+            yield _named(evidence, cost, idle if share - idle > LEEWAY else share)
 
     rest = summary.host_fraction - explained
     is_large = rest >= PROBLEM_SHARE and rest * evidence.mean_step_s > FRAMEWORK_S
@@ -121,6 +129,21 @@ def _fix_line(evidence: Evidence, source: Source) -> str | None:
     lines = (line for line in evidence.run.profile.lines if line.source == source)
     busiest = max(lines, key=lambda line: line.samples, default=None)
     return evidence.advice.fix_line(busiest) if busiest else None
+
+
+def _on_device(evidence: Evidence, cost: HostCost, share: float) -> Finding:
+    return make_finding(
+        "gpu-work-between-steps",
+        severity="problem" if share >= PROBLEM_SHARE else "advice",
+        summary=f"For {units.percent(share)} of the time, the GPU works on something other than "
+        f"the training step. The loop waits for that at {cost.source}.",
+        fix="Look at what this line and those before it run on the GPU, such as augmentation, a "
+        "metric or an average of the weights, and make it lighter or rarer. Reading results less "
+        "often gains little.",
+        evidence=(f"The GPU is {units.percent(evidence.accelerator_use)} busy.",),
+        estimated_speedup=speedup_without(share),
+        **at(cost.source),
+    )
 
 
 def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:

@@ -7,7 +7,7 @@ from typing import Any
 
 from uplift_nb._core import units, usage
 from uplift_nb._core.findings import Finding
-from uplift_nb._core.ledger import uses_cpu
+from uplift_nb._core.ledger import time_python
 from uplift_nb._core.observations import StepPart
 from uplift_nb._diagnosis.evidence import CALLING_S, Evidence, as_subject, at, speedup_without
 from uplift_nb._diagnosis.idle_device import COPY_BYTES_PER_S, MOSTLY
@@ -33,7 +33,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     run = evidence.run
     device = "accelerator" if usage.in_use(run) else "cpu"
     for part in run.step_parts:
-        if uses_cpu(part):
+        if part.kind == "python":
             yield from _python(evidence, part)
         elif part.kind == "example loop":
             yield from _example_loop(evidence, part, max(OP_S[device], EAGER_OP_S * part.is_eager))
@@ -66,7 +66,7 @@ def _make(id: str, share: float, least: float | None = None, **fields: Any) -> I
 
 
 def _python(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
-    share = min(part.wall_s / evidence.mean_step_s, evidence.computing)
+    share = min(time_python(evidence.run, part) / evidence.mean_step_s, evidence.computing)
     yield from _make(
         "python-in-step",
         share,

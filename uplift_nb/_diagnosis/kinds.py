@@ -120,6 +120,7 @@ KINDS = {
     "eager-step": Kind("eager", "graph", explains=_FILLS_STEP),
     "slow-callback": Kind("host", "callbacks"),
     "slow-host-code": Kind("host"),
+    "gpu-work-between-steps": Kind("host", title="Other work keeps the GPU busy"),
     "host-time": Kind("host"),
     "short-epochs": Kind("host"),
     "iterator-closing": Kind("host", is_closing=True),

@@ -56,6 +56,16 @@ def on_card(run: Run, gpu: Device) -> tuple[list[Neighbour], bool]:
     return others, is_recognised
 
 
+def is_alone(run: Run, gpu: Device) -> bool:
+    """Whether the driver shows that nothing else works on it."""
+    others = on_card(run, gpu)[0]
+    return not _lacks_list(run, gpu) and all(each.use <= IDLE for each in others)
+
+
+def _lacks_list(run: Run, gpu: Device) -> bool:
+    return any(f"{gpu.name} {what}" in run.unavailable for what in _LIST)
+
+
 def _at_least(others: list[Neighbour], *, is_listed: bool) -> list[Neighbour]:
     """One of the busy ones is this run. None is named, and the largest figures are left out."""
     named = [each for each in others if each.use <= IDLE or (is_listed and not each.use >= 0)]
@@ -68,8 +78,7 @@ def _at_least(others: list[Neighbour], *, is_listed: bool) -> list[Neighbour]:
 
 def _unlisted(run: Run, gpu: Device, listed: list[Neighbour]) -> list[Neighbour]:
     """What the GPU's own figures show beyond all processes that the driver lists."""
-    lacks_list = any(f"{gpu.name} {what}" in run.unavailable for what in _LIST)
-    if gpu.kind != "gpu" or lacks_list:
+    if gpu.kind != "gpu" or _lacks_list(run, gpu):
         return []
     held = gpu.latest("memory_bytes") - np.nansum([each.memory_bytes for each in listed])
     used = np.nansum([each.use for each in listed])

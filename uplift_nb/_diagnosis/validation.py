@@ -13,6 +13,7 @@ from uplift_nb._core.past import whole
 from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis import input_wait
 from uplift_nb._diagnosis.account import Account
+from uplift_nb._diagnosis.busy_device import measure_idle_share
 from uplift_nb._diagnosis.evidence import Evidence, at
 from uplift_nb._diagnosis.handover import discount_handover
 from uplift_nb._diagnosis.interference import charge_to_input
@@ -155,9 +156,16 @@ def _waits(training: Evidence, inner: Evidence, seconds: float) -> Finding | Non
 
 
 def _between_steps(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:
-    """Code that was seen to take the time is neither eager ops nor a fixed cost."""
+    """Code that was seen to take the time is neither eager ops nor a fixed cost.
+
+    None of them costs more than the time for which the GPU idles.
+    """
     others = (rule(training, inner, seconds) for rule in (_runs_eagerly, _fixed_cost))
-    return _slow_code(training, inner, seconds) or _saves_most(others)
+    found = _slow_code(training, inner, seconds) or _saves_most(others)
+    idle_s = seconds * measure_idle_share(replace(training.run, steps=inner.run.steps))
+    if found and idle_s < (found.estimated_saving_s or 0):
+        return replace(found, estimated_saving_s=idle_s)
+    return found
 
 
 def _saves_most(found: Iterable[Finding | None]) -> Finding | None:
