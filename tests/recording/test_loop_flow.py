@@ -1,11 +1,12 @@
 """Which lines of a loop make its batch."""
 
 import linecache
+import re
 from textwrap import dedent
 
 import pytest
 
-from uplift_nb._recorder.loop_flow import read_flow
+from uplift_nb._recorder.loop_flow import find_side_lines, read_flow
 
 
 def flow_of(tmp_path, text):
@@ -60,3 +61,50 @@ def test_a_backward_pass_belongs_to_the_update_after_it(tmp_path):
 )
 def test_only_the_steps_own_arguments_are_input(tmp_path, statement, preparing):
     assert flow_of(tmp_path, f"{statement}  # step").preparing == preparing
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        """
+        for x, y in loader:
+            out = model(x)
+            right = count(out, y)  # aside
+            writer.add_scalar("right", right, step)  # aside
+            loss = criterion(out, y)
+            loss.backward()  # step
+            post(loss)  # aside
+            for weight in model.parameters():
+                weight.grad += noise()
+            optimizer.step()
+            plot(loss)
+        """,
+        """
+        parts, state = {}, start()
+        for x in sequence:
+            if is_hard(state):
+                parts.update(last=score(state))
+            state = cell(state, x)
+        for i in range(10):  # aside
+            show(state[i])  # aside
+        first = penalty(state)
+        first.backward()
+        sum(parts.values()).backward()  # step
+        """,
+        """
+        def training_step(self, batch):
+            out = self.net(batch)
+            auc = score(out)  # aside
+            return criterion(out)
+        """,
+    ],
+)
+def test_lines_that_the_loss_does_not_need(tmp_path, text):
+    path, lines = tmp_path / "loop.py", dedent(text).strip().splitlines()
+    path.write_text("\n".join(lines))
+    linecache.clearcache()
+    step, aside = ({n for n, x in enumerate(lines, 1) if x.endswith(m)} for m in ("step", "aside"))
+    code = compile(path.read_text(), str(path), "exec")
+    code = code if step else code.co_consts[0]
+    names = re.compile(r"backward|grad|\.step$")
+    assert find_side_lines(str(path), code, min(step, default=None), names) == aside

@@ -1,6 +1,7 @@
 """A run is looked at less often only while there is nothing to explain. No framework or thread."""
 
 from math import nan
+from statistics import fmean as mean
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from uplift_nb._recorder.gap_timer import GapTimer
 from uplift_nb._recorder.log import RunLog
 from uplift_nb._recorder.probes import InputProbe
 from uplift_nb._recorder.sampling import QUIET_INTERVAL_S, Sampler, Sampling
+from uplift_nb._recorder.stacks import GilHolder
 
 
 @pytest.fixture
@@ -50,7 +52,7 @@ def pauses(clock, parts_at, seconds, *, prepare=lambda run: None):
 )
 def test_only_a_run_that_loses_no_time_is_looked_at_seldom(clock, parts, is_calm):
     longest_s = max(pauses(clock, lambda time: parts, 5).values())
-    assert longest_s == watch.CALM_INTERVAL_S if is_calm else longest_s < 0.05
+    assert longest_s == watch.CALM_INTERVAL_S if is_calm else longest_s < 0.06
 
 
 def test_a_long_step_in_progress_is_no_lost_time(clock):
@@ -88,14 +90,21 @@ def test_host_time_needs_no_samples_while_the_device_has_work(clock, is_busy):
 def test_a_long_calm_run_is_looked_at_closely_soon_after_it_turns_slow(clock):
     found = pauses(clock, lambda time: (2e-4, 0.01, 0.005 * (time > 100)), 110)
     assert min(pause_s for time, pause_s in found.items() if 50 < time < 100) == 0.5
-    assert max(pause_s for time, pause_s in found.items() if time > 103) == 0.1
+    later = [pause_s for time, pause_s in found.items() if time > 103]
+    assert mean(later) == pytest.approx(0.1, rel=0.05)
+
+
+def test_looks_do_not_fall_into_step_with_the_loop(clock):
+    found = pauses(clock, lambda time: (2e-4, 0.06, 0.04), 60)
+    # Were each look to begin as a step does, the next would still find all its parts.
+    places = [pause_s % 0.1 for time, pause_s in found.items() if time > 30]
+    assert mean(place > 0.06 for place in places) == pytest.approx(0.4, abs=0.05)
 
 
 def test_a_look_that_waited_for_the_gil_counts_for_the_code_that_was_seen_to_hold_it():
-    run = active.ActiveRun(RunLog("loop", Source()), Faults(), {})
-    watching = watch.Watch(run, GapTimer(run.log, None), Faults(), {})
+    holder = GilHolder()
     looks = [("index", 0.002), ("draw", 0.006), ("save", 0.0), ("index", 0.002), ("index", 0.002)]
-    blamed = [watching._blame_for_wait(*look) for look in looks]
+    blamed = [holder.blame(*look) for look in looks]
     assert blamed == ["index", "draw", "save", "draw", "index"]
 
 

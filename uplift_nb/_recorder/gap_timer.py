@@ -1,4 +1,4 @@
-"""Times the lines that run between steps, by tracing a few whole steps."""
+"""Times the lines that run between steps, or inside them, by tracing a few whole steps."""
 
 from collections.abc import Callable
 from time import thread_time
@@ -22,7 +22,8 @@ class GapTimer:
         self.is_on = False
         self._log = log
         self._is_between_steps = is_between_steps
-        self._lines = LineTimer()
+        self._lines = self._between = LineTimer()  # the first is the one at work
+        self.inside: LineTimer | None = None
         self._began_s: float | None = None  # the step at hand, by its thread's CPU clock
         self._traced_gap_s = 0.0
         self._checked_at = 0  # a number of steps
@@ -30,7 +31,7 @@ class GapTimer:
     @property
     def usual(self) -> Timings:
         """Of one step. It is replaced, never changed."""
-        return self._lines.usual
+        return self._between.usual
 
     def start_if_needed(self) -> None:
         """Any thread may call it. While it is on, the training thread calls `end_step`."""
@@ -42,18 +43,30 @@ class GapTimer:
         gap_s = float(np.median(step_s - (rows.work_s + np.nan_to_num(rows.fetch_s))[:-1]))
         shortest_s = max(SHORTEST_GAP_S, LEAST_LOSS_S / calls, GAP_GROWTH * self._traced_gap_s)
         if gap_s > shortest_s and gap_s > SMALLEST_SHARE * np.median(step_s):
-            self._lines, self._traced_gap_s = LineTimer(self._is_between_steps, is_due=True), gap_s
-            self._began_s, self.is_on = None, True
+            self._between, self._traced_gap_s = self._start(self._is_between_steps), gap_s
+
+    def start_inside(self, is_in_step: Callable[[], bool]) -> None:
+        """Once in a run."""
+        if not (self.is_on or self.inside):
+            self.inside = self._start(is_in_step)
+
+    def _start(self, counts: Callable[[], bool] | None) -> LineTimer:
+        self._lines = LineTimer(counts, is_due=True)
+        self._began_s, self.is_on = None, True
+        return self._lines
 
     def end_step(self) -> None:
-        self.is_on = False  # as it stays after a fault
-        if self._began_s is not None:
-            cpu_s = thread_time() - self._began_s
-            self._lines.end(cpu_s, cpu_s)
-        self.is_on = not self._lines.is_done and may_trace()
-        if self.is_on:
-            self._began_s = thread_time()
-            self._lines.begin()
+        goes_on = False
+        try:
+            if self._began_s is not None:
+                cpu_s = thread_time() - self._began_s
+                self._lines.end(cpu_s, cpu_s)
+            if not self._lines.is_done and may_trace():
+                self._began_s = thread_time()
+                self._lines.begin()
+                goes_on = True
+        finally:
+            self.is_on = goes_on  # last, since another thread may start anew once it is off
 
     def stop(self) -> None:
         self.is_on = False

@@ -1,8 +1,9 @@
-"""Reads from a loop's source which of its lines make the arguments of its step."""
+"""Reads from a loop's source which of its lines its step needs."""
 
 import ast
 import functools
 import linecache
+import re
 from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
@@ -39,12 +40,7 @@ def read_flow(filename: str, code: CodeType, line: int) -> Flow:
     """Follows names back from the statement at `line`. Code objects compare without their file."""
     if code.co_name == "<lambda>":
         return Flow()  # the statement around it is not what runs
-    try:
-        tree = ast.parse("".join(linecache.getlines(filename)))
-    except (SyntaxError, ValueError):
-        return Flow()  # the file has changed since it ran
-    statements = _read_scope(tree, line)
-    before = [each for each in statements if each.lines.start <= line]
+    before = [each for each in _read_function(filename, line) if each.lines.start <= line]
     if not before or line not in before[-1].lines:
         return Flow()
     step = before.pop()
@@ -61,6 +57,47 @@ def read_flow(filename: str, code: CodeType, line: int) -> Flow:
         step.lines,
         frozenset(_called_in(parts) | indexing | iterating),
     )
+
+
+@functools.lru_cache(maxsize=256)
+def find_side_lines(
+    filename: str, code: CodeType, line: int | None, names: re.Pattern[str]
+) -> frozenset[int]:
+    """The lines before the last one that trains, whose results none of those needs.
+
+    The statement at `line` trains, or else each `return`. So does any with one of `names`.
+    """
+
+    def trains(each: _Statement) -> bool:
+        is_given = line in each.lines if line else isinstance(each.node, ast.Return)
+        return is_given or any(map(names.search, each.reads))
+
+    last_line = max(number or 0 for _, _, number in code.co_lines())
+    rest = _read_function(filename, line or last_line)
+    needed = list(filter(trains, rest))
+    end = max((each.lines.stop for each in needed), default=0)
+    # In a loop any statement may come before any other, so their order is ignored.
+    for statement in needed:
+        rest = [each for each in rest if each not in needed]
+        needed += [each for each in rest if _is_needed_by(each, statement)]
+    kept = {number for each in needed for number in each.lines}
+    return frozenset(n for each in rest for n in each.lines if n < end and n not in kept)
+
+
+def _is_needed_by(earlier: _Statement, later: _Statement) -> bool:
+    node, changed = earlier.node, set[str | None](earlier.writes)
+    # A method whose result is dropped may change its object.
+    if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
+        changed.add(_name_of(getattr(node.value.func, "value", node)))
+    holds = node.lineno < later.lines.start <= (node.end_lineno or 0)
+    return holds or not changed.isdisjoint(later.reads)
+
+
+def _read_function(filename: str, line: int) -> list[_Statement]:
+    try:
+        return _read_scope(ast.parse("".join(linecache.getlines(filename))), line)
+    except (SyntaxError, ValueError):
+        return []  # the file has changed since it ran
 
 
 def _find_inputs(before: list[_Statement], step: _Statement) -> list[_Statement]:

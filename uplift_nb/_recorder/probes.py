@@ -37,14 +37,21 @@ class AsyncDevice(Protocol):
 
 
 class StepSampler(Protocol):
-    """An adapter's first look at each sample of a loop's stack."""
+    """An adapter's look at each sample of a loop's stack that falls inside a step."""
 
     @property
     def has_found(self) -> bool:
         """Whether any has shown work inside the step that is not the model's."""
 
-    def take(self, stack: list[FrameType], weight_s: float) -> bool:
-        """True if the sample fell inside a step."""
+    @property
+    def needs_trace(self) -> bool:
+        """Whether Python in the step holds the GIL, which hides it from the samples."""
+
+    def take(self, stack: Frames, pause_s: float, late_s: float) -> None:
+        """`late_s` is how long the sample was held up after its pause."""
+
+    def take_trace(self, timings: Timings) -> None:
+        """Of the inside of one step."""
 
 
 class InputProbe:

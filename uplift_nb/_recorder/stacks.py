@@ -1,12 +1,15 @@
 """Says from a thread's stack what it is doing."""
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
 from types import CodeType, FrameType
+from typing import Generic, TypeVar
 
 from uplift_nb._core.observations import Activity, CodeProfile, HotLine, ModelCalls, Stall
 from uplift_nb._core.source import (
+    GIL_WAIT_S,
     AnyFrame,
     Frames,
     Source,
@@ -19,6 +22,8 @@ from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.input_lines import LOADER_METHODS, named_frames
 from uplift_nb._recorder.probes import Probes, Role
 from uplift_nb._recorder.tracing import Timings
+
+T = TypeVar("T")
 
 # The usual names of the functions that decorators put around the one that the user meant to call.
 _DECORATORS = {"wrapper", "error_handler", "inner_f"}
@@ -69,6 +74,25 @@ class Profiler:
             for (codes, line, library, callee), count in (+counts).most_common(KEPT_LINES)
         )
         return CodeProfile(tuple(lines), tuple(self._calls.copy().values()))
+
+
+class GilHolder(Generic[T]):
+    """A look that waits for the GIL finds its holder only by waiting out the switch interval.
+
+    Any sooner, it finds the next call that lets go, however brief. So each look of the first kind
+    also stands for some of the second.
+    """
+
+    def __init__(self, stands_for: int = 1) -> None:
+        self._stands_for = stands_for
+        self._owed: list[T] = []
+
+    def blame(self, found: T | None, late_s: float) -> T | None:
+        if late_s >= sys.getswitchinterval():
+            self._owed = [found] * self._stands_for if found else []
+        elif late_s >= GIL_WAIT_S and self._owed:
+            return self._owed.pop()
+        return found
 
 
 def _place(stack: Iterable[AnyFrame]) -> _Place | None:

@@ -7,14 +7,14 @@ from math import exp, inf
 from time import perf_counter
 from types import CodeType, FrameType
 
-from uplift_nb._core.source import GIL_WAIT_S, Frames, Source, read_other_threads
+from uplift_nb._core.source import Frames, Source, read_other_threads
 from uplift_nb._recorder import stacks
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.ageing import MOST_NUMBERS
 from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.gap_timer import GapTimer
-from uplift_nb._recorder.probes import Probes
+from uplift_nb._recorder.probes import Probes, StepSampler
 from uplift_nb._recorder.ticker import slowing
 from uplift_nb._recorder.tracing import Timings
 
@@ -22,6 +22,7 @@ from uplift_nb._recorder.tracing import Timings
 POLL_INTERVALS_S = (0.04, 0.2)
 HOST_INTERVALS_S = (0.011, 0.1)  # at what a loop does between its steps
 SNAPSHOT_INTERVALS_S = (0.1, 2.0)
+GOLDEN_RATIO = (1 + 5**0.5) / 2  # whose multiples spread most evenly
 SHORTEST_STALL_S = 2.0
 # Samples explain waits, and time between steps. A run is calm while those are less than this share
 # of about this many of its latest seconds.
@@ -50,6 +51,7 @@ class Watch:
         self._run = run
         self._gaps = gaps
         self._traced: Timings = {}  # as last read
+        self._traced_inside: Timings = {}
         self._faults = faults
         self._frameworks = frameworks
         self._poll_pace = slowing(*POLL_INTERVALS_S)
@@ -58,10 +60,11 @@ class Watch:
         self._poll_due = self._snapshot_due = 0.0
         self._polled_at = -inf  # the input
         self._looked_at, self._pause_s = run.began, HOST_INTERVALS_S[0]
+        self._phase = 0.0
         self._steps = 0  # of either kind
         self._stacks: Stacks | None = None  # read once for each look, if at all
         self._is_calm = False
-        self._gil_holder: Owner = None
+        self._gil = stacks.GilHolder[tuple[HostKind, Source]]()
         self._plain: tuple[float, float] | None = None  # a time, and the plain seconds by then
         self._recent_s = self._other_s = 0.0
 
@@ -81,6 +84,8 @@ class Watch:
             guard("stack sampling", self._sample_host, loop, late_s)
         if not self._is_calm:
             guard("line timing", self._trace_gaps, loop)
+        if run.step_sampler:
+            guard("line timing", self._trace_step, run.step_sampler)
         guard("stage timing", self._sample_input, now - self._looked_at, late_s)
         if is_due:
             guard("stack sampling", self._sample_all_stacks, now, late_s)
@@ -89,7 +94,12 @@ class Watch:
             self._poll_due = now + self._poll_pace()
             self._poll_input(now)
         run.open_samplers_unless_brief()
-        pause_s = self._host_pace() if run.log.kind == "loop" else self._poll_due - now
+        pause_s = self._poll_due - now
+        if run.log.kind == "loop":
+            # A look that waits for the GIL ends at the same point of each step, so after an even
+            # pause the next would begin at one too.
+            self._phase = (self._phase + GOLDEN_RATIO) % 1
+            pause_s = self._host_pace() * (0.5 + self._phase)
         if self._is_calm:
             longest_s = CALM_INTERVAL_S
             if run.log.waited_s > CALM_SHARE * run.log.plain_s:
@@ -159,9 +169,10 @@ class Watch:
         stack = others.pop(log.thread, None)
         if stack is None or len(log.host_samples) >= 2 * MOST_NUMBERS:
             return
-        if run.step_sampler and run.step_sampler.take(stack, self._pause_s + late_s):
+        if run.step_sampler and run.is_in_step():
+            run.step_sampler.take(stack, self._pause_s, late_s)
             return
-        owner = self._blame_for_wait(self._find_owner(stack, loop, others.values()), late_s)
+        owner = self._gil.blame(self._find_owner(stack, loop, others.values()), late_s)
         if owner is None:
             return
         # Each log goes on to ignore the samples that fall in the other's time.
@@ -186,6 +197,13 @@ class Watch:
             }
         self._gaps.start_if_needed()
 
+    def _trace_step(self, sampler: StepSampler) -> None:
+        if sampler.needs_trace:
+            self._gaps.start_inside(self._run.is_in_step)
+        if (timer := self._gaps.inside) and timer.usual is not self._traced_inside:
+            self._traced_inside = timer.usual
+            sampler.take_trace(timer.usual)
+
     def _find_owner(self, stack: Frames, loop: Set[CodeType], others: Iterable[Frames]) -> Owner:
         lines = self._run.input_lines
         loop = loop | lines.codes
@@ -200,15 +218,3 @@ class Watch:
         ):
             return "preparing", owner[1]
         return owner
-
-    def _blame_for_wait(self, found: Owner, late_s: float) -> Owner:
-        """A look that waits for the GIL finds its holder only by waiting out the switch interval.
-
-        Any sooner, it finds the next call that lets go, however brief. So each look of the first
-        kind also stands for one of the second.
-        """
-        if late_s >= sys.getswitchinterval():
-            self._gil_holder = found
-        elif late_s >= GIL_WAIT_S and self._gil_holder:
-            found, self._gil_holder = self._gil_holder, None
-        return found

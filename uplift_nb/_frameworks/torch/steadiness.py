@@ -31,6 +31,11 @@ class Steadiness:
         self._watch_until = 0.0
         self._unexplained = (0.0, 0.0)  # seconds, and when
 
+    @property
+    def is_alike(self) -> bool:
+        """Whether the latest step had one fetch and one backward pass."""
+        return self._alike > 0
+
     def note_other_pattern(self) -> None:
         self._alike = 0
 

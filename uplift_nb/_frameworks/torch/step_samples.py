@@ -1,115 +1,120 @@
-"""Finds work that is not PyTorch's between a model's call and its backward pass.
+"""Times the work that is not the model's between a model's call and its update.
 
-That stretch counts as compute. A metric from scikit-learn, say, would otherwise hide in it. The
-same samples give a line to a loop over the examples, which the autograd graph has shown.
+That stretch counts as compute. A metric, say, would otherwise hide in it. The same samples give a
+line to a loop over the examples, which the autograd graph has shown.
 """
 
-import dis
-import functools
-from collections import Counter
-from collections.abc import Callable, Iterator
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from types import CodeType, FrameType, ModuleType
 
 from uplift_nb._core.observations import StepPart
-from uplift_nb._core.source import Source, globals_on_line, is_user_file, module_of, source_of
+from uplift_nb._core.source import GIL_WAIT_S, Frames, Source, is_user_file, source_of
+from uplift_nb._frameworks.torch.foreign_work import ForeignWork, has_loop
 from uplift_nb._recorder.input_lines import named_frames
+from uplift_nb._recorder.stacks import GilHolder
+from uplift_nb._recorder.tracing import Timings
 
 # One or two stack samples can land anywhere.
 FEWEST_SAMPLES = 4
 MOST_LINES = 256
-# Packages whose code, in a step, is that of the model.
-_OWN = (
-    "torch",
-    "einops",
-    "triton",
-    "timm",
-    "keras",
-    "lightning",
-    "pytorch_lightning",
-    "transformers",
-    "accelerate",
-    "diffusers",
-    "peft",
-    "contextlib",
-    "uplift_nb",
-)
-# In a `forward`, or on a line of the step that leaves no frame, only these are surely no model's.
-_ON_HOST = {"scipy", "sklearn", "skimage", "pandas", "cv2", "PIL", "librosa", "networkx"}
-_STEP_METHODS = ("forward", "training_step", "compute_loss")
+SHORTEST_S = 2e-5  # of a traced line, in each step
+# After a first sample that waited for the GIL, this many follow closely. The step is traced if this
+# share of them all waited.
+CLOSE_SAMPLES, WAITING_SHARE = 24, 0.1
 
 
 class StepSamples:
-    def __init__(self, is_in_step: Callable[[], bool]) -> None:
-        self._is_in_step = is_in_step
-        self.step_codes: set[CodeType] = set()  # the user's functions around the backward pass
+    def __init__(
+        self, is_validating: Callable[[], bool] = bool, *, is_queued: bool = False
+    ) -> None:
+        self._is_validating = is_validating
+        self.foreign = ForeignWork(is_queued=is_queued)
         self.loop_ops = 0  # for each example
         self._loops = Counter[Source]()
         self._counts = Counter[Source]()
         self._seconds: dict[Source, float] = {}
+        self._traced: dict[Source, float] = {}  # in each step
+        self._gil = GilHolder[Source](stands_for=3)  # a model's own code seldom holds it long
+        self._waits = self._since_first_wait = 0
 
     @property
     def has_found(self) -> bool:
-        return bool(self._counts or (self.loop_ops and self._loops.total() < 2 * FEWEST_SAMPLES))
+        is_placing_loop = self.loop_ops and self._loops.total() < 2 * FEWEST_SAMPLES
+        return bool(self._counts or is_placing_loop or 0 < self._since_first_wait < CLOSE_SAMPLES)
 
-    def take(self, stack: list[FrameType], weight_s: float) -> bool:
-        if not self._is_in_step():
-            return False
+    @property
+    def needs_trace(self) -> bool:
+        return self._waits >= max(FEWEST_SAMPLES, WAITING_SHARE * self._since_first_wait)
+
+    def take(self, stack: Frames, pause_s: float, late_s: float) -> None:
+        if self._is_validating():
+            return
         if self.loop_ops and (loop := self._find_loop(stack)):
             self._loops[loop] += 1
-        line = self._find_foreign_work(stack)
+        line = self._blame(stack, late_s)
+        self._waits += late_s >= GIL_WAIT_S and bool(line or self.foreign.find_side_lines(stack))
+        self._since_first_wait += self._waits > 0
         if line and (line in self._counts or len(self._counts) < MOST_LINES):
-            self._seconds[line] = self._seconds.get(line, 0.0) + weight_s
+            self._seconds[line] = self._seconds.get(line, 0.0) + pause_s + late_s
             self._counts[line] += 1
-        return True
 
-    def _find_loop(self, stack: list[FrameType]) -> Source | None:
+    def _blame(self, stack: Frames, late_s: float) -> Source | None:
+        foreign, is_forced = self.foreign, late_s >= sys.getswitchinterval()
+        if is_forced:
+            foreign.note_gil_holder(stack)
+        # After a shorter wait for the GIL, this is only the next line that lets go of it.
+        is_placed = is_forced or late_s < GIL_WAIT_S
+        is_foreign = (
+            (is_forced and foreign.is_python(stack))
+            or (is_placed and foreign.is_aside(stack))
+            or foreign.is_in_library(stack)
+        )
+        return self._gil.blame(self._name(stack) if is_foreign else None, late_s)
+
+    def take_trace(self, timings: Timings) -> None:
+        foreign, traced = self.foreign, defaultdict[Source, float](float)
+        for stack, seconds in timings.items():
+            if (foreign.is_python(stack) or foreign.is_aside(stack)) and (
+                line := self._name(stack)
+            ):
+                traced[line] += seconds
+        self._traced = {line: each_s for line, each_s in traced.items() if each_s >= SHORTEST_S}
+
+    def _name(self, stack: Frames) -> Source | None:
+        named = named_frames(stack, self.foreign.step_sites.keys())
+        return source_of(named[0].f_code, named[0].f_lineno) if named else None
+
+    def _find_loop(self, stack: Frames) -> Source | None:
+        steps = self.foreign.step_sites.keys()
         for depth, frame in enumerate(stack):
             code = frame.f_code
-            if is_user_file(code.co_filename) and code not in self.step_codes and _has_loop(code):
-                named = named_frames(stack[depth:], self.step_codes)
+            if is_user_file(code.co_filename) and code not in steps and has_loop(code):
+                named = named_frames(stack[depth:], steps)
                 return source_of(named[0].f_code, frame.f_lineno) if named else None
         return None
-
-    def _find_foreign_work(self, stack: list[FrameType]) -> Source | None:
-        own = next((f for f in stack if is_user_file(f.f_code.co_filename)), None)
-        if own is None:
-            return None
-        code, below = own.f_code, stack[: stack.index(own)]
-        if below:
-            packages = [str(below[-1].f_globals.get("__name__"))]
-        else:
-            values = map(own.f_globals.get, globals_on_line(code, own.f_lineno))
-            packages = [
-                value.__name__ if isinstance(value, ModuleType) else module_of(value)
-                for value in values
-                if isinstance(value, ModuleType | type(len))
-            ]
-        if not packages or any(package.startswith(_OWN) for package in packages):
-            return None
-        is_step = not below and (code in self.step_codes or code.co_name in _STEP_METHODS)
-        if is_step or any(frame.f_code.co_name == "forward" for frame in stack):
-            # With no frame to tell, NumPy may only give a constant: `q @ k / np.sqrt(width)`.
-            on_host = _ON_HOST | {"numpy"} if below else _ON_HOST
-            if on_host.isdisjoint(package.partition(".")[0] for package in packages):
-                return None
-        named = named_frames(stack, self.step_codes)
-        return source_of(named[0].f_code, named[0].f_lineno) if named else None
 
     def parts(self, steps: int) -> Iterator[StepPart]:
         """That loop, and one for each function, at its busiest line."""
         if self.loop_ops:
             [(loop, _)] = self._loops.copy().most_common(1) or [(Source(), 0)]
             yield StepPart("example loop", loop, self.loop_ops, is_eager=True)
-        lines: dict[Source, list[Source]] = {}
-        for line, _ in self._counts.copy().most_common():
-            lines.setdefault(replace(line, line=None), []).append(line)
-        for group in lines.values():
-            if steps and sum(self._counts[line] for line in group) >= FEWEST_SAMPLES:
-                each_s = sum(self._seconds[line] for line in group) / steps
-                yield StepPart("python", group[0], wall_s=each_s, cpu_s=each_s)
+        counts, traced = _by_function(self._counts.copy()), _by_function(self._traced)
+        sampled = _by_function({k: s / steps for k, s in self._seconds.copy().items() if steps})
+        for function in {**sampled, **traced}:
+            is_sampled = sum(counts[function].values()) >= FEWEST_SAMPLES
+            # Samples miss some of the Python, and a trace all of a wait.
+            both = sampled[function] if is_sampled else {}, traced[function]
+            if lines := max(both, key=lambda lines: sum(lines.values())):
+                each_s = sum(lines.values())
+                yield StepPart(
+                    "python", max(lines, key=lines.__getitem__), wall_s=each_s, cpu_s=each_s
+                )
 
 
-@functools.lru_cache(maxsize=MOST_LINES)
-def _has_loop(code: CodeType) -> bool:
-    return any(instruction.opname == "FOR_ITER" for instruction in dis.get_instructions(code))
+def _by_function(lines: Mapping[Source, float]) -> dict[Source, dict[Source, float]]:
+    groups = defaultdict[Source, dict[Source, float]](dict)
+    for line, amount in lines.items():
+        groups[replace(line, line=None)][line] = amount
+    return groups

@@ -208,7 +208,7 @@ class Steps:
                 self._adopt(step, run, loss.device)
             if not run.is_located:
                 run.locate(partial(placement.locate_loss, loss))
-                step.samples.step_codes.update(code for code, _ in user_stack())
+                step.samples.foreign.add_step(user_stack())
             if not run.facts.work:
                 examples = step.feed.batch_size if step.feed else step.examples
                 read = run.facts, loss, examples, step.samples
@@ -252,7 +252,7 @@ class Steps:
             step.steadiness.note_other_pattern()
             return
         # Its closure may have run the forward and the backward pass.
-        start = min(step.since or max(began, step.idle_since), end)
+        start = min(step.since or max(began * (not step.awaits_update), step.idle_since), end)
         step.report_work(start, end, UPDATE, 0 if step is rested else key)
         step.updated_by, step.manual.is_awaited = key, False
         if run := step.events.run:

@@ -34,7 +34,7 @@ class Step:
         self.run: ActiveRun | None = None  # the open run, if PyTorch trains in it
         self.is_distributed = False
         self.manual = ManualUpdates()
-        self.samples = StepSamples(lambda: self.is_in_step)
+        self.samples = StepSamples()
 
         # The input.
         self.feed: LoaderFeed | None = None  # of the latest fetch
@@ -74,7 +74,12 @@ class Step:
         may_be_unseen = (self.is_resting or not self.sees_forward) and (
             self.is_fed or not self.feed
         )
-        return bool(self.since or self.updating_since or may_be_unseen)
+        return bool(self.since or self.updating_since or may_be_unseen or self.awaits_update)
+
+    @property
+    def awaits_update(self) -> bool:
+        """After a backward pass, in a loop whose every step updates."""
+        return self.backward_passes == 1 and self.steadiness.is_alike and not self.is_fed
 
     def take_batch(self, feed: LoaderFeed, end: float) -> None:
         self.feed, self.idle_since, self.ran_out_at = feed, end, 0.0
@@ -241,7 +246,9 @@ class Step:
         self.steadiness = Steadiness()
         self.feed = None if self.feed and self.feed.is_over else self.feed
         self._timeline = timeline = Timeline(device, run.log)
-        self.samples = samples = StepSamples(lambda: self.is_in_step)
+        self.samples = samples = StepSamples(
+            lambda: self.fed_by is None, is_queued=timeline.is_cuda
+        )
         run.use_device(None)
         run.step_sampler, run.is_in_step = samples, lambda: self.is_in_step
         run.facts.framework, run.facts.phases = "PyTorch", timeline.phases

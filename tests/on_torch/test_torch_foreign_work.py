@@ -1,0 +1,76 @@
+"""Work inside a step that is not the model's is named, and the model's own never is."""
+
+import io
+import sys
+import time
+
+import pytest
+import torch
+from torch_jobs import line_of, network, only_run, table, top_finding
+
+from uplift_nb._recorder.tracing import may_trace
+
+HERE = sys.modules[__name__]
+WEIGHTS = torch.rand(600, 600) / 600
+
+
+def spin(seconds):
+    until, total = time.thread_time() + seconds, 0
+    while time.thread_time() < until:
+        for number in range(500):
+            total += number * number
+    return 0 * total
+
+
+def count_right(output):
+    return sum((output[0] > 0).item() for _ in range(2500))
+
+
+def save(output):
+    for _ in range(4):
+        torch.save(WEIGHTS.repeat(4, 1), io.BytesIO())
+
+
+def train(steps, aside=id, in_loss=lambda output: 0, before_update=id):
+    model = network(0.002)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for x, y in table(steps):
+        output = model(x)
+        aside(output)
+        loss = (output - y).square().mean() + in_loss(output)
+        optimizer.zero_grad()
+        loss.backward()
+        before_update(output)
+        optimizer.step()
+
+
+def post(output):
+    time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    ("place", "work", "function"),
+    [
+        ("aside", count_right, "count_right"),
+        ("aside", save, "save"),
+        ("in_loss", lambda output: spin(0.012), "spin"),
+        ("before_update", post, "post"),
+    ],
+)
+def test_it_is_named_with_its_share(place, work, function):
+    finding = top_finding("host", train, 100, **{place: work})
+    assert (finding.id, finding.function) == ("python-in-step", function)
+    assert finding.estimated_speedup > 1.4
+
+
+@pytest.mark.skipif(not may_trace(), reason="Python 3.10, a debugger or coverage")
+def test_python_that_is_too_brief_to_be_sampled():
+    finding = top_finding("host", train, 400, aside=lambda output: spin(0.003))
+    assert finding.function == "spin" and "number" in line_of(finding, HERE)
+
+
+def test_a_heavy_loss_is_the_models():
+    def measure(output):
+        return (WEIGHTS @ WEIGHTS * output.mean()).sum()
+
+    assert not only_run(train, 100, in_loss=measure).step_parts
