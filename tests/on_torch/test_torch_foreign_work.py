@@ -4,6 +4,7 @@ import io
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 from torch_jobs import line_of, network, only_run, table, top_finding
@@ -44,6 +45,11 @@ def train(steps, aside=id, in_loss=lambda output: 0, before_update=id):
         optimizer.step()
 
 
+def plot_gradient(gradient):
+    for bins in range(10, 16):
+        np.histogram(WEIGHTS.numpy(), bins)
+
+
 def post(output):
     time.sleep(0.01)
 
@@ -54,6 +60,7 @@ def post(output):
         ("aside", count_right, "count_right"),
         ("aside", save, "save"),
         ("in_loss", lambda output: spin(0.012), "spin"),
+        ("aside", lambda output: output.register_hook(plot_gradient), "plot_gradient"),
         ("before_update", post, "post"),
     ],
 )

@@ -88,6 +88,9 @@ def test_only_the_steps_own_arguments_are_input(tmp_path, statement, preparing):
         for i in range(10):  # aside
             show(state[i])  # aside
         first = penalty(state)
+        others = {}
+        add_style(others, state)
+        parts.update(others)
         first.backward()
         sum(parts.values()).backward()  # step
         """,

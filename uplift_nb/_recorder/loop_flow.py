@@ -76,19 +76,27 @@ def find_side_lines(
     rest = _read_function(filename, line or last_line)
     needed = list(filter(trains, rest))
     end = max((each.lines.stop for each in needed), default=0)
+    containers = {name for each in rest if _makes_container(each.node) for name in each.writes}
     # In a loop any statement may come before any other, so their order is ignored.
     for statement in needed:
         rest = [each for each in rest if each not in needed]
-        needed += [each for each in rest if _is_needed_by(each, statement)]
+        needed += [each for each in rest if _is_needed_by(each, statement, containers)]
     kept = {number for each in needed for number in each.lines}
     return frozenset(n for each in rest for n in each.lines if n < end and n not in kept)
 
 
-def _is_needed_by(earlier: _Statement, later: _Statement) -> bool:
+def _makes_container(node: ast.stmt) -> bool:
+    value = getattr(node, "value", None)
+    is_built = isinstance(value, ast.Call) and ast.unparse(value.func).lower().endswith("dict")
+    return is_built or isinstance(value, ast.Dict | ast.List | ast.DictComp | ast.ListComp)
+
+
+def _is_needed_by(earlier: _Statement, later: _Statement, containers: set[str]) -> bool:
     node, changed = earlier.node, set[str | None](earlier.writes)
-    # A method whose result is dropped may change its object.
+    # A call whose result is dropped may change its object, or fill a container.
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
         changed.add(_name_of(getattr(node.value.func, "value", node)))
+        changed |= containers & earlier.reads
     holds = node.lineno < later.lines.start <= (node.end_lineno or 0)
     return holds or not changed.isdisjoint(later.reads)
 

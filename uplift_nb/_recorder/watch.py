@@ -80,7 +80,9 @@ class Watch:
         run, now, guard = self._run, perf_counter(), self._faults.guard
         self._is_calm = bool(guard("stack sampling", self._judge_calm, now))
         is_due = now >= self._poll_due
-        if is_between_steps:
+        if run.step_sampler and run.is_in_step():
+            guard("stack sampling", self._sample_step, run.step_sampler, late_s)
+        elif is_between_steps:
             guard("stack sampling", self._sample_host, loop, late_s)
         if not self._is_calm:
             guard("line timing", self._trace_gaps, loop)
@@ -164,13 +166,14 @@ class Watch:
         stall = (seconds, self._read_stacks(), log.thread, self._frameworks)
         log.stall = stacks.describe_stall(*stall) if seconds >= SHORTEST_STALL_S else None
 
+    def _sample_step(self, sampler: StepSampler, late_s: float) -> None:
+        if self._run.log.calls and (stack := self._read_stacks().get(self._run.log.thread)):
+            sampler.take(stack, self._pause_s, late_s)
+
     def _sample_host(self, loop: Set[CodeType], late_s: float) -> None:
         run, log, others = self._run, self._run.log, dict(self._read_stacks())
         stack = others.pop(log.thread, None)
         if stack is None or len(log.host_samples) >= 2 * MOST_NUMBERS:
-            return
-        if run.step_sampler and run.is_in_step():
-            run.step_sampler.take(stack, self._pause_s, late_s)
             return
         owner = self._gil.blame(self._find_owner(stack, loop, others.values()), late_s)
         if owner is None:

@@ -49,7 +49,7 @@ class StepSamples:
         return self._waits >= max(FEWEST_SAMPLES, WAITING_SHARE * self._since_first_wait)
 
     def take(self, stack: Frames, pause_s: float, late_s: float) -> None:
-        if self._is_validating():
+        if self._is_validating() or any(frame.f_code.co_name == "_next_data" for frame in stack):
             return
         if self.loop_ops and (loop := self._find_loop(stack)):
             self._loops[loop] += 1
