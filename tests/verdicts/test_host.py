@@ -51,6 +51,27 @@ def test_lambda_callback():
     assert is_in(expect(report, "host", None, "LambdaCallback"), __file__)
 
 
+def test_the_line_of_a_slow_schedule():
+    def read_rate(epoch):
+        time.sleep(0.3)
+        return 0.01
+
+    callbacks = [keras.callbacks.LearningRateScheduler(read_rate)]
+    report = diagnosed(fit, compiled(step_s=0.005), batches(10), epochs=4, callbacks=callbacks)
+    top = expect(report, "host", None, "LearningRateScheduler")
+    assert top.line - read_rate.__code__.co_firstlineno in (0, 1)
+
+
+def test_callback_that_is_slow_in_validation():
+    class Score(keras.callbacks.Callback):
+        def on_test_batch_end(self, batch, logs=None):
+            time.sleep(0.04)
+
+    options = {"epochs": 3, "validation_data": batches(10), "callbacks": [Score()]}
+    report = diagnosed(fit, compiled(step_s=0.005), batches(10), **options)
+    assert expect(report, "validation", None, Score).id == "validation-code"
+
+
 @pytest.mark.replayed
 def test_weights_saved_every_other_batch(tmp_path):
     saver = keras.callbacks.ModelCheckpoint(tmp_path / "model.keras", save_freq=2)

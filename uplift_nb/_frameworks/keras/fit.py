@@ -132,6 +132,13 @@ class KerasFit:
             self.launched_at = perf_counter()
             run.fence.launched(self.launched_at)
 
+    def find_result_time(self, start: float, end: float) -> float:
+        """Takes the span of the callbacks after a step.
+
+        Handing the results to Keras's callback thread is part of the step's fixed cost.
+        """
+        return self.first_callback_at if self.first_callback_at >= start else end
+
     def end_steps(self) -> None:
         """The epoch's iterator and metrics are still there, but not for long."""
         if self.trains:
@@ -203,12 +210,12 @@ class _TimedCallbacks(_Callbacks):
     """The time between two of its items is what a callback took."""
 
     def __iter__(self) -> Iterator[Any]:
-        if get_ident() != self._thread or self._fit.events.fit is not self._fit:
+        fit = self._fit.events.fit
+        if get_ident() != self._thread or not fit or self._fit not in (fit, fit.training):
             return list.__iter__(self)  # off the training thread, a callback holds nothing up
-        return self._timed()
+        return self._timed(fit)
 
-    def _timed(self) -> Iterator[Any]:
-        fit = self._fit
+    def _timed(self, fit: KerasFit) -> Iterator[Any]:
         # Keras has turned the step's results into numbers by now, so the device is done.
         fit.first_callback_at = start = perf_counter()
         for callback in list.__iter__(self):
@@ -240,7 +247,7 @@ def _callback_source(callback: Any, callbacks: list[Any], fit_call: Source) -> S
     alike = [id(each) for each in list.__iter__(callbacks) if type(each) is type(callback)]
     name += f" #{alike.index(id(callback)) + 1}" if len(alike) > 1 else ""
     for key, value in (*vars(callback).items(), *vars(type(callback)).items()):
-        code = getattr(value, "__code__", None) if key.startswith("on_") else None
+        code = getattr(value, "__code__", None) if key.startswith(("on_", "schedule")) else None
         if code and is_user_file(code.co_filename):
             return source_of(code, function=name)
     return replace(fit_call, function=name)

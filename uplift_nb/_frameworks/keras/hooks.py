@@ -165,9 +165,7 @@ def _hook_fit(session: Session, patches: Patches, keras: Any, kind: type[KerasFi
         return fit
 
     def step_ended(events: Events, fit: KerasFit, result: Any, start: float, end: float) -> None:
-        # Handing the results to Keras's callback thread is part of the step's fixed cost.
-        result_at = fit.first_callback_at if fit.first_callback_at >= start else end
-        events.emit(StepEnded(fit.launched_at, result_at, end))
+        events.emit(StepEnded(fit.launched_at, fit.find_result_time(start, end), end))
         if events.is_learning:
             fit.inspect()
         elif fit.are_callbacks_idle and not fit.has_own_loader:

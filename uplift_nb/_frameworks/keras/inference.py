@@ -119,7 +119,7 @@ def _hook_steps(session: Session, patches: Patches, keras: Any) -> None:
         if events.is_learning and events.run:
             fit.inspect()
             events.run.poll_input()  # a short pass may be over before the next poll
-        events.emit(StepEnded(fit.launched_at, end, end))
+        events.emit(StepEnded(fit.launched_at, fit.find_result_time(start, end), end))
 
     def steps_end(events: Events, args: Args, kwargs: Any) -> None:
         if events.fit and events.fit.training and events.run:
