@@ -42,6 +42,19 @@ def read_slowly(count=40, seconds=0.02):
         yield X, Y
 
 
+def test_a_teacher_that_holds_the_host_up_is_compute():
+    teach, step = jax.jit(lambda x: pause(x @ x.T, 0.01)[:, :1]), taking(0.003)
+
+    def job():
+        def batches():
+            for _ in range(60):
+                yield X, Y + 0 * teach(X)
+
+        train(step, batches())
+
+    judged("compute", job)
+
+
 def test_a_slow_generator():
     report = judged("input", train, taking(0.003), read_slowly(), says=["mostly waits"])
     assert is_named(report.findings[0], read_slowly) and "time.sleep" in line_of(report)

@@ -59,6 +59,7 @@ def attribute(
     rows = np.concatenate([timed_rows, sample_rows])
     owners = np.concatenate([timings[:, 1], samples[:, 1]]).astype(int)
     seconds = np.concatenate([timings[:, 2], samples[:, 2]])
+    is_timed = np.arange(len(rows)) < len(timed_rows)
 
     costs: list[HostCost] = []
     computing: set[Source] = set()
@@ -70,7 +71,10 @@ def attribute(
     for (kind, _), members in _by_function(log.owners[: len(numbers)]).items():
         mine, share = np.isin(owners, members) & is_steady, shares[members].sum()
         if kind in moved:
-            moved[kind] = moved[kind] + scale * sampled_s[members].sum() + traced_s * share
+            # What was timed stays in its step, and what was sampled is spread over all.
+            exact_s = np.bincount(rows, seconds * mine * is_timed, len(start))
+            spread_s = scale * seconds[mine & ~is_timed].sum()
+            moved[kind] = moved[kind] + exact_s + spread_s + traced_s * share
         if kind != "model" and (share or mine.any()):
             busiest = members[total_s[members].argmax()]
             numbers[members] = -1 if kind == "loader" else len(costs)

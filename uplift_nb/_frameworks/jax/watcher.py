@@ -6,7 +6,7 @@ from math import inf, nan
 from typing import Any
 
 from uplift_nb._core.measurements import Compile, Eager
-from uplift_nb._core.source import Stack, user_stack
+from uplift_nb._core.source import Source, Stack, user_stack
 from uplift_nb._frameworks.jax import arguments, compiles
 from uplift_nb._frameworks.jax.arguments import Arrays, refer_to
 from uplift_nb._frameworks.jax.functions import Functions, Jitted, is_op, is_product
@@ -14,7 +14,15 @@ from uplift_nb._frameworks.jax.hint import Hint
 from uplift_nb._frameworks.jax.lineage import Lineage
 from uplift_nb._frameworks.jax.results import Results, find_smallest
 from uplift_nb._frameworks.jax.runs import JaxRun, read_step
-from uplift_nb._recorder.events import GRADIENT, UPDATE, Call, Compiled, Continued, Evaluated
+from uplift_nb._recorder.events import (
+    GRADIENT,
+    UPDATE,
+    Call,
+    Compiled,
+    Continued,
+    Evaluated,
+    HostTime,
+)
 from uplift_nb._recorder.loop import MOST_HELD
 from uplift_nb._recorder.patching import Args
 from uplift_nb._recorder.session import Session
@@ -85,6 +93,8 @@ class Watcher:
                 events.emit(Evaluated(start, end, site, examples, compiled))
                 self._launch(events, id(jitted), result, end, validates=True)
                 return
+            if jitted.program.has_products and events.run and not compiled:  # such as a teacher
+                events.emit(HostTime(start, end - start, "model", Source()))
             jitted.count_call(start)
             compiled = compiled and replace(compiled, trains=events.is_marking)
         if compiled:
