@@ -81,3 +81,36 @@ def test_a_heavy_loss_is_the_models():
         return (WEIGHTS @ WEIGHTS * output.mean()).sum()
 
     assert not only_run(train, 100, in_loss=measure).step_parts
+
+
+def test_a_backward_pass_of_the_users_own_is_the_models():
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x.sum()
+
+        @staticmethod
+        def backward(context, gradient):
+            time.sleep(0.01)
+            return gradient.expand(4, 1)
+
+    assert not only_run(train, 60, in_loss=Kernel.apply).step_parts
+
+
+def test_all_of_an_optimizer_that_calls_its_base_class_is_compute():
+    class Lookahead(torch.optim.SGD):
+        def step(self):
+            time.sleep(0.01)
+            super().step()
+            time.sleep(0.01)
+
+    model = network(0)
+    torch.optim.SGD(model.parameters(), 0.01)  # which has PyTorch wrap the base class's too
+    optimizer = Lookahead(model.parameters(), 0.01)
+
+    def job():
+        for x, _ in table(30):
+            model(x).sum().backward()
+            optimizer.step()
+
+    assert np.median(only_run(job).steps.compute_s) >= 0.02

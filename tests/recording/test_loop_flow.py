@@ -98,7 +98,13 @@ def test_only_the_steps_own_arguments_are_input(tmp_path, statement, preparing):
         def training_step(self, batch):
             out = self.net(batch)
             auc = score(out)  # aside
-            return criterion(out)
+            self.accuracy(out)  # aside
+            return self.criterion(out)
+        """,
+        """
+        self.run()
+        self.add_up()
+        self.loss.backward()  # step
         """,
     ],
 )

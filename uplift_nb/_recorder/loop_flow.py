@@ -97,6 +97,10 @@ def _is_needed_by(earlier: _Statement, later: _Statement, containers: set[str]) 
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
         changed.add(_name_of(getattr(node.value.func, "value", node)))
         changed |= containers & earlier.reads
+    # Most lines of a method call another. Only one that reads an attribute needs what they left.
+    attributes = later.reads - {_name_of(call.func) for call in later.calls}
+    if not any(name.startswith("self.") for name in attributes):
+        changed.discard("self")
     holds = node.lineno < later.lines.start <= (node.end_lineno or 0)
     return holds or not changed.isdisjoint(later.reads)
 

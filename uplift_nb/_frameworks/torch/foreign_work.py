@@ -76,7 +76,7 @@ class ForeignWork:
             ]
         if not packages or any(package.startswith(_OWN) for package in packages):
             return False
-        if (not below and self._is_step(code)) or _is_in_forward(stack):
+        if (not below and self._is_step(code)) or _is_in_layer(stack):
             # With no frame to tell, NumPy may only give a constant: `q @ k / np.sqrt(width)`.
             on_host = _ON_HOST | {"numpy"} if below else _ON_HOST
             return not on_host.isdisjoint(package.partition(".")[0] for package in packages)
@@ -88,7 +88,7 @@ class ForeignWork:
             return False
         packages = set(map(package_of, stack[: stack.index(frame)]))
         # Hooks may collect what a model computes, though nothing takes its result.
-        if "uplift_nb" in packages or (_is_in_forward(stack) and "torchmetrics" not in packages):
+        if "uplift_nb" in packages or (_is_in_layer(stack) and "torchmetrics" not in packages):
             return False
         # One line that reads a result only waits for the forward pass.
         return not self._is_queued or bool(below) or (own is not frame and has_loop(own.f_code))
@@ -113,8 +113,13 @@ def _split(stack: Frames) -> tuple[AnyFrame | None, Frames]:
     return own, stack[: stack.index(own)] if own else ()
 
 
-def _is_in_forward(stack: Frames) -> bool:
-    return any(frame.f_code.co_name == "forward" for frame in stack)
+def _is_in_layer(stack: Frames) -> bool:
+    """In a module, or in either pass of the user's own autograd function."""
+    codes = (frame.f_code for frame in stack)
+    return any(
+        code.co_name == "forward" or (code.co_name == "backward" and is_user_file(code.co_filename))
+        for code in codes
+    )
 
 
 @functools.lru_cache(maxsize=256)

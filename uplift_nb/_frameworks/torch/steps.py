@@ -22,7 +22,7 @@ from uplift_nb._frameworks.torch.batches import count_rows
 from uplift_nb._frameworks.torch.gradients import read_step
 from uplift_nb._frameworks.torch.thread_step import Step
 from uplift_nb._recorder.active import ActiveRun
-from uplift_nb._recorder.events import GRADIENT, UPDATE, Call
+from uplift_nb._recorder.events import GRADIENT, UPDATE, Call, Continued
 from uplift_nb._recorder.patching import Args, Patches, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
@@ -219,7 +219,7 @@ class Steps:
 
     def _updating(self, optimizer: Any, args: Args, kwargs: Any) -> None:
         if not self.resting and (step := self.session.faults.guard(_PROBE, self.find_step)):
-            step.updating_since = perf_counter()
+            step.updating_since = step.updating_since or perf_counter()
 
     def _updated(self, optimizer: Any, args: Args, kwargs: Any) -> None:
         end, step = perf_counter(), self.resting
@@ -250,6 +250,9 @@ class Steps:
         # An optimizer that calls its base class's `step` comes here twice.
         if key == step.updated_by and not (step.since or step is rested):
             step.steadiness.note_other_pattern()
+            if not began:
+                step.events.emit(Continued(step.idle_since, end))
+                step.idle_since = end
             return
         # Its closure may have run the forward and the backward pass.
         start = min(step.since or max(began * (not step.awaits_update), step.idle_since), end)
