@@ -70,11 +70,11 @@ def _python(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
     yield from _make(
         "python-in-step",
         share,
-        summary=f"The Python function {as_subject(part.source)} runs inside every step, and takes "
+        summary=f"{as_subject(part.source)} runs on the host inside the step, and takes "
         f"{units.percent(share)} of the time.",
-        fix="If it is a metric, compute it once an epoch, from all predictions. Otherwise write it "
-        f"with {evidence.advice.native_ops}.",
-        evidence=(f"It takes {units.seconds(part.wall_s)} a step, on the host.",),
+        fix="If it is a metric or a log, do it once an epoch, for all predictions together. "
+        f"Otherwise write it with {evidence.advice.native_ops}.",
+        evidence=(f"It takes {units.seconds(part.wall_s)} a step.",),
         **at(part.source),
     )
 
