@@ -115,3 +115,15 @@ def test_a_sampler_slows_down_at_once_only_while_it_is_quiet(monkeypatch, is_qui
     Sampling(DeviceLog(), {}, Faults()).poll(Sampler("own", list, 1.0, is_quiet=lambda: is_quiet))
     *_, last_s = (ticks[0]() for _ in range(5))
     assert (last_s == QUIET_INTERVAL_S) == is_quiet
+
+
+@pytest.mark.parametrize(("queued_s", "gil_s"), [(0.0, 0.004), (0.003, 0.001), (0.005, 0.0)])
+def test_a_wait_for_a_core_is_no_wait_for_the_gil(clock, monkeypatch, queued_s, gil_s):
+    waited = [7.0]
+    monkeypatch.setattr(watch, "read_core_wait", lambda: waited[0])
+    log = RunLog("loop", Source())
+    watching = watch.Watch(active.ActiveRun(log, Faults(), {}), GapTimer(log, None), Faults(), {})
+    clock[0] += watching.look(0.0, set(), is_between_steps=False) + 0.004
+    waited[0] += queued_s
+    assert watching.note_waking() == pytest.approx(gil_s)
+    assert list(log.gil_waits) == [pytest.approx(gil_s)]

@@ -7,10 +7,11 @@ from math import exp, inf
 from time import perf_counter
 from types import CodeType, FrameType
 
-from uplift_nb._core.source import Frames, Source, read_other_threads
+from uplift_nb._core.source import GIL_WAIT_S, Frames, Source, read_other_threads
 from uplift_nb._recorder import stacks
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.ageing import MOST_NUMBERS
+from uplift_nb._recorder.core_wait import read_core_wait
 from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.gap_timer import GapTimer
@@ -60,7 +61,7 @@ class Watch:
         self._poll_due = self._snapshot_due = 0.0
         self._polled_at = -inf  # the input
         self._looked_at, self._pause_s = run.began, HOST_INTERVALS_S[0]
-        self._phase = 0.0
+        self._phase = self._core_wait_s = 0.0
         self._steps = 0  # of either kind
         self._stacks: Stacks | None = None  # read once for each look, if at all
         self._is_calm = False
@@ -69,8 +70,11 @@ class Watch:
         self._recent_s = self._other_s = 0.0
 
     def note_waking(self) -> float:
-        """Call first. Gives how late this look is, as after a wait for the GIL."""
+        """Call first. Gives how long this look has waited for the GIL."""
         late_s = perf_counter() - self._looked_at - self._pause_s
+        if late_s >= GIL_WAIT_S:
+            queued_s = min(max(read_core_wait() - self._core_wait_s, 0.0), late_s)
+            late_s, self._pause_s = late_s - queued_s, self._pause_s + queued_s
         if late_s >= 0 and self._poll_due:
             self._run.log.gil_waits.append(min(late_s, sys.getswitchinterval()))
         return max(late_s, 0.0)
@@ -107,6 +111,7 @@ class Watch:
             if run.log.waited_s > CALM_SHARE * run.log.plain_s:
                 longest_s = min(longest_s, WAITING_AGE_SHARE * (now - run.followed_at))
             pause_s = max(pause_s, min(self._pause_s * CALM_GROWTH, longest_s))
+        self._core_wait_s = read_core_wait()
         self._looked_at, self._pause_s = perf_counter(), pause_s
         return pause_s
 

@@ -19,6 +19,7 @@ from weakref import WeakValueDictionary
 
 from uplift_nb._core.source import GIL_WAIT_S, AnyFrame, read_other_threads
 from uplift_nb._frameworks.torch.part_timer import PartTimer
+from uplift_nb._recorder.core_wait import read_core_wait
 from uplift_nb._recorder.line_timer import LineTimer
 from uplift_nb._recorder.tracing import Timings, barred
 
@@ -177,9 +178,11 @@ class _Timer:
         born = latest = perf_counter()
         with suppress(Exception):  # the batches are still timed
             while True:
+                core_wait_s = read_core_wait()
                 sleep(pause_s := min(LAST_SAMPLE_S, FIRST_SAMPLE_S * (1 + (latest - born) / 2)))
                 since, latest = latest, perf_counter()
                 if self._began or self._is_starting:
+                    pause_s += read_core_wait() - core_wait_s
                     stack = read_other_threads().get(self._thread, ())
                     found = read_loading(stack, latest - since - pause_s)
                     del stack  # which keeps a batch alive
