@@ -18,9 +18,8 @@ def decode(x):
 
 def build(workdir, fixed=False):
     data = tf.data.Dataset.from_tensor_slices(parts.table(640))
-    data = data.map(
-        lambda x, y: (tf.numpy_function(decode, [x], tf.float32), y), 16 if fixed else None
-    )
+    threads = {"num_parallel_calls": 16, "use_unbounded_threadpool": True} if fixed else {}
+    data = data.map(lambda x, y: (tf.numpy_function(decode, [x], tf.float32), y), **threads)
     data = data.batch(16).prefetch(2)
 
     def batches():

@@ -84,6 +84,7 @@ def epochs(text):
     [
         (".shuffle(9, seed=1)", ".map(scale, 1, True)", ".batch(4)", "cpu", "deterministic=True"),
         ("", ".map(lambda x: x + 1)", ".batch(4)", "cpu", "lambda x: x + 1"),
+        ("", ".map(scale)", ".batch(4)", "waiting", "unbounded"),
         ("", ".map(scale, AUTOTUNE)", ".batch(4)", "waiting", "unbounded"),
         ("", ".map(scale).map(scale).batch(4, True)", "", "calls", "drop_remainder=True"),
         ("", ".interleave(twice, 3, 2)", ".batch(4)", "storage", "cycle_length=3, block_length=2"),
@@ -98,6 +99,11 @@ def test_a_snippet_takes_the_place_of_its_stages(tmp_path, before, stages, after
     snippet = snippets(fix_at(names["data"], stages[1:4], mechanism))[0]
     assert keeps in snippet
     expect_same(*(epochs(f"{SOURCE}{before}{part}{after}") for part in (snippet, stages)))
+
+
+def test_a_map_is_not_told_to_use_the_threads_that_it_has():
+    text = f"{SOURCE}.map(scale, AUTOTUNE, use_unbounded_threadpool=True).batch(4)"
+    assert "unbounded" not in fix_at(text, "map", "waiting")
 
 
 def test_a_function_is_written_as_the_user_passed_it():

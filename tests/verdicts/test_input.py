@@ -55,7 +55,7 @@ def scale(x, y):
 
 def test_python_map_that_waits_is_told_to_run_in_parallel():
     report = slow_fit(examples(240).map(scale).map(fetch).batch(8).prefetch(2))
-    fix = ".map(fetch, num_parallel_calls=tf.data.AUTOTUNE)"
+    fix = ".map(fetch, num_parallel_calls=tf.data.AUTOTUNE, use_unbounded_threadpool=True)"
     top = expect(report, "input", "map", download, says=["mostly waits", fix])
     assert (top.file, top.line) == (anonymise(__file__), download.__code__.co_firstlineno + 1)
 

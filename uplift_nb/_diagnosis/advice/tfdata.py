@@ -13,6 +13,8 @@ from uplift_nb._core.risks import ORDER, UNKNOWN, Risk, ask_if_pure
 from uplift_nb._diagnosis.advice.stages import UNDER_GIL, SlowStage, spell_call
 
 _PARALLEL = "num_parallel_calls=tf.data.AUTOTUNE"
+# Without this, tf.data runs one call for each core, however long each of them only waits.
+_UNBOUNDED = "use_unbounded_threadpool=True"
 MOST_FIXES = 3
 # Lengths up to 8, 16, 32 and so on. It keeps every example: with `drop_remainder`, a bucket that
 # never fills, such as that of the longest ones, would be lost.
@@ -142,7 +144,7 @@ def _ask(stage: Stage, risk: Risk) -> str:
 
 def _fix_map(slow: SlowStage) -> Iterator[str]:
     stage, mechanism = slow.stage, slow.mechanism
-    needs_cores = slow.cpu_is_saturated and mechanism not in ("waiting", "storage")
+    needs_cores = slow.cpu_is_saturated and mechanism != "storage"
     if mechanism in ("calls", "python calls"):
         yield from _batch_first(slow)
     if mechanism in UNDER_GIL:
@@ -151,11 +153,12 @@ def _fix_map(slow: SlowStage) -> Iterator[str]:
             "`tf.numpy_function`. Python runs on one thread at a time, so more parallel calls "
             "help little."
         )
+    elif mechanism == "waiting":
+        if not (stage.parallel and _UNBOUNDED in (stage.arguments or ())):
+            aim = "Let more calls wait at once than there are cores"
+            yield from _add_threads(slow, aim, _PARALLEL, _UNBOUNDED)
     elif not (stage.parallel or stage.parallelism > 1 or needs_cores):
         yield from _add_threads(slow, "Run it on several threads", _PARALLEL)
-    elif mechanism == "waiting":
-        aim = "These calls only wait, and tf.data has one thread for each core. Give it more"
-        yield from _add_threads(slow, aim, "num_parallel_calls=16", "use_unbounded_threadpool=True")
     elif mechanism == "cpu":
         yield (
             f"It already has the threads that help. Give {slow.name} less to do: store smaller "
