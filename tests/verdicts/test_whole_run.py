@@ -209,6 +209,20 @@ def test_one_compile_for_each_of_several_early_shapes():
     expect(report, "retracing", says=["6 more times"])
 
 
+def test_the_gain_of_a_validation_that_traces_each_time_is_an_upper_bound():
+    model, sizes = network(), iter(range(8, 200))
+    step, data, predict = graph_step(model=model), batches(30), tf.function(lambda x: model(x))
+
+    def train():
+        for _ in range(3):
+            for batch in data:
+                step(*batch)
+            for _ in range(40):
+                predict(table(next(sizes))[0])
+
+    assert expect(diagnosed(train), "retracing")._bound == "up to"
+
+
 @pytest.mark.replayed
 def test_a_cold_first_epoch_is_shown_as_once():
     seen = set()

@@ -49,8 +49,9 @@ def _early_shapes(account: Account) -> Iterator[Finding]:
             events = [e for e in part.compiles if e.cause != "first" and e not in again]
             if len(events) + 1 < FEWEST_SHAPES:
                 continue
-            lost_s = seconds_compiling(run, events).sum() if part is run else 0.0
-            lost_s = float(lost_s or sum(event.call_s for event in events))
+            compiling_s = seconds_compiling(run, events).sum() if part is run else 0.0
+            # The whole calls are an upper bound: they also do the work that a fix leaves.
+            lost_s = float(compiling_s or sum(event.call_s for event in events))
             # Compiles that made the compiler give up cost every later step, however brief.
             has_lasting_cost = any(event.gave_up for event in events)
             share = (
@@ -67,6 +68,7 @@ def _early_shapes(account: Account) -> Iterator[Finding]:
                     evidence=(*finding.evidence, *[once] * are_shapes),
                     experiment=None,
                     estimated_saving_s=lost_s,
+                    _bound=finding._bound if compiling_s else "up to",
                 )
 
 
