@@ -69,8 +69,9 @@ def test_a_pause_to_close_the_iterator_does_not_change_a_gain():
 @pytest.mark.parametrize(
     ("callback_s", "words"),
     [
-        (0.02, "up to 3.0x faster once fixed"),
-        (0.19, "at least 4.2x faster once fixed, perhaps 20x"),
+        (0.02, "up to 3.0x faster once fixed (saves 40.0 s)"),
+        # A fix that leaves a fifth of these 380 s saves 304 s.
+        (0.19, "at least 4.2x faster once fixed (saves 5.1 min), perhaps 20x"),
     ],
 )
 def test_a_gain_that_leaves_little_of_the_run_is_given_as_a_lower_bound(callback_s, words):

@@ -63,12 +63,13 @@ def _how_to_test(experiment: str) -> str:
 
 
 def _gain(finding: findings.Finding, speedup: float) -> str:
-    saving_s = finding.estimated_saving_s
-    saved = f" (saves {units.duration(saving_s)})" if saving_s else ""
-    if found := gain_range(finding, speedup):
-        low, high = found
-        if high < inf:
-            return f"from {units.factor(low)} to {units.factor(high)} faster once fixed"
-        likely = f", perhaps {units.factor(speedup)}" if speedup >= LARGE_GAIN else ""
-        return f"at least {units.factor(low)} faster once fixed{likely}"
-    return f"{finding._bound} {units.factor(speedup)} faster once fixed{saved}"
+    low, high = gain_range(finding, speedup) or (speedup, speedup)
+    # The seconds are those of the least factor that is shown.
+    saving_s = (finding.estimated_saving_s or 0) * (1 - 1 / low) / (1 - 1 / speedup)
+    once_fixed = "faster once fixed" + f" (saves {units.duration(saving_s)})" * (saving_s > 0)
+    if low == high:
+        return f"{finding._bound} {units.factor(speedup)} {once_fixed}"
+    if high < inf:
+        return f"from {units.factor(low)} to {units.factor(high)} {once_fixed}"
+    likely = f", perhaps {units.factor(speedup)}" if speedup >= LARGE_GAIN else ""
+    return f"at least {units.factor(low)} {once_fixed}{likely}"
