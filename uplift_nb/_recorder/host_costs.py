@@ -26,6 +26,24 @@ class Attribution(NamedTuple):
     computing: frozenset[Source] = frozenset()  # the costs that tracing has seen to take CPU time
 
 
+class _Sightings(NamedTuple):
+    """The timed calls, and then the stack samples."""
+
+    rows: Ints
+    owners: Ints  # indices into the log's `owners`
+    seconds: Floats
+    is_timed: Flags
+
+
+class _Gaps(NamedTuple):
+    """What is known of the host time of each row."""
+
+    sightings: _Sightings
+    shares: Floats  # each owner's, of a traced gap
+    traced_s: Floats  # what is like a traced gap
+    untimed_s: Floats  # what is left for the samples to explain
+
+
 def attribute(
     log: RunLog, start: Floats, host_s: Floats, steady: Flags, ignored: Floats, last: int | None
 ) -> Attribution:
@@ -36,6 +54,13 @@ def attribute(
     samples = table(log.host_samples, 3, last)
     timings = timings[timings[:, 0] >= start[0]]
     samples = samples[(samples[:, 0] >= start[0]) & ~inside(samples[:, 0], ignored)]
+    return _add_up(log, _explain(log, start, host_s, steady, timings, samples), steady)
+
+
+def _explain(
+    log: RunLog, start: Floats, host_s: Floats, steady: Flags, timings: Floats, samples: Floats
+) -> _Gaps:
+    """Timed calls count first, then the trace. The samples are scaled to what these leave."""
     timed_rows = np.searchsorted(start, timings[:, 0], side="right") - 1
     sample_rows = np.searchsorted(start, samples[:, 0], side="right") - 1
 
@@ -45,7 +70,7 @@ def attribute(
     untimed = np.maximum(host_s - timed, 0)
 
     shares, traced_s = _explain_by_trace(log, untimed)
-    if shares.any():  # the samples are left with the rest of the longer gaps
+    if shares.any():
         untimed = untimed - traced_s
         is_kept = untimed[sample_rows] > 0
         samples, sample_rows = samples[is_kept], sample_rows[is_kept]
@@ -56,44 +81,51 @@ def attribute(
     else:
         samples[:, 2] *= untimed[steady].sum() / weight.sum()
 
-    rows = np.concatenate([timed_rows, sample_rows])
-    owners = np.concatenate([timings[:, 1], samples[:, 1]]).astype(int)
-    seconds = np.concatenate([timings[:, 2], samples[:, 2]])
+    rows, both = np.concatenate([timed_rows, sample_rows]), np.concatenate([timings, samples])
     is_timed = np.arange(len(rows)) < len(timed_rows)
+    sightings = _Sightings(rows, both[:, 1].astype(int), both[:, 2], is_timed)
+    return _Gaps(sightings, shares, traced_s, untimed)
 
+
+def _add_up(log: RunLog, gaps: _Gaps, steady: Flags) -> Attribution:
+    """Gives one cost for each function, at its busiest line."""
+    (rows, owners, seconds, is_timed), shares, traced_s, untimed = gaps
     costs: list[HostCost] = []
     computing: set[Source] = set()
     numbers = np.full(len(shares), -1)
     is_steady, scale = steady[rows], untimed / max(untimed[steady].sum(), 1e-12)
-    sampled_s = np.bincount(owners[is_steady], seconds[is_steady], len(shares))
-    total_s = sampled_s + shares * traced_s[steady].sum()
-    moved = {"loader": 0 * host_s, "model": 0 * host_s}
+    seen_s = np.bincount(owners[is_steady], seconds[is_steady], len(shares))
+    total_s = seen_s + shares * traced_s[steady].sum()
+    moved = {"loader": 0 * untimed, "model": 0 * untimed}
     for (kind, _), members in _by_function(log.owners[: len(numbers)]).items():
         mine, share = np.isin(owners, members) & is_steady, shares[members].sum()
         if kind in moved:
             # What was timed stays in its step, and what was sampled is spread over all.
-            exact_s = np.bincount(rows, seconds * mine * is_timed, len(start))
+            exact_s = np.bincount(rows, seconds * mine * is_timed, len(steady))
             spread_s = scale * seconds[mine & ~is_timed].sum()
             moved[kind] = moved[kind] + exact_s + spread_s + traced_s * share
         if kind != "model" and (share or mine.any()):
-            busiest = members[total_s[members].argmax()]
+            source = log.owners[members[total_s[members].argmax()]][1]
             numbers[members] = -1 if kind == "loader" else len(costs)
-            if share * traced_s[steady].sum() > sampled_s[members].sum():
-                computing.add(log.owners[busiest][1])
+            if share * traced_s[steady].sum() > seen_s[members].sum():
+                computing.add(source)
             steps = int(steady.sum()) if share else len(np.unique(rows[mine]))
-            costs.append(
-                HostCost(log.owners[busiest][1], kind, float(total_s[members].sum()), steps)
-            )
-
-    main_cost = np.full(
-        len(start), numbers[shares.argmax()] if shares.any() else -1, dtype=np.int64
-    )
-    order = np.argsort(seconds)  # the largest is written last
-    order = order[seconds[order] >= traced_s[rows[order]]]
-    main_cost[rows[order]] = numbers[owners[order]]
+            costs.append(HostCost(source, kind, float(total_s[members].sum()), steps))
+    main_cost = _find_main_costs(gaps, numbers)
     return Attribution(
         tuple(costs), main_cost, moved["loader"], moved["model"], frozenset(computing)
     )
+
+
+def _find_main_costs(gaps: _Gaps, numbers: Ints) -> Ints:
+    """For each row. `numbers` holds each owner's index into the costs."""
+    (rows, owners, seconds, _), shares, traced_s, _ = gaps
+    usual = numbers[shares.argmax()] if shares.any() else -1
+    main_cost = np.full(len(traced_s), usual, dtype=np.int64)
+    order = np.argsort(seconds)  # the largest is written last
+    order = order[seconds[order] >= traced_s[rows[order]]]
+    main_cost[rows[order]] = numbers[owners[order]]
+    return main_cost
 
 
 def _explain_by_trace(log: RunLog, gap_s: Floats) -> tuple[Floats, Floats]:
