@@ -99,6 +99,11 @@ def is_users_code(code: CodeType) -> bool:
     return is_generated(name) or (is_user_file(name) and name != "<string>")
 
 
+def is_comprehension(name: str) -> bool:
+    """Given a function's name, plain or qualified. A generator expression counts as one."""
+    return name.endswith(("comp>", "<genexpr>"))
+
+
 def module_of(value: Any) -> str:
     """Of a class or a function, or "" if it names none. Cython's function type has a descriptor."""
     module = getattr(value, "__module__", None)

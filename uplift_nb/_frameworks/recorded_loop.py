@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import TRAINING
-from uplift_nb._core.source import frames_from, is_user_file, module_of
+from uplift_nb._core.source import frames_from, is_comprehension, is_user_file, module_of
 from uplift_nb._experiments import facts, loop_source, parts
 from uplift_nb._experiments.borrowing import kinds
 from uplift_nb._experiments.loop_source import Loop
@@ -31,7 +31,6 @@ from uplift_nb._recorder.stream import Events
 NOTED_UPDATES = 8
 # A local variable with more nested items is not kept, since going through it would hold up a step.
 MOST_ITEMS = 5_000
-_COMPREHENSIONS = ("<listcomp>", "<genexpr>", "<setcomp>")
 
 Kept = Callable[[], Any]  # gives the value, or raises a ReferenceError
 
@@ -166,7 +165,7 @@ def _find_loop() -> tuple[Loop, FrameType] | None:
 
 def _read_locals(frame: FrameType) -> dict[str, Any]:
     """A comprehension's frame also has those of the function around it."""
-    frames = [frame, *([frame.f_back] if frame.f_code.co_name in _COMPREHENSIONS else [])]
+    frames = [frame, *([frame.f_back] if is_comprehension(frame.f_code.co_name) else [])]
     variables: dict[str, Any] = {}
     for each in reversed(frames):
         if each and each.f_code.co_flags & inspect.CO_OPTIMIZED:

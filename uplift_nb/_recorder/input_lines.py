@@ -12,6 +12,7 @@ from uplift_nb._core.source import (
     Frames,
     Source,
     Stack,
+    is_comprehension,
     is_user_file,
     package_of,
     source_of,
@@ -20,7 +21,6 @@ from uplift_nb._recorder.loop_flow import Flow, read_flow
 
 LOADER_METHODS = {"__getitem__", "__next__"}
 
-_UNNAMED = ("comp>", "<genexpr>", "<lambda>")
 # A thread whose innermost frame is in one of these waits for another thread or process.
 _WAITING_IN = ("threading", "queue", "selectors", "multiprocessing", "concurrent")
 
@@ -94,8 +94,12 @@ def named_frames(stack: Frames, loop: Set[CodeType]) -> list[AnyFrame]:
         frame
         for frame in stack
         if is_user_file(frame.f_code.co_filename)
-        and (frame.f_code in loop or not frame.f_code.co_name.endswith(_UNNAMED))
+        and (frame.f_code in loop or _has_name(frame.f_code))
     ]
+
+
+def _has_name(code: CodeType) -> bool:
+    return code.co_name != "<lambda>" and not is_comprehension(code.co_name)
 
 
 def _is_loader(frame: AnyFrame) -> bool:

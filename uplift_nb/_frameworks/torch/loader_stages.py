@@ -16,7 +16,14 @@ from weakref import WeakKeyDictionary, ref
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.observations import HotLine
 from uplift_nb._core.risks import StageRisks
-from uplift_nb._core.source import Source, Stack, is_user_file, module_of, source_at
+from uplift_nb._core.source import (
+    Source,
+    Stack,
+    is_comprehension,
+    is_user_file,
+    module_of,
+    source_at,
+)
 from uplift_nb._core.summary import ratio
 from uplift_nb._experiments.purity.workers import BY_EPOCH, risks_in_workers
 from uplift_nb._frameworks.torch.part_timer import PartTimer
@@ -342,7 +349,7 @@ def _with_busiest(stage: Stage, functions: dict[Source, float]) -> Stage:
 
 def _place_sample(found: Loading) -> _Line:
     """The kind of stage, and the user's innermost line. `within` is the function to name."""
-    calls = [place for place in found.calls if not place.function.endswith(("comp>", "<genexpr>"))]
+    calls = [place for place in found.calls if not is_comprehension(place.function)]
     own = [place for place in found.calls if is_user_file(place.file)]
     below = found.calls[found.calls.index(own[-1]) + 1 :] if own else found.calls
     named = [place for place in calls if is_user_file(place.file)]
