@@ -61,6 +61,12 @@ def test_python_map_that_waits_is_told_to_run_in_parallel():
 
 
 @pytest.mark.replayed
+def test_a_filter_that_drops_nearly_all_is_named_though_its_own_time_is_short():
+    rare = examples(80_000).filter(lambda x, y: y[0] < 0.01).batch(32).prefetch(2)
+    expect(slow_fit(rare), "input", "filter", says=["mask"])
+
+
+@pytest.mark.replayed
 def test_python_map_that_computes_is_blamed_and_not_the_generator_that_queues_behind_it():
     def rows():
         yield from zip(*table(320), strict=True)

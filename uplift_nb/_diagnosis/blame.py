@@ -19,6 +19,8 @@ TINY_ELEMENT_BYTES = 1024
 # The timed stages must account for this part of the wait to explain it, or for the larger
 # part where another stage could not be timed.
 EXPLAINED, MOSTLY_EXPLAINED = 0.3, 0.7
+# Passing an element on to the next stage takes about this long, and is in no stage's own time.
+PASSING_S = 1e-5
 
 _WORKING_KINDS = {"map", "filter", "interleave", "reader", "generator", "helper", "window", "other"}
 _WORKING_KINDS |= {"pydataset", "loader", "dataset", "stream"}
@@ -41,6 +43,8 @@ def blame(evidence: Evidence, wait_s: float) -> Blame | None:
     own_s = sum(max(costs[i], stages[i].per_batch_s) for i in timed)
     untimed = [i for i in active if stages[i].hides_work or not _cost_s(evidence, stages[i]) >= 0]
     candidates = [i for i in untimed if stages[i].kind in _WORKING_KINDS]
+    if not candidates:
+        own_s += PASSING_S * sum(_count_per_batch(stages[i]) for i in timed)
     if timed and own_s >= (MOSTLY_EXPLAINED if candidates else EXPLAINED) * wait_s:
         top, second = timed[0], timed[1] if len(timed) > 1 else None
         basis: Literal["timed", "python"] = "timed" if stages[top].per_batch_s >= 0 else "python"
@@ -74,6 +78,11 @@ def mechanism(evidence: Evidence, stage: Stage, wait_s: float) -> Mechanism:
         return "storage"
     overhead_s = CALL_OVERHEAD_S * (3 if stage.element_bytes <= TINY_ELEMENT_BYTES else 1)
     return "calls" if stage.per_element_s < overhead_s else "cpu"
+
+
+def _count_per_batch(stage: Stage) -> float:
+    """The elements that it gives out for each batch that a step takes."""
+    return stage.per_batch_s / stage.per_element_s if stage.per_element_s > 0 else 0.0
 
 
 def _is_active(evidence: Evidence, index: int) -> bool:
