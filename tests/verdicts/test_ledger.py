@@ -66,6 +66,20 @@ def test_a_pause_to_close_the_iterator_does_not_change_a_gain():
     assert gains == pytest.approx([4, 4], rel=0.05)
 
 
+@pytest.mark.parametrize(("validation_s", "cause"), [(2.0, "validation"), (0.6, "compute")])
+@pytest.mark.parametrize("pause_s", [0.0, 5.0])
+def test_a_pause_to_close_the_iterator_hides_no_validation(pause_s, validation_s, cause):
+    clock = made_up.Clockwork().train(0.0, made_up.steady(200, 0.01))
+    ActiveRun(clock.log, Faults(), {}).apply(IteratorClosed(clock.time, clock.time + pause_s))
+    clock.log.end = clock.time + pause_s + validation_s
+    clock.log.set_apart(clock.time + pause_s, clock.log.end)
+    report = uplift_nb.diagnose(clock.recording())
+    assert report.cause == cause
+    for finding in report.findings:
+        assert "50% of the time" in finding.summary
+        assert ("without 5.0 s of pauses" in finding.summary) == (pause_s > 0)
+
+
 @pytest.mark.parametrize(
     ("callback_s", "words"),
     [

@@ -70,8 +70,12 @@ class Account:
         return sum(rows.total(rows.means.closing_s) for rows in map(whole, runs))
 
     def share(self, seconds: float) -> float:
-        """Of the time after start-up. A loss that is too short to matter has none."""
-        return ratio(seconds, self.ledger.running_s) if seconds >= SHORTEST_LOSS_S else 0.0
+        """Of the time after start-up. A loss that is too short to matter has none.
+
+        Pauses to close an iterator are left out: they strike at random, and must hide no cause.
+        """
+        working_s = self.ledger.running_s - self.closing_s
+        return ratio(seconds, working_s) if seconds >= SHORTEST_LOSS_S else 0.0
 
     def with_gain(self, finding: Finding, saving_s: float | None) -> Finding:
         if saving_s is None or finding.outcome == "refuted" or not self.ledger.running_s > 0:

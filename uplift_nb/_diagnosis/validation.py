@@ -12,7 +12,7 @@ from uplift_nb._core.measurements import Run
 from uplift_nb._core.past import whole
 from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis import input_wait
-from uplift_nb._diagnosis.account import Account
+from uplift_nb._diagnosis.account import SHORTEST_LOSS_S, Account
 from uplift_nb._diagnosis.busy_device import measure_idle_share
 from uplift_nb._diagnosis.evidence import Evidence, at
 from uplift_nb._diagnosis.handover import discount_handover
@@ -28,6 +28,8 @@ FEWEST_ROUNDS = 1.8
 # A forward step this short, on a batch this small, is mostly the fixed cost of calling it.
 SHORT_STEP_S, SMALL_BATCH, LARGE_BATCH = 3e-3, 64, 512
 FEW_STEPS = 20
+# From this share of the run on, the pauses set the verdict's figures apart from the bar's.
+NOTABLE_PAUSES = 0.05
 # Of a training step's compute: a third of its arithmetic, and all of the cost of calling it.
 FORWARD_SHARE = 0.5
 
@@ -46,7 +48,10 @@ def findings(account: Account) -> Iterator[Finding]:
         rules = (_repeats, _waits, _between_steps)
         found = _saves_most(rule(evidence, inner, seconds) for rule in rules)
     share = account.share(seconds)
-    opening = f"Validation takes {units.duration(seconds)}, {units.percent(share)} of the time."
+    opening = f"Validation takes {units.duration(seconds)}, {units.percent(share)} of the time"
+    if account.closing_s >= max(SHORTEST_LOSS_S, NOTABLE_PAUSES * account.ledger.running_s):
+        opening += f", without {units.duration(account.closing_s)} of pauses to close iterators"
+    opening += "."
     if found and account.share(found.estimated_saving_s or 0) >= WASTE_SHARE:
         yield replace(found, severity="problem", summary=f"{opening} {found.summary}")
     elif share >= ADVICE_SHARE:
