@@ -153,6 +153,37 @@ def test_an_iterator_for_each_step():
     assert "next(iter(loader))" in finding.fix
 
 
+def mix(x, y):
+    time.sleep(0.015)
+    return x, y
+
+
+def mixed(loader):
+    for batch in loader:
+        yield mix(*batch)
+
+
+@pytest.mark.parametrize(
+    ("wrap", "function"), [(mixed, "mixed"), (lambda data: (mix(*batch) for batch in data), "mix")]
+)
+def test_a_generator_around_a_loader_is_input(wrap, function):
+    loader, step = DataLoader(Rows(160), 4), stepper(torch_jobs.network(0.002))
+    finding = top_finding("input", lambda: [step(*batch) for batch in wrap(loader)])
+    assert (finding.function, finding.line) == (function, mix.__code__.co_firstlineno + 1)
+    assert "into the input pipeline" in finding.fix
+    assert finding.experiment is None  # which would time the loader without it
+
+
+def test_a_generator_that_holds_the_loop_is_not_input():
+    loader, step = DataLoader(Rows(160), 4), stepper(torch_jobs.network(0.002))
+
+    def losses():
+        for batch in loader:
+            yield mix(step(*batch), None)
+
+    assert top_finding("host", lambda: list(losses())).function == "mix"
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         rows = Rows(60, 0.004)

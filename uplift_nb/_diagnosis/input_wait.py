@@ -185,6 +185,9 @@ def explain_wait(evidence: Evidence, share: float) -> Finding:
         return between
     if culprit:
         finding = _slow_stage(evidence, finding, culprit, opening, why, limit)
+        if _is_outside_pipeline(run, run.stages[culprit.stage]):
+            # No prefetch reaches it, and an experiment would leave it out of both arms.
+            return replace(finding, experiment=None)
     elif "stages" in run.unavailable:
         reason = f"{opening} No stage can be named: {run.unavailable['stages']}."
         fix = evidence.advice.time_stages
@@ -245,7 +248,9 @@ def _slow_stage(
         finding,
         id="slow-stage",
         summary=f"{opening} The slow {noun} is {named(stage)}{_MECHANISMS[why]}.",
-        fix=evidence.input_advice.slow_stage(slow),
+        fix=evidence.advice.prepare_ahead
+        if _is_outside_pipeline(run, stage)
+        else evidence.input_advice.slow_stage(slow),
         estimated_speedup=speedup_without(share),
         # The next stage was timed beside this one, and may be quicker by itself.
         _best_case=speedup_without(evidence.summary.input_wait_fraction) / speedup_without(share),
@@ -254,6 +259,12 @@ def _slow_stage(
     if stage.python:
         finding = point_at_line(finding, run.profile, stage.source, evidence.advice)
     return _skipped(run, finding, culprit.stage, opening) or finding
+
+
+def _is_outside_pipeline(run: Run, stage: Stage) -> bool:
+    """Such as a generator that takes each batch from a DataLoader, and works on it."""
+    has_pipeline = any(each.method or each.arguments for each in run.stages)
+    return has_pipeline and stage.kind == "loader" and not (stage.method or stage.arguments)
 
 
 def _skipped(run: Run, finding: Finding, index: int, opening: str) -> Finding | None:

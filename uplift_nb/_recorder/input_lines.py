@@ -52,9 +52,12 @@ class InputLines:
         self, stack: Frames, loop: Set[CodeType], others: Iterable[Frames]
     ) -> Source | None:
         """The function that is loading, if one is. `others` are the stacks of the other threads."""
+        # These stand between the loop and its loader: they fetch, and do not call the step.
+        wrappers = {code for code in loop - self.codes if _is_loader(code)}
+        loop = loop - wrappers
         own = named_frames(stack, loop)
         called = [frame for frame in own if frame.f_code not in loop]
-        is_in_loader = any(map(_is_loader, called))
+        is_in_loader = _has_loader(called) or any(frame.f_code in wrappers for frame in stack)
         if not is_in_loader and (self.has_fetches or not self.is_at_input_line(stack, loop)):
             return None
         # A loader's threads may keep this one from the GIL, so it need not be seen to wait.
@@ -65,13 +68,13 @@ class InputLines:
             if (_waits(stack) or library in map(package_of, other)) and not _waits(other)
             if (frames := named_frames(other, loop))
         ]
-        called = max(workers, key=lambda frames: any(map(_is_loader, frames)), default=called)
+        called = max(workers, key=_has_loader, default=called)
         if not called:
             return source_of(own[0].f_code, own[0].f_lineno)
         # In a chain of generators, those further out only wait for the innermost.
         generators = (frame for frame in called if frame.f_code.co_flags & inspect.CO_GENERATOR)
-        loader = next(generators, None) or next(filter(_is_loader, reversed(called)), called[-1])
-        return source_of(loader.f_code)
+        loaders = (frame for frame in reversed(called) if _is_loader(frame.f_code))
+        return source_of((next(generators, None) or next(loaders, called[-1])).f_code)
 
     def _flows_of(self, code: CodeType) -> list[Flow]:
         return [flow for (each, _), flow in self._flows.items() if each is code]
@@ -102,8 +105,11 @@ def _has_name(code: CodeType) -> bool:
     return code.co_name != "<lambda>" and not is_comprehension(code.co_name)
 
 
-def _is_loader(frame: AnyFrame) -> bool:
-    code = frame.f_code
+def _has_loader(frames: Frames) -> bool:
+    return any(_is_loader(frame.f_code) for frame in frames)
+
+
+def _is_loader(code: CodeType) -> bool:
     return bool(code.co_flags & inspect.CO_GENERATOR) or code.co_name in LOADER_METHODS
 
 
