@@ -1,5 +1,6 @@
 """A DataLoader's slow part is named with its line, in this process and in workers."""
 
+import itertools
 import random
 import sys
 import time
@@ -164,11 +165,21 @@ def mixed(loader):
 
 
 @pytest.mark.parametrize(
-    ("wrap", "function"), [(mixed, "mixed"), (lambda data: (mix(*batch) for batch in data), "mix")]
+    ("wrap", "function"),
+    [
+        (mixed, "mixed"),
+        (lambda data: (mix(*batch) for batch in data), "mix"),
+        (lambda data: itertools.starmap(mix, data), "mix"),
+    ],
 )
-def test_a_generator_around_a_loader_is_input(wrap, function):
+def test_what_stands_between_a_loop_and_its_loader_is_input(wrap, function):
     loader, step = DataLoader(Rows(160), 4), stepper(torch_jobs.network(0.002))
-    finding = top_finding("input", lambda: [step(*batch) for batch in wrap(loader)])
+
+    def loop():
+        for batch in wrap(loader):
+            step(*batch)
+
+    finding = top_finding("input", loop)
     assert (finding.function, finding.line) == (function, mix.__code__.co_firstlineno + 1)
     assert "into the input pipeline" in finding.fix
     assert finding.experiment is None  # which would time the loader without it

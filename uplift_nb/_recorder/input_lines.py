@@ -30,8 +30,8 @@ class InputLines:
 
     def __init__(self) -> None:
         self.codes: frozenset[CodeType] = frozenset()
-        # Where fetches are timed, they are the input, and the lines after them are host code.
-        self.has_fetches = False
+        # Where fetches are timed, their lines are the input, and those after them are host code.
+        self.fetching: frozenset[tuple[CodeType, int]] = frozenset()
         self._flows: dict[tuple[CodeType, int], Flow] = {}
 
     def add(self, step: Stack) -> None:
@@ -58,7 +58,8 @@ class InputLines:
         own = named_frames(stack, loop)
         called = [frame for frame in own if frame.f_code not in loop]
         is_in_loader = _has_loader(called) or any(frame.f_code in wrappers for frame in stack)
-        if not is_in_loader and (self.has_fetches or not self.is_at_input_line(stack, loop)):
+        may_load = not self.fetching or (called and _place_in(loop, own) in self.fetching)
+        if not (is_in_loader or (may_load and self.is_at_input_line(stack, loop))):
             return None
         # A loader's threads may keep this one from the GIL, so it need not be seen to wait.
         library = package_of(stack[0]) if not called and stack[0] is not own[0] else ""
@@ -99,6 +100,10 @@ def named_frames(stack: Frames, loop: Set[CodeType]) -> list[AnyFrame]:
         if is_user_file(frame.f_code.co_filename)
         and (frame.f_code in loop or _has_name(frame.f_code))
     ]
+
+
+def _place_in(loop: Set[CodeType], stack: Frames) -> tuple[CodeType, int] | None:
+    return next(((frame.f_code, frame.f_lineno) for frame in stack if frame.f_code in loop), None)
 
 
 def _has_name(code: CodeType) -> bool:

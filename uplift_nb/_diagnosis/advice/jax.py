@@ -54,10 +54,7 @@ class _OnJax(Advice):
 class JaxAdvice(_OnJax):
     accumulation = "`optax.MultiSteps`"
     whole_batch = "Apply it to the whole batch with `jax.vmap`"
-    host_code = (
-        "Do this work every few hundred steps, or hand it to another thread. While it runs, "
-        "nothing new is queued on the device."
-    )
+    host_code = f"{Advice.host_code} While it runs, nothing new is queued on the device."
     mixed_precision = (
         "Compute in `jnp.bfloat16` (in Flax, `dtype=jnp.bfloat16` for each layer), and keep the "
         "parameters and the loss in float32."

@@ -33,7 +33,7 @@ class Advice:
     # Whole fixes.
     reuse_iterator = "Make the iterator once, before the loop, and call `next` on it in each step."
     time_stages = "Time the parts of the loader, apart from training."
-    host_code = "Do this work every few hundred steps, or hand it to another thread."
+    host_code = "If training does not need its result, do it less often, or on another thread."
     prepare_ahead = (
         "The step needs its result. Do what is always the same once, before the loop, and move the "
         "rest into the input pipeline, where it can run beside the step."
