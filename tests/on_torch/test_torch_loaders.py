@@ -154,6 +154,22 @@ def test_an_iterator_for_each_step():
     assert "next(iter(loader))" in finding.fix
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_step_that_fetches_several_batches_first_is_charged_for_all(workers):
+    loader = DataLoader(Rows(240, 0.005), 2, num_workers=workers)
+    step = stepper(torch_jobs.network(0.001))
+
+    def accumulate():
+        batches = iter(loader)
+        while several := list(itertools.islice(batches, 6)):
+            step(*map(torch.cat, zip(*several, strict=True)))
+
+    finding = top_finding("input", accumulate)
+    assert finding.function == "Rows"
+    stage = next(each for each in uplift_nb.current()._runs[0].stages if each.kind == "dataset")
+    assert stage.per_batch_s == pytest.approx(12 * stage.per_element_s)
+
+
 def mix(x, y):
     time.sleep(0.015)
     return x, y

@@ -175,6 +175,7 @@ class LoaderStages(InputProbe):
         self._loaders: dict[object, tuple[float, LoaderFeed]] = {}
         self._feeds: dict[LoaderFeed, tuple[int, float, float, float]] = {}  # as last read
         self._batches, self._wall_s, self._start_s = 0, 0.0, 0.0
+        self._taken = 0  # from passes that are over, less what others had given before this run
         self._inspected_wall_s = self._inspected_cpu_s = 0.0
         self._parts_s: dict[str, float] = {}  # of the passes that are over, and of workers
         self._starts: dict[LoaderFeed, float] = {}  # how long its slowest worker took so far
@@ -195,7 +196,9 @@ class LoaderStages(InputProbe):
         with self._lock:
             self.poll()
             self._first, feed.lines = self._first or feed, self._line_timer
-            self._feeds.setdefault(feed, (0, 0.0, 0.0, 0.0))
+            if feed not in self._feeds:
+                self._feeds[feed] = 0, 0.0, 0.0, 0.0
+                self._taken -= feed.taken()
             self._add_batches(feed, 0, 0.0, 0.0, 0.0)
             self.overlaps |= feed.has_workers
 
@@ -216,6 +219,7 @@ class LoaderStages(InputProbe):
                     self._add_batches(feed, *(a - b for a, b in zip(now, before, strict=True)))
                 if is_over:
                     del self._feeds[feed]
+                    self._taken += feed.taken()
                     self._parts_s = _added(self._parts_s, feed.parts_s)
                     self._start_s += self._starts.pop(feed, 0.0)
 
@@ -263,9 +267,12 @@ class LoaderStages(InputProbe):
             if not self._loaders:
                 return []
             feed = max(self._loaders.values(), key=lambda each: each[0])[1]
-            batch_s = ratio(self._wall_s, self._batches)
+            # A step takes several batches where it accumulates gradients, or has several loaders.
+            taken = self._taken + sum(each.taken() for each in self._feeds)
+            in_step = max(round(taken / max(fetches, 1)), 1)
+            batch_s = ratio(self._wall_s, self._batches) * in_step
             if self._stand_in:
-                return [self._timed(self._stand_in, batch_s, feed)]
+                return [self._timed(self._stand_in, batch_s, feed, in_step)]
             functions = {stage.kind: defaultdict[Source, float](float) for stage in feed.stages}
             reading = next(functions[kind] for kind in READING if kind in functions)
             for (kind, line), seconds in self._read_lines().items():
@@ -287,16 +294,16 @@ class LoaderStages(InputProbe):
         for stage in feed.stages:
             group = next((group for group in shares if stage.kind in group), ())
             own_s = batch_s * shares[group] if group else apart[stage.kind]
-            stage = self._timed(_with_busiest(stage, functions[stage.kind]), own_s, feed)
+            stage = self._timed(_with_busiest(stage, functions[stage.kind]), own_s, feed, in_step)
             timed.append(replace(stage, fused_with=kinds.index(group[0]) if group[1:] else None))
         return timed
 
-    def _timed(self, stage: Stage, own_s: float, feed: LoaderFeed) -> Stage:
+    def _timed(self, stage: Stage, own_s: float, feed: LoaderFeed, in_step: int) -> Stage:
         is_by_example = stage.kind in (*READING, "transform") and feed.batch_size > 0
         stage = replace(
             stage,
             element_bytes=feed.batch_bytes if stage.consumer is None else nan,
-            per_element_s=own_s / feed.batch_size if is_by_example else own_s,
+            per_element_s=own_s / in_step / (feed.batch_size if is_by_example else 1),
             per_batch_s=own_s,
         )
         if not stage.python:
