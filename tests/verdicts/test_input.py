@@ -60,6 +60,18 @@ def test_python_map_that_waits_is_told_to_run_in_parallel():
     assert (top.file, top.line) == (anonymise(__file__), download.__code__.co_firstlineno + 1)
 
 
+def test_a_step_that_fetches_several_batches_first_is_charged_for_all():
+    data, step = examples(320).map(fetch).batch(2).prefetch(2), graph_step(0.002)
+
+    def accumulate():
+        batches = iter(data)
+        for _ in range(20):
+            several = [next(batches) for _ in range(8)]
+            step(*(tf.concat(parts, 0) for parts in zip(*several, strict=True)))
+
+    expect(diagnosed(accumulate), "input", "map", download)
+
+
 @pytest.mark.replayed
 def test_a_filter_that_drops_nearly_all_is_named_though_its_own_time_is_short():
     rare = examples(80_000).filter(lambda x, y: y[0] < 0.01).batch(32).prefetch(2)

@@ -121,7 +121,7 @@ class Stage:
     elements: float = nan
     element_bytes: float = nan
     per_element_s: float = nan  # own time, summed over threads
-    per_batch_s: float = nan  # the same, for each batch that the model got
+    per_batch_s: float = nan  # the same, for all the data of one step
     parallelism: float = nan
     buffer_fill: float = nan
     buffer_bytes: float = nan  # at its fullest

@@ -54,6 +54,11 @@ class StepSampler(Protocol):
         """Of the inside of one step."""
 
 
+def count_in_step(batches: int, steps: int) -> int:
+    """A step takes several batches where it accumulates gradients, or has several loaders."""
+    return max(round(batches / max(steps, 1)), 1)
+
+
 class InputProbe:
     """Times the input stages of one run."""
 

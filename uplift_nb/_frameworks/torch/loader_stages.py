@@ -30,7 +30,7 @@ from uplift_nb._frameworks.torch.part_timer import PartTimer
 from uplift_nb._frameworks.torch.worker import Inbox, Loading, Place, read_loading, read_traced
 from uplift_nb._frameworks.user_functions import library_name, user_source
 from uplift_nb._recorder.line_timer import LineTimer, share_out
-from uplift_nb._recorder.probes import InputProbe
+from uplift_nb._recorder.probes import InputProbe, count_in_step
 from uplift_nb._recorder.stacks import SAMPLE_S
 
 MOST_REPORTS, MOST_LINES, KEPT_LINES = 1024, 1024, 32
@@ -267,9 +267,8 @@ class LoaderStages(InputProbe):
             if not self._loaders:
                 return []
             feed = max(self._loaders.values(), key=lambda each: each[0])[1]
-            # A step takes several batches where it accumulates gradients, or has several loaders.
             taken = self._taken + sum(each.taken() for each in self._feeds)
-            in_step = max(round(taken / max(fetches, 1)), 1)
+            in_step = count_in_step(taken, fetches)
             batch_s = ratio(self._wall_s, self._batches) * in_step
             if self._stand_in:
                 return [self._timed(self._stand_in, batch_s, feed, in_step)]

@@ -73,7 +73,7 @@ class RunPipelines(InputProbe):
                 pipeline = replace(pipeline, stages=stages or pipeline.stages)
             self._timers[key] = StageTimer(pipeline)
         timer = self._timers[key]
-        timer.tokens = pipeline.tokens
+        timer.tokens, timer.is_fetched_in_graph = pipeline.tokens, in_graph
         timer.start_clocks()
         offset = fetches - (feed.first_count or 0) if in_graph else None
         state = IteratorState(Aligner(timer.pipeline.root))

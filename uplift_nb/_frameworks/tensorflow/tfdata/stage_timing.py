@@ -13,6 +13,7 @@ from uplift_nb._frameworks.tensorflow.python_calls import Clock
 from uplift_nb._frameworks.tensorflow.tfdata.align import Aligner, Match
 from uplift_nb._frameworks.tensorflow.tfdata.describe import DatasetOp, Pipeline
 from uplift_nb._recorder.line_timer import LineTimer
+from uplift_nb._recorder.probes import count_in_step
 
 _MAP_NODE = re.compile("(Parallel)?Map")
 
@@ -48,6 +49,8 @@ class StageTimer:
         self.pipeline = pipeline
         self.clocks: dict[int, Clock] = defaultdict(lambda: Clock(LineTimer()))  # by stage
         self.batches = 0
+        self.is_fetched_in_graph = False  # where each batch counts as a step
+        self._first_batches: int | None = None  # some of which may have fed an earlier run
         self._totals: dict[DatasetOp, _Totals] = {}
         self.tokens = pipeline.tokens  # of the latest dataset, which may have been built again
 
@@ -62,6 +65,8 @@ class StageTimer:
             return (counters[0] - time) / 1e9, counters[1] - elements, counters[2] - produced
 
         self.batches += growth(model.nodes[model.output])[1]
+        if self._first_batches is None:
+            self._first_batches = self.batches
         for match in state.aligner.matches(model):
             totals = self._totals.get(match.ops[0]) or _Totals(match.ops)
             self._totals[match.ops[0]] = totals
@@ -88,6 +93,9 @@ class StageTimer:
     def stages(self, fetches: int) -> list[Stage]:
         stages = list(self.pipeline.stages)
         self._fill(stages, self.pipeline.root, 1.0, 0.0)
+        if not self.is_fetched_in_graph:
+            in_step = count_in_step(self.batches - (self._first_batches or 0), fetches)
+            stages = [replace(stage, per_batch_s=stage.per_batch_s * in_step) for stage in stages]
         for index, clock in self.clocks.items():
             stages[index] = stage = replace(
                 stages[index],
