@@ -23,7 +23,7 @@ def build(workdir, fixed=False):
     options = transformers.TrainingArguments(
         workdir,
         num_train_epochs=2,
-        gradient_accumulation_steps=2,
+        gradient_accumulation_steps=5,
         eval_strategy="epoch",
         dataloader_num_workers=4 * fixed,
         dataloader_pin_memory=False,
