@@ -55,10 +55,12 @@ def measure(case: Path, rounds: int) -> str:
         return f"| `{case.stem}` | none | none | {measured:.1f}x | |"
     estimate, text = sorted(zip(estimates, texts, strict=True))[len(pairs) // 2]
     said = re.search(r": ((about|up to|at least|from) ([\d.]+)x(?: to ([\d.]+)x)?)", text)
-    assert said, text
+    is_close = 1 / TOLERANCE <= estimate / measured <= TOLERANCE
+    if not said:  # the gain is too small to be shown
+        result = "within 30%" if is_close else "**miss**"
+        return f"| `{case.stem}` | {estimate:.1f}x | none | {measured:.1f}x | {result} |"
     first, last = float(said[3]), float(said[4] or "inf")
     holds = measured <= first if said[2] == "up to" else first <= measured <= last
-    is_close = 1 / TOLERANCE <= estimate / measured <= TOLERANCE
     result = "within 30%" if is_close else "as said" if holds and said[2] != "about" else "**miss**"
     return f"| `{case.stem}` | {estimate:.1f}x | {said[1]} | {measured:.1f}x | {result} |"
 

@@ -75,7 +75,7 @@ class Account:
         Pauses to close an iterator are left out: they strike at random, and must hide no cause.
         """
         working_s = self.ledger.running_s - self.closing_s
-        return ratio(seconds, working_s) if seconds >= SHORTEST_LOSS_S else 0.0
+        return min(ratio(seconds, working_s), 1.0) if seconds >= SHORTEST_LOSS_S else 0.0
 
     def with_gain(self, finding: Finding, saving_s: float | None) -> Finding:
         if saving_s is None or finding.outcome == "refuted" or not self.ledger.running_s > 0:
