@@ -1,8 +1,10 @@
 """Real jobs that wait for input. The expected verdicts are model-labelled."""
 
 import time
+from dataclasses import replace
 
 import keras
+import made_up
 import numpy as np
 import pytest
 import tensorflow as tf
@@ -29,7 +31,10 @@ from jobs import (
 )
 from PIL import Image
 
+from uplift_nb._core.measurements import Stage
 from uplift_nb._core.privacy import anonymise
+from uplift_nb._diagnosis.blame import blame
+from uplift_nb._diagnosis.evidence import Evidence
 
 
 def slow_fit(dataset, step_s=0.005, **options):
@@ -58,6 +63,15 @@ def test_python_map_that_waits_is_told_to_run_in_parallel():
     fix = ".map(fetch, num_parallel_calls=tf.data.AUTOTUNE, use_unbounded_threadpool=True)"
     top = expect(report, "input", "map", download, says=["mostly waits", fix])
     assert (top.file, top.line) == (anonymise(__file__), download.__code__.co_firstlineno + 1)
+
+
+def test_a_prefetch_is_never_the_slow_stage():
+    stages = (
+        Stage("range", "range()", "source", consumer=1, per_batch_s=1e-6, per_element_s=1e-6),
+        Stage("prefetch", "prefetch(2)", "prefetch", per_batch_s=4e-4, per_element_s=4e-4),
+    )
+    run = replace(made_up.recording(compute_s=0.002, wait_s=0.001)._runs[0], stages=stages)
+    assert blame(Evidence(run), 0.001) is None
 
 
 def test_a_step_that_fetches_several_batches_first_is_charged_for_all():

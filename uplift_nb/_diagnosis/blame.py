@@ -38,7 +38,9 @@ def blame(evidence: Evidence, wait_s: float) -> Blame | None:
     """`wait_s` is the mean wait of a step. None if the evidence singles out no stage."""
     stages = evidence.run.stages
     active = [index for index in range(len(stages)) if _is_active(evidence, index)]
-    costs = {i: _cost_s(evidence, stages[i]) for i in active if leads(stages, i)}
+    # A prefetch only hands batches over, which no change to it would spare.
+    working = [i for i in active if leads(stages, i) and stages[i].kind != "prefetch"]
+    costs = {i: _cost_s(evidence, stages[i]) for i in working}
     timed = sorted((i for i in costs if costs[i] >= 0), key=lambda i: -costs[i])
     own_s = sum(max(costs[i], stages[i].per_batch_s) for i in timed)
     untimed = [i for i in active if stages[i].hides_work or not _cost_s(evidence, stages[i]) >= 0]
