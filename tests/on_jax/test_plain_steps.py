@@ -11,6 +11,7 @@ import pytest
 from plain_jobs import X, Y, apply, descend, judged, loss, make_heavy, recorded, start, train
 
 import uplift_nb
+from uplift_nb._frameworks.jax import programs
 from uplift_nb._frameworks.jax.hint import Hint
 
 STEPS = 12
@@ -167,6 +168,32 @@ def test_every_batch_is_one_step(make):
     assert recording.steps.examples.tolist() == [24] * STEPS
     [run] = recording._runs
     assert (run.framework, run.placement.kind, run.validation_steps) == ("JAX", "cpu", 0)
+
+
+def scanning(has_carry):
+    def predict_rows(params, x, y):
+        def turn(state, row):
+            new = jnp.tanh(row @ params["w"] + (state if has_carry else 0))
+            return (new if has_carry else None), new
+
+        _, rows = jax.lax.scan(turn, jnp.zeros(8) if has_carry else None, x)
+        return jnp.mean((rows - y) ** 2)
+
+    return jax.jit(lambda p, x, y: (apply(p, jax.grad(predict_rows)(p, x, y)), 0))
+
+
+@pytest.mark.parametrize(("has_carry", "parts"), [(False, ["example loop"]), (True, [])])
+def test_a_scan_over_the_batch_is_a_needless_loop_only_without_a_carry(has_carry, parts):
+    [run] = recorded(train, scanning(has_carry), BATCHES)._runs
+    assert (run.step_count, [part.kind for part in run.step_parts]) == (STEPS, parts)
+
+
+def test_steps_are_timed_although_their_ops_cannot_be_read(monkeypatch, capsys):
+    monkeypatch.setattr(programs, "_count_work", lambda *args: {}["renamed"])
+    with uplift_nb.record() as recorder:
+        train(jax.jit(partial(descend)), BATCHES)
+    assert [run.step_count for run in recorder.snapshot()._runs] == [STEPS]
+    assert capsys.readouterr().err.count("reading the step turned off") == 1
 
 
 @slow

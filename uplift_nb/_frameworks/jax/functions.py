@@ -12,6 +12,7 @@ from uplift_nb._core.source import Source, Stack, innermost, module_of, user_sta
 from uplift_nb._frameworks.jax import arguments
 from uplift_nb._frameworks.jax.programs import Program, find_trace, read_program
 from uplift_nb._frameworks.user_functions import user_source
+from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.patching import Args
 
 ops: set[int] = set()  # the ids of those that have been called, and that matter only in a step
@@ -49,7 +50,8 @@ class Jitted:
 
 
 class Functions:
-    def __init__(self) -> None:
+    def __init__(self, faults: Faults) -> None:
+        self._faults = faults
         self._by_id: dict[int, dict[Hashable, Jitted]] = {}
         self._by_site: dict[Hashable, Jitted] = {}
 
@@ -76,7 +78,7 @@ class Functions:
         else:
             batch = arguments.find_batch(function, args, kwargs, result)
             trace = find_trace(function, args, kwargs)
-            program = read_program(function, trace, batch, has_gradient=has_gradient)
+            program = read_program(function, trace, batch, self._faults, has_gradient=has_gradient)
             jitted = Jitted(source or innermost(stack), stack, program, batch)
             self._by_site[source, stack, switches] = jitted
         if id(inner) not in self._by_id:

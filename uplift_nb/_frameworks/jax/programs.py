@@ -14,6 +14,7 @@ from uplift_nb._core.observations import StepPart
 from uplift_nb._core.source import Source, is_user_file, source_at
 from uplift_nb._frameworks.jax.arguments import Batch
 from uplift_nb._frameworks.user_functions import library_name, user_source
+from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.patching import Args
 
 # Fewer copies than this of a line's ops are no loop.
@@ -46,7 +47,9 @@ def find_trace(function: Any, args: Args, kwargs: dict[str, Any]) -> Any:
         return None  # an old `pmap` keeps none, and a call that has failed may have none
 
 
-def read_program(function: Any, trace: Any, batch: Batch, *, has_gradient: bool) -> Program:
+def read_program(
+    function: Any, trace: Any, batch: Batch, faults: Faults, *, has_gradient: bool
+) -> Program:
     """`has_gradient` says that one was seen while it was traced."""
     if isinstance(function, jax.stages.Compiled):
         text = function.as_text() or ""
@@ -55,17 +58,21 @@ def read_program(function: Any, trace: Any, batch: Batch, *, has_gradient: bool)
         return Program(has_gradient)
     equations = list(_equations(trace.jaxpr))
     types = {str(e.outvars[0].aval.dtype) for e in equations if e.primitive.name in _PRODUCTS}
+    has_gradient = has_gradient or any(map(_is_backward, reversed(equations)))
+    outline = Program(has_gradient, bool(types), types == {"float32"})
+    # The parameters of ops change between releases of JAX, and steps can be timed without them.
+    read = faults.guard("reading the step", _read_ops, outline, equations, types, batch)
+    return read or outline
+
+
+def _read_ops(outline: Program, equations: list[Any], types: set[str], batch: Batch) -> Program:
     callbacks = [e.params["callback"] for e in equations if e.primitive.name in _CALLBACKS]
+    sources = {id(each): _source_of(getattr(each, "callback_func", each)) for each in callbacks}
     parts = [StepPart("float16", Source())] * ("float16" in types)
     parts += _find_example_loops(equations, batch.first_size)
-    return Program(
-        has_gradient or any(map(_is_backward, reversed(equations))),
-        bool(types),
-        types == {"float32"},
-        True,
-        _count_work(equations, batch.state_size),
-        tuple(dict.fromkeys(parts)),
-        {id(each): _source_of(getattr(each, "callback_func", each)) for each in callbacks},
+    work = _count_work(equations, batch.state_size)
+    return outline._replace(
+        is_read=True, work=work, slow_parts=tuple(dict.fromkeys(parts)), callbacks=sources
     )
 
 
@@ -118,7 +125,7 @@ def _find_example_loops(equations: list[Any], examples: float) -> Iterator[StepP
     taken: dict[int, list[Any]] = {}  # the single examples that are sliced from each array
     for equation in itertools.filterfalse(_is_backward, equations):
         name, params = equation.primitive.name, equation.params
-        if name == "scan" and params["length"] == examples and not params["num_carry"]:
+        if name == "scan" and params["length"] == examples and not _has_carry(equation):
             ops = sum(1 for _ in _equations(params["jaxpr"].jaxpr))
             yield StepPart("example loop", _find_author(equation), ops=ops)
         elif name in ("slice", "dynamic_slice"):
@@ -131,6 +138,12 @@ def _find_example_loops(equations: list[Any], examples: float) -> Iterator[StepP
             ops = (places[id(slices[-1])] - places[id(slices[0])]) // (len(slices) - 1)
             yield StepPart("example loop", _find_author(slices[0]), ops=ops)
             return
+
+
+def _has_carry(scan: Any) -> bool:
+    """A carry comes out as one turn gave it, while any other result is stacked over the turns."""
+    results = zip(scan.outvars, scan.params["jaxpr"].out_avals, strict=True)
+    return any(whole.aval.shape == turn.shape for whole, turn in results)
 
 
 def _find_author(equation: Any) -> Source:

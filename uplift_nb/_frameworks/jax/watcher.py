@@ -47,7 +47,7 @@ class Watcher:
         self.differentiated_at = -inf  # eagerly or in a trace
         self._session = session
         self._compiled_at = self._gradient_at = -inf
-        self._functions = Functions()
+        self._functions = Functions(session.faults)
         self._lineage = Lineage()
         self._hint = Hint()
         self._op_compiles = compiles.OpCompiles()
