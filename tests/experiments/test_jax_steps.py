@@ -66,6 +66,7 @@ def test_donated_arrays_come_back_under_all_their_names():
     assert update._cache_size() == compiled
 
 
+@pytest.mark.skipif(not hasattr(jax, "new_ref"), reason="this JAX has no mutable arrays")
 def test_a_mutable_array_comes_back():
     total = jax.new_ref(jnp.zeros(4))
 

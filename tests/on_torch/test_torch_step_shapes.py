@@ -126,7 +126,8 @@ class Matched(torch.nn.Module):
 def test_scipy_in_a_forward_is_no_compute():
     step = stepper(torch.nn.Sequential(network(0.001), Matched()))
     finding = top_finding("host", lambda: [step(x, y) for x, y in table(60)])
-    assert finding.function == "Matched.forward" and "linear_sum" in line_of(finding, HERE)
+    name = "Matched.forward" if sys.version_info >= (3, 11) else "forward"  # no `co_qualname` yet
+    assert finding.function == name and "linear_sum" in line_of(finding, HERE)
 
 
 class Scaled(torch.nn.Module):

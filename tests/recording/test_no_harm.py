@@ -276,4 +276,6 @@ def test_no_collection_starts_while_another_threads_frames_are_being_read():
         gc.callbacks.remove(note)
         done.set()
     assert len(stack) > 800
-    assert sys.version_info >= (3, 12) or set(callers) == {"_avoid_collection"}
+    # Python 3.10 has made the frames' objects already, so no collection is due.
+    expected = {"_avoid_collection"} if sys.version_info >= (3, 11) else set()
+    assert sys.version_info >= (3, 12) or expected <= set(callers) <= {"_avoid_collection"}
