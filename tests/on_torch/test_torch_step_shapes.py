@@ -7,6 +7,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from naming import is_named
 from scipy.optimize import linear_sum_assignment
 from torch_jobs import line_of, network, only_run, stepper, table, top_finding
 
@@ -126,8 +127,7 @@ class Matched(torch.nn.Module):
 def test_scipy_in_a_forward_is_no_compute():
     step = stepper(torch.nn.Sequential(network(0.001), Matched()))
     finding = top_finding("host", lambda: [step(x, y) for x, y in table(60)])
-    name = "Matched.forward" if sys.version_info >= (3, 11) else "forward"  # no `co_qualname` yet
-    assert finding.function == name and "linear_sum" in line_of(finding, HERE)
+    assert is_named(finding, Matched.forward) and "linear_sum" in line_of(finding, HERE)
 
 
 class Scaled(torch.nn.Module):
