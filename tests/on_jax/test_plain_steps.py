@@ -193,6 +193,7 @@ def test_steps_are_timed_although_their_ops_cannot_be_read(monkeypatch, capsys):
     with uplift_nb.record() as recorder:
         train(jax.jit(partial(descend)), BATCHES)
     assert [run.step_count for run in recorder.snapshot()._runs] == [STEPS]
+    assert "Reading the step was turned off" in str(uplift_nb.diagnose(recorder.snapshot()))
     assert capsys.readouterr().err.count("reading the step turned off") == 1
 
 

@@ -29,6 +29,7 @@ from jobs import (
 )
 
 import uplift_nb
+from uplift_nb._frameworks import keras_layers
 from uplift_nb._frameworks.keras.fit import KerasFit
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed
 from uplift_nb._frameworks.tensorflow.tfdata.pipelines import RunPipelines
@@ -235,7 +236,24 @@ def test_a_fault_of_ours_turns_its_probe_off_and_says_so_once(
     said = [line for line in capsys.readouterr().err.splitlines() if "uplift_nb" in line]
     assert len(said) == 1
     assert said[0].startswith(f"uplift_nb: {probe} turned off")
-    assert repr(uplift_nb.diagnose(recorder.snapshot()))
+    report = uplift_nb.diagnose(recorder.snapshot()).to_dict()
+    if name == "finish":  # by then all was measured
+        assert report["steps"]["count"] == 29
+    else:
+        assert probe in report["unavailable"]
+        assert ("Step timing was turned off" in report["summary"]) == (probe == "step timing")
+
+
+def test_a_run_is_not_healthy_while_a_probe_that_would_show_waste_is_off(monkeypatch):
+    monkeypatch.setattr(keras_layers, "read_layers", lambda *_: (1 / 0 for _ in "x"))
+    with uplift_nb.record() as recorder:
+        fit(compiled(step_s=0.02), batches(15))
+        reports = [uplift_nb.diagnose(recorder.snapshot())]
+        with uplift_nb.record() as later:
+            loop(graph_step(step_s=0.02), batches(15))
+            reports.append(uplift_nb.diagnose(later.snapshot()))  # while its run is open
+    for report in reports:
+        expect(report, "unknown", says=["Reading the step was turned off"])
 
 
 def test_a_poll_that_outlasts_its_run_ends_without_a_fault(monkeypatch):

@@ -10,6 +10,7 @@ from uplift_nb._api.recording import Recording
 from uplift_nb._api.source_lines import read_line
 from uplift_nb._core.edits import Fix
 from uplift_nb._core.measurements import Run
+from uplift_nb._core.privacy import anonymise
 from uplift_nb._core.summary import summarise
 from uplift_nb._core.targets import Aim
 from uplift_nb._core.windows import window
@@ -96,6 +97,7 @@ class Runs:
         self._store = RunStore()
         self._on_run = on_run
         self._final: tuple[Run, ...] | None = None
+        self._turned_off: dict[str, str] = {}
         self._rate: tuple[object, float] = (None, nan)
 
     @property
@@ -112,7 +114,7 @@ class Runs:
         return self._has_measured or not all(map(_failed_at_once, self.logs))
 
     def start(self) -> None:
-        self._final = None
+        self._final, self._turned_off = None, session.faults.off
         if not self.logs and isnan(self.aim.baseline_per_s):
             self.aim = replace(self.aim, baseline_per_s=latest_rate())
         session.add(self)
@@ -120,6 +122,7 @@ class Runs:
     def stop(self, error: BaseException | None) -> None:
         global latest
         session.remove(self, error)
+        self._turned_off = dict(session.faults.off)
         self._give_job_back()
         if latest is self and not self.has_measurements:
             latest = self._replaced
@@ -188,7 +191,8 @@ class Runs:
         return self._rate[1]
 
     def recording(self) -> Recording:
-        origin = Origin(read_line, tuple(self.results.values()))
+        turned_off = {probe: anonymise(why) for probe, why in dict(self._turned_off).items()}
+        origin = Origin(read_line, tuple(self.results.values()), turned_off)
         return Recording(self.snapshot(), self.aim, _origin=origin)
 
     def live_aim(self) -> Aim:

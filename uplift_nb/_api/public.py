@@ -168,7 +168,8 @@ def diagnose(recording: Recording | None = None, *, targets: Targets | None = No
         from uplift_nb._views.cluster_report import ClusterReport
 
         return ClusterReport(judge_cluster(recording._runs, recording._cluster), aim)
-    return Report(judge(recording._runs), aim, recording._origin)
+    origin = recording._origin
+    return Report(judge(recording._runs, origin.turned_off if origin else None), aim, origin)
 
 
 def experiment(

@@ -90,7 +90,7 @@ class Recording:
 
     def _page(self) -> Page:
         if not self._runs:
-            return Page("unknown", Card("Recording", "No training was seen."), (), Measurements())
+            return Page("unknown", Card("Recording", "It holds no training."), (), Measurements())
         own = [run for run in self._runs if run.worker == self._runs[0].worker]
         steps = units.count(sum(run.step_count for run in own), "step")
         summary = f"{steps} in {units.count(sum(run.pooled for run in own), 'run')}."

@@ -1,7 +1,7 @@
 """Runs the rules, ranks what they find, and says when the evidence is not enough."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from math import inf
 from typing import NamedTuple
@@ -53,6 +53,17 @@ FEWEST_LONG_STEPS, LONG_RUN_S = 5, 10.0
 MOST_RUNS, SHORTEST_RUN_SHARE = 8, 0.1
 WAITING_SHARE = 0.25
 MOST_OF_THE_CORES = 0.6
+# Without any one of these, some kind of waste passes as compute.
+_VITAL_PROBES = (
+    "step timing",
+    "device timing",
+    "compile tracking",
+    "eager timing",
+    "reading the step",
+    "work estimate",
+    "stack sampling",
+    "placement",
+)
 
 _RULES = (
     retracing.findings,
@@ -85,9 +96,10 @@ class _Ranked(NamedTuple):
     weight_s: float  # the time that it costs, or that it ranks like
 
 
-def judge(runs: Sequence[Run]) -> Diagnosis:
+def judge(runs: Sequence[Run], turned_off: Mapping[str, str] | None = None) -> Diagnosis:
+    """`turned_off` are the probes that had a fault, which may be why there is no run."""
     if not runs:
-        return Diagnosis("unknown", NO_TRAINING)
+        return Diagnosis("unknown", _blind(turned_off or {}, ["step timing"]) or NO_TRAINING)
     account, measured = Account.of(runs), pooled(runs, _has_few_steps)
     runs = pooled([discount_handover(run) for run in runs], _has_few_steps)
     seconds = [rows.total(rows.means.duration_s) for rows in map(whole, runs)]
@@ -110,7 +122,8 @@ def judge(runs: Sequence[Run]) -> Diagnosis:
         findings = [replace(finding, experiment=None) for finding in findings]
 
     evidence, title, shown = latest[longest], "", longest
-    doubt = _too_short(evidence) or _unseen(evidence) or _refuted(findings)
+    doubt = _blind(evidence.run.unavailable) or _too_short(evidence)
+    doubt = doubt or _unseen(evidence) or _refuted(findings)
     # Waste in the model is not the limit of an accelerator that idles.
     idle = idle_device.doubt(evidence)
     if (
@@ -250,11 +263,14 @@ def _too_short(evidence: Evidence) -> str | None:
     )
 
 
+def _blind(unavailable: Mapping[str, str], probes: Sequence[str] = _VITAL_PROBES) -> str | None:
+    off = next((probe for probe in probes if probe in unavailable), None)
+    return off and f"{off.capitalize()} was {unavailable[off]}."
+
+
 def _unseen(evidence: Evidence) -> str | None:
     """Why a run in which nothing was found still cannot be called healthy."""
     run, summary = evidence.run, evidence.summary
-    if "step timing" in run.unavailable:
-        return f"Step timing was {run.unavailable['step timing']}."
     if run.wait_is_lower_bound:
         return "Only part of the input wait could be measured, and that part is small."
     # A loop that loads its batches unseen does so between steps, in what counts as host time.

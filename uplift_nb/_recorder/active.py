@@ -49,6 +49,7 @@ class ActiveRun:
     def __init__(self, log: RunLog, faults: Faults, frameworks: Mapping[str, Probes]) -> None:
         self.log = log
         self.facts = log.facts
+        self.facts.turned_off = faults.off  # for a live verdict; closing makes a copy
         self.fence: Fence | None = None
         self.is_located = False
         self.began = perf_counter()
@@ -239,7 +240,7 @@ class ActiveRun:
             self.on_close.pop()()
         if log.input_probe:
             log.input_probe.close()
-        self.facts.unavailable.update(self._faults.off)
+        self.facts.turned_off = dict(self._faults.off)
         if error and is_out_of_memory:
             self._faults.guard("reading the error", self.note_failure, error, log.batches)
 

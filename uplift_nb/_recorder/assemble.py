@@ -61,6 +61,7 @@ def assemble(
     unavailable = {
         **(log.input_probe.unavailable if log.input_probe else {}),
         **log.facts.unavailable,
+        **log.facts.turned_off,
         **(sampling.silent() if sampling else {}),
     }
     run = Run(

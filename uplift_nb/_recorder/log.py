@@ -116,6 +116,7 @@ class RunFacts:
     is_step_opaque: bool = False
     compiled_at: Source = field(default_factory=Source)
     unavailable: Reasons = field(default_factory=dict)
+    turned_off: dict[str, str] = field(default_factory=dict)  # probes, after faults of ours
 
 
 class RunLog:

@@ -1,8 +1,8 @@
 """The verdict on a recording."""
 
 import math
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, fields, replace
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from uplift_nb._core.findings import Diagnosis
@@ -37,6 +37,7 @@ class Origin:
 
     read_line: Callable[[str, int], str] | None = None
     results: tuple[Result, ...] = ()  # of `tune`, and of the wizard's fixes together
+    turned_off: Mapping[str, str] = field(default_factory=dict)  # probes, where there is no run
 
 
 class Report:
@@ -98,7 +99,8 @@ class Report:
         return pd.DataFrame(self.to_dict()["findings"], columns=_FINDING_KEYS)
 
     def _unavailable(self) -> dict[str, str]:
-        return {key: reason for run in self._runs for key, reason in run.unavailable.items()}
+        each = [run.unavailable for run in self._runs] or [self._origin.turned_off]
+        return {key: reason for reasons in each for key, reason in reasons.items()}
 
     @property
     def _problem(self) -> Finding | None:
