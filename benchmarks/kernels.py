@@ -37,6 +37,7 @@ class Kernel:
     def __init__(self, manager: Any, client: Any) -> None:
         self._client = client
         self.process = psutil.Process(manager.provisioner.pid)
+        self.helpers: list[int] = []  # the ids of a tool's own processes, which share its core
         self.verdict_at = np.nan  # when the live panel first named a cause
 
     def run(self, code: str, expression: str = "0") -> Any:
@@ -54,9 +55,10 @@ class Kernel:
             self.verdict_at = message["header"]["date"].timestamp()
 
     def move_to(self, core: int) -> None:
-        for thread in os.listdir(f"/proc/{self.process.pid}/task"):
-            with suppress(ProcessLookupError):
-                os.sched_setaffinity(int(thread), {core})
+        for pid in (self.process.pid, *self.helpers):
+            for thread in os.listdir(f"/proc/{pid}/task"):
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(thread), {core})
 
 
 @contextmanager

@@ -49,9 +49,9 @@ def set_up(kernels: Sequence[Kernel], job: str) -> float:
     step_s = JOBS[job][0]
     width = find_width(kernels, time_step, step_s) if step_s else WIDTHS[0]
     for kernel in kernels:
-        found_s = time_step(kernel, width, 50)
+        found_s = time_step(kernel, width, round(0.5 / step_s) if step_s else 50)
         train(kernel, "kit", job, 20)
-    return step_s or found_s
+    return found_s
 
 
 def race(kernels: Sequence[Kernel], job: str, options: argparse.Namespace) -> None:

@@ -3,8 +3,8 @@
     python benchmarks/overhead_loops.py [--traceml FOLDER] [--rounds N] [--seconds S] [JOB...]
 
 Each model is first made as wide as it takes for the step time in its job's name, on this machine.
-`kernels.py` has the method. traceml cannot be taken off, so it has a third kernel. Its collector
-may use either core, and it draws nothing. See `traceml_peer.py`.
+`kernels.py` has the method. traceml cannot be taken off, so it has a third kernel. Its aggregator
+shares that kernel's core, as the kit's threads do, and it draws nothing. See `traceml_peer.py`.
 """
 
 import argparse
@@ -45,10 +45,11 @@ def race(kernels: Sequence[Kernel], job: str, options: argparse.Namespace) -> No
         build(kernel, framework, width)
         return train(kernel, "off", steps)
 
-    width, steps = find_width(kernels, time_step, step_s), round(options.seconds / step_s)
+    width = find_width(kernels, time_step, step_s)
     for kernel in kernels:
-        build(kernel, framework, width)
+        step_s = time_step(kernel, width, round(0.5 / step_s))
         train(kernel, "kit", WARM_UP_STEPS)
+    steps = round(options.seconds / step_s)
     turn = partial(train, steps=steps)
     pairs = cross_over(kernels, turn, "kit", options.rounds)
     step_s = np.median([off for _, off in pairs])
@@ -65,10 +66,11 @@ def race_traceml(
 ) -> None:
     with (
         tempfile.TemporaryDirectory() as logs,
-        traceml_peer.serve(installed_in, Path(logs)) as connect,
+        traceml_peer.serve(installed_in, Path(logs)) as (connect, aggregator),
         new_kernel() as peer,
     ):
         build(peer, "torch", width)
+        peer.helpers.append(aggregator)
         peer.run(f"{connect}traceml.init()")
         train(peer, "traceml", WARM_UP_STEPS)
 

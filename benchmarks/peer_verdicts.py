@@ -78,7 +78,7 @@ def ask_kit(case: Path, folder: Path) -> str:
 def ask_traceml(case: Path, folder: Path, installed_in: Path) -> str:
     # Its Lightning integration needs other settings, so that is left to start itself.
     start = "" if "import lightning" in case.read_text() else "traceml.init()"
-    with traceml_peer.serve(installed_in, folder / "logs") as connect:
+    with traceml_peer.serve(installed_in, folder / "logs") as (connect, _):
         train(case, folder, mark_steps, connect + MARKS + start)
     summary = json.loads((folder / "logs" / "run" / "final_summary.json").read_text())
     verdict = summary["primary_diagnosis"]

@@ -13,8 +13,8 @@ from subprocess import DEVNULL, Popen
 
 
 @contextmanager
-def serve(installed_in: Path, logs: Path) -> Iterator[str]:
-    """Runs its aggregator on loopback, and gives the code that points a process to it.
+def serve(installed_in: Path, logs: Path) -> Iterator[tuple[str, int]]:
+    """Runs its aggregator on loopback. Gives the code that points a process to it, and its id.
 
     This stands in for `traceml run`, which would also start torchrun and its open port.
     Afterwards the summary is in `logs / "run"`.
@@ -37,7 +37,8 @@ def serve(installed_in: Path, logs: Path) -> Iterator[str]:
         try:
             yield (
                 f"import os, sys; sys.path.append({folder!r}); os.environ.update({settings})\n"
-                "import traceml_ai as traceml\n"
+                "import traceml_ai as traceml\n",
+                aggregator.pid,
             )
         finally:
             aggregator.terminate()
