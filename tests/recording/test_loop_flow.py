@@ -55,7 +55,10 @@ def test_a_backward_pass_belongs_to_the_update_after_it(tmp_path):
     ("statement", "preparing"),
     [
         ("losses.append(float(step(state, load(n))))", {"load"}),
-        ("history.append(describe(step(state, x[rows])))", {"__getitem__"}),
+        ("history.append(describe(step(state, x[rows])))", {"step", "__getitem__"}),
+        ("step(state, load(images, labels, n))", {"load"}),
+        ("step(*load(images, labels))", {"load"}),
+        ("step(load(images, labels))", {"load"}),
         ("plot(2 * float(step(state, x)))", set()),
     ],
 )

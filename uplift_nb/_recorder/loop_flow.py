@@ -46,10 +46,7 @@ def read_flow(filename: str, code: CodeType, line: int) -> Flow:
     step = before.pop()
     inputs = _find_inputs(before, step)
     loop = next((s.node for s in reversed(before) if _is_loop_around(s.node, line)), None)
-    # Of several calls in its statement, the step is likely to be the one with most arguments.
-    calls = (call for call in step.calls if not _called_in([call]) <= _SLIGHT)
-    arguments = max(([*c.args, *(k.value for k in c.keywords)] for c in calls), key=len, default=[])
-    parts = [part for argument in arguments for part in ast.walk(argument)]
+    parts = _find_argument_parts(step)
     indexing = {"__getitem__" for part in parts if isinstance(part, ast.Subscript)}
     iterating = {"__next__", "__iter__"} if loop and loop.lineno == line else set()
     return Flow(
@@ -122,6 +119,22 @@ def _find_inputs(before: list[_Statement], step: _Statement) -> list[_Statement]
             # `loss.backward()` and `optimizer.step()` are one step, with no name between them.
             needed |= statement.reads
     return inputs
+
+
+def _find_argument_parts(step: _Statement) -> list[ast.AST]:
+    """Of several calls in its statement, the step is the outermost that takes several arguments."""
+    calls = [call for call in step.calls if not _called_in([call]) <= _SLIGHT]
+    if not calls:
+        return []
+    call = next(filter(_takes_several, calls), calls[0])
+    parts = [part for given in (*call.args, *call.keywords) for part in ast.walk(given)]
+    # In `f(g(x, y))`, either may be the step. If `g` is, it is never seen between two steps.
+    return [*parts, call] if any(call in outer.args for outer in calls) else parts
+
+
+def _takes_several(call: ast.Call) -> bool:
+    is_unpacking = any(isinstance(given, ast.Starred) for given in call.args)
+    return is_unpacking or len(call.args) + len(call.keywords) > 1
 
 
 def _is_loop_around(node: ast.stmt, line: int) -> bool:
