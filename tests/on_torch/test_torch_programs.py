@@ -65,6 +65,7 @@ def test_a_straggler_under_torchrun(tmp_path, fault):
     [
         ("healthy_lightning", "compute", None, 180, ""),
         ("lightning_checkpoint_each_step", "host", "ModelCheckpoint", 100, "every_n_train_steps"),
+        ("lightning_augments_in_a_hook", "host", "on_after_batch_transfer", 120, "collate_fn"),
         ("trainer_slow_collator", "input", "Tokenizing", 50, "dataloader_num_workers"),
         ("under_keras_slow_stream", "input", "Rows", 100, "num_workers"),
     ],
@@ -81,7 +82,8 @@ def test_trainers_under_the_command(tmp_path, case, cause, function, steps, fix)
     findings = [
         f for f in report["findings"] if f["severity"] == "problem" and f["cause"] != "contention"
     ]
-    assert [(f["cause"], f["function"]) for f in findings] == [(cause, function)] * bool(function)
+    named = [(f["cause"], f["function"].rpartition(".")[2]) for f in findings]
+    assert named == [(cause, function)] * bool(function)
     assert all(fix in finding["fix"] for finding in findings)
 
 

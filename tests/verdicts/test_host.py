@@ -60,6 +60,7 @@ def test_the_line_of_a_slow_schedule():
     report = diagnosed(fit, compiled(step_s=0.005), batches(10), epochs=4, callbacks=callbacks)
     top = expect(report, "host", None, "LearningRateScheduler")
     assert top.line - read_rate.__code__.co_firstlineno in (0, 1)
+    assert "LearningRateScheduler" not in top.fix  # which is not the user's to change
 
 
 def test_callback_that_is_slow_in_validation():

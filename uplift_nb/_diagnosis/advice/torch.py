@@ -26,6 +26,16 @@ _TRAINER_PARTS = {
     "Trainer.log": "Log less often: raise `logging_steps` in `TrainingArguments`, or "
     "`log_every_n_steps` in Lightning's `Trainer`.",
 }
+# For the user's own hooks of a Lightning module, whatever its class.
+_LIGHTNING_HOOKS = {
+    **dict.fromkeys(
+        ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
+        "Move what it does on the CPU into the dataset or `collate_fn`, where workers can run it "
+        "beside the step.",
+    ),
+    "train_dataloader": "Load what does not change once, in `setup`, or raise "
+    "`reload_dataloaders_every_n_epochs`.",
+}
 _TAKE_BATCHES = (
     "It takes the rows one by one, and stacks them again. This takes the same batches, each "
     "in one go:\n"
@@ -125,7 +135,7 @@ class TorchAdvice(Advice):
         return super().pass_batches(stage, is_quicker_here=False)
 
     def fix_callback(self, run: Run, name: str) -> str | None:
-        return _TRAINER_PARTS.get(name)
+        return _TRAINER_PARTS.get(name) or _LIGHTNING_HOOKS.get(name.rpartition(".")[2])
 
     def fix_line(self, line: HotLine) -> str | None:
         if line.library == "torch" and line.callee == "empty_cache":
