@@ -64,14 +64,17 @@ class StepPart:
         "unfused rnn",
         "string ops",
         "debugging",
+        "queued",  # on the device before the step, which then waits for it
+        "queued input",
     ]
     source: Source  # a layer has its class as the function
     ops: float = nan  # in one turn of a loop, or that a debugging mode checks
     size: float = nan  # a table's weights, or the time steps of a sequence
     settings: tuple[str, ...] = ()  # that keep a layer off its fused kernel, or turn a mode on
     is_eager: bool = False  # each of its ops is started from Python
-    wall_s: float = nan  # of a Python function, in each step
+    wall_s: float = nan  # of a Python function or of queued work, in each step
     cpu_s: float = nan
+    step_s: float = nan  # what the step takes with no work queued before it
 
 
 def merge_profiles(profiles: Iterable[CodeProfile]) -> CodeProfile:

@@ -43,6 +43,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             yield from _dense_update(evidence, part, WEIGHT_S[device])
         elif part.kind == "float16" and run.placement and run.placement.kind == "cpu":
             yield from _float16(evidence)
+    yield from _queued_work(evidence)
     yield from _timed_copies(evidence)
     yield from _compile_limit(evidence)
 
@@ -76,6 +77,33 @@ def _python(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
         f"Otherwise write it with {evidence.advice.native_ops}.",
         evidence=(f"It takes {units.seconds(part.wall_s)} a step.",),
         **at(part.source),
+    )
+
+
+def _queued_work(evidence: Evidence) -> Iterator[Finding]:
+    parts = [part for part in evidence.run.step_parts if part.kind in ("queued", "queued input")]
+    if not parts:
+        return
+    top, queued_s = max(parts, key=lambda part: part.wall_s), sum(part.wall_s for part in parts)
+    # Spare cores may do that work beside a step, which then loses less by it.
+    step_s, is_input = evidence.mean_step_s, top.kind == "queued input"
+    share = min(queued_s / step_s, evidence.computing - top.step_s / step_s)
+    work = "makes the next batch" if is_input else "runs other work between the steps"
+    yield from _make(
+        "queued-work",
+        share,
+        cause="input" if is_input else "host",
+        summary=f"For {units.percent(share)} of the time the device {work}, above all for "
+        f"{top.source}.",
+        fix="Make it lighter. What need not be new in each step, such as an order of all the "
+        "examples, can be made once an epoch."
+        if is_input
+        else "If training does not need its result in each step, do it less often.",
+        evidence=(
+            f"Timed one by one, that work takes {units.seconds(queued_s)}, and the step "
+            f"{units.seconds(top.step_s)}. The bar counts both as compute.",
+        ),
+        **at(top.source),
     )
 
 

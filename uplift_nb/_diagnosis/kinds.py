@@ -121,6 +121,7 @@ KINDS = {
     "slow-callback": Kind("host", "callbacks"),
     "slow-host-code": Kind("host"),
     "gpu-work-between-steps": Kind("host", title="Other work keeps the GPU busy"),
+    "queued-work": Kind(None, title="Other work keeps the device busy", explains=_FILLS_STEP),
     "host-time": Kind("host"),
     "short-epochs": Kind("host"),
     "iterator-closing": Kind("host", is_closing=True),

@@ -107,7 +107,7 @@ def _observations(run: Run) -> None:
         for calls in profile.calls:
             _within([calls.count - 1, calls.seconds], 0, LONGEST_S, may_lack=False)
     for part in run.step_parts:
-        _within([part.ops, part.size, part.wall_s, part.cpu_s], 0, LARGEST)
+        _within([part.ops, part.size, part.wall_s, part.cpu_s, part.step_s], 0, LARGEST)
 
 
 def _past(past: OldSteps) -> None:

@@ -9,6 +9,7 @@ from uplift_nb._frameworks import recorded_loop
 from uplift_nb._frameworks.jax import callbacks, placement
 from uplift_nb._frameworks.jax.eager import EagerMeter
 from uplift_nb._frameworks.jax.functions import Jitted
+from uplift_nb._frameworks.jax.queued import QueueMeter
 from uplift_nb._frameworks.jax.results import Results
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.session import Session
@@ -23,10 +24,12 @@ class JaxRun:
         self.active = weakref.ref(run)
         self.to_inspect = INSPECTED_CALLS
         self.meter: EagerMeter | None = EagerMeter(run.facts)
+        self._queue_meter: QueueMeter | None = QueueMeter(run.input_lines)
         self._session = session
         self._read: set[Jitted] = set()
         self._validation_sites: dict[Hashable, Stack] = {}
         run.facts.framework = "JAX"
+        run.facts.step_parts.append(self._queue_meter.parts)
         run.use_device(results)
         run.on_close.append(results.forget)
 
@@ -39,6 +42,11 @@ class JaxRun:
         is_float32 = bool(jitted and jitted.program.is_float32)
         run.locate(lambda: placement.locate(result, is_float32=is_float32))
         recorded_loop.note_update(self._session, events, _find_data(events))
+
+    def take_queue_meter(self) -> QueueMeter | None:
+        """There is one for each run."""
+        meter, self._queue_meter = self._queue_meter, None
+        return meter
 
     def find_validation_site(self, run: ActiveRun, key: Hashable) -> Stack:
         """Empty for a model whose output the step takes, such as a teacher."""

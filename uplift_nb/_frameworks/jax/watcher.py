@@ -12,6 +12,7 @@ from uplift_nb._frameworks.jax.arguments import Arrays, refer_to
 from uplift_nb._frameworks.jax.functions import Functions, Jitted, is_op, is_product
 from uplift_nb._frameworks.jax.hint import Hint
 from uplift_nb._frameworks.jax.lineage import Lineage
+from uplift_nb._frameworks.jax.queued import QueueMeter
 from uplift_nb._frameworks.jax.results import Results, find_smallest
 from uplift_nb._frameworks.jax.runs import JaxRun, read_step
 from uplift_nb._recorder.events import (
@@ -41,6 +42,7 @@ class Watcher:
     def __init__(self, session: Session) -> None:
         self.is_inside = False  # a call, so the calls that it makes are not events
         self.follows_ops = False
+        self.queue_meter: QueueMeter | None = None  # while it is timing
         # Inside a library's wrapper around one jitted call: that call, with its start and end.
         self.wrapped: list[tuple[Called, float, float]] | None = None
         self.results = Results()
@@ -89,6 +91,7 @@ class Watcher:
             self._begin_gradient(events, jitted, (given, jitted.take_captured()), start)
             self._end_gradient(events, jitted, result, start, end, examples)
         elif not self._note_other_work(events, jitted, given, result, start, end):
+            self._time_queued(result, end, is_model=jitted.program.has_products)
             if jitted.program.has_products and (site := self._find_validation_site(events, jitted)):
                 events.emit(Evaluated(start, end, site, examples, compiled))
                 self._launch(events, id(jitted), result, end, validates=True)
@@ -112,7 +115,10 @@ class Watcher:
         if events.is_muted or events.fit:
             return
         is_in_step = self._note_other_work(events, None, args, result, start, end) or self._eager
-        if is_in_step or not (events.run and is_product(function)):
+        if is_in_step or not events.run:
+            return
+        self._time_queued(result, end, is_model=(is_model := is_product(function)))
+        if not is_model:
             return
         stack = user_stack()
         if stack != self._gradient_site and self._find_validation_site(events, stack):
@@ -216,12 +222,30 @@ class Watcher:
             if not own or own.active() is not run:
                 self._run = own = JaxRun(self._session, run, results)
                 run.is_in_step = self._is_in_step
-                run.on_close.append(self._steady.clear)
+                run.on_close.append(self._forget_steps)
                 self._launch(events, id(jitted), result, end)
             if own.to_inspect > 0:
                 own.inspect(events, run, jitted, result)
             elif not (jitted.tail or own.meter or self._lineage.has_origins):
-                self._steady.add(jitted)
+                self._settle(own, jitted, result, start)
+
+    def _settle(self, own: JaxRun, jitted: Jitted, result: Any, start: float) -> None:
+        """A whole step is steady once the work that is queued before it has been timed."""
+        if not self.queue_meter:
+            self.queue_meter = own.take_queue_meter()
+        elif not self.queue_meter.add_step(result, start):
+            self.queue_meter = None
+        if not self.queue_meter:
+            self._steady.add(jitted)
+
+    def _time_queued(self, result: Any, end: float, *, is_model: bool) -> None:
+        """A model's call between steps is validation or a teacher's, which are timed as such."""
+        if self.queue_meter and (is_model or not self.queue_meter.add_call(result, end)):
+            self.queue_meter = None
+
+    def _forget_steps(self) -> None:
+        self._steady.clear()
+        self.queue_meter = None
 
     def _note_other_work(
         self,

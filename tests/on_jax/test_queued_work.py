@@ -1,0 +1,81 @@
+"""Work that a JAX loop queues on the device beside its step."""
+
+import linecache
+
+import jax
+import jax.numpy as jnp
+import pytest
+from plain_jobs import X, Y, descend, judged, recorded, start, taking
+
+from uplift_nb._frameworks.jax import queued
+
+STEPS = 40
+
+
+@jax.jit
+def shuffle(x, key):
+    return x[jax.random.permutation(key, 50_000)[: len(x)] % len(x)]
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    seen, wait_for = [], queued._wait_for
+    monkeypatch.setattr(queued, "_wait_for", lambda result: seen.append(1) or wait_for(result))
+    return seen
+
+
+def test_making_the_batch_on_the_device_is_input():
+    def job():
+        params, step = start(), jax.jit(descend)
+        for key in jax.random.split(jax.random.key(0), STEPS):
+            x = shuffle(X, key)
+            params, _ = step(params, x, Y)
+        jax.block_until_ready(params)
+
+    [top] = judged("input", job, says=["makes the next batch"]).findings
+    assert "shuffle(X, key)" in linecache.getline(__file__, top.line)
+
+
+@pytest.mark.slow
+def test_work_whose_result_the_step_does_not_need():
+    def job():
+        params, step = start(), jax.jit(descend)
+        for _ in range(STEPS):
+            params, _ = step(params, X, Y)
+            spread = jnp.sort(jnp.resize(params["w"], 100_000))
+        jax.block_until_ready([params, spread])
+
+    assert "jnp.sort" in linecache.getline(__file__, judged("host", job).findings[0].line)
+
+
+def test_slight_work_is_timed_for_one_step_only(waits):
+    def job():
+        params, step, x = start(), taking(0.02), jnp.asarray(X)
+        for _ in range(STEPS):
+            params, _ = step(params, jnp.negative(x), Y)
+
+    assert not judged("compute", job).findings
+    assert len(waits) == 3  # to drain the queue, and then for the op and for the step
+
+
+def test_a_loop_that_only_steps_is_never_waited_for(waits):
+    def job():
+        params, step = start(), jax.jit(descend)
+        for _ in range(STEPS):
+            params, _ = step(params, X, Y)
+
+    assert recorded(job)._runs[0].step_count == STEPS and not waits
+
+
+def test_waiting_ends_although_the_loop_ends_meanwhile(waits):
+    def job():
+        params, step, x = start(), jax.jit(descend), jnp.asarray(X)
+        for _ in range(200):
+            params, _ = step(params, jnp.negative(x), Y)
+            if waits:
+                break
+        for _ in range(5 * queued.MOST_CALLS):
+            x = jnp.negative(x)
+
+    recorded(job)
+    assert len(waits) == 1 + queued.MOST_CALLS

@@ -1,0 +1,74 @@
+"""Times the work that a loop queues on the device between its steps.
+
+Such a call returns at once, and the next step waits behind it, so its time would pass as the
+model's. For a few steps of a run, each call is therefore waited for.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from time import perf_counter
+from typing import Any
+
+from uplift_nb._core.observations import StepPart
+from uplift_nb._core.source import Stack, innermost, user_stack
+from uplift_nb._frameworks.jax.results import find_smallest
+from uplift_nb._recorder.input_lines import InputLines
+
+TIMED_STEPS = 3
+# After this many calls with no step, the loop may be over.
+MOST_CALLS = 128
+# Waiting for a result takes up to this long, however little there is to compute.
+SHORTEST_WAIT_S = 3e-4
+# Timing ends as soon as the work between two steps is less than this part of a step.
+NOTABLE_SHARE = 0.1
+
+
+class QueueMeter:
+    """It waits for nothing in a loop that calls only its step."""
+
+    def __init__(self, lines: InputLines) -> None:
+        self._lines = lines
+        self._is_drained, self._calls = False, 0
+        self._gap = defaultdict[Stack, float](float)
+        self._timed: list[tuple[dict[Stack, float], float]] = []  # a gap, and the step after it
+
+    def add_call(self, result: Any, end: float) -> bool:
+        """Of an op or a jitted function. Says whether it goes on timing, as `add_step` does."""
+        waited_s = _wait_for(result) - end if self._is_drained else 0.0
+        self._gap[user_stack()] += waited_s * (waited_s >= SHORTEST_WAIT_S)
+        self._calls += 1
+        return self._calls < MOST_CALLS
+
+    def add_step(self, result: Any, start: float) -> bool:
+        gap, self._gap, self._calls = self._gap, defaultdict(float), 0
+        if not gap:
+            return False
+        step_s = _wait_for(result) - start
+        if not self._is_drained:  # that wait was for all earlier steps too
+            self._is_drained = True
+            return True
+        self._timed.append((gap, step_s))
+        return len(self._timed) < TIMED_STEPS and sum(gap.values()) >= NOTABLE_SHARE * step_s
+
+    def parts(self, steps: int) -> Iterator[StepPart]:
+        """One for each line. What did not come back in every gap counts for nothing."""
+        if len(self._timed) < TIMED_STEPS:
+            return
+        gaps, steps_s = zip(*self._timed, strict=True)
+        for stack in filter(None, gaps[0]):
+            if wall_s := min(gap.get(stack, 0.0) for gap in gaps):
+                yield StepPart(
+                    "queued input" if self._lines.feeds_step(stack) else "queued",
+                    innermost(stack),
+                    wall_s=wall_s,
+                    step_s=min(steps_s),
+                )
+
+
+def _wait_for(result: Any) -> float:
+    """Gives the time at which it was ready."""
+    for array in find_smallest(result):
+        with suppress(RuntimeError):  # the user's code meets it too, when it reads a result
+            array.block_until_ready()
+    return perf_counter()
