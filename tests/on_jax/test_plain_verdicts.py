@@ -362,3 +362,34 @@ def test_nnx_that_walks_through_a_large_model():
         optimizer.update(model, nnx.grad(lambda model: model(x).mean())(model))
 
     judged("host", lambda: [step(model, optimizer, X) for _ in range(40)], says=["cached_partial"])
+
+
+def test_checks_for_nans_that_were_left_on():
+    with jax.debug_nans(True):
+        report = uplift_nb.diagnose(recorded(train, jax.jit(descend), [(X, Y)] * 15))
+    [finding] = [finding for finding in report.findings if finding.id == "debug-mode"]
+    assert "jax_debug_nans" in finding.summary
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_a_table_that_is_updated_whole_for_few_of_its_rows(is_tied):
+    def look_up(table, rows):
+        found = table[rows]
+        return (found @ table.T if is_tied else found).sum()
+
+    def job():
+        table, step = jnp.ones((1000, 8)), jax.jit(lambda t, r: t - jax.grad(look_up)(t, r))
+        for _ in range(12):
+            table = step(table, np.arange(4))
+
+    parts = [(part.kind, part.size) for part in recorded(job)._runs[0].step_parts]
+    assert parts == [("dense update", 8000)] * (not is_tied)
+
+
+def test_a_small_batch_with_an_update_in_a_function_of_its_own():
+    def job():
+        params, find, update = start(), jax.jit(jax.grad(loss)), jax.jit(apply)
+        for _ in range(1500):
+            params = update(params, find(params, X[:1], Y[:1]))
+
+    assert judged("small_batch", job).findings[0].id == "small-batch"

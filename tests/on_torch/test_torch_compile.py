@@ -121,3 +121,18 @@ def test_the_same_graphs_are_compiled_without_the_kit(whole_step):
         watched = job()
     assert watched == job()
     assert len(recorder.snapshot().steps) == 40
+
+
+def test_only_the_first_compile_is_start_up_although_its_code_is_thrown_away():
+    model = torch.compile(Tagged(WIDTH, 1), backend="eager")
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+
+    def job():
+        for _ in range(3):
+            torch.compiler.reset()
+            for x, _ in table(5):
+                model(x).sum().backward()
+                optimizer.step()
+
+    causes = [event.cause for event in only_run(job).compiles]
+    assert causes == ["first", "recompiled", "recompiled"]

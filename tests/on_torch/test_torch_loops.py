@@ -409,3 +409,27 @@ def test_running_out_of_host_memory_is_the_verdict():
     finding = uplift_nb.diagnose().findings[0]
     assert finding.id == "out-of-memory"
     assert "The host ran out of memory after 6 steps" in finding.summary
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "is_tied", "rows", "is_dense"),
+    [
+        (nn.Embedding, {}, False, 4, True),
+        (nn.EmbeddingBag, {}, False, 4, True),
+        (nn.Embedding, {"sparse": True}, False, 4, False),
+        (nn.Embedding, {}, True, 4, False),
+        (nn.Embedding, {}, False, 500, False),
+    ],
+)
+def test_a_table_is_updated_whole_for_few_of_its_rows(kind, options, is_tied, rows, is_dense):
+    lookup = kind(1000, WIDTH, **options)
+    optimizer = torch.optim.SGD(lookup.parameters(), 0.01)
+
+    def job():
+        for _ in range(12):
+            found = lookup(torch.randint(1000, (rows, 2)))
+            (found @ lookup.weight.T if is_tied else found).sum().backward()
+            optimizer.step()
+
+    parts = [(part.kind, part.source.function, part.size) for part in only_run(job).step_parts]
+    assert parts == [("dense update", kind.__name__, 1000 * WIDTH)] * is_dense

@@ -161,3 +161,39 @@ def mmap_block(size):
     block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     np.frombuffer(block, np.uint8)[::4096] = 1
     return block
+
+
+@tf.function
+def sort_copies(x):
+    return tf.sort(tf.tile(x, (1, 2000)))[:, :FEATURES]
+
+
+def change_each_batch(step):
+    for x, y in batches(40):
+        step(sort_copies(x), y)
+
+
+def measure_each_batch(step):
+    for x, y in batches(40):
+        step(x, y)
+        sort_copies(x)
+
+
+def make_each_batch(step):
+    x, y = table(16)
+    for _ in range(40):
+        step(sort_copies(x), y)
+
+
+@pytest.mark.parametrize(
+    ("job", "cause", "fix"),
+    [
+        (change_each_batch, "host", "The step needs its result"),
+        (measure_each_batch, "host", "less often"),
+        (make_each_batch, "input", "one batch at a time"),
+    ],
+)
+def test_a_compiled_function_that_is_no_model_is_not_the_step(job, cause, fix):
+    report = diagnosed(job, graph_step(0.002))
+    assert report.cause == cause, str(report)
+    assert report.findings[0].function == "sort_copies" and fix in report.findings[0].fix

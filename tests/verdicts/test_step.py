@@ -154,3 +154,13 @@ def test_tiny_batches_are_found_when_the_median_step_is_longer_than_the_mean():
     run = Clockwork().train(0.0, np.tile([0.0022, 0.0022, 0.001], 200), examples=4).run()
     report = uplift_nb.diagnose(uplift_nb.Recording([replace(run, work=Work(1e4, 0, 0, 30, 500))]))
     expect(report, "small_batch", says=["about 100% of a step"])
+
+
+def test_numeric_checks_that_were_left_on():
+    tf.debugging.enable_check_numerics()
+    try:
+        report = diagnosed(loop, graph_step(), batches(15))
+    finally:
+        tf.debugging.disable_check_numerics()
+    [finding] = [finding for finding in report.findings if finding.id == "debug-mode"]
+    assert "enable_check_numerics" in finding.summary

@@ -51,6 +51,10 @@ class Stall:
     elsewhere: Source | None  # the user's code that the framework runs for it on another thread
 
 
+# A batch that uses less than this part of a table does not need all of it to be updated.
+FEW_ROWS = 0.1
+
+
 @dataclass(frozen=True)
 class StepPart:
     """Something in the step that is known to be slow, read once from its graph or its layers."""

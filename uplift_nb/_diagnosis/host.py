@@ -152,7 +152,7 @@ def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
     if cost.kind == "callback":
         subject = f"the callback {source}"
         fix = evidence.advice.fix_callback(evidence.run, source.function or "") or (
-            f"Have the code at {source.place} work less often, or on another thread."
+            "Have your code in it work less often, or hand that work to another thread."
             if replace(source, function=None) != replace(evidence.run.source, function=None)
             else f"See whether `{source.name}` has a setting to work less often, or leave it out."
         )

@@ -17,8 +17,8 @@ PROBLEM_SHARE, ADVICE_SHARE = 0.2, 0.1
 # What it usually takes to run one small op of a loop, and to update one weight.
 OP_S = {"cpu": 1.5e-6, "accelerator": 8e-6}
 WEIGHT_S = {"cpu": 6e-9, "accelerator": 5e-11}
-# What it takes to start an op from Python, and for a debugging mode to trace and check one.
-EAGER_OP_S, CHECKED_OP_S = 4e-6, 6e-5
+# What it takes to start an op from Python. A debugging mode checks it, and may keep its stack.
+EAGER_OP_S, CHECKED_OP_S, TRACED_OP_S = 4e-6, 1.5e-5, 6e-5
 # These parts are not timed. So their gain is a bound, for a machine that is this much quicker.
 QUICKER = 4
 # A smaller table is mostly read in every batch anyway.
@@ -123,25 +123,31 @@ def _example_loop(evidence: Evidence, part: StepPart, op_s: float) -> Iterator[F
 
 def _debugging(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
     """Nobody means to leave it on, so it is worth advice however little it costs."""
-    share, least = _untimed_shares(evidence, part.ops * CHECKED_OP_S)
+    share, least = _untimed_shares(
+        evidence, part.ops * (TRACED_OP_S if part.is_eager else CHECKED_OP_S)
+    )
     yield from _make(
         "debug-mode",
         max(share, ADVICE_SHARE),
         least,
-        summary=f"`{', '.join(part.settings)}` makes every op keep a trace, and checks its result.",
+        summary=f"`{', '.join(part.settings)}` has the step's results checked one by one.",
         fix="Turn it off, unless you are looking for a NaN. That does not change what is learnt.",
-        evidence=(f"A step has at least {part.ops:,.0f} such ops.",),
+        evidence=(f"A step has at least {part.ops:,.0f} such checks.",),
     )
 
 
 def _dense_update(evidence: Evidence, part: StepPart, weight_s: float) -> Iterator[Finding]:
+    source = part.source
+    table = f"the table that is read at {source.place}" if source.file else f"`{source.name}`"
     yield from _make(
         "dense-embedding",
         *_untimed_shares(evidence, part.size * weight_s),
-        summary=f"Every step updates all {part.size:,.0f} weights of `{part.source.name}`, though "
+        summary=f"Every step updates all {part.size:,.0f} weights of {table}, though "
         "a batch uses few of its rows.",
         fix=evidence.advice.sparse_update,
-        **at(replace(evidence.run.compiled_at, function=part.source.function)),
+        **at(
+            source if source.file else replace(evidence.run.compiled_at, function=source.function)
+        ),
     )
 
 

@@ -142,6 +142,16 @@ class Evaluated:
 
 
 @dataclass(slots=True)
+class HelperCall:
+    """A compiled function ran that is no model. Outside a step, it is host time of that kind."""
+
+    start: float
+    end: float
+    kind: HostKind
+    source: Source
+
+
+@dataclass(slots=True)
 class EagerBegan:
     """Op-by-op work began, which an `EagerWork` will end."""
 
@@ -259,6 +269,7 @@ Event = (
     | Call
     | Continued
     | Evaluated
+    | HelperCall
     | EagerBegan
     | EagerWork
     | Collective

@@ -43,6 +43,21 @@ class InputLines:
     def feeds_step(self, stack: Iterable[tuple[CodeType, int]]) -> bool:
         return any(line in flow.lines for code, line in stack for flow in self._flows_of(code))
 
+    def makes_batch(self, stack: Stack, callee: str | None = None) -> bool:
+        """Like `feeds_step`, but also for a call among the step's own arguments.
+
+        `callee` is what the innermost line has called, where that has a name.
+        """
+        for code, line in stack:
+            if flows := self._flows_of(code):
+                return self.feeds_step(stack) or any(
+                    line in flow.step_lines
+                    and (callee in flow.preparing if callee else flow.preparing)
+                    for flow in flows
+                )
+            callee = code.co_name
+        return False
+
     def cut_to_callee(self, stack: Stack) -> Stack:
         """Leaves out what lies deeper than the function that the loop has called."""
         depth = next((n for n, (code, _) in enumerate(stack) if code in self.codes), len(stack))

@@ -28,6 +28,7 @@ from uplift_nb._recorder.events import (
     Feed,
     Fetch,
     FirstUse,
+    HelperCall,
     HostTime,
     IteratorCreated,
     LoopEnded,
@@ -95,6 +96,8 @@ class LoopTracker(Tracker):
                 cycle.last_launch = event.end
             case Evaluated():
                 self._add_evaluation(event)
+            case HelperCall():
+                self._add_helper_call(event)
             case Compiled() if (call := self._evaluated) and event.compile.time_s <= call.end:
                 self._evaluated = replace(call, compile=call.compile or event.compile)
             case Compiled() if cycle and not self._is_known_to_train(cycle):
@@ -207,6 +210,14 @@ class LoopTracker(Tracker):
                 cycle.examples = event.examples
         cycle.may_train |= event.may_train
         self._add_work(cycle, level, event.start, event.end)
+
+    def _add_helper_call(self, event: HelperCall) -> None:
+        cycle, start, end = self.cycle, event.start, event.end
+        is_working = cycle and cycle.work_end and cycle.level != UPDATE
+        if cycle and (self._mark or is_working or not self._is_known_to_train(cycle)):
+            self._add_call(Call(start, end, FORWARD, 0))
+        else:
+            self.take(HostTime(start, end - start, event.kind, event.source))
 
     def _add_evaluation(self, event: Evaluated) -> None:
         cycle = self.cycle

@@ -50,6 +50,10 @@ _LESS_WORK = {
 
 
 class TorchAdvice(Advice):
+    sparse_update = (
+        "Make it with `sparse=True`, and give its weight to `torch.optim.SparseAdam` or to plain "
+        "`SGD`. In place of an optimizer with momentum or decay, that changes what is learnt."
+    )
     pipeline = "the DataLoader"
     native_ops = "PyTorch's ops"
     hiding_setting = "`CUDA_VISIBLE_DEVICES`"

@@ -10,7 +10,7 @@ import jax
 from jax._src import core, source_info_util
 
 from uplift_nb._core.measurements import Work
-from uplift_nb._core.observations import StepPart
+from uplift_nb._core.observations import FEW_ROWS, StepPart
 from uplift_nb._core.source import Source, is_user_file, source_at
 from uplift_nb._frameworks.jax.arguments import Batch
 from uplift_nb._frameworks.user_functions import library_name, user_source
@@ -32,6 +32,7 @@ class Program(NamedTuple):
     has_gradient: bool = False
     has_products: bool = True  # as a model has, and a helper has not
     is_float32: bool = False  # all of those
+    results: int = 0  # arrays
     is_read: bool = False  # so the rest is known
     work: Work | None = None
     slow_parts: tuple[StepPart, ...] = ()
@@ -59,7 +60,7 @@ def read_program(
     equations = list(_equations(trace.jaxpr))
     types = {str(e.outvars[0].aval.dtype) for e in equations if e.primitive.name in _PRODUCTS}
     has_gradient = has_gradient or any(map(_is_backward, reversed(equations)))
-    outline = Program(has_gradient, bool(types), types == {"float32"})
+    outline = Program(has_gradient, bool(types), types == {"float32"}, len(trace.out_avals))
     # The parameters of ops change between releases of JAX, and steps can be timed without them.
     read = faults.guard("reading the step", _read_ops, outline, equations, types, batch)
     return read or outline
@@ -70,6 +71,7 @@ def _read_ops(outline: Program, equations: list[Any], types: set[str], batch: Ba
     sources = {id(each): _source_of(getattr(each, "callback_func", each)) for each in callbacks}
     parts = [StepPart("float16", Source())] * ("float16" in types)
     parts += _find_example_loops(equations, batch.first_size)
+    parts += _find_dense_updates(equations, batch.state_size)
     work = _count_work(equations, batch.state_size)
     return outline._replace(
         is_read=True, work=work, slow_parts=tuple(dict.fromkeys(parts)), callbacks=sources
@@ -138,6 +140,17 @@ def _find_example_loops(equations: list[Any], examples: float) -> Iterator[StepP
             ops = (places[id(slices[-1])] - places[id(slices[0])]) // (len(slices) - 1)
             yield StepPart("example loop", _find_author(slices[0]), ops=ops)
             return
+
+
+def _find_dense_updates(equations: list[Any], state_size: float) -> Iterator[StepPart]:
+    """The gradient of a lookup is as large as its table. One in a product needs all of it."""
+    products = (each for each in equations if each.primitive.name in _PRODUCTS)
+    multiplied = {_size(operand) for each in products for operand in each.invars}
+    for equation in equations:
+        if equation.primitive.name == "scatter-add" and _is_backward(equation):
+            table, _, rows = map(_size, equation.invars)
+            if table <= state_size and table not in multiplied and rows < FEW_ROWS * table:
+                yield StepPart("dense update", _find_author(equation), size=table)
 
 
 def _has_carry(scan: Any) -> bool:

@@ -18,7 +18,7 @@ from uplift_nb._recorder.input_lines import InputLines
 TIMED_STEPS = 3
 # After this many calls with no step, the loop may be over.
 MOST_CALLS = 128
-# Waiting for a result takes up to this long, however little there is to compute.
+# A call and the wait for its result take up to this long, however little there is to compute.
 SHORTEST_WAIT_S = 3e-4
 # Timing ends as soon as the work between two steps is less than this part of a step.
 NOTABLE_SHARE = 0.1
@@ -33,9 +33,9 @@ class QueueMeter:
         self._gap = defaultdict[Stack, float](float)
         self._timed: list[tuple[dict[Stack, float], float]] = []  # a gap, and the step after it
 
-    def add_call(self, result: Any, end: float) -> bool:
+    def add_call(self, result: Any, start: float) -> bool:
         """Of an op or a jitted function. Says whether it goes on timing, as `add_step` does."""
-        waited_s = _wait_for(result) - end if self._is_drained else 0.0
+        waited_s = _wait_for(result) - start if self._is_drained else 0.0
         self._gap[user_stack()] += waited_s * (waited_s >= SHORTEST_WAIT_S)
         self._calls += 1
         return self._calls < MOST_CALLS
@@ -59,7 +59,7 @@ class QueueMeter:
         for stack in filter(None, gaps[0]):
             if wall_s := min(gap.get(stack, 0.0) for gap in gaps):
                 yield StepPart(
-                    "queued input" if self._lines.feeds_step(stack) else "queued",
+                    "queued input" if self._lines.makes_batch(stack) else "queued",
                     innermost(stack),
                     wall_s=wall_s,
                     step_s=min(steps_s),

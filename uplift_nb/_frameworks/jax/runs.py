@@ -4,7 +4,10 @@ import weakref
 from collections.abc import Hashable
 from typing import Any
 
-from uplift_nb._core.source import Stack, user_stack
+import jax
+
+from uplift_nb._core.observations import StepPart
+from uplift_nb._core.source import Source, Stack, user_stack
 from uplift_nb._frameworks import recorded_loop
 from uplift_nb._frameworks.jax import callbacks, placement
 from uplift_nb._frameworks.jax.eager import EagerMeter
@@ -17,6 +20,7 @@ from uplift_nb._recorder.stream import Events
 
 # A run's first calls are looked at closely.
 INSPECTED_CALLS = 24
+_DEBUG_MODES = ("jax_debug_nans", "jax_debug_infs")
 
 
 class JaxRun:
@@ -58,10 +62,12 @@ class JaxRun:
 
 def read_step(run: ActiveRun, jitted: Jitted) -> None:
     facts, program = run.facts, jitted.program
-    work = None if jitted.tail else program.work  # an update op by op is not counted
-    facts.work.append(lambda examples: work)
+    facts.work.append(lambda examples: program.work)
     facts.is_step_opaque |= not program.is_read
     facts.step_parts += [lambda steps: program.slow_parts, callbacks.time(run, program.callbacks)]
+    if modes := tuple(mode for mode in _DEBUG_MODES if getattr(jax.config, mode)):
+        checks = StepPart("debugging", Source(), program.results, settings=modes)
+        facts.step_parts.append(lambda steps: [checks])
 
 
 def _find_data(events: Events) -> Any:

@@ -91,7 +91,7 @@ class Watcher:
             self._begin_gradient(events, jitted, (given, jitted.take_captured()), start)
             self._end_gradient(events, jitted, result, start, end, examples)
         elif not self._note_other_work(events, jitted, given, result, start, end):
-            self._time_queued(result, end, is_model=jitted.program.has_products)
+            self._time_queued(result, start, is_model=jitted.program.has_products)
             if jitted.program.has_products and (site := self._find_validation_site(events, jitted)):
                 events.emit(Evaluated(start, end, site, examples, compiled))
                 self._launch(events, id(jitted), result, end, validates=True)
@@ -117,7 +117,7 @@ class Watcher:
         is_in_step = self._note_other_work(events, None, args, result, start, end) or self._eager
         if is_in_step or not events.run:
             return
-        self._time_queued(result, end, is_model=(is_model := is_product(function)))
+        self._time_queued(result, start, is_model=(is_model := is_product(function)))
         if not is_model:
             return
         stack = user_stack()
@@ -238,9 +238,9 @@ class Watcher:
         if not self.queue_meter:
             self._steady.add(jitted)
 
-    def _time_queued(self, result: Any, end: float, *, is_model: bool) -> None:
+    def _time_queued(self, result: Any, start: float, *, is_model: bool) -> None:
         """A model's call between steps is validation or a teacher's, which are timed as such."""
-        if self.queue_meter and (is_model or not self.queue_meter.add_call(result, end)):
+        if self.queue_meter and (is_model or not self.queue_meter.add_call(result, start)):
             self.queue_meter = None
 
     def _forget_steps(self) -> None:

@@ -15,7 +15,7 @@ from tensorflow.python.eager.polymorphic_function import tracing_compilation
 from tensorflow.python.eager.polymorphic_function.concrete_function import ConcreteFunction
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function as TfFunction
 
-from uplift_nb._core.source import hide_frame, user_stack
+from uplift_nb._core.source import hide_frame, innermost, user_stack
 from uplift_nb._frameworks import recorded_job
 from uplift_nb._frameworks.tensorflow import placement, python_calls
 from uplift_nb._frameworks.tensorflow.compiles import CompileWatcher, GraphCall, may_compile
@@ -24,6 +24,7 @@ from uplift_nb._frameworks.tensorflow.graph_facts import Facts, facts_by_id, fac
 from uplift_nb._frameworks.tensorflow.graph_work import estimate_work
 from uplift_nb._frameworks.tensorflow.step_parts import read_step
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed, Feeds
+from uplift_nb._frameworks.user_functions import user_source
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.events import (
     UPDATE,
@@ -33,6 +34,8 @@ from uplift_nb._recorder.events import (
     Evaluated,
     FirstUse,
     GraphFetch,
+    HelperCall,
+    HostKind,
 )
 from uplift_nb._recorder.patching import Args, Function, Patches, observer
 from uplift_nb._recorder.session import Session
@@ -40,6 +43,8 @@ from uplift_nb._recorder.stream import Events
 
 # No call that is quicker than this has compiled, so its shapes need not be read.
 QUICK_CALL_S = 0.003
+# A quicker call of a function that is no model is not worth finding out whose it is.
+NOTABLE_HELPER_S = 1e-3
 
 # A call's positional and keyword arguments, and the iterator among them.
 Context = tuple[Args, dict[str, Any], Feed | None]
@@ -147,8 +152,11 @@ class GraphCalls:
         else:
             feed = None
             is_model = not facts.level and facts.has_products
+            is_helper = not (facts.level or facts.has_products)
             if is_model and (event := _read_model_call(events, graph_args[1], start, end)):
                 events.emit(event)
+            elif is_helper and (helper := _read_helper_call(events, args[0], start, end)):
+                events.emit(helper)
             elif not events.fit:  # which announces its steps itself
                 events.emit_work(Call(start, end, facts.level, facts.key))
         if not (run := events.run):
@@ -273,6 +281,17 @@ def _read_model_call(
     examples = next(iter(inputs[0].shape), 0) if inputs else 0
     is_validation = examples > 1 and not record.could_possibly_record()  # as a gradient tape does
     return Evaluated(start, end, site, examples) if is_validation else None
+
+
+def _read_helper_call(events: Events, function: Any, start: float, end: float) -> HelperCall | None:
+    run = events.run
+    if not run or events.fit or end - start < NOTABLE_HELPER_S or record.could_possibly_record():
+        return None
+    source = user_source(function) or innermost(user_stack())
+    kind: HostKind = "code"
+    if run.input_lines.makes_batch(user_stack(), source.name):
+        kind = "preparing" if events.tracker.feeds else "loader"
+    return HelperCall(start, end, kind, source)
 
 
 def _is_plain(function: Any) -> bool:

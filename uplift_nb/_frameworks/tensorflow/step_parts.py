@@ -29,6 +29,7 @@ _STRING_OPS = (
     "StringToHash",
     "LookupTableFind",
 )
+_CHECKING_MODE = ("tf.debugging.enable_check_numerics()",)
 _SLICES = ("StridedSlice", "GatherV2")
 _BRANCHES = {"f", "then_branch", "else_branch", "body"}
 
@@ -67,7 +68,11 @@ def _read_parts_and_tokens(graph: Any) -> tuple[list[StepPart], list[str]]:
     if any("Dataset" in kind for kind, _, _ in nodes):
         return [], []  # a whole pipeline is inside, whose ops are not the model's
     tokens = [token for kind, _, node in nodes if (token := python_calls.token_of(kind, node))]
-    return list(dict.fromkeys(_read(graph, _batch_size(graph)))), tokens
+    parts = list(dict.fromkeys(_read(graph, _batch_size(graph))))
+    # The user's own `check_numerics` is an op of another type.
+    if checks := sum(kind == "CheckNumericsV2" for kind, _, _ in nodes):
+        parts.append(StepPart("debugging", Source(), checks, settings=_CHECKING_MODE))
+    return parts, tokens
 
 
 def _batch_size(graph: Any) -> int | None:

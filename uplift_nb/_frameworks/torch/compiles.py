@@ -7,6 +7,7 @@ from functools import cache, partial
 from time import perf_counter
 from types import CodeType
 from typing import Any
+from weakref import WeakSet
 
 from torch._dynamo import convert_frame, eval_frame, trace_rules
 
@@ -19,6 +20,7 @@ from uplift_nb._recorder.stream import Events
 
 LONGEST_GUARD = 120
 _PROBE = "compile tracking"
+_RESET = "its compiled code had been thrown away, as by `torch.compiler.reset()`"
 _RESUMED = re.compile(r"torch_dynamo_resume_in_(\w+?)_at_\d+")
 _SIZE = re.compile(r"tensor '(.+?)' size mismatch at index (\d+)\. expected (\d+), actual (\d+)")
 # Validation needs a version of its own, once.
@@ -34,7 +36,7 @@ class _Reasons(threading.local):
 
 def install(session: Session, patches: Patches, steps: Steps) -> None:
     trace_rules.add("uplift_nb")  # or it would compile our hooks along with the user's step
-    reasons = _Reasons()
+    reasons, compiled_before = _Reasons(), WeakSet[CodeType]()
     observe = partial(observer, session, is_inner=True, probe=_PROBE)
 
     @cache
@@ -57,7 +59,11 @@ def install(session: Session, patches: Patches, steps: Steps) -> None:
 
     def compiled(events: Events, code: CodeType, result: Any, start: float, end: float) -> None:
         if session.recorders:
-            steps.threads[events].add_compile(_describe(code, reasons.latest, end, end - start))
+            event = _describe(code, reasons.latest, end, end - start)
+            if reasons.latest is None and code in compiled_before:
+                event = replace(event, cause="recompiled", change=_RESET)
+            compiled_before.add(code)
+            steps.threads[events].add_compile(event)
 
     def failed(events: Events, code: CodeType, error: Any, start: float, end: float) -> None:
         if session.recorders and "recompile limit" in str(error):

@@ -1,6 +1,6 @@
 """What the autograd graph behind a loss tells."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from math import prod
 from time import perf_counter
@@ -10,7 +10,7 @@ from weakref import ref
 import torch
 
 from uplift_nb._core.measurements import Work
-from uplift_nb._core.observations import StepPart
+from uplift_nb._core.observations import FEW_ROWS, StepPart
 from uplift_nb._core.source import Source
 from uplift_nb._frameworks.torch.example_loops import count_ops_per_example
 from uplift_nb._frameworks.torch.step_samples import StepSamples
@@ -24,7 +24,8 @@ FINGERPRINT_ELEMENTS = 64
 OPS_PER_WEIGHT = 6  # in an optimizer's update
 _PRODUCTS = ("MmBackward0", "AddmmBackward0", "BmmBackward0")
 _CONVOLUTION = "ConvolutionBackward0"
-_ANOMALY_MODE = "torch.autograd.set_detect_anomaly(True)"
+_LOOKUPS = {"EmbeddingBackward0": "Embedding", "EmbeddingBagBackward0": "EmbeddingBag"}
+_ANOMALY_MODE = ("torch.autograd.set_detect_anomaly(True)",)
 
 
 def walk_graph(loss: torch.Tensor, most: int = MOST_NODES) -> Iterator[Any]:
@@ -43,12 +44,37 @@ def read_step(facts: RunFacts, loss: torch.Tensor, examples: float, samples: Ste
     work = count_work(nodes) if loss.is_cpu and len(nodes) < MOST_NODES else None
     facts.work.append(lambda examples: work)
     products = (node for node in nodes if node.name() in (*_PRODUCTS, _CONVOLUTION))
+    parts = list(_find_dense_updates(nodes))
     if any(node._input_metadata[0].dtype == torch.float16 for node in products):
-        facts.step_parts.append(lambda steps: [StepPart("float16", Source())])
+        parts.append(StepPart("float16", Source()))
     if torch.is_anomaly_enabled():
-        mode = StepPart("debugging", Source(), len(nodes), settings=(_ANOMALY_MODE,))
-        facts.step_parts.append(lambda steps: [mode])
+        parts.append(
+            StepPart("debugging", Source(), len(nodes), settings=_ANOMALY_MODE, is_eager=True)
+        )
+    facts.step_parts.append(lambda steps: parts)
     samples.loop_ops = count_ops_per_example(nodes, examples)
+
+
+def _find_dense_updates(nodes: list[Any]) -> Iterator[StepPart]:
+    """A table that is also used whole, as by a language model's last layer, is none."""
+    uses = defaultdict[Any, list[Any]](list)
+    for node in nodes:
+        for source, _ in node.next_functions:
+            uses[source].append(node)
+    for weight, lookups in uses.items():
+        if hasattr(weight, "variable") and all(map(_is_dense_lookup, lookups)):
+            size, used = _count_elements(weight), sum(map(_count_elements, lookups))
+            if used < FEW_ROWS * size:
+                yield StepPart("dense update", Source(_LOOKUPS[lookups[0].name()]), size=size)
+
+
+def _is_dense_lookup(node: Any) -> bool:
+    return node.name() in _LOOKUPS and not node._saved_sparse
+
+
+def _count_elements(node: Any) -> int:
+    """Of the forward op's results."""
+    return sum(prod(each.shape) for each in node._input_metadata if not each.is_nested_tensor)
 
 
 def count_work(nodes: list[Any]) -> Work | None:
@@ -60,7 +86,7 @@ def count_work(nodes: list[Any]) -> Work | None:
         return None
     matmul = conv = elements = parameters = ops = 0
     for node in nodes:
-        size = sum(prod(each.shape) for each in node._input_metadata if not each.is_nested_tensor)
+        size = _count_elements(node)
         if hasattr(node, "variable"):
             parameters, ops = parameters + size, ops + OPS_PER_WEIGHT
         elif node.name() in _PRODUCTS and (right := _shape_of_operand(node, -1)):
