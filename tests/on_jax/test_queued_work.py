@@ -5,7 +5,7 @@ import linecache
 import jax
 import jax.numpy as jnp
 import pytest
-from plain_jobs import X, Y, descend, judged, recorded, start, taking
+from plain_jobs import X, Y, apply, descend, judged, loss, recorded, start, taking
 
 from uplift_nb._frameworks.jax import queued
 
@@ -24,9 +24,20 @@ def waits(monkeypatch):
     return seen
 
 
-def test_making_the_batch_on_the_device_is_input():
+def in_two_calls():
+    find, update = jax.jit(jax.value_and_grad(loss)), jax.jit(apply)
+
+    def step(params, x, y):
+        value, gradients = find(params, x, y)
+        return update(params, gradients), value
+
+    return step
+
+
+@pytest.mark.parametrize("make_step", [lambda: jax.jit(descend), in_two_calls])
+def test_making_the_batch_on_the_device_is_input(make_step):
     def job():
-        params, step = start(), jax.jit(descend)
+        params, step = start(), make_step()
         for key in jax.random.split(jax.random.key(0), STEPS):
             x = shuffle(X, key)
             params, _ = step(params, x, Y)

@@ -197,3 +197,18 @@ def test_a_compiled_function_that_is_no_model_is_not_the_step(job, cause, fix):
     report = diagnosed(job, graph_step(0.002))
     assert report.cause == cause, str(report)
     assert report.findings[0].function == "sort_copies" and fix in report.findings[0].fix
+
+
+@pytest.mark.slow
+def test_augmentation_layers_that_run_op_by_op_before_the_step():
+    augment = keras.Sequential([keras.layers.RandomRotation(0.2), keras.layers.RandomZoom(0.2)])
+    step = graph_step(
+        model=keras.Sequential([keras.layers.Flatten(), network(0.002, inputs=(192,))])
+    )
+
+    def job():
+        for x, y in examples(1600, 8, 8, 3).batch(16):
+            x = augment(x, training=True)
+            step(x, y)
+
+    expect(diagnosed(job), "host", None, job, says=["The step needs its result"])

@@ -116,7 +116,8 @@ def find_host_owner(
     stack: Frames, loop: Set[CodeType], frameworks: Frameworks
 ) -> tuple[HostKind, Source] | None:
     """For a loop between its steps. `loop` is the code that holds the loop itself."""
-    if "model" in _roles(stack, frameworks):
+    roles = _roles(stack, frameworks)
+    if "model" in roles and "input" not in roles:  # layers can also augment a batch
         return "model", Source()
     if not (own := named_frames(stack, loop)):
         return None

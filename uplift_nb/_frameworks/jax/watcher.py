@@ -227,16 +227,16 @@ class Watcher:
             if own.to_inspect > 0:
                 own.inspect(events, run, jitted, result)
             elif not (jitted.tail or own.meter or self._lineage.has_origins):
-                self._settle(own, jitted, result, start)
+                self._time_step(result)
+                if not self.queue_meter:
+                    self._steady.add(jitted)
 
-    def _settle(self, own: JaxRun, jitted: Jitted, result: Any, start: float) -> None:
-        """A whole step is steady once the work that is queued before it has been timed."""
-        if not self.queue_meter:
-            self.queue_meter = own.take_queue_meter()
-        elif not self.queue_meter.add_step(result, start):
+    def _time_step(self, result: Any) -> None:
+        """Call as a step ends. The queue is timed once all else is known of the run."""
+        if self.queue_meter and not self.queue_meter.add_step(result, self._gradient_at):
             self.queue_meter = None
-        if not self.queue_meter:
-            self._steady.add(jitted)
+        elif (own := self._run) and own.to_inspect <= 0 and not own.meter:
+            self.queue_meter = self.queue_meter or own.take_queue_meter()
 
     def _time_queued(self, result: Any, start: float, *, is_model: bool) -> None:
         """A model's call between steps is validation or a teacher's, which are timed as such."""
@@ -271,6 +271,7 @@ class Watcher:
             is_update, self._tail, self._tail_left = True, (self._tail[0], end), self._tail_left - 1
             if not self._tail_left:
                 self._end_tail(events, result)
+                self._time_step(result)
         elif self._lineage.is_following and self._lineage.pass_on(given, result):
             is_update = True
             events.emit(Continued(start, end))

@@ -25,6 +25,7 @@ from uplift_nb._recorder.session import Session
 
 _ROLES: dict[str, Role] = {"train_function": "step", "get_index": "worker", "__getitem__": "worker"}
 _LAYER_FILE = os.path.join("layers", "layer.py")
+_PREPROCESSING_FOLDER = os.path.join("layers", "preprocessing", "")
 _PLANS = "uplift_nb._frameworks.keras.experiments.plans"
 
 
@@ -81,6 +82,8 @@ class Keras(Framework):
     def role_of(self, code: CodeType) -> Role | None:
         if code.co_name == "__call__" and code.co_filename.endswith(_LAYER_FILE):
             return "model"
+        if _PREPROCESSING_FOLDER in code.co_filename:
+            return "input"
         return _ROLES.get(code.co_name)
 
     def borrow_model(self, model: Any, recorded: RecordedJob | None) -> JobModel | None:
