@@ -447,3 +447,13 @@ def test_the_whole_runs_gain_is_that_of_the_setting_that_is_recommended(monkeypa
     monkeypatch.setattr("uplift_nb._api.experimenting.compare", measured)
     text = " ".join(str(uplift_nb.experiment("batch-size", values=[32, 64])).split())
     assert "With `batch 32`, your whole run" in text and "With a batch of 32 in place of" in text
+
+
+@pytest.mark.parametrize(("steps", "cause"), [(20, "compute"), (200, "input")])
+def test_a_fault_of_a_shorter_run_is_judged_by_what_it_costs_of_all_steps(steps, cause):
+    first = made_up.Clockwork("warm_up").train(0.004, made_up.steady(steps, 0.006))
+    second = made_up.Clockwork(time=first.time).train(0.0, made_up.steady(steps + 60, 0.016))
+    second.origin = first.origin
+    report = uplift_nb.diagnose(uplift_nb.Recording([first.run(), second.run()]))
+    assert report.cause == cause
+    assert [finding.cause for finding in report.findings] == ["input"]

@@ -51,6 +51,8 @@ FEWEST_STEPS = 10
 FEWEST_LONG_STEPS, LONG_RUN_S = 5, 10.0
 # Of several runs, these many are judged: the longest, down to this share of the very longest.
 MOST_RUNS, SHORTEST_RUN_SHARE = 8, 0.1
+# A fault of only the shorter runs is no problem if it costs less than this part of all steps.
+SLIGHT_SHARE = 0.1
 WAITING_SHARE = 0.25
 MOST_OF_THE_CORES = 0.6
 # Without any one of these, some kind of waste passes as compute.
@@ -141,7 +143,10 @@ def judge(runs: Sequence[Run], turned_off: Mapping[str, str] | None = None) -> D
 
 
 def _in_steps(account: Account, runs: Sequence[Run], latest: dict[int, Evidence]) -> list[_Ranked]:
-    """A finding that several runs share stands once, with what it costs in all of them."""
+    """A finding that several runs share stands once, with what it costs in all of them.
+
+    `latest` begins with the longest run.
+    """
     # The runs that were judged also stand for the others from their line.
     judged_s, all_s = defaultdict[Source, float](float), defaultdict[Source, float](float)
     for index, run in enumerate(runs):
@@ -161,7 +166,7 @@ def _in_steps(account: Account, runs: Sequence[Run], latest: dict[int, Evidence]
                 _Ranked(finding, index, scale * max(saving_s or 0.0, like_s))
             )
 
-    found = []
+    found, longest = [], next(iter(latest))
     for cases in alike.values():
         finding, index, _ = min(cases, key=lambda c: (c.finding.severity != "problem", -c.weight_s))
         each = {case.run: case for case in sorted(cases, key=lambda c: c.weight_s)}.values()
@@ -172,6 +177,10 @@ def _in_steps(account: Account, runs: Sequence[Run], latest: dict[int, Evidence]
             c.finding.estimated_saving_s or 0 for c in each
         )
         weight_s = sum(case.weight_s for case in each)
+        is_measured = saving_s and finding._bound != "at least"
+        is_slight = is_measured and weight_s < SLIGHT_SHARE * sum(all_s.values())
+        if is_slight and longest not in (case.run for case in each):
+            finding = replace(finding, severity="advice")
         found.append(_Ranked(account.with_gain(finding, saving_s), index, weight_s))
     return found
 
