@@ -7,17 +7,17 @@ import numpy as np
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding, Severity
-from uplift_nb._core.measurements import Flags, Run, Stage
+from uplift_nb._core.measurements import Run, Stage
 from uplift_nb._core.summary import (
     busy_per_batch_s,
     fused_label,
     ratio,
     stage_shares,
 )
-from uplift_nb._diagnosis.account import SHORTEST_LOSS_S
 from uplift_nb._diagnosis.advice.stages import Mechanism, SlowStage, move_shuffle
 from uplift_nb._diagnosis.blame import Blame, blame, mechanism
 from uplift_nb._diagnosis.evidence import Evidence, at, at_stage, is_one_off, named, speedup_without
+from uplift_nb._diagnosis.first_pass import set_first_pass_apart
 from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.layers import Limit, limit_on_input
 from uplift_nb._diagnosis.lines import point_at_line
@@ -31,10 +31,6 @@ NOTABLE_INTERFERENCE = 0.03
 PREFETCH_CURES = 0.6
 # A pipeline that takes this part of the cores slows a model on the CPU by more than can be seen.
 CROWDING = 0.2
-# When a stage last worked is known only this closely.
-POLL_LAG_S = 0.5
-# Later epochs that wait less than this part of the first one's wait find their data in memory.
-WARM_WAIT = 0.2
 # A `skip` that drops this much of a slow stage's work is what has to move.
 SKIPPED = 0.5
 # Starting a loader's workers has to take this part of the wait to be its cause.
@@ -56,10 +52,10 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     if restart:
         yield restart
         return
-    if later := _after_first_pass(evidence):
-        yield _cache_fill(evidence, later)
-    elif later := _after_cold_epoch(evidence):
-        yield from _cold_epoch(evidence, later)
+    if not evidence.summary.input_wait_fraction >= ADVICE_SHARE:
+        return
+    later, once_only = set_first_pass_apart(evidence)
+    yield from once_only
     evidence = later or evidence
     share = evidence.summary.input_wait_fraction
     if not share >= ADVICE_SHARE:
@@ -93,69 +89,6 @@ def _restarts(evidence: Evidence) -> Finding | None:
                 **at(cost.source),
             )
     return None
-
-
-def _after_first_pass(evidence: Evidence) -> Evidence | None:
-    """The steps that a cache served, if filling it was what the earlier ones waited for."""
-    run, steps = evidence.run, evidence.run.steps
-    feeding = [s for s in run.stages if s.consumer is not None]
-    ends = [s.active_until_s for s in feeding if run.stages[s.consumer or 0].kind == "cache"]
-    if not ends or not evidence.summary.input_wait_fraction >= ADVICE_SHARE:
-        return None
-    filling = steps.start_s <= max(ends)
-    second_epoch = steps.start_s[steps.epoch == 1]
-    if len(second_epoch) and abs(max(ends) - second_epoch[0]) < POLL_LAG_S:
-        filling = steps.epoch == 0
-    later = _leave_out(run, filling)
-    enough = later.summary.count >= 5
-    if enough and later.steps.input_wait_s.mean() < 0.7 * evidence.steps.input_wait_s.mean():
-        return later
-    return None
-
-
-def _leave_out(run: Run, early: Flags) -> Evidence:
-    steps = replace(run.steps, warmup=run.steps.warmup | early)
-    return Evidence(replace(run, steps=steps, interference_s=0.0))
-
-
-def _after_cold_epoch(evidence: Evidence) -> Evidence | None:
-    """The later epochs, if the first waited far longer, as it does for files not yet in memory."""
-    run, steps = evidence.run, evidence.run.steps
-    is_first = steps.epoch == 0
-    if run.first_step or not evidence.summary.input_wait_fraction >= ADVICE_SHARE:
-        return None
-    later = _leave_out(run, is_first)
-    first = steps.input_wait_s[is_first & ~steps.warmup]
-    if later.summary.count < 5 or not len(first):
-        return None
-    return later if later.steps.input_wait_s.mean() < WARM_WAIT * first.mean() else None
-
-
-def _cold_epoch(evidence: Evidence, later: Evidence) -> Iterator[Finding]:
-    waited_s = evidence.steps.input_wait_s.sum() - later.steps.input_wait_s.sum()
-    if waited_s < SHORTEST_LOSS_S:
-        return
-    yield make_finding(
-        "cold-first-epoch",
-        severity="advice",
-        summary=f"The first epoch waited {units.seconds(waited_s)} for input, once. Later ones "
-        f"wait {units.percent(later.summary.input_wait_fraction)} of the time.",
-        fix="None is needed for a long run. Files that were read once usually stay in memory.",
-    )
-
-
-def _cache_fill(evidence: Evidence, later: Evidence) -> Finding:
-    index = next(i for i, stage in enumerate(evidence.run.stages) if stage.kind == "cache")
-    waited_s = evidence.steps.input_wait_s.sum() - later.steps.input_wait_s.sum()
-    return make_finding(
-        "cache-filling",
-        severity="advice",
-        summary=f"The first pass waited {units.seconds(waited_s)} for input while `cache()` "
-        f"filled. Later steps wait {units.percent(later.summary.input_wait_fraction)} of the time.",
-        fix=f"None is needed, unless you restart often: {evidence.advice.file_cache} keeps it "
-        "between runs.",
-        **at_stage(evidence.run, index),
-    )
 
 
 def explain_wait(evidence: Evidence, share: float) -> Finding:

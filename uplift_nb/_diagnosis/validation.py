@@ -15,6 +15,7 @@ from uplift_nb._diagnosis import input_wait
 from uplift_nb._diagnosis.account import SHORTEST_LOSS_S, Account
 from uplift_nb._diagnosis.busy_device import measure_idle_share
 from uplift_nb._diagnosis.evidence import Evidence, at
+from uplift_nb._diagnosis.first_pass import WARM_WAIT
 from uplift_nb._diagnosis.handover import discount_handover
 from uplift_nb._diagnosis.interference import charge_to_input
 from uplift_nb._diagnosis.kinds import make_finding
@@ -113,7 +114,7 @@ def _cold_share(run: Run) -> float:
     wait = np.nan_to_num(rows.means.input_wait_s)
     first_s = rows.total(wait * (rows.means.epoch == 0))
     later_s = ratio(rows.total(wait) - first_s, passes - 1)
-    is_cold = later_s < input_wait.WARM_WAIT * first_s
+    is_cold = later_s < WARM_WAIT * first_s
     return ratio(first_s - later_s, rows.total(rows.means.duration_s)) if is_cold else 0.0
 
 
