@@ -59,7 +59,7 @@ class Wizard:
         if runs_all:
             tab.command("notebook:run-all-cells")
         else:
-            tab.cell(index + 1).locator(".cm-content").click()
+            tab.cell(index + 1).locator(".jp-InputArea-editor").click()
             tab.command("notebook:run-all-above")
         self.expect("Which training is slow?")
 
@@ -90,7 +90,7 @@ class Wizard:
         assert reds and all((red > 128) == (scheme == "dark") for red in reds)
 
     def run_cell(self, index):
-        self.tab.cell(index).locator(".cm-content").click()
+        self.tab.cell(index).locator(".jp-InputArea-editor").click()
         self.tab.command("notebook:run-cell")
 
     def value(self, code):
@@ -204,7 +204,7 @@ def test_a_pytorch_loop_with_two_clicks(lab, scheme):
         wizard.click("Run it all", FIXED)
         wizard.expect_legible(scheme)
         wizard.button("Add the changed cell").click()
-        expect(tab.cell(2).locator(".cm-content")).to_contain_text("batch_size=8, num_workers=")
+        expect(tab.cell(2).locator(".jp-InputArea-editor")).to_contain_text("batch_size=8, num_workers=")
         assert not tab.errors
 
 
