@@ -198,13 +198,15 @@ def test_results_outlast_a_fit_a_skipped_test_and_a_new_job(lab, scheme):
 @pytest.mark.slow
 @in_both_themes
 def test_a_pytorch_loop_with_two_clicks(lab, scheme):
+    pytest.importorskip("torch")
     nbformat.write(notebook(LOAD, TORCH, WIZARD), lab.folder / "torch.ipynb")
     with lab.open("torch.ipynb", height=2400, scheme=scheme) as tab:
         wizard = Wizard(tab, 2)
         wizard.click("Run it all", FIXED)
         wizard.expect_legible(scheme)
         wizard.button("Add the changed cell").click()
-        expect(tab.cell(2).locator(".jp-InputArea-editor")).to_contain_text("batch_size=8, num_workers=")
+        code = tab.cell(2).locator(".jp-InputArea-editor")
+        expect(code).to_contain_text("batch_size=8, num_workers=")
         assert not tab.errors
 
 
