@@ -7,9 +7,11 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from naming import is_named
 from torch.utils.data import DataLoader
 from torch_jobs import WIDTH, Rows, only_run, table, top_finding, train
 
@@ -20,6 +22,7 @@ from uplift_nb._frameworks.modules import MODULES
 from uplift_nb._frameworks.registry import FRAMEWORKS
 
 HERE = Path(__file__).parent
+HOOK = "Augmenting.on_after_batch_transfer"
 CASES = HERE.parents[1] / "benchmarks" / "cases"
 
 
@@ -65,7 +68,7 @@ def test_a_straggler_under_torchrun(tmp_path, fault):
     [
         ("healthy_lightning", "compute", None, 180, ""),
         ("lightning_checkpoint_each_step", "host", "ModelCheckpoint", 100, "every_n_train_steps"),
-        ("lightning_augments_in_a_hook", "host", "on_after_batch_transfer", 120, "collate_fn"),
+        ("lightning_augments_in_a_hook", "host", HOOK, 120, "collate_fn"),
         ("trainer_slow_collator", "input", "Tokenizing", 50, "dataloader_num_workers"),
         ("under_keras_slow_stream", "input", "Rows", 100, "num_workers"),
     ],
@@ -82,8 +85,8 @@ def test_trainers_under_the_command(tmp_path, case, cause, function, steps, fix)
     findings = [
         f for f in report["findings"] if f["severity"] == "problem" and f["cause"] != "contention"
     ]
-    named = [(f["cause"], f["function"].rpartition(".")[2]) for f in findings]
-    assert named == [(cause, function)] * bool(function)
+    assert [finding["cause"] for finding in findings] == [cause] * bool(function)
+    assert all(is_named(SimpleNamespace(**finding), function) for finding in findings)
     assert all(fix in finding["fix"] for finding in findings)
 
 

@@ -110,7 +110,7 @@ def judge(runs: Sequence[Run], turned_off: Mapping[str, str] | None = None) -> D
     others = [index for index in others if steady_s(runs[index]) >= shortest_s]
     latest = {index: _latest(runs[index]) for index in (longest, *others)}
 
-    found = _in_steps(account, runs, latest)
+    found = _in_steps(account, runs, latest, longest)
     for finding in (finding for rule in _RULES_ON_ALL_RUNS for finding in rule(account)):
         saving_s, is_fatal = finding.estimated_saving_s, KINDS[finding.id].is_fatal
         index, weight_s = (len(runs) - 1, inf) if is_fatal else (longest, saving_s or 0.0)
@@ -142,11 +142,10 @@ def judge(runs: Sequence[Run], turned_off: Mapping[str, str] | None = None) -> D
     return Diagnosis(cause, summary, findings, measured, measured[shown], title, *calls)
 
 
-def _in_steps(account: Account, runs: Sequence[Run], latest: dict[int, Evidence]) -> list[_Ranked]:
-    """A finding that several runs share stands once, with what it costs in all of them.
-
-    `latest` begins with the longest run.
-    """
+def _in_steps(
+    account: Account, runs: Sequence[Run], latest: dict[int, Evidence], longest: int
+) -> list[_Ranked]:
+    """A finding that several runs share stands once, with what it costs in all of them."""
     # The runs that were judged also stand for the others from their line.
     judged_s, all_s = defaultdict[Source, float](float), defaultdict[Source, float](float)
     for index, run in enumerate(runs):
@@ -166,7 +165,7 @@ def _in_steps(account: Account, runs: Sequence[Run], latest: dict[int, Evidence]
                 _Ranked(finding, index, scale * max(saving_s or 0.0, like_s))
             )
 
-    found, longest = [], next(iter(latest))
+    found = []
     for cases in alike.values():
         finding, index, _ = min(cases, key=lambda c: (c.finding.severity != "problem", -c.weight_s))
         each = {case.run: case for case in sorted(cases, key=lambda c: c.weight_s)}.values()

@@ -49,12 +49,8 @@ class InputLines:
         `callee` is what the innermost line has called, where that has a name.
         """
         for code, line in stack:
-            if flows := self._flows_of(code):
-                return self.feeds_step(stack) or any(
-                    line in flow.step_lines
-                    and (callee in flow.preparing if callee else flow.preparing)
-                    for flow in flows
-                )
+            if self._flows_of(code):
+                return self.feeds_step(stack) or self._prepares(code, line, callee)
             callee = code.co_name
         return False
 
@@ -95,16 +91,16 @@ class InputLines:
     def _flows_of(self, code: CodeType) -> list[Flow]:
         return [flow for (each, _), flow in self._flows.items() if each is code]
 
+    def _prepares(self, code: CodeType, line: int, callee: str | None) -> bool:
+        """Whether what that line has called makes a step's arguments."""
+        return any(flow.prepares(line, callee) for flow in self._flows_of(code))
+
     def is_at_input_line(self, stack: Frames, loop: Set[CodeType]) -> bool:
         depth = next((n for n, frame in enumerate(stack) if frame.f_code in loop), None)
         if depth is None:
             return False
         frame, callee = stack[depth], stack[depth - 1].f_code.co_name if depth else "__getitem__"
-        return any(
-            frame.f_lineno in flow.lines
-            or (frame.f_lineno in flow.step_lines and callee in flow.preparing)
-            for flow in self._flows_of(frame.f_code)
-        )
+        return self._prepares(frame.f_code, frame.f_lineno, callee)
 
 
 def named_frames(stack: Frames, loop: Set[CodeType]) -> list[AnyFrame]:

@@ -34,6 +34,11 @@ class Flow(NamedTuple):
     # What the step's statement calls to make its arguments. Indexing is `__getitem__`.
     preparing: frozenset[str] = frozenset()
 
+    def prepares(self, line: int, callee: str | None) -> bool:
+        """A `callee` that has no name may be any of those."""
+        is_called = callee in self.preparing if callee else bool(self.preparing)
+        return line in self.lines or (line in self.step_lines and is_called)
+
 
 @functools.lru_cache(maxsize=256)
 def read_flow(filename: str, code: CodeType, line: int) -> Flow:

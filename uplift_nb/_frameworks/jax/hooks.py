@@ -84,9 +84,12 @@ def _make_watch(session: Session, thread: PerThread) -> Callable[[Function], Fun
     def make_wrapper(original: Function) -> Function:
         def watch(*args: Any, **kwargs: Any) -> Any:
             watcher, events, function = thread.watcher, threads.get(get_ident()), args[0]
-            needs_ops = watcher.follows_ops or watcher.queue_meter or (events and events.is_marking)
             if (
-                (id(function) in ops and not needs_ops)
+                (
+                    id(function) in ops
+                    and not (watcher.follows_ops or watcher.queue_meter)
+                    and not (events and events.is_marking)
+                )
                 or watcher.is_inside
                 or not session.recorders
                 or "step timing" in off

@@ -287,9 +287,10 @@ def _read_helper_call(events: Events, function: Any, start: float, end: float) -
     run = events.run
     if not run or events.fit or end - start < NOTABLE_HELPER_S or record.could_possibly_record():
         return None
-    source = user_source(function) or innermost(user_stack())
+    stack = user_stack()
+    source = user_source(function) or innermost(stack)
     kind: HostKind = "code"
-    if run.input_lines.makes_batch(user_stack(), source.name):
+    if run.input_lines.makes_batch(stack, source.name):
         kind = "preparing" if events.tracker.feeds else "loader"
     return HelperCall(start, end, kind, source)
 
