@@ -22,7 +22,7 @@ from uplift_nb._frameworks.modules import MODULES
 from uplift_nb._frameworks.registry import FRAMEWORKS
 
 HERE = Path(__file__).parent
-HOOK = "Augmenting.on_after_batch_transfer"
+HOOK = "build.<locals>.Augmenting.on_after_batch_transfer"
 CASES = HERE.parents[1] / "benchmarks" / "cases"
 
 
@@ -69,7 +69,7 @@ def test_a_straggler_under_torchrun(tmp_path, fault):
         ("healthy_lightning", "compute", None, 180, ""),
         ("lightning_checkpoint_each_step", "host", "ModelCheckpoint", 100, "every_n_train_steps"),
         ("lightning_augments_in_a_hook", "host", HOOK, 120, "collate_fn"),
-        ("trainer_slow_collator", "input", "Tokenizing", 50, "dataloader_num_workers"),
+        ("trainer_slow_collator", "input", "Tokenizing", 20, "dataloader_num_workers"),
         ("under_keras_slow_stream", "input", "Rows", 100, "num_workers"),
     ],
 )
