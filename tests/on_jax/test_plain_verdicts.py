@@ -43,7 +43,8 @@ def read_slowly(count=40, seconds=0.02):
 
 
 def test_a_teacher_that_holds_the_host_up_is_compute():
-    teach, step = jax.jit(lambda x: pause(x @ x.T, 0.01)[:, :1]), taking(0.003)
+    weights = start()["w"]
+    teach, step = jax.jit(lambda x: pause(x @ weights, 0.01)[:, :1]), taking(0.003)
 
     def job():
         def batches():
@@ -53,6 +54,29 @@ def test_a_teacher_that_holds_the_host_up_is_compute():
         train(step, batches())
 
     judged("compute", job)
+
+
+@pytest.mark.parametrize("cause", ["input", "host"])
+def test_a_jitted_helper_that_holds_the_host_up_is_named(cause):
+    blur, step = jax.jit(smooth), taking(0.003)
+
+    def feed():
+        params = start()
+        for _ in range(60):
+            x = blur(X)
+            params, _ = step(params, x, Y)
+
+    def log():
+        params = start()
+        for _ in range(60):
+            params, _ = step(params, X, Y)
+            blur(X)
+
+    assert is_named(judged(cause, feed if cause == "input" else log).findings[0], smooth)
+
+
+def smooth(x):
+    return pause(x @ x.T @ x, 0.01) / 1e3
 
 
 def test_a_slow_generator():
@@ -329,6 +353,25 @@ def test_python_that_the_step_calls_back():
         return params, value
 
     assert is_named(judged("host", train, step, [(X, Y)] * 30).findings[0], count)
+
+
+@slow
+def test_a_large_print_in_the_step():
+    @jax.jit
+    def step(params, x, y):
+        jax.debug.print("{}", jnp.resize(x, (30, 30)))
+        return descend(params, x, y)
+
+    assert judged("host", train, step, [(X, Y)] * 60).findings[0].id == "python-in-step"
+
+
+@pytest.mark.parametrize(("kind", "types"), [("f8", [("float64", "float32")]), ("f4", [])])
+def test_a_batch_that_jax_has_to_convert_is_timed(kind, types):
+    batch = np.resize(X, (len(X), 2**18 // len(X))).astype(kind)
+    step = jax.jit(lambda params, x, y: descend(params, x[:, : X.shape[1]], y))
+    parts = recorded(train, step, [(batch, Y)] * 12)._runs[0].step_parts
+    assert [part.settings for part in parts] == types
+    assert all(part.size == batch.size and part.wall_s > 0 for part in parts)
 
 
 @slow

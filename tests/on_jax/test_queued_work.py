@@ -44,7 +44,27 @@ def test_making_the_batch_on_the_device_is_input(make_step):
         jax.block_until_ready(params)
 
     [top] = judged("input", job, says=["makes the next batch"]).findings
-    assert "shuffle(X, key)" in linecache.getline(__file__, top.line)
+    assert "shuffle(X, key)" in linecache.getline(__file__, top.line) and top.function == "shuffle"
+
+
+@pytest.mark.parametrize("has_weights", [False, True])
+def test_products_make_a_model_only_with_weights(has_weights):
+    weights = jnp.ones((700, 700))
+
+    @jax.jit
+    def resize(x):
+        large = jax.image.resize(x, (700, 700), "cubic")
+        return jax.image.resize(large @ (weights if has_weights else large), x.shape, "cubic") / 1e3
+
+    def job():
+        params, step = start(), jax.jit(descend)
+        for _ in range(STEPS):
+            x = resize(X)
+            params, _ = step(params, x, Y)
+        jax.block_until_ready(params)
+
+    kinds = [part.kind for part in recorded(job)._runs[0].step_parts]
+    assert kinds == ["queued input"] * (not has_weights)
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 import torch
-from torch_jobs import line_of, network, only_run, table, top_finding
+from torch_jobs import WIDTH, line_of, network, only_run, stepper, table, top_finding
 
 from uplift_nb._recorder.tracing import may_trace
 
@@ -74,6 +74,21 @@ def test_it_is_named_with_its_share(place, work, function):
 def test_python_that_is_too_brief_to_be_sampled():
     finding = top_finding("host", train, 400, aside=lambda output: spin(0.003))
     assert finding.function == "spin" and "number" in line_of(finding, HERE)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not may_trace(), reason="Python 3.10, a debugger or coverage")
+def test_a_library_in_a_layer_that_keeps_every_sample_out():
+    signal = pytest.importorskip("scipy.signal")
+
+    class Smoothing(torch.nn.Module):
+        def forward(self, x):
+            return torch.from_numpy(np.stack([signal.medfilt(row, 5) for row in x.numpy()]))
+
+    step = stepper(torch.nn.Sequential(Smoothing(), network(0.004)))
+    batch = torch.rand(256, WIDTH), torch.rand(256, 1)
+    finding = top_finding("host", lambda: [step(*batch) for _ in range(120)])
+    assert finding.id == "python-in-step" and "medfilt" in line_of(finding, HERE)
 
 
 def test_a_heavy_loss_is_the_models():

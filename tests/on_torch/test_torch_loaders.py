@@ -10,7 +10,7 @@ import pandas as pd
 import pytest
 import torch
 import torch_jobs
-from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset
+from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset, WeightedRandomSampler
 from torch_jobs import (
     Blur,
     Rows,
@@ -130,6 +130,28 @@ def test_a_slow_sampler_is_not_told_to_use_workers(workers):
     loader = DataLoader(Rows(80), 4, sampler=Choosy(), num_workers=workers)
     finding = top_finding("input", train, loader, 0.001)
     assert (finding.function, "num_workers" in finding.fix) == ("Choosy", False)
+
+
+def test_a_slow_sampler_of_pytorchs_own_is_not_taken_for_the_dataset():
+    weights = torch.cat([torch.ones(24), torch.zeros(2_000_000)])
+    loader = DataLoader(Rows(24), 4, sampler=WeightedRandomSampler(weights, 24, False))
+    finding = top_finding("input", train, loader, 0.001, epochs=6)
+    assert finding.function == "WeightedRandomSampler" and "epochs longer" in finding.fix
+
+
+def test_a_dataset_that_is_built_for_each_epoch_is_input():
+    def read_all():
+        time.sleep(0.2)
+        return Rows(40)
+
+    def job():
+        step = stepper(torch_jobs.network(0.002))
+        for _ in range(5):
+            loader = DataLoader(read_all(), 4)
+            for x, y in loader:
+                step(x, y)
+
+    assert top_finding("input", job).function.endswith("read_all")
 
 
 def test_workers_that_start_in_every_epoch():

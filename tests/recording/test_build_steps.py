@@ -122,6 +122,13 @@ def test_eager_work_lasts_from_the_tape_to_the_update():
     assert (row.work_start, row.work_s) == (1.25, 0.75)
 
 
+@pytest.mark.parametrize(("level", "work_end"), [(GRADIENT, 2), (UPDATE, 1.5)])
+def test_setting_weights_is_work_only_with_a_gradient_to_apply(level, work_end):
+    step = [Fetch(1, 1.25, TRAINING, 8), Call(1.25, 1.5, level, 1), EagerWork(1.75, 2, UPDATE)]
+    (row,), _ = built(LoopTracker(), step)
+    assert row.work_end == work_end
+
+
 @pytest.mark.parametrize("has_failed", [False, True])
 def test_a_marked_step_counts_unless_it_failed(has_failed):
     marks = [MarkBegan(1, 4), MarkEnded(1.5, False), MarkBegan(2, 4), MarkEnded(2.5, has_failed)]

@@ -96,6 +96,21 @@ def test_train_on_batch():
     assert steps.examples.tolist() == [16] * 12
 
 
+def test_copying_weights_to_a_target_network_is_no_input():
+    model, target, (x, y) = compiled(), compiled(), table(16)
+
+    def blend(weights):
+        time.sleep(0.02)
+        return weights
+
+    def job():
+        for _ in range(30):
+            model.train_on_batch(x, y)
+            target.set_weights(blend(model.get_weights()))
+
+    expect(diagnosed(job), "host", None, blend.__qualname__)
+
+
 @pytest.mark.parametrize("feeds_step", [True, False])
 def test_a_model_whose_output_the_step_takes_is_part_of_the_step(feeds_step):
     model, teacher, (x, y) = compiled(), compiled(step_s=0.02), table(16)

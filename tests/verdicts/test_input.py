@@ -30,11 +30,15 @@ from jobs import (
     without_autotuning,
 )
 from PIL import Image
+from tensorflow.python.data.ops import debug_mode
 
 from uplift_nb._core.measurements import Stage
+from uplift_nb._core.observations import StepPart
 from uplift_nb._core.privacy import anonymise
+from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.blame import blame
 from uplift_nb._diagnosis.evidence import Evidence
+from uplift_nb._diagnosis.verdict import judge
 
 
 def slow_fit(dataset, step_s=0.005, **options):
@@ -331,3 +335,20 @@ def test_without_timings_neither_of_two_candidates_is_named():
     data = without_autotuning(examples(640).map(scale).map(warp).batch(32))
     top = expect(diagnosed(loop, graph_step(), data), "input", None, says=["autotuning"])
     assert top.function is None
+
+
+@pytest.mark.parametrize(("converting_s", "cause"), [(0.006, "input"), (0.003, "compute")])
+def test_converting_a_batch_counts_only_where_the_step_before_cannot_hide_it(converting_s, cause):
+    types = "float64", "float32"
+    part = StepPart("conversion", Source(), size=5e6, settings=types, wall_s=converting_s)
+    [run] = made_up.recording(compute_s=0.01)._runs
+    verdict = judge([replace(run, step_parts=(part,))])
+    assert verdict.cause == cause
+    assert any(".astype(np.float32)" in each.fix for each in verdict.findings) == (cause == "input")
+
+
+def test_the_debug_mode_of_tf_data_is_not_taken_for_a_py_function(monkeypatch):
+    monkeypatch.setattr(debug_mode, "DEBUG_MODE", True)
+    data = examples(640).map(lambda x, y: (tf.math.l2_normalize(x) * 2 + 1, y)).batch(32)
+    top = expect(slow_fit(data, step_s=0), "input", "map", says=["enable_debug_mode"])
+    assert "py_function" not in top.fix

@@ -114,6 +114,7 @@ class Stage:
     fit_starts_workers: bool = False  # so they are asked for there, and not of the loader
     in_processes: bool = False  # those workers are processes
     python: bool = False
+    is_debugged: bool = False  # a debugging mode runs its function from Python
     random: bool = False  # its function is seen to draw random numbers
     reads_files: bool = False
     encoded: bool = False  # its elements hold strings, such as file names or records

@@ -70,13 +70,15 @@ class StepPart:
         "debugging",
         "queued",  # on the device before the step, which then waits for it
         "queued input",
+        "conversion",  # of the step's NumPy arrays to another type
     ]
     source: Source  # a layer has its class as the function
     ops: float = nan  # in one turn of a loop, or that a debugging mode checks
-    size: float = nan  # a table's weights, or the time steps of a sequence
-    settings: tuple[str, ...] = ()  # that keep a layer off its fused kernel, or turn a mode on
+    size: float = nan  # a table's weights, the time steps of a sequence, or the numbers converted
+    # What keeps a layer off its fused kernel, or turns a mode on. Or a conversion's two types.
+    settings: tuple[str, ...] = ()
     is_eager: bool = False  # each of its ops is started from Python
-    wall_s: float = nan  # of a Python function or of queued work, in each step
+    wall_s: float = nan  # of a Python function, queued work or a conversion, in each step
     cpu_s: float = nan
     step_s: float = nan  # what the step takes with no work queued before it
 

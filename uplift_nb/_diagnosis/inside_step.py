@@ -5,6 +5,8 @@ from dataclasses import replace
 from math import nan
 from typing import Any
 
+import numpy as np
+
 from uplift_nb._core import units, usage
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.ledger import time_python
@@ -27,6 +29,8 @@ LARGE_TABLE = 2e6
 SHORTEST_FLOAT16_S = 3e-3
 # Whatever a part is estimated to take, the step has some other work.
 LARGEST_PART = 0.8
+# Work on the host that takes less of a step than this is hidden behind the step before.
+UNHIDDEN_SHARE = 0.4
 
 
 def findings(evidence: Evidence) -> Iterator[Finding]:
@@ -37,6 +41,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             yield from _python(evidence, part)
         elif part.kind == "example loop":
             yield from _example_loop(evidence, part, max(OP_S[device], EAGER_OP_S * part.is_eager))
+        elif part.kind == "conversion":
+            yield from _conversion(evidence, part)
         elif part.kind == "debugging":
             yield from _debugging(evidence, part)
         elif part.kind == "dense update" and part.size >= LARGE_TABLE:
@@ -105,6 +111,26 @@ def _queued_work(evidence: Evidence) -> Iterator[Finding]:
         ),
         **at(top.source),
     )
+
+
+def _conversion(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
+    idle = evidence.computing - float(np.nan_to_num(evidence.accelerator_use))
+    share = min(part.wall_s / evidence.mean_step_s, idle, LARGEST_PART)
+    if share >= UNHIDDEN_SHARE:
+        wide, narrow = part.settings
+        yield from _make(
+            "batch-conversion",
+            share,
+            summary=f"Each step is given {part.size:,.0f} numbers as {wide}, and converting them "
+            f"to {narrow} takes {units.percent(share)} of the time.",
+            fix=f"Convert the data once, before the loop, with `.astype(np.{narrow})`. The step "
+            "then gets the same numbers. Pass it only its own batch, or else arrays that are "
+            "already on the device.",
+            evidence=(
+                f"That is {units.seconds(part.wall_s)} a step. The bar counts it as compute.",
+            ),
+            **at(replace(evidence.run.source, function=None)),
+        )
 
 
 def _example_loop(evidence: Evidence, part: StepPart, op_s: float) -> Iterator[Finding]:

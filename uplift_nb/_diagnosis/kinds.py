@@ -113,6 +113,12 @@ KINDS = {
     "cache-filling": Kind("input", title="The first pass filled the cache"),
     "cold-first-epoch": Kind("input", title="A slow first epoch"),
     "loader-epoch-end": Kind("input"),
+    # The converted copies pile up in the queue.
+    "batch-conversion": Kind(
+        "input",
+        title="Converting every batch",
+        explains=_FILLS_STEP | dict.fromkeys(("memory-growth", "host-copies"), _always),
+    ),
     "retracing": Kind("retracing", explains=_RECOMPILING),
     "xla-recompiles": Kind("retracing", "xla", explains=_RECOMPILING),
     "compile-limit": Kind("retracing", title="The compiler gave up"),

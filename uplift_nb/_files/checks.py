@@ -108,6 +108,9 @@ def _observations(run: Run) -> None:
             _within([calls.count - 1, calls.seconds], 0, LONGEST_S, may_lack=False)
     for part in run.step_parts:
         _within([part.ops, part.size, part.wall_s, part.cpu_s, part.step_s], 0, LARGEST)
+        require(
+            part.kind != "conversion" or len(part.settings) == 2, "a conversion lacks its types"
+        )
 
 
 def _past(past: OldSteps) -> None:

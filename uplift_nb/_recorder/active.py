@@ -136,7 +136,7 @@ class ActiveRun:
                 log.host_times.fromlist([update.start, owner, update.seconds])
             case Follow():
                 self._feed_first_batch = log.batches
-                self.input_lines.fetching |= set(update.feed.site)
+                self._faults.guard("stack sampling", self.input_lines.add_fetch, update.feed.site)
                 self.followed_at, self.fetches_in_graph = perf_counter(), update.in_graph
                 self._faults.guard("stage timing", self._follow, update)
             case Caller():

@@ -31,7 +31,8 @@ class InputLines:
     def __init__(self) -> None:
         self.codes: frozenset[CodeType] = frozenset()
         # Where fetches are timed, their lines are the input, and those after them are host code.
-        self.fetching: frozenset[tuple[CodeType, int]] = frozenset()
+        self._fetching: frozenset[tuple[CodeType, int]] = frozenset()
+        self._building: frozenset[tuple[CodeType, int]] = frozenset()  # what is fetched from
         self._flows: dict[tuple[CodeType, int], Flow] = {}
 
     def add(self, step: Stack) -> None:
@@ -39,6 +40,12 @@ class InputLines:
         flows = {(code, line): read_flow(code.co_filename, code, line) for code, line in step}
         self._flows = {**self._flows, **flows}
         self.codes |= {code for code, _ in step}
+
+    def add_fetch(self, site: Stack) -> None:
+        if not self._fetching.issuperset(site):
+            self._fetching |= set(site)
+            code, line = site[0]
+            self._building |= {(code, n) for n in read_flow(code.co_filename, code, line).lines}
 
     def feeds_step(self, stack: Iterable[tuple[CodeType, int]]) -> bool:
         return any(line in flow.lines for code, line in stack for flow in self._flows_of(code))
@@ -69,8 +76,10 @@ class InputLines:
         own = named_frames(stack, loop)
         called = [frame for frame in own if frame.f_code not in loop]
         is_in_loader = _has_loader(called) or any(frame.f_code in wrappers for frame in stack)
-        may_load = not self.fetching or (called and _place_in(loop, own) in self.fetching)
-        if not (is_in_loader or (may_load and self.is_at_input_line(stack, loop))):
+        place = _place_in(loop, own)
+        may_load = not self._fetching or (called and place in self._fetching)
+        is_loading = is_in_loader or place in self._building
+        if not (is_loading or (may_load and self.is_at_input_line(stack, loop))):
             return None
         # A loader's threads may keep this one from the GIL, so it need not be seen to wait.
         library = package_of(stack[0]) if not called and stack[0] is not own[0] else ""

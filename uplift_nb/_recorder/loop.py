@@ -56,6 +56,7 @@ LONGEST_HOLD_S = 1.0
 
 class _Cycle(Cycle):
     may_train = False
+    has_gradient = False  # that no compiled function has applied
     compiles: tuple[Compiled, ...] = ()  # that wait until it is known what the cycle is
     end = 0.0  # of one that is held
 
@@ -102,10 +103,10 @@ class LoopTracker(Tracker):
                 self._evaluated = replace(call, compile=call.compile or event.compile)
             case Compiled() if cycle and not self._is_known_to_train(cycle):
                 cycle.compiles = (*cycle.compiles, event)[-MOST_HELD:]
-            case EagerWork() if cycle and (event.level == GRADIENT or cycle.level):
-                # An update with no gradient before it only sets weights.
+            case EagerWork() if cycle and self._trains(cycle, event):
                 self._add_work(cycle, event.level, event.start, event.end)
                 self._eager_since = event.end if event.level == GRADIENT else None
+                cycle.has_gradient = True
             case EagerBegan():
                 if cycle is None or (cycle.level == UPDATE and not cycle.feeds and not self._mark):
                     self._next_cycle(event.time)
@@ -206,10 +207,16 @@ class LoopTracker(Tracker):
             cycle = self._next_cycle(event.start)
         if level:
             cycle.calls += (event.key,)
+            cycle.has_gradient = level == GRADIENT
             if not cycle.examples > 0:
                 cycle.examples = event.examples
         cycle.may_train |= event.may_train
         self._add_work(cycle, level, event.start, event.end)
+
+    def _trains(self, cycle: _Cycle, event: EagerWork) -> bool:
+        """An update with no gradient to apply only sets weights, as of a target network."""
+        is_applying = cycle.has_gradient or (cycle.level and self._eager_since)
+        return event.level == GRADIENT or bool(is_applying)
 
     def _add_helper_call(self, event: HelperCall) -> None:
         cycle, start, end = self.cycle, event.start, event.end

@@ -22,6 +22,7 @@ from uplift_nb._recorder.events import (
     EagerWork,
     EpochEnded,
     Event,
+    HostKind,
     LoopEnded,
     MarkBegan,
     MarkEnded,
@@ -40,7 +41,10 @@ from uplift_nb._recorder.watch import Watch
 
 # Marks around next to nothing come faster than another thread can take them in.
 MOST_PENDING = 4096
+# A quicker call of a compiled function that is no model is not worth finding out whose it is.
+NOTABLE_HELPER_S = 1e-3
 
+Work = Call | EagerWork | MarkEnded
 # Announces a run and starts its samplers.
 StartRun = Callable[[ActiveRun, AsyncDevice | None], None]
 
@@ -78,19 +82,24 @@ class Events:
         self._after_step: Callable[[], None] | None = None
         self._gaps: GapTimer | None = None  # of the open run
         self._callers: set[Stack] = set()
-        self._latest_update = 0.0
+        self._latest_update: Work = EagerWork(0.0, 0.0, UPDATE)
         self._training: tuple[Tracker, ActiveRun] | None = None  # set aside during validation
         self._validating: Tracker | None = None  # set aside during training
 
-    def emit_work(self, event: Call | EagerWork | MarkEnded) -> None:
+    def emit_work(self, event: Work) -> None:
         """For work that may be a loop's step, which then has to be placed and waited for."""
         if self.fit or not event.level:
             self.emit(event)
             return
         if event.level == UPDATE:
-            if self.is_learning or event.end - self._latest_update > PAUSE_S:
+            # What sets weights between two compiled steps does so from another line.
+            latest, self._latest_update = self._latest_update, event
+            if (
+                self.is_learning
+                or type(event) is not type(latest)
+                or event.end - latest.end > PAUSE_S
+            ):
                 self._emit_caller()
-            self._latest_update = event.end
         self.emit(event)
         if (run := self.run) and run.fence:
             run.fence.launched(event.end)
@@ -102,6 +111,12 @@ class Events:
         self.emit(Caller(stack))
         if self.run:
             self._callers.add(stack)
+
+    def classify_helper(self, helper: Source) -> HostKind:
+        """For a compiled function that is no model, and that this thread has just called."""
+        if not (self.run and self.run.input_lines.makes_batch(user_stack(), helper.name)):
+            return "code"
+        return "preparing" if self.tracker.feeds else "loader"
 
     def begin_mark(self, examples: int | None) -> bool:
         """False inside a `fit` or another mark, where it means nothing."""

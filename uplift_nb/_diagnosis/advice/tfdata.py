@@ -32,6 +32,11 @@ _BUCKETS = """\
 
 
 def fix_stage(slow: SlowStage) -> str:
+    if slow.stage.is_debugged:
+        return (
+            "Remove `tf.data.experimental.enable_debug_mode()`, and restart the kernel. It runs "
+            "every stage's function from Python, and turns parallel calls and prefetching off."
+        )
     fixes = [*dict.fromkeys([*_drop_earlier(slow), *_fix_by_kind(slow), *_add_cache(slow)])]
     fixes += [slow.instead_of_threads] if slow.instead_of_threads else []
     if not slow.run.overlaps_input:

@@ -58,8 +58,8 @@ class TorchAdvice(Advice):
     native_ops = "PyTorch's ops"
     hiding_setting = "`CUDA_VISIBLE_DEVICES`"
     reuse_iterator = (
-        "`next(iter(loader))` starts the DataLoader again each time. Write `for batch in loader`, "
-        "or call `iter(loader)` once, before the loop."
+        "Each step starts the DataLoader again, as `next(iter(loader))` does. Write `for batch in "
+        "loader`, or call `iter(loader)` once, before the loop."
     )
     mixed_precision = (
         "Run the forward pass and the loss in mixed precision. On a GPU that has no bfloat16, use "
@@ -99,9 +99,10 @@ class TorchAdvice(Advice):
                 f"through a DataLoader with `num_workers={USUAL_WORKERS}`."
             )
         if stage.kind == "sampler":
-            return (
-                "A sampler runs in the training process, so workers will not help. Work out the "
-                "whole epoch's order at once, with tensor ops, and yield from that."
+            return "A sampler runs in the training process, so workers will not help. " + (
+                "Work out the whole epoch's order at once, with tensor ops, and yield from that."
+                if stage.source.file
+                else "This one goes through all the examples for each epoch, so make epochs longer."
             )
         if any(each.source.name == "TensorDataset" for each in slow.run.stages) and (
             stage.source.name in ("TensorDataset", "default_collate") and not stage.parallel

@@ -23,11 +23,13 @@ class _Clock:
 
 
 _by_id: dict[int, _Clock] = {}  # of the callbacks in open runs
+PRINTS = 0  # stands for the ids of those of `jax.debug.print`, which a jaxpr does not hold
 
 
 def install(session: Session, patches: Patches) -> None:
     def calling(events: Events, args: Args, kwargs: Any) -> tuple[_Clock, float] | None:
-        clock = _by_id.get(id(kwargs.get("callback")))
+        is_debugging = "effect" in kwargs
+        clock = _by_id.get(id(kwargs.get("callback"))) or (is_debugging and _by_id.get(PRINTS))
         return (clock, thread_time()) if clock else None
 
     def called(events: Events, began: Any, result: Any, start: float, end: float) -> None:

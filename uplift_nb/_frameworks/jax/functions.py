@@ -80,6 +80,11 @@ class Functions:
             trace = find_trace(function, args, kwargs)
             program = read_program(function, trace, batch, self._faults, has_gradient=has_gradient)
             jitted = Jitted(source or innermost(stack), stack, program, batch)
+            if program.has_gradient:
+                found = self._faults.guard(
+                    "reading the step", arguments.time_conversion, args, kwargs
+                )
+                jitted.program = program._replace(slow_parts=program.slow_parts + (found or ()))
             self._by_site[source, stack, switches] = jitted
         if id(inner) not in self._by_id:
             weakref.finalize(inner, self._by_id.pop, id(inner), None)

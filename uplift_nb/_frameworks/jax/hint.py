@@ -28,7 +28,7 @@ class Hint:
         self._earlier: dict[Jitted, tuple[Arrays, Arrays]] = {}  # what it was given, and returned
 
     def note_call(self, jitted: Jitted, given: Any, result: Any) -> None:
-        if Hint.is_given or not jitted.program.has_products:
+        if Hint.is_given or not jitted.program.is_model:
             return
         if jitted.calls == LOOP_CALLS:
             self._earlier[jitted] = refer_to(given), refer_to(result)

@@ -7,12 +7,14 @@ from math import prod
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax._src import core, source_info_util
 
 from uplift_nb._core.measurements import Work
 from uplift_nb._core.observations import FEW_ROWS, StepPart
 from uplift_nb._core.source import Source, is_user_file, source_at
 from uplift_nb._frameworks.jax.arguments import Batch
+from uplift_nb._frameworks.jax.callbacks import PRINTS
 from uplift_nb._frameworks.user_functions import library_name, user_source
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.patching import Args
@@ -30,7 +32,7 @@ class Program(NamedTuple):
     """It holds nothing of the user's, not even the jaxpr, which has the arrays of a closure."""
 
     has_gradient: bool = False
-    has_products: bool = True  # as a model has, and a helper has not
+    is_model: bool = True  # it multiplies by weights, which a helper does not
     is_float32: bool = False  # all of those
     results: int = 0  # arrays
     is_read: bool = False  # so the rest is known
@@ -60,7 +62,8 @@ def read_program(
     equations = list(_equations(trace.jaxpr))
     types = {str(e.outvars[0].aval.dtype) for e in equations if e.primitive.name in _PRODUCTS}
     has_gradient = has_gradient or any(map(_is_backward, reversed(equations)))
-    outline = Program(has_gradient, bool(types), types == {"float32"}, len(trace.out_avals))
+    is_model = bool(types) and _count_float_arrays(trace.jaxpr, equations) > 1
+    outline = Program(has_gradient, is_model, types == {"float32"}, len(trace.out_avals))
     # The parameters of ops change between releases of JAX, and steps can be timed without them.
     read = faults.guard("reading the step", _read_ops, outline, equations, types, batch)
     return read or outline
@@ -69,6 +72,8 @@ def read_program(
 def _read_ops(outline: Program, equations: list[Any], types: set[str], batch: Batch) -> Program:
     callbacks = [e.params["callback"] for e in equations if e.primitive.name in _CALLBACKS]
     sources = {id(each): _source_of(getattr(each, "callback_func", each)) for each in callbacks}
+    if prints := [each for each in equations if each.primitive.name == "debug_print"]:
+        sources[PRINTS] = _find_author(prints[0])
     parts = [StepPart("float16", Source())] * ("float16" in types)
     parts += _find_example_loops(equations, batch.first_size)
     parts += _find_dense_updates(equations, batch.state_size)
@@ -76,6 +81,14 @@ def _read_ops(outline: Program, equations: list[Any], types: set[str], batch: Ba
     return outline._replace(
         is_read=True, work=work, slow_parts=tuple(dict.fromkeys(parts)), callbacks=sources
     )
+
+
+def _count_float_arrays(jaxpr: Any, equations: list[Any]) -> int:
+    """Those that it is given or has captured. A resize or a blur of a batch needs only one."""
+    inner = (each for e in equations for each in core.jaxprs_in_params(e.params))
+    arrays = [*jaxpr.invars, *(each for part in (jaxpr, *inner) for each in part.constvars)]
+    arrays += [each for e in equations for each in e.invars if isinstance(each, core.Literal)]
+    return sum(_size(each) > 1 and jnp.issubdtype(each.aval.dtype, jnp.inexact) for each in arrays)
 
 
 def _source_of(function: Any) -> Source:

@@ -7,6 +7,7 @@ model's. For a few steps of a run, each call is therefore waited for.
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from time import perf_counter
 from typing import Any
 
@@ -23,6 +24,8 @@ SHORTEST_WAIT_S = 3e-4
 # Timing ends as soon as the work between two steps is less than this part of a step.
 NOTABLE_SHARE = 0.1
 
+_Call = tuple[Stack, str | None]  # with the name of the user's function, if it is no op
+
 
 class QueueMeter:
     """It waits for nothing in a loop that calls only its step."""
@@ -30,13 +33,13 @@ class QueueMeter:
     def __init__(self, lines: InputLines) -> None:
         self._lines = lines
         self._is_drained, self._calls = False, 0
-        self._gap = defaultdict[Stack, float](float)
-        self._timed: list[tuple[dict[Stack, float], float]] = []  # a gap, and the step after it
+        self._gap = defaultdict[_Call, float](float)
+        self._timed: list[tuple[dict[_Call, float], float]] = []  # a gap, and the step after it
 
-    def add_call(self, result: Any, start: float) -> bool:
+    def add_call(self, function: str | None, result: Any, start: float) -> bool:
         """Of an op or a jitted function. Says whether it goes on timing, as `add_step` does."""
         waited_s = _wait_for(result) - start if self._is_drained else 0.0
-        self._gap[user_stack()] += waited_s * (waited_s >= SHORTEST_WAIT_S)
+        self._gap[user_stack(), function] += waited_s * (waited_s >= SHORTEST_WAIT_S)
         self._calls += 1
         return self._calls < MOST_CALLS
 
@@ -56,11 +59,12 @@ class QueueMeter:
         if len(self._timed) < TIMED_STEPS:
             return
         gaps, steps_s = zip(*self._timed, strict=True)
-        for stack in filter(None, gaps[0]):
-            if wall_s := min(gap.get(stack, 0.0) for gap in gaps):
+        for stack, function in gaps[0]:
+            if stack and (wall_s := min(gap.get((stack, function), 0.0) for gap in gaps)):
+                line = innermost(stack)
                 yield StepPart(
                     "queued input" if self._lines.makes_batch(stack) else "queued",
-                    innermost(stack),
+                    replace(line, function=function or line.function),
                     wall_s=wall_s,
                     step_s=min(steps_s),
                 )

@@ -27,7 +27,7 @@ from uplift_nb._recorder.events import (
 from uplift_nb._recorder.loop import MOST_HELD
 from uplift_nb._recorder.patching import Args
 from uplift_nb._recorder.session import Session
-from uplift_nb._recorder.stream import Events
+from uplift_nb._recorder.stream import NOTABLE_HELPER_S, Events
 
 # After a pause this long between two ops, the step's update is over and other work has begun.
 LONGEST_GAP_S = 0.01
@@ -91,13 +91,13 @@ class Watcher:
             self._begin_gradient(events, jitted, (given, jitted.take_captured()), start)
             self._end_gradient(events, jitted, result, start, end, examples)
         elif not self._note_other_work(events, jitted, given, result, start, end):
-            self._time_queued(result, start, is_model=jitted.program.has_products)
-            if jitted.program.has_products and (site := self._find_validation_site(events, jitted)):
+            self._time_queued(jitted.source.function, result, start, jitted.program.is_model)
+            if jitted.program.is_model and (site := self._find_validation_site(events, jitted)):
                 events.emit(Evaluated(start, end, site, examples, compiled))
                 self._launch(events, id(jitted), result, end, validates=True)
                 return
-            if jitted.program.has_products and events.run and not compiled:  # such as a teacher
-                events.emit(HostTime(start, end - start, "model", Source()))
+            if events.run and not compiled:
+                _note_holding_up(events, jitted, start, end - start)
             jitted.count_call(start)
             compiled = compiled and replace(compiled, trains=events.is_marking)
         if compiled:
@@ -117,7 +117,7 @@ class Watcher:
         is_in_step = self._note_other_work(events, None, args, result, start, end) or self._eager
         if is_in_step or not events.run:
             return
-        self._time_queued(result, start, is_model=(is_model := is_product(function)))
+        self._time_queued(None, result, start, is_model := is_product(function))
         if not is_model:
             return
         stack = user_stack()
@@ -238,9 +238,9 @@ class Watcher:
         elif (own := self._run) and own.to_inspect <= 0 and not own.meter:
             self.queue_meter = self.queue_meter or own.take_queue_meter()
 
-    def _time_queued(self, result: Any, start: float, *, is_model: bool) -> None:
+    def _time_queued(self, name: str | None, result: Any, start: float, is_model: bool) -> None:
         """A model's call between steps is validation or a teacher's, which are timed as such."""
-        if self.queue_meter and (is_model or not self.queue_meter.add_call(result, start)):
+        if self.queue_meter and (is_model or not self.queue_meter.add_call(name, result, start)):
             self.queue_meter = None
 
     def _forget_steps(self) -> None:
@@ -312,6 +312,14 @@ class Watcher:
         run, own = events.run, self._run
         is_own = run and own and own.active() is run and not events.is_marking
         return own.find_validation_site(run, key) if run and own and is_own else ()
+
+
+def _note_holding_up(events: Events, jitted: Jitted, start: float, seconds: float) -> None:
+    """No stack sample is taken inside a call, so its time on the host is reported."""
+    if jitted.program.is_model:  # such as a teacher
+        events.emit(HostTime(start, seconds, "model", Source()))
+    elif seconds >= NOTABLE_HELPER_S:
+        events.emit(HostTime(start, seconds, events.classify_helper(jitted.source), jitted.source))
 
 
 def _is_in_trainers_step(events: Events) -> bool:

@@ -35,16 +35,13 @@ from uplift_nb._recorder.events import (
     FirstUse,
     GraphFetch,
     HelperCall,
-    HostKind,
 )
 from uplift_nb._recorder.patching import Args, Function, Patches, observer
 from uplift_nb._recorder.session import Session
-from uplift_nb._recorder.stream import Events
+from uplift_nb._recorder.stream import NOTABLE_HELPER_S, Events
 
 # No call that is quicker than this has compiled, so its shapes need not be read.
 QUICK_CALL_S = 0.003
-# A quicker call of a function that is no model is not worth finding out whose it is.
-NOTABLE_HELPER_S = 1e-3
 
 # A call's positional and keyword arguments, and the iterator among them.
 Context = tuple[Args, dict[str, Any], Feed | None]
@@ -284,15 +281,11 @@ def _read_model_call(
 
 
 def _read_helper_call(events: Events, function: Any, start: float, end: float) -> HelperCall | None:
-    run = events.run
-    if not run or events.fit or end - start < NOTABLE_HELPER_S or record.could_possibly_record():
+    is_notable = events.run and not events.fit and end - start >= NOTABLE_HELPER_S
+    if not is_notable or record.could_possibly_record():
         return None
-    stack = user_stack()
-    source = user_source(function) or innermost(stack)
-    kind: HostKind = "code"
-    if run.input_lines.makes_batch(stack, source.name):
-        kind = "preparing" if events.tracker.feeds else "loader"
-    return HelperCall(start, end, kind, source)
+    source = user_source(function) or innermost(user_stack())
+    return HelperCall(start, end, events.classify_helper(source), source)
 
 
 def _is_plain(function: Any) -> bool:

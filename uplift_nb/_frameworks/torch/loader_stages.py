@@ -13,6 +13,14 @@ from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
+from torch.utils.data import (
+    DistributedSampler,
+    RandomSampler,
+    Sampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+)
+
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.observations import HotLine
 from uplift_nb._core.risks import StageRisks
@@ -37,6 +45,7 @@ MOST_REPORTS, MOST_LINES, KEPT_LINES = 1024, 1024, 32
 # The fetches that were timed in parts stand for all if they took this much of the time.
 INSPECTED_SHARE = 0.5
 _SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
+SIZED_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
 READING = ("dataset", "stream")
 _DATASET_METHODS = ("__getitems__", "__getitem__", "__iter__", "__next__")
 _TRANSFORM_METHODS = ("__call__", "forward", "transform", "apply")
@@ -146,8 +155,7 @@ def describe(loader: Any) -> list[Stage]:
     ]
     if not module_of(type(dataset)).startswith(("torch.", "builtins")) and source.name != "Tensor":
         stages.insert(1, replace(common, label="transforms", kind="transform"))
-    samplers = (user_source(type(each)) for each in (loader.batch_sampler, loader.sampler))
-    if sampling := next(filter(None, samplers), None):
+    if sampling := _find_sampler(loader):
         sampler = replace(common, label="sampler", kind="sampler", source=sampling)
         stages.insert(0, replace(sampler, parallel=False, parallelism=1))
     if workers:
@@ -156,6 +164,14 @@ def describe(loader: Any) -> list[Stage]:
     *feeding, last = stages
     last = replace(last, size=float(loader.batch_size or nan))
     return [*(replace(stage, consumer=n + 1) for n, stage in enumerate(feeding)), last]
+
+
+def _find_sampler(loader: Any) -> Source | None:
+    """The user's, or else a library's that does more than count or shuffle."""
+    kind = type(loader.sampler)
+    own = user_source(type(loader.batch_sampler)) or user_source(kind)
+    is_plain = loader._dataset_kind or issubclass(kind, (*SIZED_SAMPLERS, SubsetRandomSampler))
+    return own or (None if is_plain or not issubclass(kind, Sampler) else Source(kind.__qualname__))
 
 
 def _inner_dataset(dataset: Any) -> list[Any]:

@@ -54,7 +54,11 @@ class StepSamples:
         if self.loop_ops and (loop := self._find_loop(stack)):
             self._loops[loop] += 1
         line = self._blame(stack, late_s)
-        self._waits += late_s >= GIL_WAIT_S and bool(line or self.foreign.find_side_lines(stack))
+        # Code that lets go of the GIL only for moments keeps a sample out until it has ended.
+        is_suspect = (
+            line or late_s >= sys.getswitchinterval() or self.foreign.find_side_lines(stack)
+        )
+        self._waits += late_s >= GIL_WAIT_S and bool(is_suspect)
         self._since_first_wait += self._waits > 0
         if line and (line in self._counts or len(self._counts) < MOST_LINES):
             self._seconds[line] = self._seconds.get(line, 0.0) + pause_s + late_s
@@ -75,10 +79,9 @@ class StepSamples:
 
     def take_trace(self, timings: Timings) -> None:
         foreign, traced = self.foreign, defaultdict[Source, float](float)
+        tests = foreign.is_python, foreign.is_aside, foreign.is_in_library
         for stack, seconds in timings.items():
-            if (foreign.is_python(stack) or foreign.is_aside(stack)) and (
-                line := self._name(stack)
-            ):
+            if any(test(stack) for test in tests) and (line := self._name(stack)):
                 traced[line] += seconds
         self._traced = {line: each_s for line, each_s in traced.items() if each_s >= SHORTEST_S}
 

@@ -8,6 +8,7 @@ from math import nan
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.data.ops import debug_mode
 
 from uplift_nb._core.edits import CallSite
 from uplift_nb._core.measurements import Stage
@@ -279,6 +280,7 @@ def _stage(
         size=nan if size is None or size < 0 else size,
         parallel=calls not in (None, 1) or type(dataset).__name__ == "ParallelInterleaveDataset",
         python=bool(function.tokens),
+        is_debugged=bool(function.tokens) and debug_mode.DEBUG_MODE,
         reads_files=function.reads_files or kind == "reader",
         encoded=any(getattr(spec, "dtype", None) == tf.string for spec in specs),
         element_bytes=sum(map(static_bytes, specs)),
