@@ -247,6 +247,21 @@ def test_a_jit_in_the_loop(captures_everything):
 
 
 @slow
+@pytest.mark.parametrize("is_remade", [False, True])
+def test_a_scan_outside_jit_is_a_step(is_remade):
+    def body(params, batch):
+        return descend(params, *batch)
+
+    def job():
+        params, batches = start(), (np.stack([X] * 4), np.stack([Y] * 4))
+        for _ in range(12):
+            params, _ = jax.lax.scan(partial(body) if is_remade else body, params, batches)
+
+    recording = recorded(job)
+    assert [run.step_count for run in recording._runs] == [12]
+    assert (uplift_nb.diagnose(recording).cause == "retracing") == is_remade
+
+
 def test_a_rare_compile_is_not_spread_over_the_quick_steps_before_it():
     def job():
         for _ in range(5):

@@ -50,6 +50,18 @@ def plot_gradient(gradient):
         np.histogram(WEIGHTS.numpy(), bins)
 
 
+def build_critic(output):
+    return torch.nn.Linear(2000, 2000).bias[0].detach()
+
+
+def fill_mask(output):
+    mask = torch.zeros(40, 40)
+    for row in range(40):
+        for column in range(40):
+            mask[row, column] += column <= row
+    return mask[0, 1]
+
+
 def post(output):
     time.sleep(0.01)
 
@@ -61,6 +73,8 @@ def post(output):
         ("aside", save, "save"),
         ("in_loss", lambda output: spin(0.012), "spin"),
         ("aside", lambda output: output.register_hook(plot_gradient), "plot_gradient"),
+        ("in_loss", build_critic, "build_critic"),
+        ("in_loss", fill_mask, "fill_mask"),
         ("before_update", post, "post"),
     ],
 )

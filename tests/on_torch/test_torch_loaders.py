@@ -106,6 +106,16 @@ def test_a_lookup_in_pandas_is_named_though_no_sample_lands_in_it():
     assert "iloc" in line_of(finding, sys.modules[__name__]) and "to_numpy" in finding.fix
 
 
+def test_a_dataset_that_does_the_same_work_for_every_example():
+    class Everything(Rows):
+        def __getitem__(self, index):
+            row = torch.linalg.inv(torch.eye(300))[index % 300, : torch_jobs.WIDTH]
+            return row, row[:1]
+
+    finding = top_finding("input", train, DataLoader(Everything(400), 8), 0.001)
+    assert "same arguments" in finding.fix and "num_workers" not in finding.fix
+
+
 @pytest.mark.parametrize(("late_s", "has_line"), [(1e-4, True), (2e-3, False), (6e-3, True)])
 def test_a_sample_that_was_handed_the_gil_names_no_line(late_s, has_line):
     class Sampled(Rows):

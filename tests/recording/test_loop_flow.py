@@ -6,7 +6,7 @@ from textwrap import dedent
 
 import pytest
 
-from uplift_nb._recorder.loop_flow import find_side_lines, read_flow
+from uplift_nb._recorder.loop_flow import find_side_lines, is_elementwise, is_invariant, read_flow
 
 
 def flow_of(tmp_path, text):
@@ -120,3 +120,46 @@ def test_lines_that_the_loss_does_not_need(tmp_path, text):
     code = code if step else code.co_consts[0]
     names = re.compile(r"backward|grad|\.step$")
     assert find_side_lines(str(path), code, min(step, default=None), names) == aside
+
+
+def lines_where(tmp_path, text, holds):
+    """Holds the lines that end in `# yes` against those of which `holds` is true."""
+    path, lines = tmp_path / "lines.py", dedent(text).splitlines()
+    path.write_text("\n".join(lines))
+    linecache.clearcache()
+    found = [each for number, each in enumerate(lines, 1) if holds(str(path), number)]
+    return found, [each for each in lines if each.endswith("# yes")]
+
+
+def test_a_line_that_does_the_same_for_every_example(tmp_path):
+    text = """
+        class Rows:
+            def __getitem__(self, index):
+                name = sorted(os.listdir(self.folder))[index]  # yes
+                with ZipFile(self.path) as archive:  # yes
+                    raw = archive.read(name)
+                picture = decode(raw)
+                noise = np.random.normal(size=3)
+                line = self.file.readline()
+                row = self.table[index]
+                return self.transform(picture) + noise, len(self.table)
+    """
+    found, marked = lines_where(tmp_path, text, lambda f, n: is_invariant(f, "Rows.__getitem__", n))
+    assert found == marked
+
+
+def test_a_line_that_goes_through_single_elements(tmp_path):
+    text = """
+        def forward(self, x, edges):
+            for i in range(8):
+                x = x[edges] + x[i]
+                for j, name in enumerate(names):
+                    mask[i, j] = float(j <= i)  # yes
+                    if gold[i][j] > 0:  # yes
+                        x = x + self.fuse[i][j](x)
+                    heads[i][j] = q[i][j] @ k[i][j]
+                    tiles[i : i + 8, j] += x
+    """
+    code = compile("", "", "exec")
+    found, marked = lines_where(tmp_path, text, lambda f, n: is_elementwise(f, code, n))
+    assert found == marked

@@ -391,6 +391,25 @@ def test_a_loop_over_the_examples_is_named_by_its_layer(way):
     assert "Healthy" not in str(report)
 
 
+def test_a_loop_over_the_examples_that_the_gradient_passes_through():
+    layers = keras.Sequential([keras.layers.Dense(FEATURES), EachExample("map_fn")])
+    top = diagnosed(fit, behind(layers), batches(15, 1024)).findings[0]
+    assert (top.id, top.function) == ("per-example-loop", "EachExample")
+
+
+@pytest.mark.parametrize(("calls", "cause"), [(4, "input"), (2, "compute")])
+def test_the_wait_for_the_first_batch_of_each_fit_in_a_loop_is_no_warm_up(calls, cause):
+    wait_s, runs, now = np.append(1.0, np.zeros(39)), [], 1000.0
+    for _ in range(calls):
+        clockwork = made_up.Clockwork(time=now).train(wait_s, 0.01)
+        clockwork.origin, now = 1000.0, clockwork.time
+        runs.append(clockwork.run())
+    report = uplift_nb.diagnose(uplift_nb.Recording(runs))
+    assert report.cause == cause
+    gains = [finding.estimated_speedup for finding in report.findings]
+    assert gains == [pytest.approx(2.9, abs=0.2)] * (cause == "input")
+
+
 def test_a_large_table_that_adam_updates_whole():
     model = behind(keras.layers.Embedding(100_000, 64), 4)
     ids = np.random.default_rng(0).integers(0, 100_000, (256 * 12, 4))

@@ -20,6 +20,7 @@ class HotLine:
     library: str = ""  # the package of the Python function that the line was calling, if any
     callee: str = ""  # that function's name
     samples: int = 0
+    is_invariant: bool = False  # in a `__getitem__`, its calls take nothing from the index
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,7 @@ class StepPart:
         "debugging",
         "queued",  # on the device before the step, which then waits for it
         "queued input",
+        "rival thread",  # which holds the GIL
         "conversion",  # of the step's NumPy arrays to another type
     ]
     source: Source  # a layer has its class as the function
@@ -78,7 +80,7 @@ class StepPart:
     # What keeps a layer off its fused kernel, or turns a mode on. Or a conversion's two types.
     settings: tuple[str, ...] = ()
     is_eager: bool = False  # each of its ops is started from Python
-    wall_s: float = nan  # of a Python function, queued work or a conversion, in each step
+    wall_s: float = nan  # what a part that is timed takes in each step
     cpu_s: float = nan
     step_s: float = nan  # what the step takes with no work queued before it
 

@@ -124,7 +124,8 @@ class Evidence:
     def epoch_starts(self) -> Flags:
         """The steady steps whose call began an epoch."""
         epoch, calls = self.run.steps.epoch, self.run.batches_per_call
-        earlier = np.concatenate([np.repeat(epoch[:1], calls), epoch])[: len(epoch)]
+        before = epoch[:1] - (not self.run.first_step)
+        earlier = np.concatenate([np.repeat(before, calls), epoch])[: len(epoch)]
         return np.asarray((epoch != earlier)[~self.run.steps.warmup])
 
     @cached_property

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import nan
 
+import numpy as np
+
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.measurements import HostCost
@@ -38,6 +40,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         found[0] = replace(found[0], layer="storage", evidence=(*found[0].evidence, fact))
     yield from found
     yield from _closing(evidence)
+    yield from _rival_thread(evidence)
 
 
 def _between_steps(evidence: Evidence) -> Iterator[Finding]:
@@ -123,6 +126,30 @@ def _closing(evidence: Evidence) -> Iterator[Finding]:
             estimated_saving_s=float(pauses.sum()),
             **at(evidence.run.source),
         )
+
+
+def _rival_thread(evidence: Evidence) -> Iterator[Finding]:
+    run = evidence.run
+    stages = run.stages + (run.validation.stages if run.validation else ())
+    if any(stage.python and not stage.in_processes for stage in stages):
+        return  # that thread is likely the loader's, which the rules about input answer for
+    idle = 1 - float(np.nan_to_num(evidence.accelerator_use))
+    for part in (part for part in run.step_parts if part.kind == "rival thread"):
+        if (share := min(part.wall_s / evidence.mean_step_s, idle)) >= ADVICE_SHARE:
+            is_own = bool(part.source.file)
+            yield make_finding(
+                "rival-thread",
+                severity="problem" if share >= PROBLEM_SHARE else "advice",
+                summary=f"Training waits {units.percent(share)} of the time for the GIL, which "
+                f"another thread holds: {'it runs' if is_own else 'one of'} {part.source}.",
+                fix="Move that thread's work to another process. If it only polls, have it sleep."
+                if is_own
+                else f"Give `{part.source.name}` less to do. If it is a logger, send it pictures "
+                "and histograms less often.",
+                evidence=("The bar counts that time for whatever the step was doing.",),
+                estimated_speedup=speedup_without(share),
+                **at(part.source if is_own else replace(run.source, function=part.source.name)),
+            )
 
 
 def _fix_line(evidence: Evidence, source: Source) -> str | None:

@@ -280,7 +280,7 @@ def _refill(
     return replace(
         finding,
         id="shuffle-refill",
-        summary=f"{opening} Each epoch begins by filling {named(shuffle)} from `{stage.label}`.",
+        summary=f"{opening} Each epoch begins by filling {named(shuffle)}, from `{stage.label}`.",
         fix=move_shuffle(run, index, stage)
         or "If a weaker shuffle will do, give it a smaller buffer.",
         **at_stage(run, index),

@@ -80,7 +80,8 @@ def _python(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
         summary=f"{as_subject(part.source)} runs on the host inside the step, and takes "
         f"{units.percent(share)} of the time.",
         fix="If it is a metric or a log, do it once an epoch, for all predictions together. "
-        f"Otherwise write it with {evidence.advice.native_ops}.",
+        "If it is the same in every step, do it before the loop. Otherwise write it with "
+        f"{evidence.advice.native_ops}, on whole batches.",
         evidence=(f"It takes {units.seconds(part.wall_s)} a step.",),
         **at(part.source),
     )

@@ -63,13 +63,17 @@ def _is_on_same_line(problem: Finding, symptom: Finding, evidence: Evidence) -> 
     return symptom.line == problem.line
 
 
-def _is_no_larger(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
+def _costs_no_more(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
+    # In shares of the time, since a large gain swings with a small error.
+    excess = 1 / (problem.estimated_speedup or 1) - 1 / (symptom.estimated_speedup or 1)
+    return excess <= SAME_SHARE
+
+
+def _is_the_copy(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
     """The line that copies a batch also looks like slow code between steps."""
     index = symptom._stage_index
     is_loaders = index is not None and evidence.run.stages[index].framework
-    # In shares of the time, since a large gain swings with a small error.
-    excess = 1 / (problem.estimated_speedup or 1) - 1 / (symptom.estimated_speedup or 1)
-    return not is_loaders and excess <= SAME_SHARE
+    return not is_loaders and _costs_no_more(problem, symptom, evidence)
 
 
 def _hits_quota(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
@@ -100,7 +104,10 @@ _FILLS_STEP: dict[str, Explains] = dict.fromkeys(("small-batch", "idle-device"),
 # Compiled graphs pile up in memory, and a helper that compiles between steps looks like host time.
 _RECOMPILING = _FILLS_STEP | {"memory-growth": _always}
 _RECOMPILING |= dict.fromkeys(_HOST_CODE, _compiles_between_steps)
-_COPYING = dict.fromkeys((*_HOST_CODE, "slow-stage"), _is_no_larger)
+_COPYING = dict.fromkeys((*_HOST_CODE, "slow-stage"), _is_the_copy)
+_DRAWN_OUT = _FILLS_STEP | dict.fromkeys(
+    ("slow-stage", "input-wait", "host-time", "python-in-step"), _costs_no_more
+)
 _RESTARTING = dict.fromkeys((*_HOST_CODE, "short-epochs", "iterator-closing"), _is_on_same_line)
 
 KINDS = {
@@ -129,6 +136,7 @@ KINDS = {
     "gpu-work-between-steps": Kind("host", title="Other work keeps the GPU busy"),
     "queued-work": Kind(None, title="Other work keeps the device busy", explains=_FILLS_STEP),
     "host-time": Kind("host"),
+    "rival-thread": Kind("host", title="Another thread holds the GIL", explains=_DRAWN_OUT),
     "short-epochs": Kind("host"),
     "iterator-closing": Kind("host", is_closing=True),
     "call-setup": Kind("host", title="Setting up call after call"),

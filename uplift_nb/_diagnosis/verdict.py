@@ -40,6 +40,7 @@ from uplift_nb._diagnosis import (
 from uplift_nb._diagnosis.account import Account, saving_of, steady_s
 from uplift_nb._diagnosis.advice import NO_TRAINING
 from uplift_nb._diagnosis.evidence import Evidence
+from uplift_nb._diagnosis.first_pass import count_first_waits
 from uplift_nb._diagnosis.handover import discount_handover
 from uplift_nb._diagnosis.interference import charge_to_input
 from uplift_nb._diagnosis.kinds import INSIDE_THE_STEP, KINDS
@@ -103,7 +104,7 @@ def judge(runs: Sequence[Run], turned_off: Mapping[str, str] | None = None) -> D
     if not runs:
         return Diagnosis("unknown", _blind(turned_off or {}, ["step timing"]) or NO_TRAINING)
     account, measured = Account.of(runs), pooled(runs, _has_few_steps)
-    runs = pooled([discount_handover(run) for run in runs], _has_few_steps)
+    runs = pooled([discount_handover(run) for run in count_first_waits(runs)], _has_few_steps)
     seconds = [rows.total(rows.means.duration_s) for rows in map(whole, runs)]
     longest, *others = sorted(range(len(runs)), key=lambda index: -seconds[index])[:MOST_RUNS]
     shortest_s = SHORTEST_RUN_SHARE * steady_s(runs[longest])

@@ -12,6 +12,8 @@ _COLLECTING = {"append", "extend", "add"}
 # Calls that take next to no time, or wait for the step.
 _SLIGHT = {*_COLLECTING, "float", "int", "len", "range", "enumerate", "zip", "item"}
 _SLIGHT |= {"block_until_ready", "time", "perf_counter"}
+# A line with such a name may give something else each time, though its arguments are the same.
+_STATEFUL = re.compile(r"rand|rng|sample|choice|shuffle|next|read(line)?$|recv|pop|get$|sleep|step")
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
 
@@ -87,6 +89,39 @@ def find_side_lines(
     return frozenset(n for each in rest for n in each.lines if n < end and n not in kept)
 
 
+@functools.lru_cache(maxsize=256)
+def is_invariant(filename: str, function: str, line: int) -> bool:
+    """Whether a line of a `__getitem__` makes the same calls, whichever example is asked for."""
+    if not function.endswith("__getitem__"):
+        return False
+    statements = _read_function(filename, line)
+    # The index, and what is made from it.
+    varying = set(_read_parameters(filename, line)[1:])
+    for each in statements:
+        if line in each.lines:
+            calls = [call for call in each.calls if not _called_in([call]) <= _SLIGHT]
+            names = {_name_of(part) for call in calls for part in ast.walk(call)}
+            is_same = not any(map(_STATEFUL.search, _called_in(each.calls) | each.reads))
+            return bool(calls) and is_same and varying.isdisjoint(names)
+        if not varying.isdisjoint(each.reads):
+            varying |= each.writes
+    return False
+
+
+@functools.lru_cache(maxsize=256)
+def is_elementwise(filename: str, code: CodeType, line: int) -> bool:
+    """Whether a line only indexes and does arithmetic, by the counters of two loops around it."""
+    statements = _read_function(filename, line)
+    counters = {name for s in statements if _is_loop_around(s.node, line) for name in s.writes}
+    for each in (each for each in statements if line in each.lines and not each.lines[1:]):
+        parts = list(ast.walk(each.node.test if isinstance(each.node, ast.If) else each.node))
+        indices = (part.slice for part in parts if isinstance(part, ast.Subscript))
+        used = {_name_of(part) for index in indices for part in ast.walk(index)}
+        is_heavy = any(isinstance(part, ast.MatMult | ast.Slice) for part in parts)
+        return len(used & counters) > 1 and not is_heavy and _called_in(each.calls) <= _SLIGHT
+    return False
+
+
 def _makes_container(node: ast.stmt) -> bool:
     value = getattr(node, "value", None)
     is_built = isinstance(value, ast.Call) and ast.unparse(value.func).lower().endswith("dict")
@@ -107,11 +142,22 @@ def _is_needed_by(earlier: _Statement, later: _Statement, containers: set[str]) 
     return holds or not changed.isdisjoint(later.reads)
 
 
-def _read_function(filename: str, line: int) -> list[_Statement]:
+def _parse(filename: str) -> ast.Module:
     try:
-        return _read_scope(ast.parse("".join(linecache.getlines(filename))), line)
+        return ast.parse("".join(linecache.getlines(filename)))
     except (SyntaxError, ValueError):
-        return []  # the file has changed since it ran
+        return ast.Module([], [])  # the file has changed since it ran
+
+
+def _read_function(filename: str, line: int) -> list[_Statement]:
+    return _read_scope(_parse(filename), line)
+
+
+def _read_parameters(filename: str, line: int) -> list[str]:
+    """Of the innermost function around the line."""
+    nodes = ast.walk(_parse(filename))
+    around = [n for n in nodes if isinstance(n, ast.FunctionDef) and _holds(n, line)]
+    return [each.arg for each in around[-1].args.args] if around else []
 
 
 def _find_inputs(before: list[_Statement], step: _Statement) -> list[_Statement]:
@@ -143,7 +189,11 @@ def _takes_several(call: ast.Call) -> bool:
 
 
 def _is_loop_around(node: ast.stmt, line: int) -> bool:
-    return isinstance(node, _LOOPS) and line <= (node.end_lineno or 0)
+    return isinstance(node, _LOOPS) and _holds(node, line)
+
+
+def _holds(node: ast.stmt, line: int) -> bool:
+    return node.lineno <= line <= (node.end_lineno or 0)
 
 
 def _called_in(parts: "list[ast.AST] | tuple[ast.Call, ...]") -> set[str]:
@@ -161,7 +211,7 @@ def _read_scope(scope: ast.AST, line: int) -> list[_Statement]:
     for node in _statements_in(scope):
         if not isinstance(node, _SCOPES):
             statements.append(_read_statement(node))
-        elif node.lineno <= line <= (node.end_lineno or 0):
+        elif _holds(node, line):
             return _read_scope(node, line)
     return statements
 

@@ -20,6 +20,7 @@ from uplift_nb._core.source import (
 )
 from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.input_lines import LOADER_METHODS, named_frames
+from uplift_nb._recorder.loop_flow import is_invariant
 from uplift_nb._recorder.probes import Probes, Role
 from uplift_nb._recorder.tracing import Timings
 
@@ -69,10 +70,7 @@ class Profiler:
         counts.update(
             {k: n for k, n in self._samples.copy().items() if (k[0][0], k[1]) not in timed}
         )
-        lines = (
-            HotLine(source_of(codes[0], line), tuple(map(source_of, codes)), library, callee, count)
-            for (codes, line, library, callee), count in (+counts).most_common(KEPT_LINES)
-        )
+        lines = (_describe(place, count) for place, count in (+counts).most_common(KEPT_LINES))
         return CodeProfile(tuple(lines), tuple(self._calls.copy().values()))
 
 
@@ -93,6 +91,15 @@ class GilHolder(Generic[T]):
         elif late_s >= GIL_WAIT_S and self._owed:
             return self._owed.pop()
         return found
+
+
+def _describe(place: _Place, samples: int) -> HotLine:
+    (code, *_), line, library, callee = place
+    within, is_same = (
+        tuple(map(source_of, place[0])),
+        is_invariant(code.co_filename, code.co_name, line),
+    )
+    return HotLine(source_of(code, line), within, library, callee, samples, is_same)
 
 
 def _place(stack: Iterable[AnyFrame]) -> _Place | None:

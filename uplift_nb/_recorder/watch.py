@@ -11,11 +11,12 @@ from uplift_nb._core.source import GIL_WAIT_S, Frames, Source, read_other_thread
 from uplift_nb._recorder import stacks
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.ageing import MOST_NUMBERS
-from uplift_nb._recorder.core_wait import read_core_wait
 from uplift_nb._recorder.events import HostKind
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.gap_timer import GapTimer
 from uplift_nb._recorder.probes import Probes, StepSampler
+from uplift_nb._recorder.rival_threads import RivalThreads
+from uplift_nb._recorder.scheduler import read_core_wait
 from uplift_nb._recorder.ticker import slowing
 from uplift_nb._recorder.tracing import Timings
 
@@ -68,6 +69,8 @@ class Watch:
         self._gil = stacks.GilHolder[tuple[HostKind, Source]]()
         self._plain: tuple[float, float] | None = None  # a time, and the plain seconds by then
         self._recent_s = self._other_s = 0.0
+        self._rivals = RivalThreads(run.log.thread)
+        run.facts.step_parts.append(self._rivals.parts)
 
     def note_waking(self) -> float:
         """Call first. Gives how long this look has waited for the GIL."""
@@ -93,6 +96,8 @@ class Watch:
         if run.step_sampler:
             guard("line timing", self._trace_step, run.step_sampler)
         guard("stage timing", self._sample_input, now - self._looked_at, late_s)
+        if run.log.calls:
+            guard("stack sampling", self._rivals.note_look, now, late_s, self._read_stacks)
         if is_due:
             guard("stack sampling", self._sample_all_stacks, now, late_s)
         self._stacks = None  # which keep the user's frames alive

@@ -96,7 +96,8 @@ class TorchAdvice(Advice):
         if not stage.arguments:  # it is no part of a DataLoader
             return (
                 f"Move the work of {slow.name} into a `torch.utils.data.Dataset`, and read that "
-                f"through a DataLoader with `num_workers={USUAL_WORKERS}`."
+                f"through a DataLoader with `num_workers={USUAL_WORKERS}`. If it needs the latest "
+                "weights, as an agent does, run several environments side by side instead."
             )
         if stage.kind == "sampler":
             return "A sampler runs in the training process, so workers will not help. " + (

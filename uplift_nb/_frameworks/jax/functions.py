@@ -91,6 +91,9 @@ class Functions:
         self._by_id.setdefault(id(inner), {})[switches] = jitted
         return jitted
 
+    def has_eager_gradient(self, stack: Stack) -> bool:
+        return stack in self._by_site
+
     def find_eager_gradient(self) -> Jitted:
         stack = user_stack()
         if stack not in self._by_site:
@@ -104,7 +107,7 @@ def is_op(function: Any) -> bool:
         return not hasattr(function, "as_text")  # JAX makes a nameless one for a single call
     if not _is_jaxs(inner):
         return False
-    if id(function) not in ops and not is_product(function):
+    if id(function) not in ops and not (is_product(function) or is_loop(function)):
         ops.add(id(function))
         weakref.finalize(function, ops.discard, id(function))
     return True
@@ -112,7 +115,16 @@ def is_op(function: Any) -> bool:
 
 def is_product(op: Any) -> bool:
     """Whether it is one that only a model runs."""
-    return (getattr(op, "__name__", None) or op.__getstate__()["function_name"]) in _PRODUCTS
+    return _name_of(op) in _PRODUCTS
+
+
+def is_loop(op: Any) -> bool:
+    """`lax.scan` and its like compile their body even outside `jit`, and that may train."""
+    return _name_of(op) in ("scan", "while")
+
+
+def _name_of(op: Any) -> str:
+    return str(getattr(op, "__name__", None) or op.__getstate__()["function_name"])
 
 
 def note_origin(inner: Any) -> None:

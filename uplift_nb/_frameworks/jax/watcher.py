@@ -9,7 +9,7 @@ from uplift_nb._core.measurements import Compile, Eager
 from uplift_nb._core.source import Source, Stack, user_stack
 from uplift_nb._frameworks.jax import arguments, compiles
 from uplift_nb._frameworks.jax.arguments import Arrays, refer_to
-from uplift_nb._frameworks.jax.functions import Functions, Jitted, is_op, is_product
+from uplift_nb._frameworks.jax.functions import Functions, Jitted, is_loop, is_op, is_product
 from uplift_nb._frameworks.jax.hint import Hint
 from uplift_nb._frameworks.jax.lineage import Lineage
 from uplift_nb._frameworks.jax.queued import QueueMeter
@@ -73,7 +73,7 @@ class Watcher:
             results.latest = None
             return
         if jitted is None:
-            if is_op(function):
+            if is_op(function) and not (is_loop(function) and self._is_outside_gradient(events)):
                 self._note_op(events, called, start, end)
                 return
             if events.is_muted and not events.is_marking:
@@ -104,6 +104,12 @@ class Watcher:
             events.emit(Compiled(compiled))
         if not (jitted.trains or events.is_marking or events.run):
             self._hint.note_call(jitted, given, result)
+
+    def _is_outside_gradient(self, events: Events) -> bool:
+        """Not in either pass of an eager one, nor in a trainer's step."""
+        is_watched = not (self._eager or events.is_muted or events.fit)
+        is_backward = self._functions.has_eager_gradient(user_stack())
+        return is_watched and not is_backward
 
     def _is_in_step(self) -> bool:
         return self.is_inside or self.follows_ops or self.wrapped is not None

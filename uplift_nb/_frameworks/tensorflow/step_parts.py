@@ -99,8 +99,10 @@ def _read(graph: Any, batch: int | None) -> Iterator[StepPart]:
 
 def _read_inner(op: Any, inner: Any, batch: int | None, *, is_loop: bool) -> Iterator[StepPart]:
     nodes = list(nodes_in(inner))
-    # A loop with gradients in it goes over several steps.
-    if not is_loop or any(is_gradient(name) for _, name, _ in nodes):
+    # A loop with gradients in it goes over several steps. One that a gradient passes through is
+    # rewritten to keep its values, with ops that are also named after the gradient.
+    has_gradients = any(is_gradient(name) for _, name, _ in nodes)
+    if not is_loop or (has_gradients and not inner.name.endswith("_rewritten")):
         yield from _read(inner, _batch_size(inner) if batch is None and not is_loop else batch)
     elif not any("rnn" in frame.filename.rpartition("src")[2] for frame in op.traceback):
         ops = sum(kind not in ("Placeholder", "Const", "Identity") for kind, _, _ in nodes)

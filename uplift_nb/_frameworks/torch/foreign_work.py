@@ -1,6 +1,7 @@
 """Tells from a stack inside a step whether the work at hand is the model's.
 
-It is not if it is another library's, or plain Python, or on a line that the loss does not need.
+It is not if it is another library's or plain Python, if it builds layers, or if it is on a line
+that the loss does not need.
 """
 
 import dis
@@ -17,7 +18,7 @@ from uplift_nb._core.source import (
     module_of,
     package_of,
 )
-from uplift_nb._recorder.loop_flow import find_side_lines
+from uplift_nb._recorder.loop_flow import find_side_lines, is_elementwise
 
 # Packages whose code, in a step, is that of the model.
 _OWN = (
@@ -81,6 +82,15 @@ class ForeignWork:
             on_host = _ON_HOST | {"numpy"} if below else _ON_HOST
             return not on_host.isdisjoint(package.partition(".")[0] for package in packages)
         return True
+
+    @staticmethod
+    def is_wasted(stack: Frames) -> bool:
+        """It makes a layer's weights anew, or goes through a tensor's elements in Python."""
+        own, below = _split(stack)
+        if own is None or below:
+            return any(frame.f_code.co_name == "reset_parameters" for frame in below)
+        code = own.f_code
+        return has_loop(code) and is_elementwise(code.co_filename, code, own.f_lineno)
 
     def is_aside(self, stack: Frames) -> bool:
         frame, (own, below) = self._find_step_frame(stack), _split(stack)

@@ -38,6 +38,7 @@ from uplift_nb._frameworks.torch.part_timer import PartTimer
 from uplift_nb._frameworks.torch.worker import Inbox, Loading, Place, read_loading, read_traced
 from uplift_nb._frameworks.user_functions import library_name, user_source
 from uplift_nb._recorder.line_timer import LineTimer, share_out
+from uplift_nb._recorder.loop_flow import is_invariant
 from uplift_nb._recorder.probes import InputProbe, count_in_step
 from uplift_nb._recorder.stacks import SAMPLE_S
 
@@ -395,7 +396,8 @@ def _place_sample(found: Loading) -> _Line:
     callee = below[0].function.rpartition(".")[2] if library else ""
     if found.is_handed_over and not library:
         line = replace(line, line=None)
-    return kind, HotLine(line, (owner,) if owner else (), library, callee)
+    is_same = bool(own) and is_invariant(own[-1].file, own[-1].function, own[-1].line)
+    return kind, HotLine(line, (owner,) if owner else (), library, callee, is_invariant=is_same)
 
 
 def _owner(place: Place) -> Source:

@@ -74,6 +74,7 @@ class StepSamples:
             (is_forced and foreign.is_python(stack))
             or (is_placed and foreign.is_aside(stack))
             or foreign.is_in_library(stack)
+            or (not self.loop_ops and foreign.is_wasted(stack))
         )
         return self._gil.blame(self._name(stack) if is_foreign else None, late_s)
 

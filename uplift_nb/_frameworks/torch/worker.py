@@ -19,8 +19,8 @@ from weakref import WeakValueDictionary
 
 from uplift_nb._core.source import GIL_WAIT_S, AnyFrame, read_other_threads
 from uplift_nb._frameworks.torch.part_timer import PartTimer
-from uplift_nb._recorder.core_wait import read_core_wait
 from uplift_nb._recorder.line_timer import LineTimer
+from uplift_nb._recorder.scheduler import read_core_wait
 from uplift_nb._recorder.tracing import Timings, barred
 
 REPORT_INTERVAL_S = 0.05

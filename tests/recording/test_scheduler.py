@@ -6,7 +6,7 @@ from time import perf_counter, sleep, thread_time
 
 import pytest
 
-from uplift_nb._recorder.core_wait import read_core_wait
+from uplift_nb._recorder.scheduler import read_core_wait
 
 pytestmark = pytest.mark.skipif(
     not os.path.exists("/proc/thread-self/schedstat"), reason="needs Linux's scheduler statistics"
