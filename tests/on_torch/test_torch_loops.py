@@ -97,6 +97,20 @@ def test_a_loss_that_loops_over_the_examples_is_named():
     assert (part.kind, part.source.function, part.ops) == ("example loop", "ranking_loss", 10)
 
 
+@pytest.mark.parametrize("is_recurrent", [False, True])
+def test_a_model_that_is_called_on_each_example_and_one_that_is_called_for_each_time(is_recurrent):
+    layer = torch.nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(layer.parameters(), 0.01)
+
+    def job():
+        for x, _ in table(12, 16):
+            parts = [x[:, :4] * moment for moment in range(16)] if is_recurrent else x[:, :4]
+            sum(layer(part).sum() for part in parts).backward()
+            optimizer.step()
+
+    assert [part.kind for part in only_run(job).step_parts] == ["example loop"] * (not is_recurrent)
+
+
 def test_anomaly_detection_is_reported():
     with torch.autograd.set_detect_anomaly(True):
         report = uplift_nb.diagnose(recorded(train, table(20)))

@@ -397,6 +397,70 @@ def test_a_loop_over_the_examples_that_the_gradient_passes_through():
     assert (top.id, top.function) == ("per-example-loop", "EachExample")
 
 
+def read_parts(loss, *weights, optimizer="Adam"):
+    """Of a compiled step that takes a batch of 32 numbers."""
+    optimizer = getattr(keras.optimizers, optimizer)()
+
+    @tf.function
+    def step(ids):
+        with tf.GradientTape() as tape:
+            value = tf.reduce_sum(loss(ids))
+        optimizer.apply(tape.gradient(value, weights), weights)
+
+    with uplift_nb.record() as recorder:
+        for _ in range(3):
+            step(tf.range(32))
+    return [part.kind for part in recorder.snapshot()._runs[0].step_parts]
+
+
+@pytest.mark.parametrize("count", [32, 16])
+def test_a_loop_that_python_ran_counts_if_it_takes_every_example(count):
+    weight = tf.Variable(1.0)
+
+    def loss(ids):
+        rows = tf.cast(ids, "float32") * weight
+        return tf.stack([tf.tanh(rows[index]) for index in range(count)])
+
+    assert read_parts(loss, weight) == ["example loop"] * (count == 32)
+
+
+@pytest.mark.parametrize(
+    ("use", "optimizer", "is_dense"),
+    [
+        (lambda rows, weights: rows, "Adam", True),
+        (lambda rows, weights: rows, "SGD", False),
+        (lambda rows, weights: rows + tf.reduce_sum(tf.square(weights)), "SGD", True),
+        (lambda rows, weights: tf.matmul(rows, weights, transpose_b=True), "Adam", False),
+    ],
+)
+def test_a_table_in_a_loop_of_the_users(use, optimizer, is_dense):
+    weights = tf.Variable(tf.zeros((40_000, 64)))
+    parts = read_parts(
+        lambda ids: use(tf.gather(weights, ids), weights), weights, optimizer=optimizer
+    )
+    assert parts == ["dense update"] * is_dense
+
+
+def test_python_in_the_validation_step_is_named():
+    def score(y):
+        spin(0.01)
+        return np.float32(0)
+
+    class Scored(keras.Sequential):
+        def test_step(self, data):
+            found = tf.numpy_function(score, [data[1]], tf.float32)
+            return super().test_step(data) | {"score": tf.reshape(found, ())}
+
+    model = compiled(Scored([keras.Input((FEATURES,)), keras.layers.Dense(1)]))
+    report = diagnosed(fit, model, batches(20), epochs=3, validation_data=batches(30))
+    assert expect(report, "validation", None, score).id == "validation-code"
+
+
+def test_steps_that_grow_longer_are_not_headed_healthy():
+    report = uplift_nb.diagnose(made_up.Clockwork().train(0, np.arange(1, 200) * 2e-4).recording())
+    assert report.cause == "compute" and str(report).startswith("The run turned slow")
+
+
 @pytest.mark.parametrize(("calls", "cause"), [(4, "input"), (2, "compute")])
 def test_the_wait_for_the_first_batch_of_each_fit_in_a_loop_is_no_warm_up(calls, cause):
     wait_s, runs, now = np.append(1.0, np.zeros(39)), [], 1000.0

@@ -54,6 +54,8 @@ class Stall:
 
 # A batch that uses less than this part of a table does not need all of it to be updated.
 FEW_ROWS = 0.1
+# A smaller table is mostly read in every batch anyway.
+LARGE_TABLE = 2e6
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import numpy as np
 from uplift_nb._core import units, usage
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.ledger import time_python
-from uplift_nb._core.observations import StepPart
+from uplift_nb._core.observations import LARGE_TABLE, StepPart
 from uplift_nb._diagnosis.evidence import CALLING_S, Evidence, as_subject, at, speedup_without
 from uplift_nb._diagnosis.idle_device import COPY_BYTES_PER_S, MOSTLY
 from uplift_nb._diagnosis.kinds import make_finding
@@ -23,8 +23,6 @@ WEIGHT_S = {"cpu": 6e-9, "accelerator": 5e-11}
 EAGER_OP_S, CHECKED_OP_S, TRACED_OP_S = 4e-6, 1.5e-5, 6e-5
 # These parts are not timed. So their gain is a bound, for a machine that is this much quicker.
 QUICKER = 4
-# A smaller table is mostly read in every batch anyway.
-LARGE_TABLE = 2e6
 # A step that is shorter than this has too little arithmetic for its precision to matter.
 SHORTEST_FLOAT16_S = 3e-3
 # Whatever a part is estimated to take, the step has some other work.

@@ -36,8 +36,9 @@ _PARTS = {
 _FIXES = {
     "input": "Look at what the pipeline met then: other files, larger examples, or slower storage.",
     "host": "Look for a callback or code in the loop that began then, or whose work grows.",
-    "compute": "Look for what changed then: larger inputs, layers that began to train, numbers "
-    "that became denormal or NaN, or other work on the machine.",
+    "compute": "Look for what changed then: larger inputs, layers that began to train, a "
+    "recurrent state that keeps its history, numbers that became denormal or NaN, or other work "
+    "on the machine.",
 }
 
 

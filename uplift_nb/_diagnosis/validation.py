@@ -8,6 +8,7 @@ import numpy as np
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
+from uplift_nb._core.ledger import time_python
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.past import whole
 from uplift_nb._core.summary import ratio
@@ -182,18 +183,20 @@ def _slow_code(training: Evidence, inner: Evidence, seconds: float) -> Finding |
     """Such as a metric. Ops of the framework's own are left to the other rules."""
     libraries = (*training.advice.model_libraries, inner.run.framework.lower())
     ops = {line.source for line in inner.run.profile.lines if line.library in libraries}
-    for cost in inner.host_costs:
-        share = ratio(cost.seconds, inner.summary.total_s)
-        if share >= MOSTLY and cost.source.line and cost.source not in ops:
+    between = [cost for cost in inner.host_costs if cost.source.line and cost.source not in ops]
+    each_s = [(cost.source, cost.seconds / inner.summary.count) for cost in between]
+    each_s += [(part.source, time_python(inner.run, part)) for part in inner.run.step_parts]
+    for source, step_s in each_s:
+        if (share := ratio(step_s, inner.mean_step_s)) >= MOSTLY:
             return make_finding(
                 "validation-code",
                 severity="problem",
-                summary=f"{units.percent(share)} of that goes to {cost.source}, beside the model.",
+                summary=f"{units.percent(share)} of that goes to {source}, beside the model.",
                 fix="If it is a metric, compute it once for each pass, on whole arrays, or in "
                 "another process. Or do it in fewer passes.",
                 evidence=(f"A batch takes {units.seconds(inner.mean_step_s)}.",),
                 estimated_saving_s=seconds * min(share, 1.0),
-                **at(cost.source),
+                **at(source),
             )
     return None
 

@@ -329,6 +329,8 @@ def _refuted(findings: list[Finding]) -> str | None:
 def _without_problem(evidence: Evidence, advice: list[Finding]) -> tuple[str, str]:
     """A title in place of "Healthy" where the evidence for that is missing, and a summary."""
     run, summary = evidence.run, _healthy(evidence, advice)
+    if any(finding.id == "turned-slow" for finding in advice):
+        return str(KINDS["turned-slow"].title), summary
     loops = [part for part in run.step_parts if part.kind in ("loop", "example loop")]
     if evidence.accelerator_use >= idle_device.BUSY or not (run.is_step_opaque or loops):
         return "", summary

@@ -11,8 +11,6 @@ from uplift_nb._frameworks.keras_versions import backend_of
 # What cuDNN's kernel computes.
 _FUSED = {"activation": "tanh", "recurrent_activation": "sigmoid", "recurrent_dropout": 0}
 _FUSED |= {"unroll": False, "use_bias": True, "reset_after": True}
-# Optimizers that write only the rows that a batch has used, and only on TensorFlow.
-_SPARSE_OPTIMIZERS = ("SGD",)
 
 
 def is_a(layer: Any, *names: str) -> bool:
@@ -38,16 +36,11 @@ def unfused_by(layer: Any) -> tuple[str, ...] | None:
 
 
 def read_layers(model: Any, trains: bool) -> Iterator[StepPart]:
-    optimizer = getattr(model, "optimizer", None)
-    is_sparse = not trains or (
-        backend_of(model) == "tensorflow"
-        and is_a(optimizer, *_SPARSE_OPTIMIZERS)
-        and not getattr(optimizer, "momentum", 0)
-    )
+    is_dense = trains and backend_of(model) != "tensorflow"  # whose graph shows it
     for layer in model._flatten_layers():
         source, settings = Source(type(layer).__qualname__), unfused_by(layer)
         if settings is not None and not is_a(layer, "Bidirectional"):
             if settings or not is_a(layer, "LSTM", "GRU"):
                 yield StepPart("unfused rnn", source, settings=settings)
-        elif is_a(layer, "Embedding") and layer.trainable and not is_sparse:
+        elif is_a(layer, "Embedding") and layer.trainable and is_dense:
             yield StepPart("dense update", source, size=layer.input_dim * layer.output_dim or nan)

@@ -2,14 +2,16 @@
 
 import sys
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from math import nan
 from typing import Any
 
 import tensorflow as tf
 from tensorflow.python.ops import script_ops
+from tensorflow.python.ops.handle_data_util import get_resource_handle_data
 
-from uplift_nb._core.observations import StepPart
+from uplift_nb._core.observations import FEW_ROWS, LARGE_TABLE, StepPart
 from uplift_nb._core.source import Source, is_user_file, source_at
 from uplift_nb._frameworks.tensorflow import python_calls
 from uplift_nb._frameworks.tensorflow.graph_facts import (
@@ -31,6 +33,8 @@ _STRING_OPS = (
 )
 _CHECKING_MODE = ("tf.debugging.enable_check_numerics()",)
 _SLICES = ("StridedSlice", "GatherV2")
+_LOOKUPS = ("GatherV2", "ResourceGather")
+_DENSE_WRITES = ("Assign", "ResourceApply")
 _BRANCHES = {"f", "then_branch", "else_branch", "body"}
 
 _known: "weakref.WeakKeyDictionary[Any, tuple[list[StepPart], list[str]]]"
@@ -68,7 +72,8 @@ def _read_parts_and_tokens(graph: Any) -> tuple[list[StepPart], list[str]]:
     if any("Dataset" in kind for kind, _, _ in nodes):
         return [], []  # a whole pipeline is inside, whose ops are not the model's
     tokens = [token for kind, _, node in nodes if (token := python_calls.token_of(kind, node))]
-    parts = list(dict.fromkeys(_read(graph, _batch_size(graph))))
+    dense = _find_dense_updates(list(_ops_in(graph)))
+    parts = list(dict.fromkeys([*_read(graph, _batch_size(graph)), *dense]))
     # The user's own `check_numerics` is an op of another type.
     if checks := sum(kind == "CheckNumericsV2" for kind, _, _ in nodes):
         parts.append(StepPart("debugging", Source(), checks, settings=_CHECKING_MODE))
@@ -81,6 +86,7 @@ def _batch_size(graph: Any) -> int | None:
 
 
 def _read(graph: Any, batch: int | None) -> Iterator[StepPart]:
+    rows = defaultdict[object, list[Any]](list)  # the single examples taken from each tensor
     for op in graph.get_operations():
         if is_gradient(op.name):
             continue
@@ -89,12 +95,60 @@ def _read(graph: Any, batch: int | None) -> Iterator[StepPart]:
         elif op.type.startswith(_STRING_OPS):
             yield StepPart("string ops", _find_author(op))
         elif op.type == "Unpack" and op.get_attr("axis") == 0 and len(op.outputs) == batch:
-            if batch >= FEWEST_TURNS:
-                yield StepPart("example loop", _find_author(op), ops=_ops_in_a_turn(op))
-        elif op.type.endswith(("PartitionedCall", "If", "While")):
-            for name in _BRANCHES & set(op.node_def.attr):
-                if (inner := inner_graph(op, name)) is not None:
-                    yield from _read_inner(op, inner, batch, is_loop=name == "body")
+            rows[op.inputs[0].ref()] += op.outputs
+        elif op.type in _SLICES and _takes_one_row(op) and op.inputs[0].shape[:1] == [batch]:
+            rows[op.inputs[0].ref()].append(op.outputs[0])
+        for name, inner in _inner_graphs(op):
+            yield from _read_inner(op, inner, batch, is_loop=name == "body")
+    # Python ran these loops, while TensorFlow traced.
+    for taken in rows.values():
+        if batch and len(taken) >= batch >= FEWEST_TURNS:
+            yield StepPart("example loop", _find_author(taken[0].op), ops=_ops_in_a_turn(taken))
+
+
+def _inner_graphs(op: Any) -> Iterator[tuple[str, Any]]:
+    if op.type.endswith(("PartitionedCall", "If", "While")):
+        for name in _BRANCHES & set(op.node_def.attr):
+            if (inner := inner_graph(op, name)) is not None:
+                yield name, inner
+
+
+def _ops_in(graph: Any) -> Iterator[Any]:
+    for op in graph.get_operations():
+        yield op
+        for _, inner in _inner_graphs(op):
+            yield from _ops_in(inner)
+
+
+def _find_dense_updates(ops: list[Any]) -> Iterator[StepPart]:
+    """A table that is looked up, and then written or differentiated whole. A product needs that."""
+    lookups = (op for op in ops if op.type.endswith(_LOOKUPS) and not is_gradient(op.name))
+    tables = {size: op for op in lookups if (size := _count_weights(op))}
+    if not tables:
+        return
+
+    def sizes(kept: Callable[[Any], bool]) -> set[int | None]:
+        return {each.shape.num_elements() for op in filter(kept, ops) for each in op.inputs}
+
+    whole = sizes(lambda op: op.type.startswith(_DENSE_WRITES))
+    whole |= sizes(lambda op: op.type == "Mul" and is_gradient(op.name))
+    for size in tables.keys() & whole - sizes(lambda op: op.type.startswith(PRODUCTS)):
+        if (tables[size].outputs[0].shape.num_elements() or 0) < FEW_ROWS * size:
+            author = _find_author(tables[size])
+            is_keras = author.function == "Embedding"  # whose nearest line of the user's is far off
+            yield StepPart("dense update", Source("Embedding") if is_keras else author, size=size)
+
+
+def _count_weights(lookup: Any) -> int | None:
+    """Of the variable that it reads, if that is large."""
+    table = lookup.inputs[0]
+    if table.dtype == tf.resource:
+        shapes = get_resource_handle_data(table).shape_and_type
+        size = tf.TensorShape(shapes[0].shape).num_elements() if shapes else None
+    else:
+        is_variable = table.op.type in ("ReadVariableOp", "Cast", "Identity")
+        size = table.shape.num_elements() if is_variable else None
+    return size if size and size >= LARGE_TABLE else None
 
 
 def _read_inner(op: Any, inner: Any, batch: int | None, *, is_loop: bool) -> Iterator[StepPart]:
@@ -127,16 +181,17 @@ def _loops_over_batch(op: Any, body: Any, batch: int | None) -> bool:
 
 def _is_indexed_first(tensor: Any, body: Any) -> bool:
     [inner] = [inner for outer, inner in body.captures if outer is tensor]
-    return any(
-        each.get_attr("shrink_axis_mask") == 1
-        if each.type == "StridedSlice"
-        else each.type == "GatherV2" and tf.get_static_value(each.inputs[2]) == 0
-        for each in inner.consumers()
-    )
+    return any(map(_takes_one_row, inner.consumers()))
 
 
-def _ops_in_a_turn(unpack: Any) -> float:
-    """Of a loop that Python ran while tracing: those that only its first example reaches."""
+def _takes_one_row(op: Any) -> bool:
+    if op.type == "StridedSlice":
+        return bool(op.get_attr("shrink_axis_mask") == 1)
+    return bool(op.type == "GatherV2" and tf.get_static_value(op.inputs[2]) == 0)
+
+
+def _ops_in_a_turn(rows: list[Any]) -> float:
+    """Those that only the first example reaches."""
 
     def reached(tensor: Any) -> set[Any]:
         found, waiting = set(), list(tensor.consumers())
@@ -146,7 +201,7 @@ def _ops_in_a_turn(unpack: Any) -> float:
                 waiting += [later for output in op.outputs for later in output.consumers()]
         return found
 
-    return len(reached(unpack.outputs[0]) - reached(unpack.outputs[1])) or nan
+    return len(reached(rows[0]) - reached(rows[1])) or nan
 
 
 def _find_author(op: Any) -> Source:

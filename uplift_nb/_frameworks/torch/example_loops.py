@@ -9,14 +9,18 @@ Output = tuple[Any, int]  # a node, and the number of one of its results
 
 
 def count_ops_per_example(nodes: list[Any], examples: float) -> int:
-    """Forward and backward. It is 0 where no tensor is taken apart into `examples` rows."""
-    rows = _find_rows(nodes, examples) if examples >= FEWEST_EXAMPLES else None
-    if not rows:
+    """Forward and backward. It is 0 where the graph shows no turn for each of the `examples`."""
+    if not examples >= FEWEST_EXAMPLES:
         return 0
     users = defaultdict[Any, list[tuple[Any, int]]](list)
     for node in nodes:
         for source, number in node.next_functions:
             users[source].append((node, number))
+    if not (rows := _find_rows(nodes, examples)):
+        # A batch has no node, so a model that is called on each row shows only by its weights.
+        is_reused = any(hasattr(n, "variable") and len(users[n]) == examples for n in nodes)
+        batches = sum(_has_batch(node, examples) for node in nodes)
+        return 2 * len(nodes) // int(examples) if is_reused and batches < examples else 0
 
     def find_dependents(row: Output) -> set[Any]:
         found, pending = set(), [node for node, number in users[row[0]] if number == row[1]]
@@ -28,6 +32,11 @@ def count_ops_per_example(nodes: list[Any], examples: float) -> int:
 
     # What its neighbour also reaches comes after the loop.
     return 2 * len(find_dependents(rows[1]) - find_dependents(rows[2]))
+
+
+def _has_batch(node: Any, examples: float) -> bool:
+    shapes = (each.shape for each in node._input_metadata if not each.is_nested_tensor)
+    return node.name() != "TBackward0" and any(examples in shape[:-1] for shape in shapes)
 
 
 def _find_rows(nodes: list[Any], examples: float) -> dict[int, Output] | None:
