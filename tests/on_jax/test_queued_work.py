@@ -43,7 +43,7 @@ def test_making_the_batch_on_the_device_is_input(make_step):
             params, _ = step(params, x, Y)
         jax.block_until_ready(params)
 
-    [top] = judged("input", job, says=["makes the next batch"]).findings
+    top = judged("input", job, says=["makes the next batch"]).findings[0]
     assert "shuffle(X, key)" in linecache.getline(__file__, top.line) and top.function == "shuffle"
 
 

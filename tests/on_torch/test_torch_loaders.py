@@ -113,7 +113,7 @@ def test_a_dataset_that_does_the_same_work_for_every_example():
             return row, row[:1]
 
     finding = top_finding("input", train, DataLoader(Everything(400), 8), 0.001)
-    assert "same arguments" in finding.fix and "num_workers" not in finding.fix
+    assert "same arguments" in finding.fix.splitlines()[0]
 
 
 @pytest.mark.parametrize(("late_s", "has_line"), [(1e-4, True), (2e-3, False), (6e-3, True)])

@@ -12,6 +12,10 @@ from uplift_nb._diagnosis.advice.neutral import Advice
 # A line is named only if this many samples, and this share of them, fell on it.
 FEWEST_SAMPLES, SMALLEST_SHARE = 4, 0.3
 _USES_OF_A_MODEL = ("predict", "evaluate", "save", "save_weights")
+_WORK_OUT_ONCE = (
+    "The calls on this line take the same arguments for every example. If they also give the same "
+    "result, work it out once in each process, and keep it in the dataset.\nIf not: "
+)
 
 
 def hottest(profile: CodeProfile, owner: Source | None = None) -> tuple[HotLine, float] | None:
@@ -56,7 +60,7 @@ def point_at_line(
     line, share = found
     inside = f", inside `{line.library}`" if line.library else ""
     fact = f"{units.percent(share)} of its time was spent at {line.source.place}{inside}."
-    fix = advice.fix_line(line) or finding.fix
+    fix = advice.fix_line(line) or _WORK_OUT_ONCE * line.is_invariant + finding.fix
     for calls in single_predictions(profile, line.source)[:1]:
         fact += f" That line called `predict` {units.count(calls.count, 'time')}."
         fix = advice.predict_together if calls.count > 1 else fix

@@ -13,7 +13,9 @@ _COLLECTING = {"append", "extend", "add"}
 _SLIGHT = {*_COLLECTING, "float", "int", "len", "range", "enumerate", "zip", "item"}
 _SLIGHT |= {"block_until_ready", "time", "perf_counter"}
 # A line with such a name may give something else each time, though its arguments are the same.
-_STATEFUL = re.compile(r"rand|rng|sample|choice|shuffle|next|read(line)?$|recv|pop|get$|sleep|step")
+_STATEFUL = re.compile(
+    r"rand|rng|sample|choice|shuffle|next|read(line)?$|recv|pop|get$|sleep|wait|step"
+)
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _LOOPS = (ast.For, ast.While)
 

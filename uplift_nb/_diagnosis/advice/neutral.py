@@ -91,12 +91,6 @@ class Advice:
             return "Save a checkpoint once an epoch, or every few hundred steps."
         if line.library == "gc":
             return "Take it out of the loop. Python collects garbage by itself when it has to."
-        if line.is_invariant:
-            return (
-                "The calls on this line take the same arguments for every example. If they also "
-                "give the same result, work it out once, and keep it in the dataset. Open a file "
-                "once in each worker, at its first example."
-            )
         return None
 
     def validate_less(self, run: Run) -> str:

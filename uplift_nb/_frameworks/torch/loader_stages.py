@@ -13,14 +13,6 @@ from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
-from torch.utils.data import (
-    DistributedSampler,
-    RandomSampler,
-    Sampler,
-    SequentialSampler,
-    SubsetRandomSampler,
-)
-
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.observations import HotLine
 from uplift_nb._core.risks import StageRisks
@@ -46,7 +38,12 @@ MOST_REPORTS, MOST_LINES, KEPT_LINES = 1024, 1024, 32
 # The fetches that were timed in parts stand for all if they took this much of the time.
 INSPECTED_SHARE = 0.5
 _SETTINGS = ("num_workers", "persistent_workers", "prefetch_factor", "pin_memory")
-SIZED_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
+_PLAIN_SAMPLERS = {
+    "SequentialSampler",
+    "RandomSampler",
+    "SubsetRandomSampler",
+    "DistributedSampler",
+}
 READING = ("dataset", "stream")
 _DATASET_METHODS = ("__getitems__", "__getitem__", "__iter__", "__next__")
 _TRANSFORM_METHODS = ("__call__", "forward", "transform", "apply")
@@ -171,8 +168,9 @@ def _find_sampler(loader: Any) -> Source | None:
     """The user's, or else a library's that does more than count or shuffle."""
     kind = type(loader.sampler)
     own = user_source(type(loader.batch_sampler)) or user_source(kind)
-    is_plain = loader._dataset_kind or issubclass(kind, (*SIZED_SAMPLERS, SubsetRandomSampler))
-    return own or (None if is_plain or not issubclass(kind, Sampler) else Source(kind.__qualname__))
+    bases = {each.__name__ for each in kind.__mro__}
+    works = "Sampler" in bases and bases.isdisjoint(_PLAIN_SAMPLERS) and not loader._dataset_kind
+    return own or (Source(kind.__qualname__) if works else None)
 
 
 def _inner_dataset(dataset: Any) -> list[Any]:

@@ -12,14 +12,20 @@ from math import inf
 from time import perf_counter
 from typing import Any
 
-from torch.utils.data import DataLoader, dataloader
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    dataloader,
+)
 from torch.utils.data._utils import worker as torch_worker
 
 from uplift_nb._core.source import Stack, hide_frame, innermost, user_stack
 from uplift_nb._frameworks.torch import worker
 from uplift_nb._frameworks.torch.batches import count_bytes, count_rows
 from uplift_nb._frameworks.torch.experiments.sites import note_site
-from uplift_nb._frameworks.torch.loader_stages import SIZED_SAMPLERS, LoaderFeed, origins
+from uplift_nb._frameworks.torch.loader_stages import LoaderFeed, origins
 from uplift_nb._frameworks.torch.steps import Steps
 from uplift_nb._frameworks.torch.trainers import find_trainer
 from uplift_nb._recorder.events import Fetch, IteratorCreated
@@ -34,6 +40,7 @@ SLOW_FETCH_S = 1e-3
 WORTH_JUDGING_S = 3e-3
 # Workers that start anew for each epoch would pay for tracing in each.
 TRACED_EPOCHS = 2
+_SIZED_SAMPLERS = (SequentialSampler, RandomSampler, DistributedSampler)
 
 
 class Loaders:
@@ -119,7 +126,7 @@ class Loaders:
         _restore_loop()
         key = id(iterator)
         feed = LoaderFeed(args[0], key, start, end - start)
-        if feed.batch_size > 0 and type(args[0].sampler) in SIZED_SAMPLERS:
+        if feed.batch_size > 0 and type(args[0].sampler) in _SIZED_SAMPLERS:
             feed.full_batches = len(args[0].sampler) // feed.batch_size
         if key in self._feeds:  # persistent workers keep their iterator
             self._forget(key)
