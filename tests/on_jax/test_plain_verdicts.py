@@ -407,6 +407,19 @@ def test_a_loop_over_examples_is_read_from_the_step(is_unrolled):
     assert "rows = " in linecache.getline(__file__, part.source.line) and part.ops >= 2
 
 
+@pytest.mark.parametrize(("state", "kinds"), [((), ["example loop"]), ((8,), [])])
+def test_a_scan_that_only_sums_goes_over_examples_and_one_with_a_state_over_time(state, kinds):
+    def total(params, x):
+        def add(carry, row):
+            return carry + jnp.tanh(row @ params["w"]).sum(), None
+
+        return jax.lax.scan(add, jnp.zeros(state), x)[0].sum()
+
+    step = jax.jit(lambda p, x, y: (apply(p, jax.grad(total)(p, x)), 0))
+    parts = recorded(train, step, [(X, Y)] * 4)._runs[0].step_parts
+    assert [part.kind for part in parts] == kinds
+
+
 @slow
 def test_nnx_that_walks_through_a_large_model():
     pytest.importorskip("flax", minversion="0.11")  # Python 3.10 has none with this optimizer

@@ -70,6 +70,8 @@ def test_a_straggler_under_torchrun(tmp_path, fault):
         ("lightning_checkpoint_each_step", "host", "ModelCheckpoint", 100, "every_n_train_steps"),
         ("lightning_augments_in_a_hook", "host", HOOK, 120, "collate_fn"),
         ("trainer_slow_collator", "input", "Tokenizing", 20, "dataloader_num_workers"),
+        ("under_keras_metric_in_step", "host", "area_under_curve", 150, "once an epoch"),
+        ("under_keras_layer_loops", "compute", "EachRow.call", 80, "whole batch"),
         ("under_keras_slow_stream", "input", "Rows", 100, "num_workers"),
     ],
 )

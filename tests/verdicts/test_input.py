@@ -347,6 +347,14 @@ def test_converting_a_batch_counts_only_where_the_step_before_cannot_hide_it(con
     assert any(".astype(np.float32)" in each.fix for each in verdict.findings) == (cause == "input")
 
 
+def test_a_part_that_is_not_timed_ranks_by_its_likely_cost_and_states_its_least():
+    loop = StepPart("example loop", Source("Rows"), ops=125)  # which likely takes 6 ms
+    [run] = made_up.recording(compute_s=0.01, wait_s=0.003)._runs
+    first, second = judge([replace(run, step_parts=(loop,))]).findings
+    assert (first.id, second.cause) == ("per-example-loop", "input")
+    assert first.estimated_speedup < second.estimated_speedup
+
+
 def test_the_debug_mode_of_tf_data_is_not_taken_for_a_py_function(monkeypatch):
     monkeypatch.setattr(debug_mode, "DEBUG_MODE", True)
     data = examples(640).map(lambda x, y: (tf.math.l2_normalize(x) * 2 + 1, y)).batch(32)

@@ -66,6 +66,7 @@ def _make(id: str, share: float, least: float | None = None, **fields: Any) -> I
             severity="problem" if share >= PROBLEM_SHARE else "advice",
             estimated_speedup=speedup_without(least or share),
             _bound="at least" if least else "up to",
+            _best_case=speedup_without(share) / speedup_without(least or share),
             **fields,
         )
 

@@ -89,6 +89,11 @@ def _rank_as_accelerated(finding: Finding, evidence: Evidence) -> float:
     return speedup_without(ACCELERATED_SHARE * evidence.computing)
 
 
+def _rank_as_likely(finding: Finding, evidence: Evidence) -> float:
+    """For a part that is not timed, whose gain is stated far below the likely one."""
+    return (finding.estimated_speedup or 1.0) * finding._best_case
+
+
 def _rank_above_input(finding: Finding, evidence: Evidence) -> float:
     """Refilling the buffer is the wait that an `input` finding would blame on the stage before."""
     if not finding.estimated_speedup:
@@ -170,7 +175,10 @@ KINDS = {
     ),
     "interrupted-stall": Kind(None, title="Stalled", is_fatal=True),
     "dense-embedding": Kind(
-        "compute", title="A large table is updated whole", explains=_FILLS_STEP
+        "compute",
+        title="A large table is updated whole",
+        explains=_FILLS_STEP,
+        ranks_like=_rank_as_likely,
     ),
     "small-batch": Kind("small_batch", "batch-size"),
     "shuffle-buffer": Kind(
@@ -221,7 +229,10 @@ KINDS = {
     "unfused-rnn": Kind("compute", title="A recurrent layer runs as many small ops"),
     "op-loop": Kind("compute", title="A loop runs many small ops"),
     "per-example-loop": Kind(
-        "compute", title="The step loops over the batch", explains=_FILLS_STEP
+        "compute",
+        title="The step loops over the batch",
+        explains=_FILLS_STEP,
+        ranks_like=_rank_as_likely,
     ),
 }
 

@@ -140,7 +140,7 @@ def _find_example_loops(equations: list[Any], examples: float) -> Iterator[StepP
     taken: dict[int, list[Any]] = {}  # the single examples that are sliced from each array
     for equation in itertools.filterfalse(_is_backward, equations):
         name, params = equation.primitive.name, equation.params
-        if name == "scan" and params["length"] == examples and not _has_carry(equation):
+        if name == "scan" and params["length"] == examples and not _has_state(equation):
             ops = sum(1 for _ in _equations(params["jaxpr"].jaxpr))
             yield StepPart("example loop", _find_author(equation), ops=ops)
         elif name in ("slice", "dynamic_slice"):
@@ -166,10 +166,15 @@ def _find_dense_updates(equations: list[Any], state_size: float) -> Iterator[Ste
                 yield StepPart("dense update", _find_author(equation), size=table)
 
 
-def _has_carry(scan: Any) -> bool:
-    """A carry comes out as one turn gave it, while any other result is stacked over the turns."""
-    results = zip(scan.outvars, scan.params["jaxpr"].out_avals, strict=True)
-    return any(whole.aval.shape == turn.shape for whole, turn in results)
+def _has_state(scan: Any) -> bool:
+    """As a loop over time or over steps has. A counter or a sum is none.
+
+    A carry comes out as one turn gave it, while any other result is stacked over the turns.
+    """
+    body = scan.params["jaxpr"]
+    results = zip(scan.outvars, body.out_avals, strict=True)
+    carries = any(whole.aval.shape == turn.shape and turn.size > 1 for whole, turn in results)
+    return carries or any(map(_is_backward, _equations(body.jaxpr)))
 
 
 def _find_author(equation: Any) -> Source:

@@ -1,10 +1,13 @@
 """Follows `fit` on PyTorch, where Keras takes a batch from a DataLoader before its step begins."""
 
+from uplift_nb._core.source import Frames, user_stack
 from uplift_nb._frameworks.keras.fit import KerasFit, is_float32
 from uplift_nb._frameworks.torch import placement
+from uplift_nb._frameworks.torch.step_samples import StepSamples
 from uplift_nb._recorder.events import Event, Fetch, StepBegan, StepsEnded
 from uplift_nb._recorder.fit import FitTracker
 from uplift_nb._recorder.probes import ModelLocation
+from uplift_nb._recorder.tracing import Timings
 
 
 class _FetchFirstTracker(FitTracker):
@@ -25,9 +28,33 @@ class _FetchFirstTracker(FitTracker):
                 super().take(event)
 
 
+class _TrainStepSamples(StepSamples):
+    """A `fit` times its callbacks, its input and its validation by other means."""
+
+    def take(self, stack: Frames, pause_s: float, late_s: float) -> None:
+        if _is_in_train_step(stack):
+            super().take(stack, pause_s, late_s)
+
+    def take_trace(self, timings: Timings) -> None:
+        super().take_trace({stack: s for stack, s in timings.items() if _is_in_train_step(stack)})
+
+
+def _is_in_train_step(stack: Frames) -> bool:
+    return any(frame.f_code.co_name == "train_step" for frame in stack)
+
+
 class TorchFit(KerasFit):
     tracker_type = _FetchFirstTracker
     begins_steps_with_fetch = False
+
+    def inspect(self) -> None:
+        super().inspect()
+        if self.trains and (run := self.run) and not run.step_sampler:
+            is_queued = any(weight.value.is_cuda for weight in self.model.weights)
+            run.step_sampler = samples = _TrainStepSamples(is_queued=is_queued)
+            samples.foreign.add_step(user_stack())
+            run.is_in_step = lambda: True
+            run.facts.step_parts.append(samples.parts)
 
     def locate_model(self) -> ModelLocation:
         devices = {weight.value.device for weight in self.model.weights}

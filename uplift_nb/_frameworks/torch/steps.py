@@ -19,7 +19,9 @@ from uplift_nb._core.source import user_stack
 from uplift_nb._frameworks import recorded_loop
 from uplift_nb._frameworks.torch import placement
 from uplift_nb._frameworks.torch.batches import count_rows
-from uplift_nb._frameworks.torch.gradients import read_step
+from uplift_nb._frameworks.torch.example_loops import count_ops_per_example
+from uplift_nb._frameworks.torch.gradients import MOST_READ_NODES, read_step, walk_graph
+from uplift_nb._frameworks.torch.step_samples import StepSamples
 from uplift_nb._frameworks.torch.thread_step import Step
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.events import GRADIENT, UPDATE, Call, Continued
@@ -174,7 +176,10 @@ class Steps:
 
     def _differentiating(self, events: Events, args: Args, kwargs: Any) -> Any:
         # `autograd.grad` is a part of the forward pass, as for a gradient penalty.
-        if events.fit or not (kwargs.get("accumulate_grad") and args[0]):
+        if not (kwargs.get("accumulate_grad") and args[0]):
+            return None
+        if events.fit:
+            self.session.faults.guard("reading the step", _find_loop_in_fit, events, args[0][0])
             return None
         step, loss = self.threads[events], args[0][0]
         # Checkpointing runs a backward pass inside another, which on a GPU has its own thread.
@@ -285,6 +290,15 @@ class Steps:
         ]
         for prepare in self.on_adoption:
             prepare(step, run)
+
+
+def _find_loop_in_fit(events: Events, loss: Any) -> None:
+    """In its second step, when the trainer's adapter has begun to sample."""
+    samples, tracker = events.run and events.run.step_sampler, events.tracker
+    is_due = events.is_learning and tracker.calls == 1 and isinstance(loss, torch.Tensor)
+    if is_due and tracker.cycle and isinstance(samples, StepSamples):
+        nodes = list(walk_graph(loss, MOST_READ_NODES))
+        samples.loop_ops = count_ops_per_example(nodes, tracker.cycle.examples)
 
 
 def _call_after_last_gradient(loss: torch.Tensor, action: Callable[[], object]) -> None:
