@@ -10,7 +10,7 @@ LINE = "shuffle"
 
 
 def prepare(x, y):
-    return x + 0 * tf.reduce_sum(tf.linalg.inv(tf.eye(60) + x[0])), y
+    return x + 0 * tf.reduce_sum(tf.linalg.inv(tf.eye(90) + x[0])), y
 
 
 def build(workdir, fixed=False):

@@ -32,6 +32,8 @@ DOUBT_SHARE = 0.3
 CULPRIT_SHARE = 0.15
 # Fewer pauses to close an iterator than this may be bad luck that the next run does not have.
 FEWEST_CLOSINGS, FEWEST_FOR_ADVICE = 8, 3
+# What another thread costs is the least of several noisy bounds, and may be only this part of it.
+SEEN_OF_A_RIVAL = 0.8
 
 
 def findings(evidence: Evidence) -> Iterator[Finding]:
@@ -148,6 +150,8 @@ def _rival_thread(evidence: Evidence) -> Iterator[Finding]:
                 "and histograms less often.",
                 evidence=("The bar counts that time for whatever the step was doing.",),
                 estimated_speedup=speedup_without(share),
+                _best_case=speedup_without(min(share / SEEN_OF_A_RIVAL, idle))
+                / speedup_without(share),
                 **at(part.source if is_own else replace(run.source, function=part.source.name)),
             )
 
