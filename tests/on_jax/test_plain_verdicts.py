@@ -27,6 +27,9 @@ from plain_jobs import (
 )
 
 import uplift_nb
+from uplift_nb._core.observations import StepPart
+from uplift_nb._core.source import Source
+from uplift_nb._frameworks.jax import conversion
 from uplift_nb._recorder.tracing import may_trace
 
 slow = pytest.mark.slow
@@ -387,6 +390,15 @@ def test_a_batch_that_jax_has_to_convert_is_timed(kind, types):
     parts = recorded(train, step, [(batch, Y)] * 12)._runs[0].step_parts
     assert [part.settings for part in parts] == types
     assert all(part.size == batch.size and part.wall_s > 0 for part in parts)
+
+
+@pytest.mark.parametrize(("sample_s", "wall_s"), [(0.009, 0.002), (0.001, 0.001)])
+def test_a_conversion_takes_no_longer_than_its_thread_computes(monkeypatch, sample_s, wall_s):
+    monkeypatch.setattr(conversion, "thread_time", iter([0, 0.002, 0.004, 0.1]).__next__)
+    meter, sample = conversion.ConversionMeter(), StepPart("conversion", Source(), wall_s=sample_s)
+    for _ in range(4):
+        meter.add_call(sample)
+    assert [part.wall_s for part in meter.parts(4)] == [wall_s]
 
 
 @slow

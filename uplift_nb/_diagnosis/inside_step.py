@@ -122,7 +122,7 @@ def _conversion(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
             "batch-conversion",
             share,
             summary=f"Each step is given {part.size:,.0f} numbers as {wide}, and converting them "
-            f"to {narrow} takes {units.percent(share)} of the time.",
+            f"to {narrow} takes about {units.percent(share)} of the time.",
             fix=f"Convert the data once, before the loop, with `.astype(np.{narrow})`. The step "
             "then gets the same numbers. Pass it only its own batch, or else arrays that are "
             "already on the device.",

@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from math import nan, prod
-from time import thread_time
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from uplift_nb._core.measurements import CompileCause
-from uplift_nb._core.observations import StepPart
-from uplift_nb._core.source import Source, module_of
+from uplift_nb._core.source import module_of
 from uplift_nb._recorder.patching import Args
-
-# Fewer numbers than the first are converted in no time. The second are enough to time it.
-FEWEST_CONVERTED, MOST_CONVERTED = 200_000, 2_000_000
 
 
 class Batch(NamedTuple):
@@ -97,21 +92,6 @@ def find_batch(function: Any, args: Args, kwargs: dict[str, Any], result: Any) -
         return Batch(state_size=state_size)
     _, way, size = max(reversed(candidates), key=lambda candidate: candidate[0])
     return Batch(way, axes, float(size), state_size)
-
-
-def time_conversion(args: Args, kwargs: dict[str, Any]) -> tuple[StepPart, ...]:
-    """JAX narrows 64-bit NumPy arrays in each call, on the host. A sample of that is timed."""
-    arrays = (leaf for leaf in jax.tree.leaves((args, kwargs)) if isinstance(leaf, np.ndarray))
-    wide = [each for each in arrays if jax.dtypes.canonicalize_dtype(each.dtype) != each.dtype]
-    if (size := sum(each.size for each in wide)) < FEWEST_CONVERTED:
-        return ()
-    largest = np.asarray(max(wide, key=lambda each: each.size))
-    part = largest[: max(len(largest) * MOST_CONVERTED // largest.size, 1)]
-    narrow, start = jax.dtypes.canonicalize_dtype(part.dtype), thread_time()
-    with np.errstate(all="ignore"):
-        part.astype(narrow)
-    seconds, types = (thread_time() - start) * size / part.size, (str(part.dtype), str(narrow))
-    return (StepPart("conversion", Source(), size=size, settings=types, wall_s=seconds),)
 
 
 def _has_plain_way(part: Any, keys: tuple[Any, ...]) -> bool:

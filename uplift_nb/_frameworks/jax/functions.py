@@ -8,8 +8,10 @@ from math import nan
 from types import FunctionType
 from typing import Any
 
+from uplift_nb._core.observations import StepPart
 from uplift_nb._core.source import Source, Stack, innermost, module_of, user_stack
 from uplift_nb._frameworks.jax import arguments
+from uplift_nb._frameworks.jax.conversion import time_sample
 from uplift_nb._frameworks.jax.programs import Program, find_trace, read_program
 from uplift_nb._frameworks.user_functions import user_source
 from uplift_nb._recorder.faults import Faults
@@ -32,6 +34,7 @@ class Jitted:
     batch: arguments.Batch = field(default_factory=arguments.Batch)
     signature: arguments.Signature | None = None  # of its latest compile, or else its first call
     is_remade: bool = False  # since then
+    conversion: StepPart | None = None  # of its first call's arguments
     captured: Any = ()  # the arrays in the closure that it was just made with
     calls: int = 0  # in a row, while it is not known to train
     called_at: float = nan
@@ -81,10 +84,9 @@ class Functions:
             program = read_program(function, trace, batch, self._faults, has_gradient=has_gradient)
             jitted = Jitted(source or innermost(stack), stack, program, batch)
             if program.has_gradient:
-                found = self._faults.guard(
-                    "reading the step", arguments.time_conversion, args, kwargs
+                jitted.conversion = self._faults.guard(
+                    "reading the step", time_sample, args, kwargs
                 )
-                jitted.program = program._replace(slow_parts=program.slow_parts + (found or ()))
             self._by_site[source, stack, switches] = jitted
         if id(inner) not in self._by_id:
             weakref.finalize(inner, self._by_id.pop, id(inner), None)

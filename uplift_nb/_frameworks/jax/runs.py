@@ -10,6 +10,7 @@ from uplift_nb._core.observations import StepPart
 from uplift_nb._core.source import Source, Stack, user_stack
 from uplift_nb._frameworks import recorded_loop
 from uplift_nb._frameworks.jax import callbacks, placement
+from uplift_nb._frameworks.jax.conversion import ConversionMeter
 from uplift_nb._frameworks.jax.eager import EagerMeter
 from uplift_nb._frameworks.jax.functions import Jitted
 from uplift_nb._frameworks.jax.queued import QueueMeter
@@ -29,11 +30,12 @@ class JaxRun:
         self.to_inspect = INSPECTED_CALLS
         self.meter: EagerMeter | None = EagerMeter(run.facts)
         self._queue_meter: QueueMeter | None = QueueMeter(run.input_lines)
+        self._conversion = ConversionMeter()
         self._session = session
         self._read: set[Jitted] = set()
         self._validation_sites: dict[Hashable, Stack] = {}
         run.facts.framework = "JAX"
-        run.facts.step_parts.append(self._queue_meter.parts)
+        run.facts.step_parts += [self._queue_meter.parts, self._conversion.parts]
         run.use_device(results)
         run.on_close.append(results.forget)
 
@@ -43,6 +45,8 @@ class JaxRun:
         if jitted and jitted not in self._read:
             self._read.add(jitted)
             self._session.faults.guard("reading the step", read_step, run, jitted)
+        if jitted and jitted.conversion:
+            self._conversion.add_call(jitted.conversion)
         is_float32 = bool(jitted and jitted.program.is_float32)
         run.locate(lambda: placement.locate(result, is_float32=is_float32))
         recorded_loop.note_update(self._session, events, _find_data(events))
