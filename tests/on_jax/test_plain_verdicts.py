@@ -177,18 +177,21 @@ def test_grain_is_advised_in_its_own_terms():
 @pytest.mark.parametrize("loading", [0.0, pytest.param(0.4, marks=slow)])
 def test_queued_steps_are_compute_though_all_their_results_are_donated(loading):
     step, step_s = make_heavy()
-    if loading and step(start(), X, Y)["w"].is_ready():
+    params, clock = jax.block_until_ready(step(start(), X, Y)), [time.perf_counter()]
+    step(params, X, Y)
+    if loading and time.perf_counter() - clock[0] > step_s / 2:
         pytest.skip("this JAX finishes a step that donates before it returns")
 
     def job():
         params = start()
+        clock.append(time.perf_counter())
         for x, y in read_slowly(50, loading * step_s):
             params = step(params, x, y)
         jax.block_until_ready(params)
+        clock.append(time.perf_counter())
 
-    began = time.perf_counter()
     seconds = judged("compute", job).to_dict()["time"]
-    assert seconds["compute_s"] > 0.7 * seconds["total_s"] > 0.5 * (time.perf_counter() - began)
+    assert seconds["compute_s"] > 0.7 * seconds["total_s"] > 0.5 * (clock[-1] - clock[-2])
 
 
 @slow
