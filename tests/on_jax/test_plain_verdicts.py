@@ -178,7 +178,7 @@ def test_grain_is_advised_in_its_own_terms():
 def test_queued_steps_are_compute_though_all_their_results_are_donated(loading):
     step, step_s = make_heavy()
     params, clock = jax.block_until_ready(step(start(), X, Y)), [time.perf_counter()]
-    step(params, X, Y)
+    params = step(params, X, Y)  # some releases wait as the donated arrays are dropped
     if loading and time.perf_counter() - clock[0] > step_s / 2:
         pytest.skip("this JAX finishes a step that donates before it returns")
 
