@@ -7,8 +7,9 @@ import os
 import re
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from threading import get_ident
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
@@ -150,6 +151,13 @@ def globals_on_line(code: CodeType, line: int) -> list[str]:
         for each in dis.get_instructions(code)
         if each.opname in ("LOAD_GLOBAL", "LOAD_NAME") and any(each.offset in s for s in spans)
     ]
+
+
+def group_by_function(lines: Mapping[Source, float]) -> dict[Source, dict[Source, float]]:
+    groups = defaultdict[Source, dict[Source, float]](dict)
+    for line, amount in lines.items():
+        groups[replace(line, line=None)][line] = amount
+    return groups
 
 
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:

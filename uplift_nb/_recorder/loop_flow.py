@@ -96,10 +96,10 @@ def is_invariant(filename: str, function: str, line: int) -> bool:
     """Whether a line of a `__getitem__` makes the same calls, whichever example is asked for."""
     if not function.endswith("__getitem__"):
         return False
-    statements = _read_function(filename, line)
+    tree = _parse(filename)
     # The index, and what is made from it.
-    varying = set(_read_parameters(filename, line)[1:])
-    for each in statements:
+    varying = set(_read_parameters(tree, line)[1:])
+    for each in _read_scope(tree, line):
         if line in each.lines:
             calls = [call for call in each.calls if not _called_in([call]) <= _SLIGHT]
             names = {_name_of(part) for call in calls for part in ast.walk(call)}
@@ -155,10 +155,9 @@ def _read_function(filename: str, line: int) -> list[_Statement]:
     return _read_scope(_parse(filename), line)
 
 
-def _read_parameters(filename: str, line: int) -> list[str]:
+def _read_parameters(tree: ast.Module, line: int) -> list[str]:
     """Of the innermost function around the line."""
-    nodes = ast.walk(_parse(filename))
-    around = [n for n in nodes if isinstance(n, ast.FunctionDef) and _holds(n, line)]
+    around = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef) and _holds(n, line)]
     return [each.arg for each in around[-1].args.args] if around else []
 
 

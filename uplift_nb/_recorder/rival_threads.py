@@ -17,6 +17,7 @@ from uplift_nb._core.source import (
     Frames,
     Source,
     framework_modules,
+    group_by_function,
     is_user_file,
     package_of,
     source_of,
@@ -81,10 +82,8 @@ class RivalThreads:
         return rival, lost_s * (lost_s >= NOTABLE_SHARE * seconds)
 
     def parts(self, steps: int) -> Iterator[StepPart]:
-        lost_s = self._lost_s.copy()
-        for function, count in self._readings.copy().items():
-            lines = {k: s for k, s in lost_s.items() if replace(k, line=None) == function}
-            if steps and lines and count >= FEWEST_READINGS:
+        for function, lines in group_by_function(self._lost_s.copy()).items():
+            if steps and self._readings[function] >= FEWEST_READINGS:
                 busiest = max(lines, key=lines.__getitem__)
                 yield StepPart("rival thread", busiest, wall_s=sum(lines.values()) / steps)
 

@@ -108,8 +108,7 @@ class Watcher:
     def _is_outside_gradient(self, events: Events) -> bool:
         """Not in either pass of an eager one, nor in a trainer's step."""
         is_watched = not (self._eager or events.is_muted or events.fit)
-        is_backward = self._functions.has_eager_gradient(user_stack())
-        return is_watched and not is_backward
+        return is_watched and not self._functions.has_eager_gradient(user_stack())
 
     def _is_in_step(self) -> bool:
         return self.is_inside or self.follows_ops or self.wrapped is not None

@@ -19,8 +19,8 @@ def count_ops_per_example(nodes: list[Any], examples: float) -> int:
     if not (rows := _find_rows(nodes, examples)):
         # A batch has no node, so a model that is called on each row shows only by its weights.
         is_reused = any(hasattr(n, "variable") and len(users[n]) == examples for n in nodes)
-        batches = sum(_has_batch(node, examples) for node in nodes)
-        return 2 * len(nodes) // int(examples) if is_reused and batches < examples else 0
+        is_loop = is_reused and sum(_has_batch(node, examples) for node in nodes) < examples
+        return 2 * len(nodes) // int(examples) if is_loop else 0
 
     def find_dependents(row: Output) -> set[Any]:
         found, pending = set(), [node for node, number in users[row[0]] if number == row[1]]

@@ -6,11 +6,17 @@ line to a loop over the examples, which the autograd graph has shown.
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 
 from uplift_nb._core.observations import StepPart
-from uplift_nb._core.source import GIL_WAIT_S, Frames, Source, is_user_file, source_of
+from uplift_nb._core.source import (
+    GIL_WAIT_S,
+    Frames,
+    Source,
+    group_by_function,
+    is_user_file,
+    source_of,
+)
 from uplift_nb._frameworks.torch.foreign_work import ForeignWork, has_loop
 from uplift_nb._recorder.input_lines import named_frames
 from uplift_nb._recorder.stacks import GilHolder
@@ -104,8 +110,10 @@ class StepSamples:
         if self.loop_ops:
             [(loop, _)] = self._loops.copy().most_common(1) or [(Source(), 0)]
             yield StepPart("example loop", loop, self.loop_ops, is_eager=True)
-        counts, traced = _by_function(self._counts.copy()), _by_function(self._traced)
-        sampled = _by_function({k: s / steps for k, s in self._seconds.copy().items() if steps})
+        counts, traced = group_by_function(self._counts.copy()), group_by_function(self._traced)
+        sampled = group_by_function(
+            {k: s / steps for k, s in self._seconds.copy().items() if steps}
+        )
         for function in {**sampled, **traced}:
             is_sampled = sum(counts[function].values()) >= FEWEST_SAMPLES
             # Samples miss some of the Python, and a trace all of a wait.
@@ -115,10 +123,3 @@ class StepSamples:
                 yield StepPart(
                     "python", max(lines, key=lines.__getitem__), wall_s=each_s, cpu_s=each_s
                 )
-
-
-def _by_function(lines: Mapping[Source, float]) -> dict[Source, dict[Source, float]]:
-    groups = defaultdict[Source, dict[Source, float]](dict)
-    for line, amount in lines.items():
-        groups[replace(line, line=None)][line] = amount
-    return groups

@@ -179,7 +179,8 @@ class Steps:
         if not (kwargs.get("accumulate_grad") and args[0]):
             return None
         if events.fit:
-            self.session.faults.guard("reading the step", _find_loop_in_fit, events, args[0][0])
+            if events.is_learning:
+                self.session.faults.guard("reading the step", _find_loop_in_fit, events, args[0][0])
             return None
         step, loss = self.threads[events], args[0][0]
         # Checkpointing runs a backward pass inside another, which on a GPU has its own thread.
@@ -295,7 +296,7 @@ class Steps:
 def _find_loop_in_fit(events: Events, loss: Any) -> None:
     """In its second step, when the trainer's adapter has begun to sample."""
     samples, tracker = events.run and events.run.step_sampler, events.tracker
-    is_due = events.is_learning and tracker.calls == 1 and isinstance(loss, torch.Tensor)
+    is_due = tracker.calls == 1 and isinstance(loss, torch.Tensor)
     if is_due and tracker.cycle and isinstance(samples, StepSamples):
         nodes = list(walk_graph(loss, MOST_READ_NODES))
         samples.loop_ops = count_ops_per_example(nodes, tracker.cycle.examples)
