@@ -43,7 +43,9 @@ def test_making_the_batch_on_the_device_is_input(make_step):
             params, _ = step(params, x, Y)
         jax.block_until_ready(params)
 
-    findings = judged("input", job, says=["makes the next batch"]).findings
+    report = judged("input", job, says=["makes the next batch"])
+    findings, time = report.findings, report.to_dict()["time"]
+    assert time["input_wait_s"] > time["compute_s"] / 4
     [top] = [each for each in findings if each.severity == "problem" and each.cause != "contention"]
     assert top is findings[0]
     assert "shuffle(X, key)" in linecache.getline(__file__, top.line) and top.function == "shuffle"

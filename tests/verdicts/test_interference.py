@@ -101,3 +101,9 @@ def test_unseen_code_is_not_taken_for_the_fixed_cost_of_a_small_batch(host_s, ca
     run = replace(run_of([(0.0, 0.0002, host_s)] * 40), kind="loop", work=Work(1e3, 0, 1e2, 9, 1e2))
     run = replace(run, steps=replace(run.steps, examples=np.full(40, 8.0)))
     assert uplift_nb.diagnose(uplift_nb.Recording([run])).cause == cause
+
+
+def test_the_bar_agrees_with_a_verdict_on_time_that_was_measured_as_compute():
+    time = judged([(0.0, 0.022, 0.0)] * 40, python_stage(0.02), gil_wait_s=0.003).to_dict()["time"]
+    assert time["input_wait_s"] / time["compute_s"] == pytest.approx(15 / 7, rel=0.01)
+    assert sum(time.values()) == pytest.approx(2 * time["total_s"])

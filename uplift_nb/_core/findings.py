@@ -1,6 +1,6 @@
 """What the rules conclude about a recording."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -46,6 +46,8 @@ class Finding:
     _stage_index: int | None = field(default=None, compare=False)
     _bound: Literal["about", "up to", "at least"] = field(default="up to", compare=False)
     _best_case: float = field(default=1.0, compare=False)  # a factor on the gain, for a range
+    # Of parts of the ledger, the share that was timed as that part but belongs to this cause.
+    _hidden_in: Mapping[str, float] = field(default_factory=dict, compare=False)
     _proof: str = field(default="", compare=False)
 
 

@@ -46,6 +46,11 @@ class Ledger:
     def plus(self, part: str, seconds: float) -> "Ledger":
         return replace(self, **{part: getattr(self, part) + float(seconds)})
 
+    def move(self, seconds: float, source: str, target: str) -> "Ledger":
+        """No more than `source` holds."""
+        seconds = min(seconds, getattr(self, source))
+        return self.plus(source, -seconds).plus(target, seconds)
+
 
 def add_up(entries: Iterable[Ledger]) -> Ledger:
     return Ledger(*map(sum, zip(*(vars(each).values() for each in entries), strict=True)))
@@ -62,10 +67,7 @@ def entries_of(runs: Sequence[Run]) -> list[Ledger]:
         entry = _entry(run, seen, is_first=not (number or run.is_partial))
         entry = entry.plus("between_runs_s", number and gap_s(runs[number - 1], run))
         calls = (each for each in run.profile_before.calls if each.method == "evaluate")
-        validating_s = min(sum(each.seconds for each in calls), entry.between_runs_s)
-        entries.append(
-            entry.plus("validation_s", validating_s).plus("between_runs_s", -validating_s)
-        )
+        entries.append(entry.move(sum(c.seconds for c in calls), "between_runs_s", "validation_s"))
     return entries
 
 
@@ -170,6 +172,5 @@ def _of_validation(run: Run, seen: set[object]) -> Ledger:
     for part, events in zip(
         ("startup_s", "recompile_s"), _split_compiles(inner, seen), strict=True
     ):
-        seconds = min(sum(event.call_s for event in events), entry.validation_s)
-        entry = entry.plus(part, seconds).plus("validation_s", -seconds)
+        entry = entry.move(sum(event.call_s for event in events), "validation_s", part)
     return entry

@@ -23,6 +23,7 @@ FEWEST_REPEATS = 3
 # warm caches and the cores to itself, so such a gain has no upper bound.
 LARGE_GAIN, LEFT_BY_A_FIX = 6.0, 0.2
 NOTABLE_RANGE = 1.3
+_PARTS = {"input": "input_wait_s", "host": "host_s"}  # of the ledger, by cause
 
 
 @dataclass(frozen=True)
@@ -76,6 +77,16 @@ class Account:
         """
         working_s = self.ledger.running_s - self.closing_s
         return min(ratio(seconds, working_s), 1.0) if seconds >= SHORTEST_LOSS_S else 0.0
+
+    def rebook(self, finding: Finding, found_in: Run) -> "Account":
+        """With the time that a finding hides in other parts moved to the part of its cause."""
+        entries = list(self.entries)
+        for part, share in finding._hidden_in.items():
+            for index, (run, entry) in enumerate(zip(self.runs, entries, strict=True)):
+                if run.source == found_in.source:
+                    seconds = share * getattr(entry, part)
+                    entries[index] = entry.move(seconds, part, _PARTS[finding.cause])
+        return Account(self.runs, entries)
 
     def with_gain(self, finding: Finding, saving_s: float | None) -> Finding:
         if saving_s is None or finding.outcome == "refuted" or not self.ledger.running_s > 0:

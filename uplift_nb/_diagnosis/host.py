@@ -148,7 +148,7 @@ def _rival_thread(evidence: Evidence) -> Iterator[Finding]:
                 if is_own
                 else f"Give `{part.source.name}` less to do. If it is a logger, send it pictures "
                 "and histograms less often.",
-                evidence=("The bar counts that time for whatever the step was doing.",),
+                _hidden_in=dict.fromkeys(("compute_s", "input_wait_s"), share),
                 estimated_speedup=speedup_without(share),
                 _best_case=speedup_without(min(share / SEEN_OF_A_RIVAL, idle))
                 / speedup_without(share),

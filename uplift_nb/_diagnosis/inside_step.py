@@ -11,6 +11,7 @@ from uplift_nb._core import units, usage
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.ledger import time_python
 from uplift_nb._core.observations import LARGE_TABLE, StepPart
+from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis.evidence import CALLING_S, Evidence, as_subject, at, speedup_without
 from uplift_nb._diagnosis.idle_device import COPY_BYTES_PER_S, MOSTLY
 from uplift_nb._diagnosis.kinds import make_finding
@@ -107,8 +108,9 @@ def _queued_work(evidence: Evidence) -> Iterator[Finding]:
         else "If training does not need its result in each step, do it less often.",
         evidence=(
             f"Timed one by one, that work takes {units.seconds(queued_s)}, and the step "
-            f"{units.seconds(top.step_s)}. The bar counts both as compute.",
+            f"{units.seconds(top.step_s)}.",
         ),
+        _hidden_in={"compute_s": ratio(share, evidence.computing)},
         **at(top.source),
     )
 
@@ -126,9 +128,8 @@ def _conversion(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
             fix=f"Convert the data once, before the loop, with `.astype(np.{narrow})`. The step "
             "then gets the same numbers. Pass it only its own batch, or else arrays that are "
             "already on the device.",
-            evidence=(
-                f"That is {units.seconds(part.wall_s)} a step. The bar counts it as compute.",
-            ),
+            evidence=(f"That is {units.seconds(part.wall_s)} a step.",),
+            _hidden_in={"compute_s": ratio(share, evidence.computing)},
             **at(replace(evidence.run.source, function=None)),
         )
 

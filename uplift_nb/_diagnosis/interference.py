@@ -51,6 +51,16 @@ def charge_to_input(run: Run) -> Run:
     return replace(run, steps=charged, interference_s=lost_s)
 
 
+def find_charged_shares(measured: Run, charged: Run) -> dict[str, float]:
+    """How much of the compute and of the host time `charge_to_input` took."""
+    before, after = (run.steps.where(~run.steps.warmup) for run in (measured, charged))
+    return {
+        part: 1 - float(getattr(after, part).sum() / total_s)
+        for part in ("compute_s", "host_s")
+        if (total_s := getattr(before, part).sum()) > 0
+    }
+
+
 def _share_of_usual(seconds: Floats, steady: Flags, share: float) -> Floats:
     """That share of each step, but not of an outlier's excess, which has a cause of its own."""
     if not share > 0:

@@ -42,7 +42,7 @@ from uplift_nb._diagnosis.advice import NO_TRAINING
 from uplift_nb._diagnosis.evidence import Evidence
 from uplift_nb._diagnosis.first_pass import count_first_waits
 from uplift_nb._diagnosis.handover import discount_handover
-from uplift_nb._diagnosis.interference import charge_to_input
+from uplift_nb._diagnosis.interference import charge_to_input, find_charged_shares
 from uplift_nb._diagnosis.kinds import INSIDE_THE_STEP, KINDS
 from uplift_nb._diagnosis.pooling import pooled
 from uplift_nb._diagnosis.trials import tested
@@ -135,6 +135,7 @@ def judge(runs: Sequence[Run], turned_off: Mapping[str, str] | None = None) -> D
         and not (idle and findings[0].cause == "compute")
     ):
         cause, summary, shown = findings[0].cause, findings[0].summary, found[0].run
+        account = account.rebook(findings[0], runs[shown])
     elif doubt := doubt or idle:
         cause, summary = "unknown", doubt
     else:
@@ -158,6 +159,9 @@ def _in_steps(
         run = runs[index]
         scale = all_s[run.source] / judged_s[run.source] if judged_s[run.source] else 1.0
         for finding, basis in _over_time(run, evidence):
+            if finding.cause == "input" and evidence.run.interference_s > run.interference_s:
+                shares = {**find_charged_shares(run, evidence.run), **finding._hidden_in}
+                finding = replace(finding, _hidden_in=shares)
             saving_s = saving_of(finding, run)
             like_s = steady_s(run) * (1 - 1 / KINDS[finding.id].ranks_like(finding, basis))
             finding = replace(finding, estimated_saving_s=saving_s and saving_s * scale)
