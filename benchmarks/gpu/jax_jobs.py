@@ -118,3 +118,26 @@ def validates_on_too_much(fixed):
         return np.mean([score(params, x, y) for x, y in held_out()])
 
     return training(dense(4096, 7), batches(12, 0, 8192, 100), after_epoch=validate)
+
+
+@label("compute")
+def under_flax_nnx(fixed):
+    from flax import nnx
+
+    rngs, load = nnx.Rngs(0), batches(35, 0, 8192, 100)
+    sizes = itertools.pairwise([100, *[4096] * 7, 10])
+    model = nnx.Sequential(*[p for pair in sizes for p in (nnx.Linear(*pair, rngs=rngs), nnx.relu)])
+    optimizer = nnx.Optimizer(model, optax.adam(1e-4), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer, x, y):
+        def score(model):
+            return optax.softmax_cross_entropy_with_integer_labels(model(x), y).mean()
+
+        loss, gradients = nnx.value_and_grad(score)(model)
+        optimizer.update(model, gradients)
+        return loss
+
+    return lambda epochs: float(
+        [step(model, optimizer, *b) for _ in range(epochs) for b in load()][-1]
+    )

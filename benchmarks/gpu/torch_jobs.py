@@ -255,3 +255,25 @@ def under_lightning(fixed):
 
     model, options = Classifier(), {"logger": False, "enable_checkpointing": False}
     return lambda epochs: lightning.Trainer(max_epochs=epochs, **options).fit(model, pictures(35))
+
+
+@label("compute")
+def under_the_hugging_face_trainer(fixed):
+    import transformers
+
+    shape = transformers.GPT2Config(n_layer=6, n_positions=256, vocab_size=8192)
+    model = transformers.GPT2LMHeadModel(shape)
+    texts = [{"input_ids": ids, "labels": ids} for ids in torch.randint(8192, (32 * 16, 256))]
+
+    def train(epochs):
+        options = transformers.TrainingArguments(
+            num_train_epochs=epochs, per_device_train_batch_size=32, save_strategy="no"
+        )
+        transformers.Trainer(model, options, train_dataset=texts).train()
+
+    return train
+
+
+@label("compute")
+def replays_cuda_graphs(fixed):
+    return training(torch.compile(convnet(256), backend="cudagraphs"), pictures(35))
