@@ -16,7 +16,8 @@ MOST_TRIALS = 12
 def to_dict(ledger: Ledger, runs: Sequence[Run]) -> dict[str, float | None]:
     """A part that was not measured is None."""
     is_split = not ledger.unsplit_s
-    has_wait = is_split and not all(np.isnan(run.steps.input_wait_s).all() for run in runs)
+    is_unseen = all(np.isnan(run.steps.input_wait_s).all() for run in runs)
+    has_wait = is_split and (ledger.input_wait_s > 0 or not is_unseen)
     return {
         "total_s": ledger.total_s,
         "startup_s": ledger.startup_s,
