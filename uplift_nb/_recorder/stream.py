@@ -32,7 +32,8 @@ from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.fit import FitTracker
 from uplift_nb._recorder.gap_timer import GapTimer
 from uplift_nb._recorder.log import RunLog
-from uplift_nb._recorder.loop import PAUSE_S, YOUNG_RUN_STEPS, LoopTracker
+from uplift_nb._recorder.loop import LoopTracker
+from uplift_nb._recorder.loop_cycles import PAUSE_S, YOUNG_RUN_STEPS
 from uplift_nb._recorder.probes import AsyncDevice, Probes
 from uplift_nb._recorder.resting import Rest
 from uplift_nb._recorder.ticker import Ticker

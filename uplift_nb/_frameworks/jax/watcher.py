@@ -24,7 +24,7 @@ from uplift_nb._recorder.events import (
     Evaluated,
     HostTime,
 )
-from uplift_nb._recorder.loop import MOST_HELD
+from uplift_nb._recorder.loop_cycles import MOST_HELD
 from uplift_nb._recorder.patching import Args
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import NOTABLE_HELPER_S, Events

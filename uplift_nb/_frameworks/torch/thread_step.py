@@ -15,7 +15,8 @@ from uplift_nb._frameworks.torch.step_samples import StepSamples
 from uplift_nb._frameworks.torch.timeline import Timeline
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.events import FORWARD, UPDATE, Call, Collective, Compiled, Evaluated, Fetch
-from uplift_nb._recorder.loop import MOST_CALLS_PER_BATCH, PAUSE_S, ZIPPED_S
+from uplift_nb._recorder.loop import MOST_CALLS_PER_BATCH, ZIPPED_S
+from uplift_nb._recorder.loop_cycles import PAUSE_S
 from uplift_nb._recorder.stream import Events
 
 # The parts of one step in this long are timed. On a GPU, that also shows when steps are done. On a
