@@ -111,6 +111,11 @@ def test_stalls_that_take_turns_are_no_one_workers():
     assert problems(verdict(workers(16, 96, more=more))) == [("uneven-workers", None, None)]
 
 
+def test_workers_whose_compute_takes_turns_at_being_slow_are_not_healthy():
+    more = {(index, "compute"): 0.1 * (np.arange(96) % 16 == index) for index in range(16)}
+    assert "The workers are uneven" in str(verdict(workers(16, 96, more=more))).splitlines()[0]
+
+
 def test_a_worker_that_turns_slow_late_is_found_and_dated():
     report = verdict(workers(3, 400, more={(2, "compute"): 0.25 * (np.arange(400) >= 360)}))
     assert problems(report) == [("straggler", 2, "compute")]

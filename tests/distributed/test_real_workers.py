@@ -106,6 +106,8 @@ def test_equal_workers_raise_no_alarm(quick):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", [name for name in FURTHER if name.startswith("input")])
 def test_slow_input_is_found_however_it_is_fetched(further, name):
+    if "eager" in name and pytest.importorskip("tensorflow").__version__.startswith("2.20."):
+        pytest.skip("with or without the kit, this release stalls for seconds in eager collectives")
     check_slow_input(further[name])
 
 

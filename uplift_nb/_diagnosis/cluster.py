@@ -25,6 +25,7 @@ from uplift_nb._diagnosis.verdict import MOST_RUNS, SHORTEST_RUN_SHARE, judge
 MOST_NAMED = 3
 # With this part of a step in collectives, the model is not the limit.
 MOSTLY_WAITING = 0.5
+_WAITING = ("uneven-workers", "slow-exchange")
 
 
 class _Round(NamedTuple):
@@ -59,7 +60,12 @@ def judge_cluster(runs: Sequence[Run], cluster: Cluster) -> ClusterDiagnosis:
     account = Account.of(totals)
     findings = [account.with_gain(each, saving_of(each, shown)) for each in findings]
     rows, notes = tuple(_rows(main, fates, workers)), (*cluster.notes, *_notes(main, cluster))
-    return ClusterDiagnosis(cause, summary, findings, totals, shown, workers=rows, notes=notes)
+    # Workers that wait much for each other are not healthy, even if nothing is at fault.
+    titles = (KINDS[each.id].title for each in findings if each.id in _WAITING)
+    title = next(filter(None, titles), "") if cause == "compute" else ""
+    return ClusterDiagnosis(
+        cause, summary, findings, totals, shown, title, workers=rows, notes=notes
+    )
 
 
 def _judged(all_rounds: list[Lockstep]) -> list[_Round]:
