@@ -85,6 +85,11 @@ def test_a_new_shape_is_named():
         ("0/0: G['RATE'] == 0.5", "value", "RATE"),
         ("0/0: ___check_obj_id(loss_of, 1399), type=<class 'function'>", "recreated", "loss_of"),
         ("0/2: 2 <= x.size()[0]  # return x", "shape", None),
+        (
+            "0/0: tensor 'self._parameters['bias']' size mismatch at index 0. expected 8, actual 9",
+            "recompiled",
+            None,
+        ),
         ("0/0: something else", "value", None),
     ],
 )

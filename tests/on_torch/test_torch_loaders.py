@@ -142,6 +142,16 @@ def test_a_slow_sampler_is_not_told_to_use_workers(workers):
     assert (finding.function, "num_workers" in finding.fix) == ("Choosy", False)
 
 
+def test_a_sampler_that_is_slow_to_begin_each_epoch_is_named_beside_workers():
+    class Mining(Sampler):
+        def __iter__(self):
+            time.sleep(0.2)
+            return iter(range(40))
+
+    loader = DataLoader(Rows(40), 4, sampler=Mining(), num_workers=1, persistent_workers=True)
+    assert top_finding("input", train, loader, 0.002, epochs=5).function.endswith("Mining")
+
+
 def test_a_slow_sampler_of_pytorchs_own_is_not_taken_for_the_dataset():
     weights = torch.cat([torch.ones(24), torch.zeros(2_000_000)])
     loader = DataLoader(Rows(24), 4, sampler=WeightedRandomSampler(weights, 24, False))

@@ -44,6 +44,20 @@ def test_callback_that_is_slow_once_an_epoch():
     expect(report, "host", None, Upload)
 
 
+def test_a_single_pause_in_a_loop_is_shown_as_once():
+    learn = graph_step(0.015)
+
+    def job():
+        for number, batch in enumerate(batches(80)):
+            learn(*batch)
+            if number == 40:
+                time.sleep(0.6)
+
+    report = diagnosed(job)
+    [finding] = [each for each in report.findings if each.cause == "host"]
+    assert finding.severity == "advice" and "waited once" in finding.summary
+
+
 @pytest.mark.replayed
 def test_lambda_callback():
     slow = keras.callbacks.LambdaCallback(on_train_batch_begin=lambda n, logs: time.sleep(0.02))

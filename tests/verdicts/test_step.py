@@ -71,6 +71,22 @@ def test_each_length_makes_xla_compile_a_relaxed_custom_step_again():
     )
 
 
+@pytest.mark.parametrize(("model_s", "cause"), [(0, "eager"), (0.15, "compute")])
+def test_an_eager_update_after_compiled_gradients(model_s, cause):
+    model, optimizer = network(model_s), keras.optimizers.Adam()
+
+    @tf.function
+    def differentiate(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean(tf.square(model(x) - y))
+        return tape.gradient(loss, model.trainable_variables)
+
+    def learn(x, y):
+        optimizer.apply(differentiate(x, y), model.trainable_variables)
+
+    assert diagnosed(loop, learn, batches(14)).cause == cause
+
+
 def test_step_counter_passed_as_a_python_int():
     learn = eager_step(network())
 

@@ -30,6 +30,8 @@ ADVICE_SHARE = 0.1
 DOUBT_SHARE = 0.3
 # A named culprit is a problem from this share on, where host time as a whole is one.
 CULPRIT_SHARE = 0.15
+# Code ran once if one step holds this much of its time. That is a problem only from this share.
+ONCE, ONE_OFF_SHARE = 0.8, 0.5
 # Fewer pauses to close an iterator than this may be bad luck that the next run does not have.
 FEWEST_CLOSINGS, FEWEST_FOR_ADVICE = 8, 3
 # What another thread costs is the least of several noisy bounds, and may be only this part of it.
@@ -177,6 +179,14 @@ def _on_device(evidence: Evidence, cost: HostCost, share: float) -> Finding:
     )
 
 
+def _ran_once(evidence: Evidence, cost: HostCost) -> bool:
+    """What follows an epoch comes back with the next, however few there were."""
+    steps = evidence.steps
+    own_s = steps.host_s * (steps.host_cost == evidence.run.host_costs.index(cost))
+    ends_epoch = np.append(evidence.epoch_starts[1:], True)[own_s.argmax()]
+    return own_s.max() > ONCE * cost.seconds and not (ends_epoch or evidence.run.past)
+
+
 def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
     summary, source = evidence.summary, cost.source
     is_problem = share >= CULPRIT_SHARE and summary.host_fraction >= PROBLEM_SHARE
@@ -207,10 +217,16 @@ def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
         each = (
             f"It takes {units.seconds(cost.seconds / summary.count)} a step, estimated by sampling."
         )
+    sentence = f"The model waits {units.percent(share)} of the time for {subject}."
+    if cost.kind != "callback" and _ran_once(evidence, cost):
+        is_problem = share >= ONE_OFF_SHARE
+        sentence = f"The model waited once, for {units.seconds(cost.seconds)}, at {subject}."
+        fix = f"None is needed if a longer run would not repeat it. {fix}"
+        each = f"That is {units.percent(share)} of the time."
     finding = make_finding(
         "slow-callback" if cost.kind == "callback" else "slow-host-code",
         severity="problem" if is_problem else "advice",
-        summary=f"The model waits {units.percent(share)} of the time for {subject}.",
+        summary=sentence,
         fix=fix,
         evidence=(each,),
         estimated_speedup=speedup_without(share),

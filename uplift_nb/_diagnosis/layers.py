@@ -40,15 +40,13 @@ def limit_on_input(evidence: Evidence, stage: Stage | None, why: Mechanism) -> L
     """None unless two signals agree, or one lines up with the stalls."""
     waits = why in ("waiting", "storage", "unknown")
     may_read = stage and (stage.reads_files or stage.python)
+    # A sampler stays in the training process, however many cores there are.
+    may_spread = why not in ("waiting", "storage") and not (stage and stage.kind == "sampler")
     return (
         _quota(evidence)
         or (_storage(evidence, waits=waits) if waits or may_read else None)
         or (_network(evidence, stage) if waits else None)
-        or (
-            _processors(evidence, stage, why)
-            if stage and why not in ("waiting", "storage")
-            else None
-        )
+        or (_processors(evidence, stage, why) if stage and may_spread else None)
     )
 
 

@@ -89,7 +89,7 @@ class KerasAdvice(Advice):
         return tfdata.fix_stage(slow)
 
     def validate_less(self, run: Run) -> str:
-        if run.kind != "fit":
+        if run.kind != "fit" or not run.validation_s:  # else the user calls `evaluate`
             return super().validate_less(run)
         return (
             "Validate less often, with a larger `validation_freq`, or on less data, or in larger "

@@ -45,7 +45,10 @@ class Advice:
     full_precision = "Train in float32 on this machine."
     predict_together = "Predict all of them in one call, or call the model itself on each batch."
     fit_once = "Train for all epochs in one call."
-    compile_once = "Compile each model once, before the loop."
+    compile_once = (
+        "Compile each model once, before the loop. In a search of short trials, compile only the "
+        "model that you keep."
+    )
     reuse_model = "Build and compile the model once, and reset its weights for each trial."
     sparse_update = (
         "Shrink the table, train on larger batches, or give it an optimizer that writes only the "

@@ -59,6 +59,13 @@ def install_legacy(session: Session, patches: Patches, keras: Any) -> None:
 def _updating(
     session: Session, keras: Any, variables_of: Callable[[Any], Any]
 ) -> Callable[[Function], Function]:
+    def updating(events: Events, args: Args, kwargs: Any) -> Args:
+        if keras.backend.backend() == "tensorflow":
+            from uplift_nb._frameworks.tensorflow import eager_ops
+
+            session.faults.guard("eager timing", eager_ops.sample_update, session, events)
+        return args
+
     def updated(events: Events, args: Args, result: Any, start: float, end: float) -> None:
         events.emit_work(EagerWork(start, end, UPDATE))
         if not (events.is_learning and events.run) or events.fit:
@@ -69,7 +76,7 @@ def _updating(
 
             events.run.locate(lambda: placement.locate(variables_of(args[0])))
 
-    return observer(session, updated)
+    return observer(session, updated, before=updating)
 
 
 def _lighten_step_end(fit: KerasFit, hook: Any) -> Function:

@@ -1,7 +1,9 @@
 """Measures how much of an eager step is Python and dispatch, by timing the ops of a few steps."""
 
 import weakref
+from math import nan
 from threading import current_thread
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -10,11 +12,15 @@ from tensorflow.python import pywrap_tfe
 from uplift_nb._core.measurements import Eager
 from uplift_nb._core.source import innermost, source_of, user_stack
 from uplift_nb._recorder.active import ActiveRun
+from uplift_nb._recorder.events import GRADIENT, EagerBegan
+from uplift_nb._recorder.loop_cycles import MOST_HELD
 from uplift_nb._recorder.patching import Args, Patches, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 
 SAMPLED_STEPS = 8
+# By this step a loop has updated its weights twice, even if it accumulates gradients.
+LATEST_STEP = 2 * MOST_HELD
 # TensorFlow's Python never takes this long between two ops. What does is the user's own work,
 # which a graph would have to do as well.
 LONGEST_DISPATCH_S = 1e-3
@@ -22,8 +28,21 @@ LONGEST_DISPATCH_S = 1e-3
 _samples: "weakref.WeakKeyDictionary[ActiveRun, _Sample]" = weakref.WeakKeyDictionary()
 
 
-def sample(session: Session, events: Events) -> None:
-    """Call at each eager gradient."""
+def sample_update(session: Session, events: Events) -> None:
+    """Call before an optimizer's eager update, whose gradients a compiled function may give."""
+    run = events.run
+    known = run and _samples.get(run)
+    if not run or events.fit or (known.is_over if known else run.log.calls > LATEST_STEP):
+        return
+    events.learn()
+    cycle = events.tracker.cycle
+    if cycle and cycle.level == GRADIENT and not events.tracker.is_in_step:
+        events.emit(EagerBegan(perf_counter()))
+        sample(session, events, is_partial=True)
+
+
+def sample(session: Session, events: Events, *, is_partial: bool = False) -> None:
+    """Call at each eager gradient. Of a partial step, some has run compiled."""
     run, tracker = events.run, events.tracker
     if not (run and events.is_learning and tracker.calls and tracker.is_in_step):
         return
@@ -31,20 +50,26 @@ def sample(session: Session, events: Events) -> None:
         if not events.fit:
             here = innermost(user_stack())
             run.facts.step_source = source_of(user_stack()[0][0]) if here.function else here
-        _samples[run] = _Sample(session, events)
+        _samples[run] = _Sample(session, events, run.log.plain_s if is_partial else nan)
         run.on_close.append(_samples[run].patches.undo)
     _samples[run].update(run)
 
 
 class _Sample:
-    def __init__(self, session: Session, events: Events) -> None:
+    def __init__(self, session: Session, events: Events, worked_s: float) -> None:
+        """`worked_s` is the run's work so far, where the ops are only a part of it."""
         self._events = events
+        self._worked_s = worked_s
         self._first_step = events.tracker.calls
         self._ops: list[tuple[float, float]] | None = []  # (time since the op before, own time)
         self._previous = (0.0, 0.0)  # the start of the latest op's step, and that op's end
         self.patches = Patches()
         timing = observer(session, self._note, is_inner=True, probe="eager timing")
         self.patches.wrap(pywrap_tfe, "TFE_Py_FastPathExecute", timing)
+
+    @property
+    def is_over(self) -> bool:
+        return self._ops is None
 
     def _note(self, events: Events, args: Args, result: Any, start: float, end: float) -> None:
         tracker, ops = self._events.tracker, self._ops
@@ -70,7 +95,8 @@ class _Sample:
         overhead_s = sum(
             min(gap, LONGEST_DISPATCH_S) + min(own, dispatch_s) for gap, own in self._ops
         )
-        run.facts.eager = Eager(len(self._ops) / steps, overhead_s / sum(map(sum, self._ops)))
+        total_s = float(np.fmax(sum(map(sum, self._ops)), run.log.plain_s - self._worked_s))
+        run.facts.eager = Eager(len(self._ops) / steps, overhead_s / total_s)
         if steps >= SAMPLED_STEPS:
             self._ops = None
             self.patches.undo()

@@ -126,6 +126,8 @@ def explain(reasons: list[str] | None) -> tuple[CompileCause, str, str | None]:
         return "first", "its first call in another mode, as for validation", None
     guard = guards[0] if guards else ""
     if size := _SIZE.search(guard):
+        if "._parameters[" in size[1]:
+            return "recompiled", "it was given a new model, whose weights have other shapes", None
         change = f"dimension {size[2]} of `{size[1]}` changed from {size[3]} to {size[4]}"
         return "shape", f"a guard failed, since {change}", size[1]
     if _SHAPE.search(guard):

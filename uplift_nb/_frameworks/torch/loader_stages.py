@@ -62,6 +62,7 @@ class LoaderFeed:
         self.loader = ref(loader)
         self.began = began
         self.start_s = start_s  # that making its iterator took
+        self.priming_s = 0.0  # of that, to draw the first indices for its workers
         self.serial = -1  # until its first use
         self.site: Stack = ()
         self.batch_size = float(loader.batch_size or nan)
@@ -214,6 +215,8 @@ class LoaderStages(InputProbe):
             if feed not in self._feeds:
                 self._feeds[feed] = 0, 0.0, 0.0, 0.0
                 self._taken -= feed.taken()
+                if feed.priming_s and feed is not self._first:  # whose wait is start-up
+                    self._parts_s = _added(self._parts_s, {"sampler": feed.priming_s})
             self._add_batches(feed, 0, 0.0, 0.0, 0.0)
             self.overlaps |= feed.has_workers
 

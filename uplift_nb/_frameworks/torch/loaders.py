@@ -50,6 +50,7 @@ class Loaders:
         self._feeds: dict[int, LoaderFeed] = {}  # by the id of the iterator
         self._quick: dict[int, LoaderFeed] = {}  # those whose next fetch needs no preparation
         self._closing_s = 0.0  # that the latest pass took to stop its workers
+        self._priming_s = 0.0  # that the newest pass took to give its workers their first indices
         self._fetched_at = 0.0
         self._ran_out_site: Stack = ()
 
@@ -66,6 +67,8 @@ class Loaders:
         patches.wrap(dataloader._BaseDataLoaderIter, "__next__", partial(self._lighten, fetching))
         stopped = observe(self._stopped, is_inner=True)
         patches.wrap(dataloader._MultiProcessingDataLoaderIter, "_shutdown_workers", stopped)
+        primed = observe(self._primed, is_inner=True, probe="stage timing")
+        patches.wrap(dataloader._MultiProcessingDataLoaderIter, "_reset", primed)
 
     def _lighten(self, observe: Callable[[Function], Function], original: Function) -> Function:
         """The fetch of a steady loop does no more than it must."""
@@ -126,6 +129,7 @@ class Loaders:
         _restore_loop()
         key = id(iterator)
         feed = LoaderFeed(args[0], key, start, end - start)
+        feed.priming_s, self._priming_s = self._priming_s, 0.0
         if feed.batch_size > 0 and type(args[0].sampler) in _SIZED_SAMPLERS:
             feed.full_batches = len(args[0].sampler) // feed.batch_size
         if key in self._feeds:  # persistent workers keep their iterator
@@ -135,6 +139,9 @@ class Loaders:
         self._feeds[key] = feed
         for process in getattr(iterator, "_workers", ()):
             worker.inboxes[process.pid] = feed.inbox
+
+    def _primed(self, events: Events, args: Args, result: Any, start: float, end: float) -> None:
+        self._priming_s = end - start
 
     def _stopped(self, events: Events, args: Args, result: Any, start: float, end: float) -> None:
         self._closing_s = max(self._closing_s, end - start)  # a second call does nothing
