@@ -87,6 +87,17 @@ def test_an_eager_update_after_compiled_gradients(model_s, cause):
     assert diagnosed(loop, learn, batches(14)).cause == cause
 
 
+def test_a_teacher_that_is_called_op_by_op_beside_a_compiled_step():
+    layers = [keras.layers.Dense(1) for _ in range(12)]
+    teacher, learn = keras.Sequential(layers), graph_step()
+
+    def distil(x, y):
+        learn(x, teacher(x))
+
+    top = expect(diagnosed(loop, distil, batches(20)), "eager", None, distil)
+    assert top.line == distil.__code__.co_firstlineno + 1 and "tf.function(model)" in top.fix
+
+
 def test_step_counter_passed_as_a_python_int():
     learn = eager_step(network())
 

@@ -73,6 +73,7 @@ class StepPart:
         "debugging",
         "queued",  # on the device before the step, which then waits for it
         "queued input",
+        "eager call",  # of a model, beside a compiled step. Its time is that of starting its ops
         "rival thread",  # which holds the GIL
         "conversion",  # of the step's NumPy arrays to another type
     ]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
-from uplift_nb._diagnosis.evidence import Evidence, at, speedup_without
+from uplift_nb._diagnosis.evidence import Evidence, as_subject, at, speedup_without
 from uplift_nb._diagnosis.kinds import make_finding
 
 PROBLEM_SHARE = 0.25
@@ -13,13 +13,33 @@ ADVICE_SHARE = 0.1
 
 
 def findings(evidence: Evidence) -> Iterator[Finding]:
+    yield from _whole_step(evidence)
+    for part in (part for part in evidence.run.step_parts if part.kind == "eager call"):
+        share = _while_idle(evidence, min(part.wall_s / evidence.mean_step_s, evidence.computing))
+        if share >= ADVICE_SHARE:
+            yield make_finding(
+                "eager-step",
+                severity="problem" if share >= PROBLEM_SHARE else "advice",
+                summary=f"{as_subject(part.source)} calls a model eagerly. About "
+                f"{units.percent(share)} of the time goes to Python starting one op after another.",
+                fix=evidence.advice.compile_call,
+                evidence=(f"It starts about {units.number(part.ops)} ops for each step.",),
+                experiment=None,
+                estimated_speedup=speedup_without(share),
+                **at(part.source),
+            )
+
+
+def _while_idle(evidence: Evidence, share: float) -> float:
+    """Python that runs beside a busy GPU costs nothing."""
+    return min(share, 1 - gpu) if (gpu := evidence.accelerator_use) >= 0 else share
+
+
+def _whole_step(evidence: Evidence) -> Iterator[Finding]:
     run = evidence.run
     if run.eager is None:
         return
-    share = run.eager.overhead_fraction * evidence.summary.compute_fraction
-    gpu = evidence.accelerator_use
-    if gpu >= 0:
-        share = min(share, 1 - gpu)  # Python that runs beside a busy GPU costs nothing
+    share = _while_idle(evidence, run.eager.overhead_fraction * evidence.summary.compute_fraction)
     if not share >= ADVICE_SHARE:
         return
     source = run.step_source

@@ -34,10 +34,6 @@ class KerasAdvice(Advice):
         "Then call `next` on it in each step."
     )
     time_stages = "Turn autotuning on for one run, to get a timing for each stage."
-    host_code = (
-        f"{Advice.host_code} If it is TensorFlow ops, such as metrics, move it into the "
-        "`tf.function` of the step."
-    )
     predict_less = (
         "`predict` builds a pipeline for every call. For a single batch, call the model's "
         "`predict_on_batch`, or else predict less often."

@@ -38,6 +38,7 @@ class Advice:
         "The step needs its result. Do what is always the same once, before the loop, and move the "
         "rest into the input pipeline, where it can run beside the step."
     )
+    compile_call = "Make that call a part of the compiled step, or compile it by itself."
     predict_less = "Predict less often, or call the model itself on a single batch."
     grow_memory = "Have it take memory as it needs it."
     mixed_precision = "Train in mixed precision, and keep the model's last layer in float32."

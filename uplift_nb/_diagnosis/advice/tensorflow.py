@@ -8,6 +8,8 @@ from uplift_nb._core.measurements import Compile, Run
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.advice.keras import KerasAdvice
 
+_INTO_THE_GRAPH = "If it is TensorFlow ops, move it into the `tf.function` of the step."
+
 
 class TensorFlowAdvice(KerasAdvice):
     native_ops = "TensorFlow's ops"
@@ -23,9 +25,15 @@ class TensorFlowAdvice(KerasAdvice):
     packages: ClassVar = {"nvidia": '"tensorflow[and-cuda]"', "amd": "tensorflow-rocm"}
     peer_errors = ("UnavailableError", "AbortedError", "CancelledError", "DeadlineExceededError")
     try_xla = "`jit_compile=True` merges small ops; the `xla` experiment measures that."
+    host_code = f"{KerasAdvice.host_code} {_INTO_THE_GRAPH}"
+    prepare_ahead = f"{KerasAdvice.prepare_ahead} {_INTO_THE_GRAPH}"
+    compile_call = (
+        "Move that call into the step's `tf.function`. Or wrap the model once, before the loop, "
+        "and call that:\n    compiled = tf.function(model)"
+    )
 
     def compile_step(self, run: Run, step: Source) -> str:
-        if run.kind == "fit":
+        if run.kind == "fit" or any(line.callee == "train_on_batch" for line in run.profile.lines):
             return (
                 "Remove `run_eagerly=True` from `compile`, and any call of "
                 "`tf.config.run_functions_eagerly(True)`. Then compile again."

@@ -2,9 +2,10 @@
 
 import weakref
 from math import nan
+from statistics import median
 from threading import current_thread
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tensorflow.python import pywrap_tfe
@@ -14,7 +15,7 @@ from uplift_nb._core.source import innermost, source_of, user_stack
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.events import GRADIENT, EagerBegan
 from uplift_nb._recorder.loop_cycles import MOST_HELD
-from uplift_nb._recorder.patching import Args, Patches, observer
+from uplift_nb._recorder.patching import After, Args, Patches, observer
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stream import Events
 
@@ -25,7 +26,29 @@ LATEST_STEP = 2 * MOST_HELD
 # which a graph would have to do as well.
 LONGEST_DISPATCH_S = 1e-3
 
+timers: "weakref.WeakKeyDictionary[ActiveRun, Patches]" = weakref.WeakKeyDictionary()
 _samples: "weakref.WeakKeyDictionary[ActiveRun, _Sample]" = weakref.WeakKeyDictionary()
+
+
+class Op(NamedTuple):
+    gap_s: float  # since the op before
+    own_s: float
+
+
+def time_ops(session: Session, run: ActiveRun, note: After) -> Patches:
+    """In place of the run's timer so far, until the result is undone."""
+    patches = timers.setdefault(run, Patches())
+    patches.undo()
+    timing = observer(session, note, is_inner=True, probe="eager timing")
+    patches.wrap(pywrap_tfe, "TFE_Py_FastPathExecute", timing)
+    run.on_close.append(patches.undo)
+    return patches
+
+
+def estimate_dispatch_s(ops: list[Op]) -> float:
+    """Most ops of a step are tiny, so the median op is as good as pure dispatch."""
+    each_s = min(median(op.own_s for op in ops), LONGEST_DISPATCH_S / 10) if ops else 0.0
+    return sum(min(op.gap_s, LONGEST_DISPATCH_S) + min(op.own_s, each_s) for op in ops)
 
 
 def sample_update(session: Session, events: Events) -> None:
@@ -50,28 +73,25 @@ def sample(session: Session, events: Events, *, is_partial: bool = False) -> Non
         if not events.fit:
             here = innermost(user_stack())
             run.facts.step_source = source_of(user_stack()[0][0]) if here.function else here
-        _samples[run] = _Sample(session, events, run.log.plain_s if is_partial else nan)
-        run.on_close.append(_samples[run].patches.undo)
+        _samples[run] = _Sample(events, run.log.plain_s if is_partial else nan)
+        time_ops(session, run, _samples[run].note_op)
     _samples[run].update(run)
 
 
 class _Sample:
-    def __init__(self, session: Session, events: Events, worked_s: float) -> None:
+    def __init__(self, events: Events, worked_s: float) -> None:
         """`worked_s` is the run's work so far, where the ops are only a part of it."""
         self._events = events
         self._worked_s = worked_s
         self._first_step = events.tracker.calls
-        self._ops: list[tuple[float, float]] | None = []  # (time since the op before, own time)
+        self._ops: list[Op] | None = []
         self._previous = (0.0, 0.0)  # the start of the latest op's step, and that op's end
-        self.patches = Patches()
-        timing = observer(session, self._note, is_inner=True, probe="eager timing")
-        self.patches.wrap(pywrap_tfe, "TFE_Py_FastPathExecute", timing)
 
     @property
     def is_over(self) -> bool:
         return self._ops is None
 
-    def _note(self, events: Events, args: Args, result: Any, start: float, end: float) -> None:
+    def note_op(self, events: Events, args: Args, result: Any, start: float, end: float) -> None:
         tracker, ops = self._events.tracker, self._ops
         is_own = events is self._events and tracker.is_in_step
         if ops is not None and (is_own or hasattr(current_thread(), "_uplift_nb_replica")):
@@ -80,7 +100,7 @@ class _Sample:
                 self._previous,
             )
             if not args[1].startswith("Iterator"):
-                ops.append((start - previous_end if step == previous_step else 0.0, end - start))
+                ops.append(Op(start - previous_end if step == previous_step else 0.0, end - start))
             self._previous = (step or 0.0, end)
 
     def update(self, run: ActiveRun) -> None:
@@ -89,14 +109,8 @@ class _Sample:
             self._events.learn()  # so that each op finds the tracker up to date
         if not self._ops or not steps:
             return
-        # Most ops of a step are tiny, so the median op is as good as pure dispatch.
-        dispatch_s = float(np.median([own for _, own in self._ops]))
-        dispatch_s = min(dispatch_s, LONGEST_DISPATCH_S / 10)
-        overhead_s = sum(
-            min(gap, LONGEST_DISPATCH_S) + min(own, dispatch_s) for gap, own in self._ops
-        )
         total_s = float(np.fmax(sum(map(sum, self._ops)), run.log.plain_s - self._worked_s))
-        run.facts.eager = Eager(len(self._ops) / steps, overhead_s / total_s)
+        run.facts.eager = Eager(len(self._ops) / steps, estimate_dispatch_s(self._ops) / total_s)
         if steps >= SAMPLED_STEPS:
             self._ops = None
-            self.patches.undo()
+            timers[run].undo()

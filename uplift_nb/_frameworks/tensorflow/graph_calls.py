@@ -17,7 +17,7 @@ from tensorflow.python.eager.polymorphic_function.polymorphic_function import Fu
 
 from uplift_nb._core.source import hide_frame, innermost, user_stack
 from uplift_nb._frameworks import recorded_job
-from uplift_nb._frameworks.tensorflow import placement, python_calls
+from uplift_nb._frameworks.tensorflow import eager_calls, placement, python_calls
 from uplift_nb._frameworks.tensorflow.compiles import CompileWatcher, GraphCall, may_compile
 from uplift_nb._frameworks.tensorflow.distribute.strategies import Strategies
 from uplift_nb._frameworks.tensorflow.graph_facts import Facts, facts_by_id, facts_of
@@ -246,6 +246,8 @@ class GraphCalls:
             self._strategies.describe(run, tracker.cycle)
         if facts.level == UPDATE and not events.fit:
             run.locate(lambda: placement.locate_graph(concrete.graph))
+        if tracker.calls == 1 and facts.level and not events.fit:
+            guard("eager timing", eager_calls.sample, self._session, events, run)
         if tracker.calls == recorded_job.NOTED_STEP and facts.level and not events.fit:
             (function, *arguments), keywords, _ = given
             if not isinstance(function, TfFunction):
