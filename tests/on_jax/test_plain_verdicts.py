@@ -59,6 +59,28 @@ def test_a_teacher_that_holds_the_host_up_is_compute():
     judged("compute", job)
 
 
+@pytest.mark.parametrize("is_teacher", [True, False])
+def test_a_model_on_the_steps_own_line_is_validation_only_if_called_in_its_place(is_teacher):
+    weights, step = start()["w"], taking(0.002)
+    teach = jax.jit(lambda x: (x @ weights)[:, :1])
+    score = jax.jit(lambda params, x, y: (params, loss(params, x, y)))
+
+    def run_pass(run, params):
+        for _ in range(20):
+            params, _ = run(params, X, teach(X) if is_teacher else np.array(Y))
+        return params
+
+    def job():
+        params = start()
+        for _ in range(2):
+            params = run_pass(step, params)
+            if not is_teacher:
+                run_pass(score, params)
+
+    [run] = recorded(job)._runs
+    assert (run.step_count, run.validation_steps) == (40, 0 if is_teacher else 40)
+
+
 @pytest.mark.parametrize("cause", ["input", "host"])
 def test_a_jitted_helper_that_holds_the_host_up_is_named(cause):
     blur, step = jax.jit(smooth), taking(0.003)

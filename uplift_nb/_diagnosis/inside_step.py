@@ -15,6 +15,7 @@ from uplift_nb._core.summary import ratio
 from uplift_nb._diagnosis.evidence import CALLING_S, Evidence, as_subject, at, speedup_without
 from uplift_nb._diagnosis.idle_device import COPY_BYTES_PER_S, MOSTLY
 from uplift_nb._diagnosis.kinds import make_finding
+from uplift_nb._diagnosis.lines import hottest
 
 PROBLEM_SHARE, ADVICE_SHARE = 0.2, 0.1
 # What it usually takes to run one small op of a loop, and to update one weight.
@@ -74,6 +75,8 @@ def _make(id: str, share: float, least: float | None = None, **fields: Any) -> I
 
 def _python(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
     share = min(time_python(evidence.run, part) / evidence.mean_step_s, evidence.computing)
+    hot = hottest(evidence.run.profile, part.source)  # for a function that was timed whole
+    line = hot[0].source.line if hot and hot[0].within[0] == part.source else part.source.line
     yield from _make(
         "python-in-step",
         share,
@@ -83,7 +86,7 @@ def _python(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
         "If it is the same in every step, do it before the loop. Otherwise write it with "
         f"{evidence.advice.native_ops}, on whole batches.",
         evidence=(f"It takes {units.seconds(part.wall_s)} a step.",),
-        **at(part.source),
+        **at(replace(part.source, line=line)),
     )
 
 

@@ -6,7 +6,7 @@ from time import perf_counter
 from typing import TypeVar
 
 from uplift_nb._core.hardware import OutOfMemory
-from uplift_nb._core.source import innermost
+from uplift_nb._core.source import Stack, innermost
 from uplift_nb._recorder.ageing import age
 from uplift_nb._recorder.completion import Fence
 from uplift_nb._recorder.events import (
@@ -71,6 +71,7 @@ class ActiveRun:
         self.followed_at = self.began  # its latest iterator
         self.progressed_at = self.began  # when a look last found new steps, of either kind
         self._compiled_in = log  # the one that has the latest compile
+        self._callers: tuple[Stack, ...] = ()  # of its step
         self._unopened: dict[str, Opener] = {}
         self._location: ModelLocation | None = None
         self._epoch_first_row = self._feed_first_batch = 0
@@ -140,6 +141,7 @@ class ActiveRun:
                 self.followed_at, self.fetches_in_graph = perf_counter(), update.in_graph
                 self._faults.guard("stage timing", self._follow, update)
             case Caller():
+                self._callers += (update.stack,)
                 self._faults.guard("stack sampling", self.input_lines.add, update.stack)
             case Compiled() if update.replaces_latest:
                 self._compiled_in.compiles[-1:] = [update.compile]
@@ -209,6 +211,13 @@ class ActiveRun:
                 inner.poll_input()
         step.row[EPOCH] = inner._passes - 1
         inner.apply(step.row)
+
+    def takes_result(self, site: Stack) -> bool:
+        """Whether the step gets what a model gives there, which is then no validation."""
+        # A function that runs both kinds of pass calls them on one line, but from two others.
+        is_beside_step = any(site[-len(caller) :] == caller for caller in self._callers)
+        lines = self.input_lines
+        return lines.makes_batch(site) if is_beside_step else lines.feeds_step(site)
 
     def poll_input(self) -> None:
         if self.log.input_probe:

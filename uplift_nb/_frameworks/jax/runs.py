@@ -60,7 +60,7 @@ class JaxRun:
         """Empty for a model whose output the step takes, such as a teacher."""
         if key not in self._validation_sites:
             stack = user_stack()
-            self._validation_sites[key] = () if run.input_lines.feeds_step(stack) else stack
+            self._validation_sites[key] = () if run.takes_result(stack) else stack
         return self._validation_sites[key]
 
 

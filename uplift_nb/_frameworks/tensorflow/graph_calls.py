@@ -275,7 +275,7 @@ def _read_model_call(
     run = events.run
     if not run or events.fit or events.is_marking:
         return None
-    if run.input_lines.feeds_step(site := user_stack()):
+    if run.takes_result(site := user_stack()):
         return None if events.tracker.feeds else Continued(start, end)
     examples = next(iter(inputs[0].shape), 0) if inputs else 0
     is_validation = examples > 1 and not record.could_possibly_record()  # as a gradient tape does

@@ -169,7 +169,7 @@ class Steps:
             step.report_forward(start, end)
         elif step.run and (step.feed or not module.training):
             site = tuple(each for each in user_stack() if not each[0].co_name.endswith("comp>"))
-            if not step.run.input_lines.feeds_step(site):
+            if not step.run.takes_result(site):
                 step.report_validation(start, end, site, count_rows(args))
         step.idle_since = end
         self.arm()
