@@ -246,6 +246,36 @@ def test_a_loop_that_leaves_its_loader_keeps_its_steps():
     assert 300 - MOST_CALLS_PER_BATCH <= run.step_count <= 300
 
 
+def test_a_batch_that_is_split_into_many_chunks_is_one_step():
+    model = network(0.001)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+
+    def job():
+        for x, _ in table(12):
+            for chunk in x.repeat(4, 1).chunk(16):
+                model(chunk).sum().backward()
+            optimizer.step()
+
+    run = only_run(job)
+    assert run.step_count == 12 and median(run, "compute_s") >= 0.016
+    assert median(run, "input_wait_s") > 0
+
+
+@pytest.mark.parametrize("is_by_example", [True, False])
+def test_a_backward_pass_for_each_example_is_a_loop_over_the_batch(is_by_example):
+    model = network(0)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-6)
+
+    def job():
+        for x, _ in torch.utils.data.DataLoader(table(60).dataset, 20):
+            for row in x:
+                model(row[None] if is_by_example else x).sum().backward()
+            optimizer.step()
+
+    kinds = [part.kind for part in only_run(job).step_parts]
+    assert kinds.count("example loop") == is_by_example
+
+
 def test_an_optimizer_that_calls_its_base_class_steps_once():
     class Clipped(torch.optim.SGD):
         def step(self):

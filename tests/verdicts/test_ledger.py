@@ -52,6 +52,15 @@ def test_one_slow_probe_is_not_drawn_out_beyond_the_clock():
     assert ledger_of([assemble(log, 0.0)]).total_s == pytest.approx(1.0, rel=0.01)
 
 
+def test_a_probe_in_the_middle_of_a_step_does_not_turn_the_waits_before_it_into_compute():
+    log = RunLog("loop", Source())
+    for start in np.arange(100) * 0.01:
+        fed, end = start + 0.009, start + 0.01
+        log.append([start, end, 0.009, fed, fed, end, 0.001, 32, 1, 0, nan, end, *[nan] * 6])
+    log.completions.fromlist([0.01, 0.0101, 0.9995, 0.9996])
+    assert ledger_of([assemble(log, 0.0)]).input_wait_s == pytest.approx(0.88, abs=0.02)
+
+
 def test_a_pause_to_close_the_iterator_does_not_change_a_gain():
     gains = []
     for pause_s in (0.0, 3.0):

@@ -32,6 +32,7 @@ DOUBT_SHARE = 0.3
 CULPRIT_SHARE = 0.15
 # Code ran once if one step holds this much of its time. That is a problem only from this share.
 ONCE, ONE_OFF_SHARE = 0.8, 0.5
+FEWEST_EPOCHS = 4  # of which a loop shows the ends of all but the last
 # Fewer pauses to close an iterator than this may be bad luck that the next run does not have.
 FEWEST_CLOSINGS, FEWEST_FOR_ADVICE = 8, 3
 # What another thread costs is the least of several noisy bounds, and may be only this part of it.
@@ -180,11 +181,12 @@ def _on_device(evidence: Evidence, cost: HostCost, share: float) -> Finding:
 
 
 def _ran_once(evidence: Evidence, cost: HostCost) -> bool:
-    """What follows an epoch comes back with the next, however few there were."""
+    """What follows an epoch may follow each, unless several others had none of it."""
     steps = evidence.steps
     own_s = steps.host_s * (steps.host_cost == evidence.run.host_costs.index(cost))
     ends_epoch = np.append(evidence.epoch_starts[1:], True)[own_s.argmax()]
-    return own_s.max() > ONCE * cost.seconds and not (ends_epoch or evidence.run.past)
+    may_recur = ends_epoch and evidence.run.steps.epoch.max() + 1 < FEWEST_EPOCHS
+    return own_s.max() > ONCE * cost.seconds and not (may_recur or evidence.run.past)
 
 
 def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
@@ -218,9 +220,9 @@ def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
             f"It takes {units.seconds(cost.seconds / summary.count)} a step, estimated by sampling."
         )
     sentence = f"The model waits {units.percent(share)} of the time for {subject}."
-    if cost.kind != "callback" and _ran_once(evidence, cost):
+    if _ran_once(evidence, cost):
         is_problem = share >= ONE_OFF_SHARE
-        sentence = f"The model waited once, for {units.seconds(cost.seconds)}, at {subject}."
+        sentence = f"The model waited once, {units.seconds(cost.seconds)}, for {subject}."
         fix = f"None is needed if a longer run would not repeat it. {fix}"
         each = f"That is {units.percent(share)} of the time."
     finding = make_finding(

@@ -287,7 +287,8 @@ def _unseen(evidence: Evidence) -> str | None:
     if run.wait_is_lower_bound:
         return "Only part of the input wait could be measured, and that part is small."
     # A loop that loads its batches unseen does so between steps, in what counts as host time.
-    if "input_wait" in run.unavailable and not summary.compute_fraction >= 0.8:
+    named = ratio(sum(cost.seconds for cost in evidence.host_costs), summary.total_s)
+    if "input_wait" in run.unavailable and not summary.compute_fraction + named >= 0.8:
         return f"The input wait could not be measured: {run.unavailable['input_wait']}."
     return _waits_for_others(evidence) or _crowded_out(evidence) or host.doubt(evidence)
 

@@ -236,10 +236,9 @@ def _find_completions(log: RunLog, rows: Rows) -> tuple[Floats, bool]:
     queued = np.maximum(np.minimum(rows.work_start + compiling_s, rows.work_end), rows.work_start)
     probes, compiled = np.column_stack([probed, done]), np.flatnonzero(compiling_s).tolist()
     # The latest probe may be of the middle of a step. Those before that step were done by then.
-    before = np.flatnonzero(rows.last_launch < launches[-1])[-1:]
-    if len(probed) and len(before) and before[0] > probed[-1]:
-        probes = np.vstack([probes, [before[0], completions[first[-1], 1]]])
-    return completion_times(queued, rows.work_end, probes, compiled), len(probed) > 0
+    before = np.flatnonzero(rows.last_launch < launches[-1])
+    bound = (int(before[-1]) if len(before) else -1), completions[first[-1], 1]
+    return completion_times(queued, rows.work_end, probes, compiled, bound), len(probed) > 0
 
 
 def _queued_by_row(validations: Floats, rows: Rows, done: Floats) -> Floats:

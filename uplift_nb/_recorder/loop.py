@@ -45,6 +45,8 @@ from uplift_nb._recorder.tracker import NO_GRAPH_FETCH, Follow, LoopBegan
 ZIPPED_S = 1e-3
 # A GAN's critic may train several times on a batch. Beyond this, the batch is not what loops.
 MOST_CALLS_PER_BATCH = 10
+# Before its update, a batch may be split into this many parts, each with a backward pass.
+MOST_CHUNKS = 1024
 
 
 class LoopTracker(CycleSorter):
@@ -244,7 +246,8 @@ class LoopTracker(CycleSorter):
     @staticmethod
     def _begins_step(cycle: LoopCycle, call: Call) -> bool:
         if cycle.feeds:
-            return cycle.calls.count(call.key) >= MOST_CALLS_PER_BATCH
+            most = MOST_CALLS_PER_BATCH if cycle.level == UPDATE else MOST_CHUNKS
+            return cycle.calls.count(call.key) >= most
         is_another_loop = call.may_train and cycle.level and call.start - cycle.work_end > PAUSE_S
         return bool(call.key in cycle.calls or is_another_loop)
 

@@ -49,6 +49,7 @@ class CycleSorter(Tracker):
         self._is_told = False  # whether the latest is among them
         self.sites: frozenset[Stack] = frozenset()  # the lines that make up the open run's loop
         self._caller: Stack = ()
+        self.fed_calls = 0  # in the latest step that had a fetch
         self._last_work_end = 0.0
         self._newest_feed = -1
         self._eager_since: float | None = None
@@ -141,6 +142,7 @@ class CycleSorter(Tracker):
                 if cycle.marked_examples is not None:
                     cycle.examples = cycle.marked_examples
                 self._last_work_end = cycle.work_end
+                self.fed_calls = len(cycle.calls) if cycle.feeds else self.fed_calls
                 self.updates += cycle.compiles
                 self._commit(cycle, end)
             elif not ours:

@@ -20,7 +20,11 @@ class Split(NamedTuple):
 
 
 def completion_times(
-    launch: Floats, returned: Floats, probes: Floats, compiled: Sequence[int] = ()
+    launch: Floats,
+    returned: Floats,
+    probes: Floats,
+    compiled: Sequence[int] = (),
+    bound: tuple[int, float] = (-1, np.inf),
 ) -> Floats:
     """When an asynchronous device finished each step, given (row, time) for some of them.
 
@@ -29,6 +33,7 @@ def completion_times(
     No probe shows the steps that were done before the device last ran dry, or that follow the last
     probe. Probes are often late and never early, so those get the least of the latest few times.
     So do those before a row that `compiled`, whose pause could hide a queue of any length.
+    `bound` is a row that was done by that time, and may have been long before.
     """
     if not len(probes):
         return returned
@@ -52,7 +57,8 @@ def completion_times(
             latest_s.append(each_s)
         service[first:busy_from], service[busy_from:stop] = min(latest_s), each_s
         first, previous = stop, time
-    service[first:] = min(latest_s)
+    room_s = _longest_service(np.maximum(launch[first : bound[0] + 1], previous), bound[1])
+    service[first:] = room_s.min(initial=min(latest_s))
     total = np.cumsum(service)
     done = np.maximum.accumulate(launch - (total - service)) + total
     return np.asarray(np.maximum(done, returned))

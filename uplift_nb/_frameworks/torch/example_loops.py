@@ -19,7 +19,7 @@ def count_ops_per_example(nodes: list[Any], examples: float) -> int:
     if not (rows := _find_rows(nodes, examples)):
         # A batch has no node, so a model that is called on each row shows only by its weights.
         is_reused = any(hasattr(n, "variable") and len(users[n]) == examples for n in nodes)
-        is_loop = is_reused and sum(_has_batch(node, examples) for node in nodes) < examples
+        is_loop = is_reused and sum(has_batch(node, examples) for node in nodes) < examples
         return 2 * len(nodes) // int(examples) if is_loop else 0
 
     def find_dependents(row: Output) -> set[Any]:
@@ -34,9 +34,10 @@ def count_ops_per_example(nodes: list[Any], examples: float) -> int:
     return 2 * len(find_dependents(rows[1]) - find_dependents(rows[2]))
 
 
-def _has_batch(node: Any, examples: float) -> bool:
+def has_batch(node: Any, examples: float) -> bool:
     shapes = (each.shape for each in node._input_metadata if not each.is_nested_tensor)
-    return node.name() != "TBackward0" and any(examples in shape[:-1] for shape in shapes)
+    is_weight = node.name() == "TBackward0" or hasattr(node, "variable")
+    return not is_weight and any(examples in shape[:-1] for shape in shapes)
 
 
 def _find_rows(nodes: list[Any], examples: float) -> dict[int, Output] | None:

@@ -11,8 +11,8 @@ import torch
 
 from uplift_nb._core.measurements import Work
 from uplift_nb._core.observations import FEW_ROWS, StepPart
-from uplift_nb._core.source import Source
-from uplift_nb._frameworks.torch.example_loops import count_ops_per_example
+from uplift_nb._core.source import Source, innermost, user_stack
+from uplift_nb._frameworks.torch.example_loops import count_ops_per_example, has_batch
 from uplift_nb._frameworks.torch.step_samples import StepSamples
 from uplift_nb._recorder.log import RunFacts
 
@@ -53,6 +53,14 @@ def read_step(facts: RunFacts, loss: torch.Tensor, examples: float, samples: Ste
         )
     facts.step_parts.append(lambda steps: parts)
     samples.loop_ops = count_ops_per_example(nodes, examples)
+
+
+def read_outer_loop(loss: torch.Tensor, examples: float, samples: StepSamples) -> None:
+    """Call when a batch has had a backward pass for each example, as an attack on it may too."""
+    if samples.outer_loops is None:
+        nodes = list(walk_graph(loss, MOST_READ_NODES))
+        loop = StepPart("example loop", innermost(user_stack()), 2 * len(nodes), is_eager=True)
+        samples.outer_loops = () if any(has_batch(node, examples) for node in nodes) else (loop,)
 
 
 def _find_dense_updates(nodes: list[Any]) -> Iterator[StepPart]:

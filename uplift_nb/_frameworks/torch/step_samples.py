@@ -38,6 +38,7 @@ class StepSamples:
         self._is_validating = is_validating
         self.foreign = ForeignWork(is_queued=is_queued)
         self.loop_ops = 0  # for each example
+        self.outer_loops: tuple[StepPart, ...] | None = None  # around the backward pass, once read
         self._loops = Counter[Source]()
         self._counts = Counter[Source]()
         self._seconds: dict[Source, float] = {}
@@ -107,6 +108,7 @@ class StepSamples:
 
     def parts(self, steps: int) -> Iterator[StepPart]:
         """That loop, and one for each function, at its busiest line."""
+        yield from self.outer_loops or ()
         if self.loop_ops:
             [(loop, _)] = self._loops.copy().most_common(1) or [(Source(), 0)]
             yield StepPart("example loop", loop, self.loop_ops, is_eager=True)

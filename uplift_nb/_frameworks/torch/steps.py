@@ -19,8 +19,13 @@ from uplift_nb._core.source import user_stack
 from uplift_nb._frameworks import recorded_loop
 from uplift_nb._frameworks.torch import placement
 from uplift_nb._frameworks.torch.batches import count_rows
-from uplift_nb._frameworks.torch.example_loops import count_ops_per_example
-from uplift_nb._frameworks.torch.gradients import MOST_READ_NODES, read_step, walk_graph
+from uplift_nb._frameworks.torch.example_loops import FEWEST_EXAMPLES, count_ops_per_example
+from uplift_nb._frameworks.torch.gradients import (
+    MOST_READ_NODES,
+    read_outer_loop,
+    read_step,
+    walk_graph,
+)
 from uplift_nb._frameworks.torch.step_samples import StepSamples
 from uplift_nb._frameworks.torch.thread_step import Step
 from uplift_nb._recorder.active import ActiveRun
@@ -206,7 +211,9 @@ class Steps:
         start = step.since or (step.idle_since if step.run or step.is_fed else start)
         step.steadiness.gap_s, step.began = start - step.idle_since, step.idle_since
         step.backward_passes += 1
-        step.reuses = step.reuses + 1 if step.feed and not step.is_fed else 0
+        is_reuse = step.feed and not step.is_fed
+        step.chunks = step.chunks + 1 if is_reuse and step.backward_passes > 1 else 1
+        step.reuses = step.reuses + (step.backward_passes == 1) if is_reuse else 0
         step.report_work(start, end, UPDATE if is_update else GRADIENT, key)
         step.updated_by, step.trained_on = 0, step.feed
         if run := events.run:
@@ -219,6 +226,9 @@ class Steps:
                 examples = step.feed.batch_size if step.feed else step.examples
                 read = run.facts, loss, examples, step.samples
                 self.session.faults.guard("reading the step", read_step, *read)
+            if step.feed and FEWEST_EXAMPLES <= step.chunks == step.feed.batch_size:
+                looped = loss, step.chunks, step.samples
+                self.session.faults.guard("reading the step", read_outer_loop, *looped)
             if is_update:
                 self._end_update(step, end)
             self.arm()

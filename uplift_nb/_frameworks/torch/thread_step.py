@@ -45,7 +45,8 @@ class Step:
         # The loaders that gave one batch each since the latest backward pass. None in validation.
         self.fed_by: list[LoaderFeed] | None = []
         self.batches = 0  # that wait for a backward pass
-        self.reuses = 0  # backward passes on the latest batch, after its first
+        self.reuses = 0  # updates that were begun on the latest batch, after its first
+        self.chunks = 0  # backward passes on it since the latest update
         self.ran_out_at = 0.0
         self.examples = nan  # that the model was called on, where no loader says so
 
