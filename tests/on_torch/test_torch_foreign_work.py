@@ -105,6 +105,24 @@ def test_a_library_in_a_layer_that_keeps_every_sample_out():
     assert finding.id == "python-in-step" and "medfilt" in line_of(finding, HERE)
 
 
+def test_a_batch_that_is_loaded_between_the_two_passes_is_input():
+    def read():
+        time.sleep(0.01)
+        return torch.rand(8, WIDTH)
+
+    def job():
+        model, x = network(0.002), read()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for _ in range(80):
+            loss = model(x).mean()
+            x = read()
+            loss.backward()
+            optimizer.step()
+
+    finding = top_finding("input", job)
+    assert finding.id == "loading-in-step" and "sleep" in line_of(finding, HERE)
+
+
 def test_a_heavy_loss_is_the_models():
     def measure(output):
         return (WEIGHTS @ WEIGHTS * output.mean()).sum()

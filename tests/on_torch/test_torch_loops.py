@@ -29,7 +29,6 @@ from uplift_nb._diagnosis.small_batch import most_fixed_s
 from uplift_nb._frameworks.torch.example_loops import count_ops_per_example
 from uplift_nb._frameworks.torch.gradients import MOST_NODES, count_work, walk_graph
 from uplift_nb._frameworks.torch.steadiness import FEWEST_ALIKE, Steadiness
-from uplift_nb._recorder.loop import MOST_CALLS_PER_BATCH
 
 HERE = sys.modules[__name__]
 
@@ -243,7 +242,7 @@ def test_a_loop_with_no_loader_has_its_batch_size():
 def test_a_loop_that_leaves_its_loader_keeps_its_steps():
     step, batches = stepper(network(0)), itertools.cycle(table(40))
     run = only_run(lambda: [step(*next(batches)) for _ in range(300)])
-    assert 300 - MOST_CALLS_PER_BATCH <= run.step_count <= 300
+    assert run.step_count == 300
 
 
 def test_a_batch_that_is_split_into_many_chunks_is_one_step():

@@ -116,6 +116,15 @@ def test_a_loop_without_fetches_is_cut_where_its_step_is_called_again():
     assert all(isnan(row.fetch_s) for row in rows)
 
 
+@pytest.mark.parametrize(("calls", "steps"), [(5, 1), (30, 30)])
+def test_many_updates_on_one_batch_are_steps_of_their_own_from_the_first(calls, steps):
+    updates = [Call(time, time + 0.5, UPDATE, key=1) for time in range(2, 2 + calls)]
+    rows, _ = built(LoopTracker(), [Fetch(1, 2, TRAINING, 32)], updates)
+    assert [row.work_s for row in rows] == [0.5 * calls / steps] * steps
+    assert rows[0].fetch_s == 1 and all(isnan(row.fetch_s) for row in rows[1:])
+    assert [row.last_launch for row in rows] == [call.end for call in updates[-steps:]]
+
+
 def test_eager_work_lasts_from_the_tape_to_the_update():
     step = [Fetch(1, 1.25, TRAINING, 8), EagerBegan(1.25), EagerWork(1.5, 1.625, GRADIENT)]
     (row,), _ = built(LoopTracker(), step, [EagerWork(1.75, 2, UPDATE)])

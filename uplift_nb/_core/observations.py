@@ -64,6 +64,7 @@ class StepPart:
 
     kind: Literal[
         "python",
+        "loading",  # of the next batch
         "example loop",
         "loop",
         "float16",

@@ -39,6 +39,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     for part in run.step_parts:
         if part.kind == "python":
             yield from _python(evidence, part)
+        elif part.kind == "loading":
+            yield from _loading(evidence, part)
         elif part.kind == "example loop":
             yield from _example_loop(evidence, part, max(OP_S[device], EAGER_OP_S * part.is_eager))
         elif part.kind == "conversion":
@@ -87,6 +89,21 @@ def _python(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
         f"{evidence.advice.native_ops}, on whole batches.",
         evidence=(f"It takes {units.seconds(part.wall_s)} a step.",),
         **at(replace(part.source, line=line)),
+    )
+
+
+def _loading(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
+    idle = evidence.computing - float(np.nan_to_num(evidence.accelerator_use))
+    share = min(part.wall_s / evidence.mean_step_s, idle)
+    yield from _make(
+        "loading-in-step",
+        share,
+        summary=f"{as_subject(part.source)} loads the next batch inside the step, and takes "
+        f"{units.percent(share)} of the time.",
+        fix=evidence.advice.prepare_ahead,
+        evidence=(f"It takes {units.seconds(part.wall_s)} a step.",),
+        _hidden_in={"compute_s": ratio(share, evidence.computing)},
+        **at(part.source),
     )
 
 

@@ -125,6 +125,7 @@ KINDS = {
     "cache-filling": Kind("input", title="The first pass filled the cache"),
     "cold-first-epoch": Kind("input", title="A slow first epoch"),
     "loader-epoch-end": Kind("input"),
+    "loading-in-step": Kind("input", explains=_FILLS_STEP),
     # The converted copies pile up in the queue.
     "batch-conversion": Kind(
         "input",

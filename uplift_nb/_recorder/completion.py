@@ -67,9 +67,8 @@ class Fence:
             wait = self._faults.guard("device timing", self._device.mark)
             self._marks.put((launches, launches.count, time, wait))
 
-    def count_steps(self, begun: int, most_calls: int) -> None:
-        """`most_calls` is that of the steps that follow a fetch, as a probe that is due does."""
-        self._training.per_step = max(round(self._training.count / begun), most_calls, 1)
+    def count_steps(self, begun: int) -> None:
+        self._training.per_step = max(round(self._training.count / begun), 1)
 
     def is_device_busy(self, now: float) -> bool:
         """Its thread may be late by a few turns of the GIL, so a shorter wait shows nothing."""

@@ -38,6 +38,7 @@ from uplift_nb._recorder.loop_cycles import (
     YOUNG_RUN_STEPS,
     CycleSorter,
     LoopCycle,
+    Repeat,
 )
 from uplift_nb._recorder.tracker import NO_GRAPH_FETCH, Follow, LoopBegan
 
@@ -180,7 +181,11 @@ class LoopTracker(CycleSorter):
                 return  # a summary or a metric: work between steps
             cycle = self._next_cycle(event.start)
         elif cycle is None or (level and not self._mark and self._begins_step(cycle, event)):
+            if cycle and cycle.feeds:
+                self._take_apart(cycle, event.key)
             cycle = self._next_cycle(event.start)
+        elif cycle.level == UPDATE and event.key in cycle.calls and not self._mark:
+            cycle.repeats += (Repeat(event.key, event.start, cycle.work_end, cycle.work_s),)
         if level:
             cycle.calls += (event.key,)
             cycle.has_gradient = level == GRADIENT
@@ -188,6 +193,17 @@ class LoopTracker(CycleSorter):
                 cycle.examples = event.examples
         cycle.may_train |= event.may_train
         self._add_work(cycle, level, event.start, event.end)
+
+    def _take_apart(self, cycle: LoopCycle, key: int) -> None:
+        """Each call with that key has proved to be a step. The last is left as the cycle."""
+        end, work_s, done_s, part = cycle.work_end, cycle.work_s, 0.0, cycle
+        for repeat in (each for each in cycle.repeats if each.key == key):
+            part.work_end = part.last_launch = repeat.worked_until
+            part.work_s, done_s = repeat.worked_s - done_s, repeat.worked_s
+            part = self._next_cycle(repeat.start)
+            part.level, part.work_start = UPDATE, repeat.start
+            part.work_end = part.last_launch = end
+            part.work_s = work_s - done_s
 
     def _trains(self, cycle: LoopCycle, event: EagerWork) -> bool:
         """An update with no gradient to apply only sets weights, as of a target network."""

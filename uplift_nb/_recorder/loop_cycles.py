@@ -6,6 +6,7 @@ Cycles that only may train are held back, and become steps if the same loop then
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 from uplift_nb._core.source import Stack
 from uplift_nb._recorder.events import (
@@ -30,7 +31,17 @@ MOST_HELD = 128
 LONGEST_HOLD_S = 1.0
 
 
+class Repeat(NamedTuple):
+    """A call that a cycle has made before, and the cycle's work until then."""
+
+    key: int
+    start: float
+    worked_until: float
+    worked_s: float
+
+
 class LoopCycle(Cycle):
+    repeats: tuple[Repeat, ...] = ()  # since it first updated
     may_train = False
     has_gradient = False  # that no compiled function has applied
     compiles: tuple[Compiled, ...] = ()  # that wait until it is known what the cycle is
@@ -49,7 +60,6 @@ class CycleSorter(Tracker):
         self._is_told = False  # whether the latest is among them
         self.sites: frozenset[Stack] = frozenset()  # the lines that make up the open run's loop
         self._caller: Stack = ()
-        self.fed_calls = 0  # in the latest step that had a fetch
         self._last_work_end = 0.0
         self._newest_feed = -1
         self._eager_since: float | None = None
@@ -142,7 +152,6 @@ class CycleSorter(Tracker):
                 if cycle.marked_examples is not None:
                     cycle.examples = cycle.marked_examples
                 self._last_work_end = cycle.work_end
-                self.fed_calls = len(cycle.calls) if cycle.feeds else self.fed_calls
                 self.updates += cycle.compiles
                 self._commit(cycle, end)
             elif not ours:

@@ -66,6 +66,22 @@ def read_flow(filename: str, code: CodeType, line: int) -> Flow:
 
 
 @functools.lru_cache(maxsize=256)
+def find_lines_ahead(filename: str, code: CodeType, line: int) -> frozenset[int]:
+    """Those before the statement at `line` that make the next turn's input, and not its own."""
+    before = [each for each in _read_function(filename, line) if each.lines.start <= line]
+    if not before:
+        return frozenset()
+    step, lines, taken = before.pop(), set[int](), set[str]()
+    inputs = _find_inputs(before, step)
+    for each in before:
+        if each in inputs:
+            taken |= each.reads - each.writes
+        elif each.writes & taken and each.reads.isdisjoint(step.reads):
+            lines.update(each.lines)
+    return frozenset(lines)
+
+
+@functools.lru_cache(maxsize=256)
 def find_side_lines(
     filename: str, code: CodeType, line: int | None, names: re.Pattern[str]
 ) -> frozenset[int]:

@@ -283,7 +283,7 @@ class Events:
                 loop = {code for site in tracker.sites for code, _ in site}
                 is_between = bool(tracker.calls) and not is_busy
                 if run.fence:
-                    run.fence.count_steps(tracker.calls + 1, tracker.fed_calls)
+                    run.fence.count_steps(tracker.calls + 1)
             return watch.look(late_s, loop, is_between_steps=is_between)
 
         return tick

@@ -18,7 +18,7 @@ from uplift_nb._core.source import (
     module_of,
     package_of,
 )
-from uplift_nb._recorder.loop_flow import find_side_lines, is_elementwise
+from uplift_nb._recorder.loop_flow import find_lines_ahead, find_side_lines, is_elementwise
 
 # Packages whose code, in a step, is that of the model.
 _OWN = (
@@ -102,6 +102,13 @@ class ForeignWork:
             return False
         # One line that reads a result only waits for the forward pass.
         return not self._is_queued or bool(below) or (own is not frame and has_loop(own.f_code))
+
+    def loads_ahead(self, stack: Frames) -> bool:
+        """Some loops load the next batch between the forward and the backward pass."""
+        frame = self._find_step_frame(stack)
+        if not (frame and (line := self.step_sites.get(code := frame.f_code))):
+            return False
+        return frame.f_lineno in find_lines_ahead(code.co_filename, code, line)
 
     def find_side_lines(self, stack: Frames) -> frozenset[int]:
         if (frame := self._find_step_frame(stack)) is None:

@@ -7,6 +7,7 @@ line to a loop over the examples, which the autograd graph has shown.
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
+from typing import Any
 
 from uplift_nb._core.observations import StepPart
 from uplift_nb._core.source import (
@@ -40,6 +41,7 @@ class StepSamples:
         self.loop_ops = 0  # for each example
         self.outer_loops: tuple[StepPart, ...] | None = None  # around the backward pass, once read
         self._loops = Counter[Source]()
+        self._loading: set[Source] = set()
         self._counts = Counter[Source]()
         self._seconds: dict[Source, float] = {}
         self._traced: dict[Source, float] = {}  # in each step
@@ -79,7 +81,7 @@ class StepSamples:
         is_placed = is_forced or late_s < GIL_WAIT_S
         is_foreign = (
             (is_forced and foreign.is_python(stack))
-            or (is_placed and foreign.is_aside(stack))
+            or (is_placed and (foreign.is_aside(stack) or foreign.loads_ahead(stack)))
             or foreign.is_in_library(stack)
             or (not self.loop_ops and foreign.is_wasted(stack))
         )
@@ -87,7 +89,7 @@ class StepSamples:
 
     def take_trace(self, timings: Timings) -> None:
         foreign, traced = self.foreign, defaultdict[Source, float](float)
-        tests = foreign.is_python, foreign.is_aside, foreign.is_in_library
+        tests = foreign.is_python, foreign.is_aside, foreign.loads_ahead, foreign.is_in_library
         for stack, seconds in timings.items():
             if any(test(stack) for test in tests) and (line := self._name(stack)):
                 traced[line] += seconds
@@ -95,7 +97,10 @@ class StepSamples:
 
     def _name(self, stack: Frames) -> Source | None:
         named = named_frames(stack, self.foreign.step_sites.keys())
-        return source_of(named[0].f_code, named[0].f_lineno) if named else None
+        line = source_of(named[0].f_code, named[0].f_lineno) if named else None
+        if line and self.foreign.loads_ahead(stack):
+            self._loading.add(line)
+        return line
 
     def _find_loop(self, stack: Frames) -> Source | None:
         steps = self.foreign.step_sites.keys()
@@ -121,7 +126,6 @@ class StepSamples:
             # Samples miss some of the Python, and a trace all of a wait.
             both = sampled[function] if is_sampled else {}, traced[function]
             if lines := max(both, key=lambda lines: sum(lines.values())):
-                each_s = sum(lines.values())
-                yield StepPart(
-                    "python", max(lines, key=lines.__getitem__), wall_s=each_s, cpu_s=each_s
-                )
+                line, each_s = max(lines, key=lines.__getitem__), sum(lines.values())
+                kind: Any = "loading" if line in self._loading else "python"
+                yield StepPart(kind, line, wall_s=each_s, cpu_s=each_s)
