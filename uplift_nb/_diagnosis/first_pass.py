@@ -1,7 +1,6 @@
 """Tells a wait for input that only the first pass over the data has from one that recurs."""
 
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,7 @@ from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.measurements import Flags, Run
 from uplift_nb._core.source import Source
-from uplift_nb._diagnosis.account import FEWEST_REPEATS, SHORTEST_LOSS_S
+from uplift_nb._diagnosis.account import SHORTEST_LOSS_S, Account
 from uplift_nb._diagnosis.evidence import Evidence, at_stage
 from uplift_nb._diagnosis.kinds import make_finding
 
@@ -22,12 +21,12 @@ WARM_WAIT = 0.2
 STARTING_S = 0.05
 
 
-def count_first_waits(runs: Sequence[Run]) -> Iterator[Run]:
+def count_first_waits(account: Account) -> Iterator[Run]:
     """In a loop of `fit` calls, a long wait for the first batch comes back. So it is no warm-up."""
-    counts, seen = Counter(run.source for run in runs), set[Source]()
-    for run in runs:
+    repeated, seen = {run.source for run, _ in account.repeated}, set[Source]()
+    for run in account.runs:
         steps, calls = run.steps, run.batches_per_call
-        is_again = run.kind == "fit" and run.source in seen and counts[run.source] >= FEWEST_REPEATS
+        is_again = run.kind == "fit" and run.source in seen & repeated
         is_whole = len(steps) > calls and not (run.first_step or run.compiles)
         seen.add(run.source)
         if is_again and is_whole and steps.input_wait_s[:calls].sum() > STARTING_S:

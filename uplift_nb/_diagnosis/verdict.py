@@ -104,7 +104,7 @@ def judge(runs: Sequence[Run], turned_off: Mapping[str, str] | None = None) -> D
     if not runs:
         return Diagnosis("unknown", _blind(turned_off or {}, ["step timing"]) or NO_TRAINING)
     account, measured = Account.of(runs), pooled(runs, _has_few_steps)
-    runs = pooled([discount_handover(run) for run in count_first_waits(runs)], _has_few_steps)
+    runs = pooled([discount_handover(run) for run in count_first_waits(account)], _has_few_steps)
     seconds = [rows.total(rows.means.duration_s) for rows in map(whole, runs)]
     longest, *others = sorted(range(len(runs)), key=lambda index: -seconds[index])[:MOST_RUNS]
     shortest_s = SHORTEST_RUN_SHARE * steady_s(runs[longest])
