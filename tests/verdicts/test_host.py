@@ -55,7 +55,7 @@ def test_a_single_pause_in_a_loop_is_shown_as_once():
 
     report = diagnosed(job)
     [finding] = [each for each in report.findings if each.cause == "host"]
-    assert finding.severity == "advice" and "waited once" in finding.summary
+    assert (finding.id, finding.severity) == ("single-pause", "advice")
 
 
 @pytest.mark.replayed

@@ -219,21 +219,24 @@ def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
         each = (
             f"It takes {units.seconds(cost.seconds / summary.count)} a step, estimated by sampling."
         )
-    sentence = f"The model waits {units.percent(share)} of the time for {subject}."
-    if _ran_once(evidence, cost):
-        is_problem = share >= ONE_OFF_SHARE
-        sentence = f"The model waited once, {units.seconds(cost.seconds)}, for {subject}."
-        fix = f"None is needed if a longer run would not repeat it. {fix}"
-        each = f"That is {units.percent(share)} of the time."
     finding = make_finding(
         "slow-callback" if cost.kind == "callback" else "slow-host-code",
         severity="problem" if is_problem else "advice",
-        summary=sentence,
+        summary=f"The model waits {units.percent(share)} of the time for {subject}.",
         fix=fix,
         evidence=(each,),
         estimated_speedup=speedup_without(share),
         **at(source),
     )
+    if _ran_once(evidence, cost):
+        finding = replace(
+            finding,
+            id="single-pause",
+            severity="problem" if share >= ONE_OFF_SHARE else "advice",
+            summary=f"The model waited once, {units.seconds(cost.seconds)}, for {subject}.",
+            fix=f"None is needed if a longer run would not repeat it. {fix}",
+            evidence=(f"That is {units.percent(share)} of the time.",),
+        )
     if cost.kind != "callback":
         return finding
     return point_at_line(finding, evidence.run.profile, source, evidence.advice)

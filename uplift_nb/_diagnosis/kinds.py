@@ -103,7 +103,7 @@ def _rank_above_input(finding: Finding, evidence: Evidence) -> float:
 
 
 _DANGER, _LEAK = _rank_as(1.5), _rank_as(2.0)
-_HOST_CODE = ("slow-host-code", "host-time")
+_HOST_CODE = ("slow-host-code", "single-pause", "host-time")
 # What takes a step's time looks like its fixed cost, and leaves an accelerator idle.
 _FILLS_STEP: dict[str, Explains] = dict.fromkeys(("small-batch", "idle-device"), _always)
 # Compiled graphs pile up in memory, and a helper that compiles between steps looks like host time.
@@ -139,6 +139,7 @@ KINDS = {
     "eager-step": Kind("eager", "graph", explains=_FILLS_STEP),
     "slow-callback": Kind("host", "callbacks"),
     "slow-host-code": Kind("host"),
+    "single-pause": Kind("host", title="One long pause"),
     "gpu-work-between-steps": Kind("host", title="Other work keeps the GPU busy"),
     "queued-work": Kind(None, title="Other work keeps the device busy", explains=_FILLS_STEP),
     "host-time": Kind("host"),

@@ -360,4 +360,5 @@ def _healthy(evidence: Evidence, advice: list[Finding]) -> str:
         sentence += f", and {units.percent(summary.input_wait_fraction - lost)} waiting for input"
     use = evidence.accelerator_use
     busy = f" The {evidence.accelerator} is {units.percent(use)} busy." if use >= 0 else ""
-    return f"{sentence}.{busy}"
+    once = next((f" {f.summary}" for f in advice if f.id == "single-pause"), "")
+    return f"{sentence}.{busy}{once}"

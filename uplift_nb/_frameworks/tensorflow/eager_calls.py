@@ -31,8 +31,8 @@ def sample(session: Session, events: Events, run: ActiveRun) -> None:
 
 class _ModelCalls:
     def __init__(self, session: Session, events: Events, run: ActiveRun) -> None:
-        self._frameworks, self._thread, self._log = session.frameworks, events, run.log
-        self._first_step = run.log.calls + 1
+        self._frameworks, self._thread = session.frameworks, events
+        self._first_step = events.tracker.calls + 1
         # By the line that calls the model: the ops of each step.
         self._ops = defaultdict[Source, list[list[Op]]](lambda: [[] for _ in range(SAMPLED_STEPS)])
         self._previous: tuple[Source | None, float] = None, 0.0  # the latest op's line and end
@@ -43,7 +43,7 @@ class _ModelCalls:
             return
         line = None if args[1].startswith("Iterator") else self._find_caller()
         events.catch_up()
-        step, cycle = self._log.calls - self._first_step, events.tracker.cycle
+        step, cycle = events.tracker.calls - self._first_step, events.tracker.cycle
         is_validating = cycle and cycle.feeds and cycle.feeds != events.tracker.feeds
         if step >= SAMPLED_STEPS:
             self._timer.undo()
