@@ -15,7 +15,7 @@ ADVICE_SHARE = 0.1
 def findings(evidence: Evidence) -> Iterator[Finding]:
     yield from _whole_step(evidence)
     for part in (part for part in evidence.run.step_parts if part.kind == "eager call"):
-        share = _while_idle(evidence, min(part.wall_s / evidence.mean_step_s, evidence.computing))
+        share = min(part.wall_s / evidence.mean_step_s, evidence.computing, evidence.idle_share)
         if share >= ADVICE_SHARE:
             yield make_finding(
                 "eager-step",
@@ -30,16 +30,12 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             )
 
 
-def _while_idle(evidence: Evidence, share: float) -> float:
-    """Python that runs beside a busy GPU costs nothing."""
-    return min(share, 1 - gpu) if (gpu := evidence.accelerator_use) >= 0 else share
-
-
 def _whole_step(evidence: Evidence) -> Iterator[Finding]:
     run = evidence.run
     if run.eager is None:
         return
-    share = _while_idle(evidence, run.eager.overhead_fraction * evidence.summary.compute_fraction)
+    share = run.eager.overhead_fraction * evidence.summary.compute_fraction
+    share = min(share, evidence.idle_share)  # Python that runs beside a busy GPU costs nothing
     if not share >= ADVICE_SHARE:
         return
     source = run.step_source

@@ -88,6 +88,11 @@ class Evidence:
         return usage.accelerator_use(self.run)
 
     @property
+    def idle_share(self) -> float:
+        """Of the time, that in which no accelerator is known to be busy."""
+        return 1 - float(np.nan_to_num(self.accelerator_use))
+
+    @property
     def accelerator(self) -> str:
         return "TPU" if self.run.devices_of("tpu") else "GPU"
 

@@ -26,7 +26,7 @@ def count_first_waits(account: Account) -> Iterator[Run]:
     repeated, seen = {run.source for run, _ in account.repeated}, set[Source]()
     for run in account.runs:
         steps, calls = run.steps, run.batches_per_call
-        is_again = run.kind == "fit" and run.source in seen & repeated
+        is_again = run.kind == "fit" and run.source in seen and run.source in repeated
         is_whole = len(steps) > calls and not (run.first_step or run.compiles)
         seen.add(run.source)
         if is_again and is_whole and steps.input_wait_s[:calls].sum() > STARTING_S:

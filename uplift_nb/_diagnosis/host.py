@@ -138,7 +138,7 @@ def _rival_thread(evidence: Evidence) -> Iterator[Finding]:
     stages = run.stages + (run.validation.stages if run.validation else ())
     if any(stage.python and not stage.in_processes for stage in stages):
         return  # that thread is likely the loader's, which the rules about input answer for
-    idle = 1 - float(np.nan_to_num(evidence.accelerator_use))
+    idle = evidence.idle_share
     for part in (part for part in run.step_parts if part.kind == "rival thread"):
         if (share := min(part.wall_s / evidence.mean_step_s, idle)) >= ADVICE_SHARE:
             is_own = bool(part.source.file)

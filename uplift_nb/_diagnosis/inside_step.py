@@ -92,9 +92,14 @@ def _python(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
     )
 
 
-def _loading(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
+def _share_on_host(evidence: Evidence, part: StepPart) -> float:
+    """At most that of the steps' compute in which the accelerator idles."""
     idle = evidence.computing - float(np.nan_to_num(evidence.accelerator_use))
-    share = min(part.wall_s / evidence.mean_step_s, idle)
+    return min(part.wall_s / evidence.mean_step_s, idle)
+
+
+def _loading(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
+    share = _share_on_host(evidence, part)
     yield from _make(
         "loading-in-step",
         share,
@@ -136,8 +141,7 @@ def _queued_work(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _conversion(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
-    idle = evidence.computing - float(np.nan_to_num(evidence.accelerator_use))
-    share = min(part.wall_s / evidence.mean_step_s, idle, LARGEST_PART)
+    share = min(_share_on_host(evidence, part), LARGEST_PART)
     if share >= UNHIDDEN_SHARE:
         wide, narrow = part.settings
         yield from _make(

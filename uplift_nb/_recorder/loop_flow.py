@@ -49,7 +49,7 @@ def read_flow(filename: str, code: CodeType, line: int) -> Flow:
     """Follows names back from the statement at `line`. Code objects compare without their file."""
     if code.co_name == "<lambda>":
         return Flow()  # the statement around it is not what runs
-    before = [each for each in _read_function(filename, line) if each.lines.start <= line]
+    before = _read_up_to(filename, line)
     if not before or line not in before[-1].lines:
         return Flow()
     step = before.pop()
@@ -68,7 +68,7 @@ def read_flow(filename: str, code: CodeType, line: int) -> Flow:
 @functools.lru_cache(maxsize=256)
 def find_lines_ahead(filename: str, code: CodeType, line: int) -> frozenset[int]:
     """Those before the statement at `line` that make the next turn's input, and not its own."""
-    before = [each for each in _read_function(filename, line) if each.lines.start <= line]
+    before = _read_up_to(filename, line)
     if not before:
         return frozenset()
     step, lines, taken = before.pop(), set[int](), set[str]()
@@ -169,6 +169,10 @@ def _parse(filename: str) -> ast.Module:
 
 def _read_function(filename: str, line: int) -> list[_Statement]:
     return _read_scope(_parse(filename), line)
+
+
+def _read_up_to(filename: str, line: int) -> list[_Statement]:
+    return [each for each in _read_function(filename, line) if each.lines.start <= line]
 
 
 def _read_parameters(tree: ast.Module, line: int) -> list[str]:

@@ -59,11 +59,12 @@ def install_legacy(session: Session, patches: Patches, keras: Any) -> None:
 def _updating(
     session: Session, keras: Any, variables_of: Callable[[Any], Any]
 ) -> Callable[[Function], Function]:
-    def updating(events: Events, args: Args, kwargs: Any) -> Args:
-        if keras.backend.backend() == "tensorflow":
-            from uplift_nb._frameworks.tensorflow import eager_ops
+    is_on_tensorflow = keras.backend.backend() == "tensorflow"
 
-            session.faults.guard("eager timing", eager_ops.sample_update, session, events)
+    def updating(events: Events, args: Args, kwargs: Any) -> Args:
+        from uplift_nb._frameworks.tensorflow import eager_ops
+
+        session.faults.guard("eager timing", eager_ops.sample_update, session, events)
         return args
 
     def updated(events: Events, args: Args, result: Any, start: float, end: float) -> None:
@@ -71,12 +72,12 @@ def _updating(
         if not (events.is_learning and events.run) or events.fit:
             return
         recorded_job.note_eager_work(session, events)
-        if keras.backend.backend() == "tensorflow":
+        if is_on_tensorflow:
             from uplift_nb._frameworks.tensorflow import placement
 
             events.run.locate(lambda: placement.locate(variables_of(args[0])))
 
-    return observer(session, updated, before=updating)
+    return observer(session, updated, before=updating if is_on_tensorflow else None)
 
 
 def _lighten_step_end(fit: KerasFit, hook: Any) -> Function:
