@@ -273,6 +273,26 @@ def test_a_poll_that_outlasts_its_run_ends_without_a_fault(monkeypatch):
     assert pipelines.stages(1)[-1].elements >= 1
 
 
+def test_a_stack_sample_keeps_no_locals_of_a_call_that_has_returned():
+    from uplift_nb._core import source
+
+    def step():
+        batch = np.zeros(4)
+        batches.append(weakref.ref(batch))
+        ready.set()
+        done.wait()
+
+    ready, done, batches = threading.Event(), threading.Event(), []
+    thread = threading.Thread(target=step)
+    thread.start()
+    ready.wait()
+    stacks = list(source.read_other_stacks())
+    done.set()
+    thread.join()
+    assert step.__code__ in [frame.f_code for stack in stacks for frame in stack]
+    assert batches[0]() is None
+
+
 def test_no_collection_starts_while_another_threads_frames_are_being_read():
     """Up to Python 3.11, its finalisers could let that thread free the frame."""
     from uplift_nb._core import source
@@ -289,7 +309,7 @@ def test_no_collection_starts_while_another_threads_frames_are_being_read():
     ready.wait()
     gc.callbacks.append(note)
     try:
-        stack = source.read_other_threads()[thread.ident]
+        stack = source.read_stack(thread.ident)
     finally:
         gc.callbacks.remove(note)
         done.set()

@@ -183,7 +183,7 @@ def test_only_one_thread_is_traced_at_a_time(clock):
 
 
 def test_a_traced_line_loses_its_samples_and_no_other_does():
-    first, second, rare = (Frame(load.__code__, line, __name__) for line in (1, 2, 3))
+    first, second, rare = (Frame(load.__code__, line, globals()) for line in (1, 2, 3))
     profiler = Profiler()
     profiler.sample([[second]] * 30 + [[rare]] * 7, 0.0)
     lines = profiler.read([{(first,): 0.9, (second,): 0.1}]).lines

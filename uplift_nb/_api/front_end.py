@@ -12,7 +12,7 @@ from time import monotonic, sleep
 from typing import Any
 
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.source import read_other_threads
+from uplift_nb._core.source import read_other_stacks
 from uplift_nb._samplers.processes import read_parent_command
 
 # A cell that has just started a thread gets this long to end.
@@ -90,7 +90,7 @@ def without_other_cells() -> Iterator[None]:
                 ended.wait()
 
     def is_any_running() -> bool:
-        others = (f for t, f in read_other_threads().items() if t not in waiting)
+        others = read_other_stacks(*waiting)
         return any(f.f_code.co_name == "run_cell_async" for stack in others for f in stack)
 
     shell().events.register("pre_execute", wait)

@@ -9,10 +9,10 @@ import sys
 import sysconfig
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from threading import get_ident
 from types import CodeType, FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from uplift_nb._core.privacy import anonymise
 
@@ -60,19 +60,16 @@ class Source:
         return ", ".join(filter(None, [self.name and f"`{self.name}`", self.place]))
 
 
-class Frame(NamedTuple):
-    """What is left of a frame that has ended, under the same names."""
+@dataclass(slots=True)
+class Frame:
+    """Where a frame stood, under the same names. The frame itself would keep its locals alive."""
 
     f_code: CodeType
     f_lineno: int
-    module: str
+    f_globals: dict[str, Any] = field(compare=False, repr=False)
 
     def __hash__(self) -> int:
         return hash((self.f_code.co_name, self.f_lineno))  # a code object hashes all of its code
-
-    @property
-    def f_globals(self) -> dict[str, Any]:
-        return {"__name__": self.module}
 
 
 AnyFrame = FrameType | Frame
@@ -167,18 +164,21 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def read_other_threads() -> dict[int, list[FrameType]]:
-    """The stack of each other thread, innermost first, by its identifier."""
+def read_stack(thread: int) -> Frames:
+    """That of another thread, innermost first. It is empty once the thread has ended."""
     _avoid_collection()
-    frames = sys._current_frames()
-    # With our own frame in it, this would be a reference cycle that keeps everyone's locals alive.
-    del frames[get_ident()]
-    stacks: dict[int, list[FrameType]] = {thread: [] for thread in frames}
-    for thread, top in frames.items():
-        for frame in frames_from(top):
-            stacks[thread].append(frame)
-            _avoid_collection()
-    return stacks
+    stack = []
+    for frame in frames_from(sys._current_frames().get(thread)):
+        stack.append(Frame(frame.f_code, frame.f_lineno or 0, frame.f_globals))
+        _avoid_collection()
+    return stack
+
+
+def read_other_stacks(*besides: int) -> Iterator[Frames]:
+    """Those of all threads but this one and the given ones. Each is read when its turn comes."""
+    _avoid_collection()
+    for thread in sys._current_frames().keys() - {get_ident(), *besides}:
+        yield read_stack(thread)
 
 
 def _avoid_collection() -> None:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from time import perf_counter
 
-from uplift_nb._core.source import read_other_threads
+from uplift_nb._core.source import read_stack
 from uplift_nb._recorder.faults import Faults
 from uplift_nb._recorder.stacks import Profiler
 from uplift_nb._recorder.ticker import Ticker, slowing
@@ -42,7 +42,7 @@ class BetweenRuns:
             nonlocal due
             profiler, late_s = self.profiler, max(perf_counter() - due, 0.0)
             if profiler and not self._is_training():
-                stack = read_other_threads().get(self._thread, [])
+                stack = read_stack(self._thread)
                 self._faults.guard("stack sampling", profiler.sample, [stack], late_s)
             due = perf_counter() + (pause_s := pace())
             return pause_s

@@ -1,7 +1,7 @@
 """What the recorder asks of a framework's adapter."""
 
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Any, Literal, NamedTuple, Protocol
 
 from uplift_nb._core.hardware import OutOfMemory, Placement
@@ -87,7 +87,7 @@ class InputProbe:
     def poll(self) -> None:
         """Called a few times a second, off the training thread."""
 
-    def sample(self, stack: list[FrameType], weight_s: float, late_s: float) -> None:
+    def sample(self, stack: Frames, weight_s: float, late_s: float) -> None:
         """Takes the training thread's stack, which stands for that time and was read that late."""
 
     def hot_lines(self) -> list[HotLine]:

@@ -7,7 +7,7 @@ import operator
 import sys
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from uplift_nb._core.source import (
     group_by_function,
     is_user_file,
     package_of,
+    read_stack,
     source_of,
 )
 from uplift_nb._recorder.scheduler import ThreadTimes, read_thread_times
@@ -45,9 +46,7 @@ class RivalThreads:
         self._lost_s = defaultdict[Source, float](float)  # by function, at each of its lines
         self._readings = Counter[Source]()
 
-    def note_look(
-        self, now: float, late_s: float, read_stacks: Callable[[], Mapping[int, Frames]]
-    ) -> None:
+    def note_look(self, now: float, late_s: float) -> None:
         self._looks += 1
         self._late_looks += late_s >= GIL_WAIT_S
         before = self._before
@@ -55,7 +54,7 @@ class RivalThreads:
             return
         reading = _Reading(now, _read_python_threads())
         rival, lost_s = self._find_rival(before, reading) if before else (0, 0.0)
-        if lost_s and (source := _describe(read_stacks().get(rival, ()))):
+        if lost_s and (source := _describe(read_stack(rival))):
             self._lost_s[source] += lost_s
             self._readings[replace(source, line=None)] += 1
         self._before, self._looks, self._late_looks = reading, 0, 0

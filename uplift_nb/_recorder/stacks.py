@@ -4,7 +4,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Set
 from dataclasses import replace
-from types import CodeType, FrameType
+from types import CodeType
 from typing import Generic, TypeVar
 
 from uplift_nb._core.observations import Activity, CodeProfile, HotLine, ModelCalls, Stall
@@ -45,7 +45,7 @@ class Profiler:
         self._samples = Counter[_Place]()
         self._calls: dict[tuple[Source, str, bool], ModelCalls] = {}
 
-    def sample(self, stacks: Iterable[list[FrameType]], late_s: float) -> None:
+    def sample(self, stacks: Iterable[Frames], late_s: float) -> None:
         """A call that keeps the GIL makes a sample late, and it then counts for those missed."""
         weight = 1 + int(late_s / MISSED_SAMPLE_S)
         for stack in stacks:
@@ -140,11 +140,9 @@ def is_in_callback(stack: Frames) -> bool:
 
 
 def describe_stall(
-    seconds: float, frames: Mapping[int, list[FrameType]], thread: int, frameworks: Frameworks
+    seconds: float, stack: Frames, others: Iterable[Frames], frameworks: Frameworks
 ) -> Stall:
-    stack = frames.get(thread, [])
     activity = _activity({frame.f_code.co_name for frame in stack}, _roles(stack, frameworks))
-    others = (each for other, each in frames.items() if other != thread)
     loading = (_innermost(each) for each in others if "worker" in _roles(each, frameworks))
     elsewhere = None if activity == "host" else next(filter(None, loading), None)
     return Stall(seconds, activity, _innermost(stack) or Source(), elsewhere)
@@ -169,6 +167,6 @@ def _activity(names: set[str], roles: set[Role | None]) -> Activity:
     return "step" if "step" in roles or "train_step" in names else "host"
 
 
-def _innermost(stack: list[FrameType]) -> Source | None:
+def _innermost(stack: Frames) -> Source | None:
     own = (frame for frame in stack if is_user_file(frame.f_code.co_filename))
     return next((source_of(frame.f_code, frame.f_lineno) for frame in own), None)

@@ -63,7 +63,7 @@ class _Call:
 
     def __init__(self, caller: "_Call | None", frame: FrameType) -> None:
         self.caller, self.code = caller, frame.f_code
-        self.module = str(frame.f_globals.get("__name__"))
+        self.module = {"__name__": frame.f_globals.get("__name__")}  # the rest may be large
         self.called_at = (frame.f_back and frame.f_back.f_lineno) or 0
         is_comprehension = self.code.co_name.endswith("comp>")
         self.slowing = COMPREHENSION_SLOWING if is_comprehension else 1.0

@@ -5,9 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Set
 from math import exp, inf
 from time import perf_counter
-from types import CodeType, FrameType
+from types import CodeType
 
-from uplift_nb._core.source import GIL_WAIT_S, Frames, Source, read_other_threads
+from uplift_nb._core.source import GIL_WAIT_S, Frames, Source, read_other_stacks, read_stack
 from uplift_nb._recorder import stacks
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.ageing import MOST_NUMBERS
@@ -38,7 +38,6 @@ CALM_INPUT_INTERVAL_S = 1.0
 # The pause is then at most this share of the iterator's age.
 WAITING_AGE_SHARE = 0.6
 
-Stacks = Mapping[int, list[FrameType]]
 Owner = tuple[HostKind, Source] | None
 # In a validation whose fetches are timed, the rest of a step stays host time, a model's ops too.
 _UNNAMED: tuple[HostKind, Source] = ("code", Source())
@@ -64,7 +63,7 @@ class Watch:
         self._looked_at, self._pause_s = run.began, HOST_INTERVALS_S[0]
         self._phase = self._core_wait_s = 0.0
         self._steps = 0  # of either kind
-        self._stacks: Stacks | None = None  # read once for each look, if at all
+        self._stack: Frames = ()  # of the training thread, read once for each look, if at all
         self._is_calm = False
         self._gil = stacks.GilHolder[tuple[HostKind, Source]]()
         self._plain: tuple[float, float] | None = None  # a time, and the plain seconds by then
@@ -97,10 +96,10 @@ class Watch:
             guard("line timing", self._trace_step, run.step_sampler)
         guard("stage timing", self._sample_input, now - self._looked_at, late_s)
         if run.log.calls:
-            guard("stack sampling", self._rivals.note_look, now, late_s, self._read_stacks)
+            guard("stack sampling", self._rivals.note_look, now, late_s)
         if is_due:
             guard("stack sampling", self._sample_all_stacks, now, late_s)
-        self._stacks = None  # which keep the user's frames alive
+        self._stack = ()
         if is_due:
             self._poll_due = now + self._poll_pace()
             self._poll_input(now)
@@ -156,36 +155,37 @@ class Watch:
             self._snapshot_due = now + self._snapshot_pace()
             self._faults.guard("stage timing", log.mark_stages)
 
-    def _read_stacks(self) -> Stacks:
-        self._stacks = self._stacks or read_other_threads()
-        return self._stacks
+    def _read_stack(self) -> Frames:
+        self._stack = self._stack or read_stack(self._run.log.thread)
+        return self._stack
 
     def _sample_input(self, weight_s: float, late_s: float) -> None:
         own = self._run.log
         for log in filter(None, (own, own.validation)):
             if (probe := log.input_probe) and probe.wants_stack:
-                probe.sample(self._read_stacks().get(own.thread, []), weight_s, late_s)
+                probe.sample(self._read_stack(), weight_s, late_s)
 
     def _sample_all_stacks(self, now: float, late_s: float) -> None:
         run, log = self._run, self._run.log
-        log.profiler.sample(self._read_stacks().values(), late_s)
+        stack, others = self._read_stack(), list(read_other_stacks(log.thread))
+        log.profiler.sample([stack, *others], late_s)
         steps = log.calls + (log.validation.calls if log.validation else 0)
         if steps != self._steps:
             self._steps, run.progressed_at = steps, now
         seconds = now - run.progressed_at
-        stall = (seconds, self._read_stacks(), log.thread, self._frameworks)
+        stall = (seconds, stack, others, self._frameworks)
         log.stall = stacks.describe_stall(*stall) if seconds >= SHORTEST_STALL_S else None
 
     def _sample_step(self, sampler: StepSampler, late_s: float) -> None:
-        if self._run.log.calls and (stack := self._read_stacks().get(self._run.log.thread)):
+        if self._run.log.calls and (stack := self._read_stack()):
             sampler.take(stack, self._pause_s, late_s)
 
     def _sample_host(self, loop: Set[CodeType], late_s: float) -> None:
-        run, log, others = self._run, self._run.log, dict(self._read_stacks())
-        stack = others.pop(log.thread, None)
-        if stack is None or len(log.host_samples) >= 2 * MOST_NUMBERS:
+        run, log, stack = self._run, self._run.log, self._read_stack()
+        if not stack or len(log.host_samples) >= 2 * MOST_NUMBERS:
             return
-        owner = self._gil.blame(self._find_owner(stack, loop, others.values()), late_s)
+        others = read_other_stacks(log.thread)
+        owner = self._gil.blame(self._find_owner(stack, loop, others), late_s)
         if owner is None:
             return
         # Each log goes on to ignore the samples that fall in the other's time.

@@ -9,7 +9,6 @@ from collections import defaultdict
 from dataclasses import replace
 from math import nan
 from time import thread_time
-from types import FrameType
 from typing import Any
 from weakref import WeakKeyDictionary, ref
 
@@ -17,6 +16,7 @@ from uplift_nb._core.measurements import Stage
 from uplift_nb._core.observations import HotLine
 from uplift_nb._core.risks import StageRisks
 from uplift_nb._core.source import (
+    Frames,
     Source,
     Stack,
     is_comprehension,
@@ -220,7 +220,7 @@ class LoaderStages(InputProbe):
             self._add_batches(feed, 0, 0.0, 0.0, 0.0)
             self.overlaps |= feed.has_workers
 
-    def sample(self, stack: list[FrameType], weight_s: float, late_s: float) -> None:
+    def sample(self, stack: Frames, weight_s: float, late_s: float) -> None:
         if found := read_loading(stack, late_s):
             with self._lock:
                 self._add_sample(found, weight_s)

@@ -17,7 +17,7 @@ from time import perf_counter, sleep, thread_time
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from uplift_nb._core.source import GIL_WAIT_S, AnyFrame, read_other_threads
+from uplift_nb._core.source import GIL_WAIT_S, AnyFrame, read_stack
 from uplift_nb._frameworks.torch.part_timer import PartTimer
 from uplift_nb._recorder.line_timer import LineTimer
 from uplift_nb._recorder.scheduler import read_core_wait
@@ -183,9 +183,7 @@ class _Timer:
                 since, latest = latest, perf_counter()
                 if self._began or self._is_starting:
                     pause_s += read_core_wait() - core_wait_s
-                    stack = read_other_threads().get(self._thread, ())
-                    found = read_loading(stack, latest - since - pause_s)
-                    del stack  # which keeps a batch alive
+                    found = read_loading(read_stack(self._thread), latest - since - pause_s)
                     if found and (found.part != "start-up" or self._is_starting):
                         self._samples.append((found, latest - since))
 
