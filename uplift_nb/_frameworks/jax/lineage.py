@@ -59,6 +59,12 @@ class Lineage:
         self.is_following = self._unrelated < MOST_UNRELATED and self._calls < MOST_FOLLOWED
         return is_latest
 
+    def hand_back(self, given: Any, result: Any) -> None:
+        """For a call that only reads the weights, and so is no part of their update."""
+        if origins := self._find(given):
+            last = max(origins, key=lambda origin: (origin.gradient is self._latest, origin.calls))
+            self._mark(result, last.gradient, last.calls)
+
     def note_gradient(self, given: Any) -> None:
         """Call with the arguments of any gradient. Those that they descend from train."""
         self.is_following = False

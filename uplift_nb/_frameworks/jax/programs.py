@@ -35,6 +35,7 @@ class Program(NamedTuple):
     is_model: bool = True  # it multiplies by weights, which a helper does not
     is_float32: bool = False  # all of those
     results: int = 0  # arrays
+    keeps_weights: bool = False  # it is a model that returns them unchanged, as under `nnx.jit`
     is_read: bool = False  # so the rest is known
     work: Work | None = None
     slow_parts: tuple[StepPart, ...] = ()
@@ -63,7 +64,8 @@ def read_program(
     types = {str(e.outvars[0].aval.dtype) for e in equations if e.primitive.name in _PRODUCTS}
     has_gradient = has_gradient or any(map(_is_backward, reversed(equations)))
     is_model = bool(types) and _count_float_arrays(trace.jaxpr, equations) > 1
-    outline = Program(has_gradient, is_model, types == {"float32"}, len(trace.out_avals))
+    kept = is_model and _returns_a_given_matrix(trace.jaxpr)
+    outline = Program(has_gradient, is_model, types == {"float32"}, len(trace.out_avals), kept)
     # The parameters of ops change between releases of JAX, and steps can be timed without them.
     read = faults.guard("reading the step", _read_ops, outline, equations, types, batch)
     return read or outline
@@ -81,6 +83,11 @@ def _read_ops(outline: Program, equations: list[Any], types: set[str], batch: Ba
     return outline._replace(
         is_read=True, work=work, slow_parts=tuple(dict.fromkeys(parts)), callbacks=sources
     )
+
+
+def _returns_a_given_matrix(jaxpr: Any) -> bool:
+    given = set(map(id, jaxpr.invars))
+    return any(id(each) in given and getattr(each.aval, "ndim", 0) > 1 for each in jaxpr.outvars)
 
 
 def _count_float_arrays(jaxpr: Any, equations: list[Any]) -> int:

@@ -266,6 +266,9 @@ class Watcher:
         if self._eager:
             if self._lineage.is_following:
                 self._lineage.note_result(result)
+        elif jitted and jitted.program.keeps_weights:
+            if self._lineage.is_following:
+                self._lineage.hand_back(given, result)
         elif (
             self._tail_left
             and start - self._tail[1] > LONGEST_GAP_S
