@@ -1,7 +1,9 @@
 """What the autograd graph behind a loss tells."""
 
+import sys
 from collections import defaultdict, deque
 from collections.abc import Iterator
+from dataclasses import replace
 from math import prod
 from time import perf_counter
 from typing import Any
@@ -11,9 +13,10 @@ import torch
 
 from uplift_nb._core.measurements import Work
 from uplift_nb._core.observations import FEW_ROWS, StepPart
-from uplift_nb._core.source import Source, innermost, user_stack
+from uplift_nb._core.source import Source, frames_from, innermost, user_stack
 from uplift_nb._frameworks.torch.example_loops import count_ops_per_example, has_batch
 from uplift_nb._frameworks.torch.step_samples import StepSamples
+from uplift_nb._frameworks.torch.trainers import has_trainer
 from uplift_nb._recorder.log import RunFacts
 
 MOST_NODES = 256
@@ -22,6 +25,7 @@ MOST_READ_NODES = 10_000  # once in a run
 LOOK_INTERVAL_S = 0.005
 FINGERPRINT_ELEMENTS = 64
 OPS_PER_WEIGHT = 6  # in an optimizer's update
+TRAINER_OPS = 70  # a trainer's own Python in a step costs about as much as starting this many
 _PRODUCTS = ("MmBackward0", "AddmmBackward0", "BmmBackward0")
 _CONVOLUTION = "ConvolutionBackward0"
 _LOOKUPS = {"EmbeddingBackward0": "Embedding", "EmbeddingBagBackward0": "EmbeddingBag"}
@@ -42,6 +46,8 @@ def walk_graph(loss: torch.Tensor, most: int = MOST_NODES) -> Iterator[Any]:
 def read_step(facts: RunFacts, loss: torch.Tensor, examples: float, samples: StepSamples) -> None:
     nodes = list(walk_graph(loss, MOST_READ_NODES))
     work = count_work(nodes) if loss.is_cpu and len(nodes) < MOST_NODES else None
+    if work and has_trainer(frames_from(sys._getframe())):
+        work = replace(work, ops=work.ops + TRAINER_OPS)
     facts.work.append(lambda examples: work)
     products = (node for node in nodes if node.name() in (*_PRODUCTS, _CONVOLUTION))
     parts = list(_find_dense_updates(nodes))

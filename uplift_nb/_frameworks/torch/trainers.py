@@ -1,8 +1,9 @@
 """Names what Lightning and Hugging Face's `Trainer` do between two steps, from a stack."""
 
 import sys
+from collections.abc import Iterable
 
-from uplift_nb._core.source import Frames, Source, frames_from
+from uplift_nb._core.source import AnyFrame, Frames, Source, frames_from
 
 _PACKAGES = ("lightning.", "pytorch_lightning.", "lightning_fabric.", "transformers.trainer")
 # Parts that are no callback, by the function that does their work.
@@ -19,9 +20,13 @@ def find_trainer() -> str | None:
     return "Trainer" if "transformers.trainer" in modules else None
 
 
+def has_trainer(stack: Iterable[AnyFrame]) -> bool:
+    return any(str(frame.f_globals.get("__name__")).startswith(_PACKAGES) for frame in stack)
+
+
 def name_host_work(calls: Frames) -> Source | None:
     """`calls` is outermost first."""
-    if not any(str(frame.f_globals.get("__name__")).startswith(_PACKAGES) for frame in calls):
+    if not has_trainer(calls):
         return None
     for frame in calls:
         code = frame.f_code
