@@ -81,6 +81,22 @@ def test_a_model_on_the_steps_own_line_is_validation_only_if_called_in_its_place
     assert (run.step_count, run.validation_steps) == (40, 0 if is_teacher else 40)
 
 
+def test_a_validation_that_hands_the_weights_back_is_no_part_of_the_first_steps_update():
+    """`nnx.jit` returns the state of every model that it is given."""
+    step, score = taking(0.0), jax.jit(lambda params, x, y: (params, loss(params, x, y)))
+
+    def job():
+        params = start()
+        for number in range(30):
+            params, _ = step(params, X, Y)
+            for _ in range(4 * (number % 10 == 0)):
+                params, _ = score(params, X, Y)
+
+    [run] = recorded(job)._runs
+    # The first pass comes before the loop is known to train.
+    assert (run.step_count, run.validation_steps) == (30, 8)
+
+
 @pytest.mark.parametrize("cause", ["input", "host"])
 def test_a_jitted_helper_that_holds_the_host_up_is_named(cause):
     blur, step = jax.jit(smooth), taking(0.003)
@@ -244,6 +260,17 @@ def test_compiles_between_the_steps_give_only_a_least_gain():
             jax.numpy.ones(count).mean().block_until_ready()
 
     assert "at least" in str(judged("retracing", job)).splitlines()[0]
+
+
+def test_ops_that_compile_while_they_make_a_batch_are_no_input_wait():
+    def job():
+        params, step = start(), jax.jit(partial(descend))
+        for count in range(401, 416):
+            x = X + jnp.ones(count).mean()
+            params, _ = step(params, x, Y)
+
+    seconds = judged("retracing", job).to_dict()["time"]
+    assert seconds["recompile_s"] > seconds["input_wait_s"] + seconds["host_s"]
 
 
 @slow

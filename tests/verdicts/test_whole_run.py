@@ -117,6 +117,21 @@ def test_the_slow_stage_of_a_loops_validation():
     expect(diagnosed(train), "validation", "map", says=["wait for input"])
 
 
+def test_a_pass_that_runs_no_model_is_no_validation():
+    step, data = graph_step(model=network(0.002)), batches(12)
+    other = batches(40).map(slowly(0.004))
+
+    def train():
+        for _ in range(6):
+            loop(step, data)
+            sum(1 for _ in other)
+
+    report = diagnosed(train)
+    assert (report.cause, report.findings[0].id) == ("host", "idle-pass"), str(report)
+    assert "in other" in source_line(report.findings[0])
+    assert ledger(report)["validation"] == 0
+
+
 def test_what_a_loops_validation_compiles_is_booked_with_it():
     model = network()
     step, data, held_out = graph_step(model=model), batches(12), batches(2)

@@ -1,6 +1,7 @@
 """Tells compilation that every run needs from compilation that keeps coming back."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,6 +17,18 @@ CALL_S = 2e-3
 # Compiling a step with XLA takes many times as long as running it: at least this part of the call.
 XLA_SHARE = 0.8
 RECOMPILED = "the model was compiled again, which throws its traced step away"
+
+
+class StepTimes(NamedTuple):
+    """Seconds for each step."""
+
+    work: Floats
+    host: Floats
+    wait: Floats
+
+    @property
+    def total(self) -> Floats:
+        return self.work + self.host + self.wait
 
 
 def steps_of(compiles: Sequence[Compile], start_s: Floats) -> Ints:
@@ -62,4 +75,19 @@ def seconds_compiling(run: Run, compiles: Sequence[Compile]) -> Floats:
         # A call on several batches is recorded as that many equal steps.
         cost_s = max(event.call_s - usual_s, event.trace_s)
         lost[row : row + run.batches_per_call] += cost_s / run.batches_per_call
-    return np.minimum(lost, steps.duration_s - np.nan_to_num(steps.input_wait_s))
+    # A helper may compile while the loop makes a batch. The step itself never does.
+    waited_s = np.nan_to_num(steps.input_wait_s) * all(event.trains for event in compiles)
+    return np.minimum(lost, steps.duration_s - waited_s)
+
+
+def take_compiling(run: Run, compiles: Sequence[Compile], parts: StepTimes) -> StepTimes:
+    """What is left of the parts without these events. Summarised steps may stand in front."""
+    left, old = parts._asdict(), np.zeros(len(parts.work) - len(run.steps))
+    # A step compiles inside itself, and a helper between the steps.
+    for trains, order in ((True, ("work", "host")), (False, ("host", "wait", "work"))):
+        events = [event for event in compiles if event.trains == trains]
+        due = np.append(old, seconds_compiling(run, events))
+        for name in order:
+            taken = np.minimum(due, left[name])
+            left[name], due = left[name] - taken, due - taken
+    return StepTimes(**left)

@@ -7,7 +7,7 @@ from math import isnan
 import numpy as np
 
 from uplift_nb._core import usage
-from uplift_nb._core.compiles import seconds_compiling, steps_of
+from uplift_nb._core.compiles import StepTimes, steps_of, take_compiling
 from uplift_nb._core.measurements import Compile, Run
 from uplift_nb._core.observations import StepPart
 from uplift_nb._core.past import whole
@@ -141,27 +141,19 @@ def _of_steps(run: Run, first: list[Compile], later: list[Compile], *, is_first:
     opening = np.maximum(host - host[~is_startup].max(initial=0), 0)
     opening *= not is_startup.all()
     startup = (wait + work) * is_startup + opening
-    wait, work, host = wait * ~is_startup, work * ~is_startup, host - opening
-
-    compiling = []
-    for events in ([event for event in first if not event.trains], later):
-        seconds = np.append(np.zeros(old), seconds_compiling(run, events))
-        # A helper compiles between the steps, and a step compiles inside itself.
-        is_helper = not any(event.trains for event in events)
-        from_work = np.minimum(np.maximum(seconds - host * is_helper, 0), work)
-        from_host = np.minimum(seconds - from_work, host)
-        work, host = work - from_work, host - from_host
-        compiling.append(from_work + from_host)
+    whole_s = StepTimes(work * ~is_startup, host - opening, wait * ~is_startup)
+    running_s = take_compiling(run, [event for event in first if not event.trains], whole_s)
+    work, host, wait = left_s = take_compiling(run, later, running_s)
 
     python = np.minimum(sum(time_python(run, part) for part in run.step_parts), work)
     is_unsplit = np.isnan(means.compute_s)
     return Ledger(
-        startup_s=rows.total(startup + compiling[0]),
+        startup_s=rows.total(startup + (whole_s.total - running_s.total)),
         compute_s=rows.total((work - python) * ~is_unsplit),
         input_wait_s=rows.total(wait),
         host_s=rows.total(host + python + means.closing_s),
         unsplit_s=rows.total((work - python) * is_unsplit),
-        recompile_s=rows.total(compiling[1]),
+        recompile_s=rows.total(running_s.total - left_s.total),
     )
 
 

@@ -69,6 +69,12 @@ def _costs_no_more(problem: Finding, symptom: Finding, evidence: Evidence) -> bo
     return excess <= SAME_SHARE
 
 
+def _compiles_in_loader(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
+    """A loader's ops may compile for the shape of each example."""
+    pair = problem, symptom, evidence
+    return _compiles_between_steps(*pair) and (_is_on_same_line(*pair) or _costs_no_more(*pair))
+
+
 def _is_the_copy(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
     """The line that copies a batch also looks like slow code between steps."""
     index = symptom._stage_index
@@ -109,6 +115,7 @@ _FILLS_STEP: dict[str, Explains] = dict.fromkeys(("small-batch", "idle-device"),
 # Compiled graphs pile up in memory, and a helper that compiles between steps looks like host time.
 _RECOMPILING = _FILLS_STEP | {"memory-growth": _always}
 _RECOMPILING |= dict.fromkeys(_HOST_CODE, _compiles_between_steps)
+_RECOMPILING |= dict.fromkeys(("slow-stage", "input-wait"), _compiles_in_loader)
 _COPYING = dict.fromkeys((*_HOST_CODE, "slow-stage"), _is_the_copy)
 _DRAWN_OUT = _FILLS_STEP | dict.fromkeys(
     ("slow-stage", "input-wait", "host-time", "python-in-step"), _costs_no_more
@@ -142,6 +149,7 @@ KINDS = {
     "single-pause": Kind("host", title="One long pause"),
     "gpu-work-between-steps": Kind("host", title="Other work keeps the GPU busy"),
     "queued-work": Kind(None, title="Other work keeps the device busy", explains=_FILLS_STEP),
+    "idle-pass": Kind("host", title="Reading data that no model gets"),
     "host-time": Kind("host"),
     "rival-thread": Kind("host", title="Another thread holds the GIL", explains=_DRAWN_OUT),
     "short-epochs": Kind("host"),

@@ -30,6 +30,8 @@ FEWEST_ROUNDS = 1.8
 # A forward step this short, on a batch this small, is mostly the fixed cost of calling it.
 SHORT_STEP_S, SMALL_BATCH, LARGE_BATCH = 3e-3, 64, 512
 FEW_STEPS = 20
+# No model runs this quickly from Python. Passes that spend this share on such batches only read.
+SHORTEST_MODEL_S, ONLY_READING = 1e-4, 0.7
 # From this share of the run on, the pauses set the verdict's figures apart from the bar's.
 NOTABLE_PAUSES = 0.05
 # Of a training step's compute: a third of its arithmetic, and all of the cost of calling it.
@@ -48,12 +50,15 @@ def findings(account: Account) -> Iterator[Finding]:
     if entry.validation_s > 0 and (inner := _look_inside(run)):
         seconds *= 1 - _cold_share(inner.run)
         rules = (_repeats, _waits, _between_steps)
-        found = _saves_most(rule(evidence, inner, seconds) for rule in rules)
+        found = _only_reads(run.validation, seconds) if run.validation else None
+        found = found or _saves_most(rule(evidence, inner, seconds) for rule in rules)
     share = account.share(seconds)
     opening = f"Validation takes {units.duration(seconds)}, {units.percent(share)} of the time"
     if account.closing_s >= max(SHORTEST_LOSS_S, NOTABLE_PAUSES * account.ledger.running_s):
         opening += f", without {units.duration(account.closing_s)} of pauses to close iterators"
     opening += "."
+    if found and found.cause != "validation":
+        opening = f"{units.percent(share)} of the time goes to further passes over the data."
     if found and account.share(found.estimated_saving_s or 0) >= WASTE_SHARE:
         yield replace(found, severity="problem", summary=f"{opening} {found.summary}")
     elif share >= ADVICE_SHARE:
@@ -117,6 +122,24 @@ def _cold_share(run: Run) -> float:
     later_s = ratio(rows.total(wait) - first_s, passes - 1)
     is_cold = later_s < WARM_WAIT * first_s
     return ratio(first_s - later_s, rows.total(rows.means.duration_s)) if is_cold else 0.0
+
+
+def _only_reads(inner: Run, seconds: float) -> Finding | None:
+    """A loop's pass over other data is recorded as validation, even `len(list(data))`."""
+    steps = inner.steps
+    is_unused = (steps.compute_s == 0) & (steps.host_s < SHORTEST_MODEL_S)
+    if not ratio(steps.duration_s[is_unused].sum(), steps.duration_s.sum()) >= ONLY_READING:
+        return None
+    return make_finding(
+        "idle-pass",
+        severity="problem",
+        summary=f"They begin at {inner.source}, and no model runs in them.",
+        fix="If that counts the batches or gathers the labels, do it once, before the loop.",
+        evidence=(f"{_passes(inner):,} passes read {inner.step_count:,} batches.",),
+        estimated_saving_s=seconds,
+        _hidden_in={"validation_s": 1.0},
+        **at(inner.source),
+    )
 
 
 def _repeats(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:

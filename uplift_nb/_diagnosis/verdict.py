@@ -10,6 +10,7 @@ import numpy as np
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Diagnosis, Finding
+from uplift_nb._core.ledger import time_python
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.past import whole
 from uplift_nb._core.source import Source
@@ -354,7 +355,10 @@ def _healthy(evidence: Evidence, advice: list[Finding]) -> str:
     if slow := next((finding for finding in advice if finding.id == "turned-slow"), None):
         return f"No fault was found, but steps became slower at step {slow.since_step:,}."
     lost = evidence.interference_fraction  # the panel shows it as it was measured: as compute
-    computing = min(summary.compute_fraction + lost, 1.0)
+    python_s = sum(time_python(evidence.run, part) for part in evidence.run.step_parts)
+    computing = float(
+        np.clip(summary.compute_fraction + lost - python_s / evidence.mean_step_s, 0, 1)
+    )
     sentence = f"Steps spend {units.percent(computing)} of their time computing"
     if summary.input_wait_fraction >= 0:
         sentence += f", and {units.percent(summary.input_wait_fraction - lost)} waiting for input"

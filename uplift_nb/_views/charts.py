@@ -8,7 +8,7 @@ from math import nan
 import numpy as np
 
 from uplift_nb._core import units
-from uplift_nb._core.compiles import seconds_compiling
+from uplift_nb._core.compiles import StepTimes, take_compiling
 from uplift_nb._core.hardware import Device
 from uplift_nb._core.measurements import Floats, Ints, Run, Stage
 from uplift_nb._core.past import whole
@@ -61,18 +61,18 @@ def step_parts(run: Run) -> list[Series]:
     steps = run.steps.where(steady)
     if np.isnan(steps.compute_s).all():
         return [Series("Steps", view.BLUE, steps.duration_s)]
-    compiling = seconds_compiling(run, run.compiles)[steady]
-    from_compute = np.minimum(compiling, steps.compute_s)
-    from_host = np.minimum(compiling - from_compute, steps.host_s)
-    syncing = np.minimum(np.fmax(steps.sync_s, 0), steps.compute_s - from_compute)
-    parts = [Series("Compute", view.BLUE, steps.compute_s - from_compute - syncing)]
+    times = StepTimes(run.steps.compute_s, run.steps.host_s, np.nan_to_num(run.steps.input_wait_s))
+    left = take_compiling(run, run.compiles, times)
+    work, host, wait, compiling = (each[steady] for each in (*left, times.total - left.total))
+    syncing = np.minimum(np.fmax(steps.sync_s, 0), work)
+    parts = [Series("Compute", view.BLUE, work - syncing)]
     if not np.isnan(steps.sync_s).all():
         parts.append(Series("Waiting for other workers", view.GREY, syncing))
-    if compiling.any():
-        parts.append(Series("Compiling", view.VERMILLION, from_compute + from_host))
-    if not np.isnan(steps.input_wait_s).all():
-        parts.append(Series("Input wait", view.ORANGE, steps.input_wait_s))
-    return [*parts, Series("Host code", view.PINK, steps.host_s - from_host)]
+    if (compiling > 0).any():
+        parts.append(Series("Compiling", view.VERMILLION, compiling))
+    if not (is_unknown := np.isnan(steps.input_wait_s)).all():
+        parts.append(Series("Input wait", view.ORANGE, np.where(is_unknown, np.nan, wait)))
+    return [*parts, Series("Host code", view.PINK, host)]
 
 
 def whole_parts(run: Run) -> tuple[list[Series], Ints]:
