@@ -141,3 +141,18 @@ class Scaled(torch.nn.Module):
 def test_a_constant_from_numpy_does_not_make_a_layer_host_code():
     step = stepper(torch.nn.Sequential(network(0), Scaled()))
     assert not only_run(lambda: [step(x, y) for x, y in table(60)]).step_parts
+
+
+def test_a_pass_that_only_gathers_labels_feeds_no_step():
+    data, held_out = table(6), table(8)
+
+    def job():
+        step = stepper(network(0))
+        for _ in range(3):
+            for x, y in data:
+                step(x, y)
+            torch.cat([y for _, y in held_out])
+
+    run = only_run(job)
+    assert (run.step_count, len(set(run.steps.examples))) == (18, 1)
+    assert run.validation_steps == 24

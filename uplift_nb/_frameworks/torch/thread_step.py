@@ -23,6 +23,7 @@ from uplift_nb._recorder.stream import Events
 # CPU it shows nothing else, so there the pause grows to half of the run's age, or a second.
 PROBE_INTERVAL_S, LONGEST_PROBE_INTERVAL_S = 0.1, 1.0
 MOST_LOADERS = 32  # that feed one step
+MOST_FETCHED_AHEAD = 2  # of data that is not trained on
 
 
 class Step:
@@ -104,7 +105,9 @@ class Step:
         if self.is_forward_open:
             self.end_forward(start)
         # A trainer that fetches ahead has yet to train on the batches that it holds.
-        if not (self.run and self.is_fed and not self.is_batch_used):
+        is_other_data = self.trained_on and self.trained_on.loader is not feed.loader
+        is_unused = is_other_data and self.batches >= feed.batches > MOST_FETCHED_AHEAD
+        if is_unused or not (self.run and self.is_fed and not self.is_batch_used):
             self.events.emit(Fetch(start, end, feed, None))
             self.is_fed, self.batches, self.ran_out_at = False, 0, end
         self.idle_since = end
