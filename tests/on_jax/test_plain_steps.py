@@ -126,6 +126,19 @@ def with_optax_and_a_train_state():
     return job
 
 
+def with_a_random_key():
+    @jax.jit
+    def step(params, key, x, y):
+        return descend(params, x + jax.random.normal(key, x.shape), y)[0], jax.random.split(key)[0]
+
+    def job():
+        state = start(), jax.random.key(0)
+        for x, y in BATCHES:
+            state = step(*state, x, y)
+
+    return job
+
+
 def with_nnx():
     pytest.importorskip("flax", minversion="0.11")  # Python 3.10 has none with this optimizer
     optax, nnx = pytest.importorskip("optax"), pytest.importorskip("flax.nnx")
@@ -145,6 +158,7 @@ def with_nnx():
         jitted_before_recording,
         with_an_update_op_by_op,
         under_pmap,
+        with_a_random_key,
         with_nnx,
         *(
             pytest.param(make, marks=slow)

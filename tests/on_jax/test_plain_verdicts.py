@@ -97,6 +97,45 @@ def test_a_validation_that_hands_the_weights_back_is_no_part_of_the_first_steps_
     assert (run.step_count, run.validation_steps) == (30, 8)
 
 
+@pytest.mark.parametrize("extra", ["prunes at first", "follows the score"])
+def test_validation_is_seen_whatever_else_reaches_the_next_step(extra):
+    step = jax.jit(lambda params, rate: apply(params, jax.grad(loss)(params, X, Y), rate))
+    score = jax.jit(partial(loss))
+
+    def job():
+        params, rate = start(), jnp.float32(0.01)
+        for number in range(30):
+            params = step(params, rate)
+            if extra == "prunes at first" and not number:
+                params = jax.tree.map(lambda p: jnp.where(abs(p) < 1e-3, 0, p), params)
+            if number % 10 == 0:
+                total = sum(score(params, X, Y) for _ in range(4))
+                rate = jnp.minimum(rate, total) if extra == "follows the score" else rate
+
+    [run] = recorded(job)._runs
+    assert (run.step_count, run.validation_steps) == (30, 8)
+
+
+def test_the_pause_after_a_step_that_only_accumulates_is_no_compute():
+    gradient = jax.jit(lambda params: jax.grad(loss)(params, X, Y))
+
+    def log():
+        time.sleep(0.008)
+
+    def job():
+        params, summed = start(), None
+        for number in range(1, 65):
+            new = gradient(params)
+            summed = jax.tree.map(jnp.add, summed, new) if summed else new
+            if number % 4 == 0:
+                params, summed = apply(params, summed), None
+            log()
+
+    report = judged("host", job)
+    seconds = report.to_dict()["time"]
+    assert is_named(report.findings[0], log) and seconds["host_s"] > 2 * seconds["compute_s"]
+
+
 @pytest.mark.parametrize("cause", ["input", "host"])
 def test_a_jitted_helper_that_holds_the_host_up_is_named(cause):
     blur, step = jax.jit(smooth), taking(0.003)

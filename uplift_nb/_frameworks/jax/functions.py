@@ -40,12 +40,18 @@ class Jitted:
     called_at: float = nan
     trains: bool = False  # its gradient has been seen to change what a later one is given
     tail: int = 0  # the calls after it that belong to its step
+    is_settled: bool = False  # nothing more is to be learnt of that
 
     def count_call(self, time: float) -> int:
         """A loop that ends, and another that begins, each get their own count."""
         is_in_row = time - self.called_at < LONGEST_ROUND_S
         self.calls, self.called_at = self.calls + 1 if is_in_row else 1, time
         return self.calls
+
+    def note_update(self, calls: int) -> None:
+        """What only one of two steps does to the weights, as at step 0, is no part of a step."""
+        self.is_settled = self.trains or not calls
+        self.trains, self.tail = True, min(self.tail, calls) if self.trains else calls
 
     def take_captured(self) -> Any:
         captured, self.captured = self.captured, ()

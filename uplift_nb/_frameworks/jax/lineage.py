@@ -4,6 +4,7 @@ JAX has no variables, so an update shows only in where arrays come from.
 """
 
 import weakref
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +18,7 @@ MOST_UNRELATED, MOST_FOLLOWED = 300, 50_000
 
 
 class _Origin(NamedTuple):
-    array: "weakref.ref[Any]"
+    array: Callable[[], Any]  # a weak reference
     gradient: Jitted
     calls: int  # from the gradient to the one that made the array
 
@@ -35,7 +36,7 @@ class Lineage:
         return any(each.array() is not None for each in self._origins.values())
 
     def begin(self, gradient: Jitted) -> None:
-        """Call at each gradient that is not known to train."""
+        """Call at each gradient whose update is not yet known."""
         self._origins = {
             key: each for key, each in self._origins.items() if each.array() is not None
         }
@@ -68,13 +69,13 @@ class Lineage:
     def note_gradient(self, given: Any) -> None:
         """Call with the arguments of any gradient. Those that they descend from train."""
         self.is_following = False
-        if self._origins:
-            for origin in self._find(given):
-                origin.gradient.trains = True
-                origin.gradient.tail = max(origin.gradient.tail, origin.calls)
-            self._origins = {
-                k: each for k, each in self._origins.items() if not each.gradient.trains
-            }
+        origins = self._find(given) if self._origins else []
+        for gradient in {origin.gradient for origin in origins}:
+            own = [origin for origin in origins if origin.gradient is gradient]
+            # Beside the weights, a scalar may be a rate that follows the validation loss.
+            weights = [origin for origin in own if origin.array().size > 1] or own
+            gradient.note_update(max(origin.calls for origin in weights))
+            self._origins = {k: o for k, o in self._origins.items() if o.gradient is not gradient}
 
     def _find(self, given: Any) -> list[_Origin]:
         found = ((self._origins.get(id(leaf)), leaf) for leaf in jax.tree.leaves(given))

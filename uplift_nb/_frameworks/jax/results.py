@@ -31,11 +31,11 @@ class _Function:
 
     def pick(self, results: Any) -> list[Any]:
         leaves = jax.tree.leaves(results)
-        if len(leaves) == self.smallest[0] and isinstance(leaves[self.smallest[1]], jax.Array):
-            return [leaves[self.smallest[1]]]
+        if len(leaves) == self.smallest[0] and (found := find_smallest(leaves[self.smallest[1]])):
+            return found
         found = find_smallest(leaves)
         if found:
-            self.smallest = len(leaves), [*map(id, leaves)].index(id(found[0]))
+            self.smallest = len(leaves), [id(_unwrap(leaf)) for leaf in leaves].index(id(found[0]))
         return found
 
 
@@ -129,10 +129,17 @@ class Results:
 
 def find_smallest(results: Any) -> list[Any]:
     """One array, or none. Among scalars, a loss is kept where a counter is donated."""
-    arrays = [leaf for leaf in jax.tree.leaves(results) if isinstance(leaf, jax.Array)]
+    arrays = [
+        each for each in map(_unwrap, jax.tree.leaves(results)) if isinstance(each, jax.Array)
+    ]
     size = min((array.size for array in arrays), default=0)
     smallest = [array for array in reversed(arrays) if array.size == size]
     return [next(filter(is_float, smallest), smallest[0])] if smallest else []
+
+
+def _unwrap(leaf: Any) -> Any:
+    """A random key cannot say whether it is ready, and the array inside it can."""
+    return getattr(leaf, "_base_array", leaf)
 
 
 def is_ready(array: Any) -> bool:

@@ -3,6 +3,7 @@
 import weakref
 from dataclasses import replace
 from math import inf, nan
+from time import perf_counter
 from typing import Any
 
 from uplift_nb._core.measurements import Compile, Eager
@@ -31,6 +32,7 @@ from uplift_nb._recorder.stream import NOTABLE_HELPER_S, Events
 
 # After a pause this long between two ops, the step's update is over and other work has begun.
 LONGEST_GAP_S = 0.01
+BETWEEN_OPS_S = 1e-3  # as a rule, at most
 
 # The function, its positional and keyword arguments, and its result, which is None if it failed.
 Called = tuple[Any, Args, dict[str, Any], Any]
@@ -111,7 +113,9 @@ class Watcher:
         return is_watched and not self._functions.has_eager_gradient(user_stack())
 
     def _is_in_step(self) -> bool:
-        return self.is_inside or self.follows_ops or self.wrapped is not None
+        # A step that only accumulates gradients makes fewer calls than one that updates.
+        has_paused = self._tail_left and perf_counter() - self._tail[1] > BETWEEN_OPS_S
+        return self.is_inside or (self.follows_ops and not has_paused) or self.wrapped is not None
 
     def _note_op(self, events: Events, called: Called, start: float, end: float) -> None:
         function, args, _, result = called
@@ -198,7 +202,7 @@ class Watcher:
             self._end_tail(events, None)
         self._gradient_at, self._gradient_site = start, jitted.stack
         self._lineage.note_gradient(given)
-        if not jitted.trains and jitted.count_call(start) <= MOST_HELD:
+        if not jitted.is_settled and jitted.count_call(start) <= MOST_HELD:
             self._lineage.begin(jitted)
         if not jitted.trains or jitted.tail:
             self._steady.clear()
@@ -210,7 +214,7 @@ class Watcher:
         self, events: Events, jitted: Jitted, result: Any, start: float, end: float, examples: float
     ) -> None:
         is_followed, results, own = self._lineage.is_following, self.results, self._run
-        self._tail_left, self._tail = jitted.tail, (end, end)
+        self._tail_left, self._tail = 0 if is_followed else jitted.tail, (end, end)
         self.follows_ops = bool(is_followed or jitted.tail)
         if is_followed:
             self._lineage.note_result(result)
@@ -295,7 +299,8 @@ class Watcher:
     def _end_tail(self, events: Events, result: Any) -> None:
         self._tail_left = 0
         events.emit(Continued(*self._tail))
-        self._launch(events, 1, result, self._tail[1])
+        if result is not None:  # or else it was cut short, and there is nothing to wait for
+            self._launch(events, 1, result, self._tail[1])
 
     def _note_marked(self, events: Events, jitted: Jitted | None, result: Any) -> None:
         """The end of the mark will wait for it."""
