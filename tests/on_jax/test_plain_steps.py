@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental import checkify
 from plain_jobs import X, Y, apply, descend, judged, loss, make_heavy, recorded, start, train
 
 import uplift_nb
@@ -139,6 +140,26 @@ def with_a_random_key():
     return job
 
 
+def writing_to_refs():
+    if not hasattr(jax, "new_ref"):
+        pytest.skip("this JAX has no `Ref`")
+    refs = jax.tree.map(jax.new_ref, start())
+
+    @jax.jit
+    def step(refs, x, y):
+        params, value = descend(jax.tree.map(lambda ref: ref[...], refs), x, y)
+        for name, ref in refs.items():
+            ref[...] = params[name]
+        return value
+
+    return lambda: [step(refs, x, y) for x, y in BATCHES]
+
+
+def under_checkify():
+    step = jax.jit(checkify.checkify(partial(descend)))
+    return lambda: train(lambda *args: step(*args)[1], BATCHES)
+
+
 def with_nnx():
     pytest.importorskip("flax", minversion="0.11")  # Python 3.10 has none with this optimizer
     optax, nnx = pytest.importorskip("optax"), pytest.importorskip("flax.nnx")
@@ -159,6 +180,8 @@ def with_nnx():
         with_an_update_op_by_op,
         under_pmap,
         with_a_random_key,
+        writing_to_refs,
+        under_checkify,
         with_nnx,
         *(
             pytest.param(make, marks=slow)

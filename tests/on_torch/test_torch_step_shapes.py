@@ -156,3 +156,33 @@ def test_a_pass_that_only_gathers_labels_feeds_no_step():
     run = only_run(job)
     assert (run.step_count, len(set(run.steps.examples))) == (18, 1)
     assert run.validation_steps == 24
+
+
+class Attributes(dict):
+    __getattr__ = dict.__getitem__
+
+
+@pytest.mark.filterwarnings("ignore:.*(nested|Sparse)")
+@pytest.mark.parametrize(
+    ("pack", "unpack"),
+    [
+        (torch.Tensor.to_sparse, torch.Tensor.to_dense),
+        (torch.Tensor.to_sparse_csr, torch.Tensor.to_dense),
+        (lambda x: torch.nested.nested_tensor(list(x)), lambda x: x.to_padded_tensor(0.0)),
+        (lambda x: Attributes(x=x), lambda batch: batch.x),
+    ],
+)
+def test_any_kind_of_batch_is_counted(pack, unpack):
+    model = torch.nn.Linear(4, 1)
+    # A group is empty where a model has no weights of its kind, such as those without decay.
+    optimizer = torch.optim.SGD([{"params": []}, {"params": model.parameters()}], 0.01)
+    data = torch.utils.data.DataLoader(
+        torch.rand(43, 4), 8, collate_fn=lambda rows: pack(torch.stack(rows))
+    )
+
+    def job():
+        for batch in data:
+            model(unpack(batch)).mean().backward()
+            optimizer.step()
+
+    assert only_run(job).steps.examples.tolist() == [8] * 5 + [3]

@@ -20,6 +20,8 @@ from uplift_nb._recorder.patching import Args
 ops: set[int] = set()  # the ids of those that have been called, and that matter only in a step
 _origins: dict[int, Source] = {}  # the line that jitted a function, by that function's id
 _PRODUCTS = {"dot", "dot_general", "matmul", "_einsum", "conv_general_dilated"}
+# These put a function of JAX's own around the user's.
+_WRAPPERS = ("jax._src.pmap", "jax._src.checkify")
 _SWITCHES = (bool, str)
 LONGEST_ROUND_S = 5.0
 
@@ -89,6 +91,8 @@ class Functions:
             trace = find_trace(function, args, kwargs)
             program = read_program(function, trace, batch, self._faults, has_gradient=has_gradient)
             jitted = Jitted(source or innermost(stack), stack, program, batch)
+            if program.has_gradient and program.writes_in_place:
+                jitted.note_update(0)
             if program.has_gradient:
                 jitted.conversion = self._faults.guard(
                     "reading the step", time_sample, args, kwargs
@@ -144,9 +148,8 @@ def note_origin(inner: Any) -> None:
 
 
 def _is_jaxs(inner: Any) -> bool:
-    """`pmap` jits a function of its own around the user's."""
     module = module_of(inner)
-    return type(inner) is FunctionType and module.startswith("jax.") and module != "jax._src.pmap"
+    return type(inner) is FunctionType and module.startswith("jax.") and module not in _WRAPPERS
 
 
 def _source_of(inner: Any) -> Source | None:

@@ -22,6 +22,7 @@ from uplift_nb._recorder.patching import Args
 # Fewer copies than this of a line's ops are no loop.
 FEWEST_TURNS = 12
 _PRODUCTS = ("dot_general", "conv_general_dilated")
+_WRITES = ("WriteEffect", "AccumEffect")
 _CALLBACKS = ("pure_callback", "io_callback", "debug_callback")
 # A count of their arithmetic says nothing of their time.
 _UNCOUNTED = {*_CALLBACKS, "debug_print", "while", "scan", "pallas_call", "ffi_call"}
@@ -36,6 +37,7 @@ class Program(NamedTuple):
     is_float32: bool = False  # all of those
     results: int = 0  # arrays
     keeps_weights: bool = False  # it is a model that returns them unchanged, as under `nnx.jit`
+    writes_in_place: bool = False  # to a `Ref`, and it also has a result to wait for
     is_read: bool = False  # so the rest is known
     work: Work | None = None
     slow_parts: tuple[StepPart, ...] = ()
@@ -64,8 +66,15 @@ def read_program(
     types = {str(e.outvars[0].aval.dtype) for e in equations if e.primitive.name in _PRODUCTS}
     has_gradient = has_gradient or any(map(_is_backward, reversed(equations)))
     is_model = bool(types) and _count_float_arrays(trace.jaxpr, equations) > 1
-    kept = is_model and _returns_a_given_matrix(trace.jaxpr)
-    outline = Program(has_gradient, is_model, types == {"float32"}, len(trace.out_avals), kept)
+    writes = any(type(effect).__name__ in _WRITES for effect in trace.effects)
+    outline = Program(
+        has_gradient,
+        is_model,
+        is_float32=types == {"float32"},
+        results=len(trace.out_avals),
+        keeps_weights=is_model and _returns_a_given_matrix(trace.jaxpr),
+        writes_in_place=writes and bool(trace.out_avals),
+    )
     # The parameters of ops change between releases of JAX, and steps can be timed without them.
     read = faults.guard("reading the step", _read_ops, outline, equations, types, batch)
     return read or outline

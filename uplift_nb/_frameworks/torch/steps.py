@@ -276,7 +276,8 @@ class Steps:
         step.updated_by, step.manual.is_awaited = key, False
         if run := step.events.run:
             if run is not step.run:
-                self._adopt(step, run, optimizer.param_groups[0]["params"][0].device)
+                weights = (each for group in optimizer.param_groups for each in group["params"])
+                self._adopt(step, run, next(weights).device)
             self._end_update(step, end)
             if step.may_rest(end, has_rested=step is rested):
                 self._rest(step)
