@@ -244,3 +244,21 @@ def test_a_compiled_step_is_not_left_compiled_for_other_batch_sizes():
     assert learner.state() == before
     train(learner, loader)
     assert not any(sizes)
+
+
+class Columns(TensorDataset):
+    def __getattr__(self, name):
+        raise (AttributeError if name.startswith("__") else KeyError)(name)
+
+
+def test_sparse_batches_of_a_dataset_with_its_own_attribute_lookup():
+    weights = torch.ones(4, 1, requires_grad=True)
+
+    def collate(rows):
+        return torch.stack([x for (x,) in rows]).to_sparse()
+
+    def step(batch):
+        (batch @ weights).mean().backward()
+
+    exercise(step, DataLoader(Columns(torch.rand(32, 4)), 8, collate_fn=collate))
+    assert weights.grad is None

@@ -17,11 +17,13 @@ def arrays_in(batch: Any) -> Iterator[Any]:
 
 
 def count_examples(batch: Any) -> int | None:
-    return next((int(array.shape[0]) for array in arrays_in(batch)), None)
+    return next((int(_shape_of(array)[0]) for array in arrays_in(batch)), None)
 
 
 def count_bytes(batch: Any) -> int:
-    return sum(getattr(array, "nbytes", 0) for array in arrays_in(batch))
+    """Without sparse tensors, which do not say."""
+    dense = (array for array in arrays_in(batch) if not getattr(array, "is_sparse", False))
+    return sum(getattr(array, "nbytes", 0) for array in dense)
 
 
 def map_parts(change: Callable[..., Any], *batches: Any) -> Any:
@@ -50,4 +52,12 @@ def take_rows(batch: Any, rows: slice) -> Any:
 
 
 def _has_rows(value: Any) -> bool:
-    return len(getattr(value, "shape", ())) > 0
+    return len(_shape_of(value)) > 0
+
+
+def _shape_of(value: Any) -> Any:
+    """An array is known by its class, since asking any object could run the user's code."""
+    if not hasattr(type(value), "shape"):
+        return ()
+    # Of PyTorch's nested tensors, only the first axis has a length.
+    return (value.size(0),) if getattr(value, "is_nested", False) else value.shape or ()

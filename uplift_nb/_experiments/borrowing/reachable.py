@@ -187,7 +187,8 @@ class _Walker:
             self.add(kind.__name__, kind, is_used=True)
         wrapped = (key for each in facts.FRAMEWORKS for key in each.wrapper_attributes)
         for key in (*wrapped, "__wrapped__") if is_frameworks else ():
-            self.add(name, getattr(value, key, None), is_used=is_used)
+            with suppress(AttributeError):  # `getattr` would also run the user's `__getattr__`
+                self.add(name, object.__getattribute__(value, key), is_used=is_used)
         if kinds.is_inert(value):
             return
         self._add_items(name, value, is_used)

@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from math import inf
+from math import inf, nan
 from time import perf_counter
 from typing import Any
 
@@ -22,8 +22,8 @@ from torch.utils.data import (
 from torch.utils.data._utils import worker as torch_worker
 
 from uplift_nb._core.source import Stack, hide_frame, innermost, user_stack
+from uplift_nb._experiments.parts import count_bytes, count_examples
 from uplift_nb._frameworks.torch import worker
-from uplift_nb._frameworks.torch.batches import count_bytes, count_rows
 from uplift_nb._frameworks.torch.experiments.sites import note_site
 from uplift_nb._frameworks.torch.loader_stages import LoaderFeed, origins
 from uplift_nb._frameworks.torch.steps import Steps
@@ -103,7 +103,12 @@ class Loaders:
                 feed.wall_s += end - start
                 is_full = feed.batches <= feed.full_batches
                 events.emit(
-                    Fetch(start, end, feed, feed.batch_size if is_full else count_rows(batch))
+                    Fetch(
+                        start,
+                        end,
+                        feed,
+                        feed.batch_size if is_full else count_examples(batch) or nan,
+                    )
                 )
                 step.idle_since, step.is_fed = end, True
             except Exception as fault:
@@ -168,7 +173,9 @@ class Loaders:
             step.pause_forward(feed, start)
         if feed.cpu_began is not None or seconds > SLOW_FETCH_S or feed.serial < 0:
             start = self._inspect(events, feed, batch, start, end)
-        examples = feed.batch_size if feed.batches <= feed.full_batches else count_rows(batch)
+        examples = (
+            feed.batch_size if feed.batches <= feed.full_batches else count_examples(batch) or nan
+        )
         events.emit(Fetch(start, end, feed, examples))
         self._fetched_at = end
         step.take_batch(feed, end)
@@ -189,10 +196,10 @@ class Loaders:
         is_restart = sys.exc_info()[0] is StopIteration and self._ran_out_site
         feed.serial = next(feed_serials)
         feed.site = self._ran_out_site if is_restart else user_stack()
-        feed.batch_bytes = count_bytes(batch)
+        feed.batch_bytes = count_bytes(batch) or nan
         if end - start + feed.start_s > WORTH_JUDGING_S:
             self._session.faults.guard("pipeline analysis", feed.judge_risks)
-        if feed.batch_size > 0 and not count_rows(batch) <= feed.batch_size:
+        if feed.batch_size > 0 and (count_examples(batch) or inf) > feed.batch_size:
             feed.full_batches = inf  # its first dimension is something else, such as time
         if feed.began > self._fetched_at:  # else other steps have come between
             start -= feed.start_s + self._closing_s * feed.has_workers

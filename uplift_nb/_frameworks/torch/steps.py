@@ -6,7 +6,7 @@ between steps, and takes itself off as the first module with weights is called.
 
 from collections.abc import Callable
 from functools import partial
-from math import inf
+from math import inf, nan
 from threading import get_ident
 from time import perf_counter
 from typing import Any
@@ -16,9 +16,9 @@ from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
 
 from uplift_nb._core.source import user_stack
+from uplift_nb._experiments.parts import count_examples
 from uplift_nb._frameworks import recorded_loop
 from uplift_nb._frameworks.torch import placement
-from uplift_nb._frameworks.torch.batches import count_rows
 from uplift_nb._frameworks.torch.example_loops import FEWEST_EXAMPLES, count_ops_per_example
 from uplift_nb._frameworks.torch.gradients import (
     MOST_READ_NODES,
@@ -151,7 +151,7 @@ class Steps:
             step.since, step.is_forward_open = start, True
             step.is_training = has_gradients and module.training
             if not step.feed:
-                step.examples = count_rows(args)
+                step.examples = count_examples(args) or nan
             return False
         step.is_forward_open = False
         step.since = start if step.is_fed else 0.0
@@ -175,7 +175,7 @@ class Steps:
         elif step.run and (step.feed or not module.training):
             site = tuple(each for each in user_stack() if not each[0].co_name.endswith("comp>"))
             if not step.run.takes_result(site):
-                step.report_validation(start, end, site, count_rows(args))
+                step.report_validation(start, end, site, count_examples(args) or nan)
         step.idle_since = end
         self.arm()
 
