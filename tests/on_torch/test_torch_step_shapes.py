@@ -186,3 +186,39 @@ def test_any_kind_of_batch_is_counted(pack, unpack):
             optimizer.step()
 
     assert only_run(job).steps.examples.tolist() == [8] * 5 + [3]
+
+
+@pytest.mark.parametrize(("calls", "validation_steps"), [(2, 0), (8, 8 * 8 - 3)])
+def test_another_model_in_a_loop_with_no_loader_teaches_or_is_validated(calls, validation_steps):
+    step, other = stepper(network(0)), network(0.002).eval()
+    x, y = next(iter(table(1)))
+
+    def job():
+        for number in range(10):
+            with torch.no_grad():
+                for _ in range(calls * (number > 1)):
+                    other(x)
+            step(x, y)
+
+    run = only_run(job)
+    # The first three calls may yet be a teacher's.
+    assert (run.step_count, run.validation_steps) == (10, validation_steps)
+    assert (np.median(run.steps.compute_s) > 0.004) == (not validation_steps)
+
+
+def test_a_teacher_hides_no_slow_generator():
+    step, teacher = stepper(network(0.002)), network(0.002).eval()
+    x, y = next(iter(table(1)))
+
+    def read():
+        for _ in range(40):
+            time.sleep(0.015)
+            yield x, y
+
+    def job():
+        for x, y in read():
+            with torch.no_grad():
+                teacher(x)
+            step(x, y)
+
+    assert is_named(top_finding("input", job), read)

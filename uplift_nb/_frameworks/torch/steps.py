@@ -15,7 +15,7 @@ import torch
 from torch.nn.modules import module as torch_module
 from torch.optim import optimizer as torch_optimizer
 
-from uplift_nb._core.source import user_stack
+from uplift_nb._core.source import Stack, user_stack
 from uplift_nb._experiments.parts import count_examples
 from uplift_nb._frameworks import recorded_loop
 from uplift_nb._frameworks.torch import placement
@@ -146,9 +146,11 @@ class Steps:
         if step.since:
             return False
         step.mark_call()
-        # With no loader to tell steps apart, another model's call is taken for a teacher's.
-        if has_gradients or not (is_trained or step.feed):
-            step.since, step.is_forward_open = start, True
+        # With no loader to tell steps apart, another model's call may be a teacher's.
+        if has_gradients or not (
+            is_trained or step.feed or (self.models and _find_validation_site(step, module))
+        ):
+            step.since, step.is_forward_open = step.teachers.take_start() or start, True
             step.is_training = has_gradients and module.training
             if not step.feed:
                 step.examples = count_examples(args) or nan
@@ -172,9 +174,11 @@ class Steps:
             step.report_part(start, end)
         elif step.is_fed:
             step.report_forward(start, end)
-        elif step.run and (step.feed or not module.training):
-            site = tuple(each for each in user_stack() if not each[0].co_name.endswith("comp>"))
-            if not step.run.takes_result(site):
+        elif site := _find_validation_site(step, module):
+            is_in_doubt = not (step.feed or id(module) in self.models)
+            if is_in_doubt and step.teachers.may_teach(site, start):
+                end = step.idle_since  # the call will count as the beginning of the next step
+            else:
                 step.report_validation(start, end, site, count_examples(args) or nan)
         step.idle_since = end
         self.arm()
@@ -302,6 +306,14 @@ class Steps:
         ]
         for prepare in self.on_adoption:
             prepare(step, run)
+
+
+def _find_validation_site(step: Step, module: Any) -> Stack:
+    """For a call without gradients. Empty if the step takes its result, or an agent acts by it."""
+    if not (step.run and (step.feed or not module.training)):
+        return ()
+    site = tuple(each for each in user_stack() if not each[0].co_name.endswith("comp>"))
+    return () if step.run.takes_result(site) else site
 
 
 def _find_loop_in_fit(events: Events, loss: Any) -> None:

@@ -12,6 +12,7 @@ from uplift_nb._frameworks.torch.gradients import ManualUpdates
 from uplift_nb._frameworks.torch.loader_stages import LoaderFeed
 from uplift_nb._frameworks.torch.steadiness import Steadiness
 from uplift_nb._frameworks.torch.step_samples import StepSamples
+from uplift_nb._frameworks.torch.teachers import Teachers
 from uplift_nb._frameworks.torch.timeline import Timeline
 from uplift_nb._recorder.active import ActiveRun
 from uplift_nb._recorder.events import FORWARD, UPDATE, Call, Collective, Compiled, Evaluated, Fetch
@@ -37,6 +38,7 @@ class Step:
         self.is_distributed = False
         self.manual = ManualUpdates()
         self.samples = StepSamples()
+        self.teachers = Teachers()
 
         # The input.
         self.feed: LoaderFeed | None = None  # of the latest fetch
@@ -248,7 +250,7 @@ class Step:
 
     def adopt(self, run: ActiveRun, device: torch.device) -> None:
         self.run, self.sees_forward, self.probe_due = run, False, 0.0
-        self.steadiness = Steadiness()
+        self.steadiness, self.teachers = Steadiness(), Teachers()
         self.feed = None if self.feed and self.feed.is_over else self.feed
         self._timeline = timeline = Timeline(device, run.log)
         self.samples = samples = StepSamples(
