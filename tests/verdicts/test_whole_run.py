@@ -29,7 +29,10 @@ from jobs import (
 )
 
 import uplift_nb
+from uplift_nb._core.hardware import Placement
+from uplift_nb._core.observations import StepPart
 from uplift_nb._core.outcome import Outcome
+from uplift_nb._core.source import Source
 from uplift_nb._recorder.tracing import may_trace
 
 PARTS = ["startup", "compute", "input_wait", "host", "recompile", "validation", "between_runs"]
@@ -505,6 +508,24 @@ def test_float16_on_a_cpu():
     model = behind(keras.layers.Dense(512, dtype="mixed_float16"), 512)
     report = diagnosed(fit, model, *table(512 * 12, 512), batch_size=512)
     expect(report, "configuration", says=["float16 on a CPU"])
+
+
+def test_a_trial_layer_is_timed_in_both_precisions_and_is_no_part_of_the_step():
+    model = behind(keras.layers.Dense(8, dtype="mixed_float16"), 8)
+    [run] = recorded(lambda: fit(model, *table(8 * 12, 8), batch_size=8))._runs
+    [part] = run.step_parts
+    assert part.wall_s > 0 < part.step_s
+    assert (run.step_count, run.eager) == (12, None)
+
+
+@pytest.mark.parametrize(("slowing", "words"), [(1.0, "CPU"), (1.44, "from 1.2x to 2.0x")])
+def test_the_gain_of_leaving_float16_follows_a_trial_layer(slowing, words):
+    run = made_up.Clockwork().train(0.0, np.full(100, 0.05)).run()
+    part = StepPart("float16", Source(), wall_s=slowing * 1e-3, step_s=1e-3)
+    run = replace(run, step_parts=(part,), placement=Placement("TensorFlow", "cpu"))
+    report = uplift_nb.diagnose(uplift_nb.Recording([run]))
+    assert words in str(report).splitlines()[0]
+    assert (report.findings[0].estimated_speedup is None) == (slowing == 1)
 
 
 def test_a_marked_step_is_not_called_healthy():

@@ -67,7 +67,7 @@ class StepPart:
         "loading",  # of the next batch
         "example loop",
         "loop",
-        "float16",
+        "float16",  # its times are those of a trial layer: in float16, and as `step_s` in float32
         "dense update",
         "unfused rnn",
         "string ops",

@@ -50,7 +50,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         elif part.kind == "dense update" and part.size >= LARGE_TABLE:
             yield from _dense_update(evidence, part, WEIGHT_S[device])
         elif part.kind == "float16" and run.placement and run.placement.kind == "cpu":
-            yield from _float16(evidence)
+            yield from _float16(evidence, part)
     yield from _queued_work(evidence)
     yield from _timed_copies(evidence)
     yield from _compile_limit(evidence)
@@ -231,10 +231,10 @@ def _compile_limit(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
-def _float16(evidence: Evidence) -> Iterator[Finding]:
+def _float16(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
     compute_s = evidence.mean_step_s * evidence.computing
     is_felt = compute_s >= SHORTEST_FLOAT16_S and evidence.computing >= 0.5
-    yield make_finding(
+    finding = make_finding(
         "float16-on-cpu",
         severity="problem" if is_felt else "advice",
         summary="The model computes in float16 on a CPU, where that is often many times slower "
@@ -242,3 +242,11 @@ def _float16(evidence: Evidence) -> Iterator[Finding]:
         fix=evidence.advice.full_precision,
         evidence=(f"A step computes for {units.seconds(compute_s)}.",),
     )
+    if (slowing := ratio(part.wall_s, part.step_s)) > 1:
+        # A model has other ops than that layer's, and larger layers, which lose more.
+        arithmetic = evidence.computing - CALLING_S / evidence.mean_step_s
+        least, most = (speedup_without(arithmetic * (1 - slowing**-power)) for power in (0.5, 2))
+        fact = f"Here, a small layer takes {units.number(slowing)} times as long as in float32."
+        facts = (*finding.evidence, fact)
+        finding = replace(finding, evidence=facts, estimated_speedup=least, _best_case=most / least)
+    yield finding

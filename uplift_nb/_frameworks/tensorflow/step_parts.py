@@ -20,6 +20,7 @@ from uplift_nb._frameworks.tensorflow.graph_facts import (
     is_gradient,
     nodes_in,
 )
+from uplift_nb._frameworks.tensorflow.half_precision import time_trial_layer
 from uplift_nb._frameworks.user_functions import library_name, user_source
 
 # Fewer copies than this of a layer's ops are no loop.
@@ -72,8 +73,9 @@ def _read_parts_and_tokens(graph: Any) -> tuple[list[StepPart], list[str]]:
     if any("Dataset" in kind for kind, _, _ in nodes):
         return [], []  # a whole pipeline is inside, whose ops are not the model's
     tokens = [token for kind, _, node in nodes if (token := python_calls.token_of(kind, node))]
-    dense = _find_dense_updates(list(_ops_in(graph)))
-    parts = list(dict.fromkeys([*_read(graph, _batch_size(graph)), *dense]))
+    ops = list(_ops_in(graph))
+    found = *_read(graph, _batch_size(graph)), *_find_dense_updates(ops), *_find_float16(ops)
+    parts = list(dict.fromkeys(found))
     # The user's own `check_numerics` is an op of another type.
     if checks := sum(kind == "CheckNumericsV2" for kind, _, _ in nodes):
         parts.append(StepPart("debugging", Source(), checks, settings=_CHECKING_MODE))
@@ -90,9 +92,7 @@ def _read(graph: Any, batch: int | None) -> Iterator[StepPart]:
     for op in graph.get_operations():
         if is_gradient(op.name):
             continue
-        if op.type.startswith(PRODUCTS) and op.outputs[0].dtype == tf.float16:
-            yield StepPart("float16", Source())
-        elif op.type.startswith(_STRING_OPS):
+        if op.type.startswith(_STRING_OPS):
             yield StepPart("string ops", _find_author(op))
         elif op.type == "Unpack" and op.get_attr("axis") == 0 and len(op.outputs) == batch:
             rows[op.inputs[0].ref()] += op.outputs
@@ -118,6 +118,16 @@ def _ops_in(graph: Any) -> Iterator[Any]:
         yield op
         for _, inner in _inner_graphs(op):
             yield from _ops_in(inner)
+
+
+def _find_float16(ops: list[Any]) -> Iterator[StepPart]:
+    products = (op for op in ops if op.type.startswith(PRODUCTS))
+    if not (kinds := {op.type for op in products if op.outputs[0].dtype == tf.float16}):
+        return
+    if all(device.device_type == "CPU" for device in tf.config.list_logical_devices()):
+        yield time_trial_layer(convolves=any("Conv" in kind for kind in kinds))
+    else:
+        yield StepPart("float16", Source())
 
 
 def _find_dense_updates(ops: list[Any]) -> Iterator[StepPart]:
