@@ -229,7 +229,8 @@ def test_the_users_own_cache_is_measured_as_it_was_recorded():
     assert verdicts(result)["synthetic"] == "faster"
 
 
-@pytest.mark.parametrize("source", ["records", pytest.param("files", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["records", "files"])
 def test_reading_alone_and_then_each_stage(source, tmp_path):
     def slow_decode(raw):
         return pause(tf.io.decode_raw(raw, tf.float32), 0.005)

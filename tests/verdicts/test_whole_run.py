@@ -538,6 +538,7 @@ def test_a_marked_step_is_not_called_healthy():
     assert "cannot see inside" in text and "profile" in text and "Healthy" not in text
 
 
+@pytest.mark.slow
 def test_arrays_by_name_keep_their_batch_size_and_the_gain_is_the_whole_runs():
     class Report(keras.callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):

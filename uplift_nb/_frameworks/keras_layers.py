@@ -7,6 +7,7 @@ from typing import Any
 from uplift_nb._core.observations import StepPart
 from uplift_nb._core.source import Source, module_of
 from uplift_nb._frameworks.keras_versions import backend_of
+from uplift_nb._frameworks.modules import KERAS
 
 # What cuDNN's kernel computes.
 _FUSED = {"activation": "tanh", "recurrent_activation": "sigmoid", "recurrent_dropout": 0}
@@ -18,7 +19,7 @@ def is_a(layer: Any, *names: str) -> bool:
 
 
 def is_keras(kind: type) -> bool:
-    return module_of(kind).partition(".")[0] in ("keras", "tf_keras")
+    return module_of(kind).partition(".")[0] in KERAS
 
 
 def unfused_by(layer: Any) -> tuple[str, ...] | None:

@@ -13,6 +13,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from uplift_nb._core.source import module_of
+from uplift_nb._frameworks.modules import KERAS
 
 _legacy: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
 
@@ -57,9 +58,13 @@ def is_on_jax() -> bool:
     return bool(keras and hasattr(keras, "ops") and keras.backend.backend() == "jax")
 
 
+def find_loaded() -> list[Any]:
+    """Those of the two packages that the user has imported."""
+    return list(filter(None, map(sys.modules.get, KERAS)))
+
+
 def is_model(value: Any) -> bool:
-    modules = filter(None, map(sys.modules.get, ("keras", "tf_keras")))
-    return any(isinstance(value, keras.Model) for keras in modules)
+    return any(isinstance(value, keras.Model) for keras in find_loaded())
 
 
 def is_compiled(model: Any) -> bool:
@@ -68,7 +73,7 @@ def is_compiled(model: Any) -> bool:
 
 def is_loader(data: Any) -> bool:
     """A `PyDataset`, or the `Sequence` that came before it."""
-    utils = [getattr(sys.modules.get(name), "utils", None) for name in ("keras", "tf_keras")]
+    utils = [getattr(keras, "utils", None) for keras in find_loaded()]
     return any(issubclass(type(data), getattr(module, "Sequence", ())) for module in utils)
 
 

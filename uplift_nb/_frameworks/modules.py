@@ -3,4 +3,5 @@
 It may not ask the adapters, which load NumPy. A test holds this list against theirs.
 """
 
-MODULES = ("tensorflow", "jax", "torch", "keras", "tf_keras")
+KERAS = ("keras", "tf_keras")
+MODULES = ("tensorflow", "jax", "torch", *KERAS)

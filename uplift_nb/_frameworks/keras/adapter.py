@@ -17,6 +17,7 @@ from uplift_nb._experiments.trainer import Backend
 from uplift_nb._frameworks.base import Experiment, Framework
 from uplift_nb._frameworks.keras.experiments import borrowing, workers
 from uplift_nb._frameworks.keras_versions import is_on_jax
+from uplift_nb._frameworks.modules import KERAS
 from uplift_nb._frameworks.recorded_job import Arrays, RecordedJob
 from uplift_nb._frameworks.tensorflow.code_facts import is_variable_or_graph
 from uplift_nb._recorder.patching import Patches
@@ -46,7 +47,7 @@ def _global_objects(heap: Heap) -> list[Any]:
 
 class Keras(Framework):
     name = "Keras"
-    modules = ("keras", "tf_keras")
+    modules = KERAS
     experiments = (
         Experiment("parallelism", f"{_PLANS}:workers", _lacks_loader),
         Experiment("graph", f"{_PLANS}:graph", _needing_model("pass one.")),

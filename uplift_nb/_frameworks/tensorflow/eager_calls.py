@@ -12,6 +12,7 @@ from typing import Any
 
 from uplift_nb._core.observations import StepPart
 from uplift_nb._core.source import Source, frames_from, is_user_file, package_of, source_of
+from uplift_nb._frameworks.modules import KERAS
 from uplift_nb._frameworks.tensorflow import eager_ops
 from uplift_nb._frameworks.tensorflow.eager_ops import SAMPLED_STEPS, Op
 from uplift_nb._recorder.active import ActiveRun
@@ -19,8 +20,6 @@ from uplift_nb._recorder.patching import Args
 from uplift_nb._recorder.session import Session
 from uplift_nb._recorder.stacks import find_host_owner
 from uplift_nb._recorder.stream import Events
-
-_KERAS = ("keras", "tf_keras")
 
 
 def sample(session: Session, events: Events, run: ActiveRun) -> None:
@@ -56,7 +55,7 @@ class _ModelCalls:
         stack = list(frames_from(sys._getframe(2)))
         if find_host_owner(stack, set(), self._frameworks) != ("model", Source()):
             return None
-        outermost = max(n for n, frame in enumerate(stack) if package_of(frame) in _KERAS)
+        outermost = max(n for n, frame in enumerate(stack) if package_of(frame) in KERAS)
         own = (frame for frame in stack[outermost:] if is_user_file(frame.f_code.co_filename))
         return next((source_of(frame.f_code, frame.f_lineno) for frame in own), None)
 

@@ -1,6 +1,5 @@
 """Reads a step's graph once, for the parts that are known to be slow."""
 
-import sys
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from tensorflow.python.ops.handle_data_util import get_resource_handle_data
 
 from uplift_nb._core.observations import FEW_ROWS, LARGE_TABLE, StepPart
 from uplift_nb._core.source import Source, is_user_file, source_at
+from uplift_nb._frameworks import keras_versions
 from uplift_nb._frameworks.tensorflow import python_calls
 from uplift_nb._frameworks.tensorflow.graph_facts import (
     PRODUCTS,
@@ -231,7 +231,7 @@ def _find_author(op: Any) -> Source:
 
 def _layer_classes() -> Iterator[tuple[str, Any]]:
     """Each one that is no model, with the code of its own `call`."""
-    for keras in filter(None, map(sys.modules.get, ("keras", "tf_keras"))):
+    for keras in keras_versions.find_loaded():
         waiting = [keras.layers.Layer]
         while waiting:
             kind = waiting.pop()

@@ -25,6 +25,7 @@ from uplift_nb._frameworks.keras_versions import (
     is_on_jax,
     keras_of,
 )
+from uplift_nb._frameworks.modules import KERAS
 from uplift_nb._frameworks.recorded_job import Arrays, RecordedJob, as_trained
 
 # The user's methods that Keras calls by itself.
@@ -49,9 +50,7 @@ def load_backend(name: str) -> KerasBackend:
 
 def borrow_model(model: Any, recorded: RecordedJob | None) -> JobModel | None:
     if not is_model(model):
-        if comes_from(model, "keras", "tf_keras") and isinstance(
-            model, keras_of(model).layers.Layer
-        ):
+        if comes_from(model, *KERAS) and isinstance(model, keras_of(model).layers.Layer):
             raise UpliftError(
                 f"A {type(model).__name__} cannot be trained. Pass `model`: a compiled Keras model."
             )

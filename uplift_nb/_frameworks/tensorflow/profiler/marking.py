@@ -1,6 +1,5 @@
 """Marks each layer's ops while a step runs. The user's own traces are left as they are."""
 
-import sys
 import threading
 from bisect import bisect_right
 from collections import Counter
@@ -15,6 +14,7 @@ from tensorflow.python.eager import backprop
 from tensorflow.python.eager.polymorphic_function.polymorphic_function import Function as TfFunction
 
 from uplift_nb._core.capture import LOSS, METRICS, OPTIMIZER, Layer
+from uplift_nb._frameworks import keras_versions
 from uplift_nb._frameworks.tensorflow.profiler import layer_facts, names
 from uplift_nb._recorder.patching import Function, Patches
 
@@ -48,7 +48,7 @@ class Marks:
         with self._patches as patches:
             patches.wrap(TfFunction, "__call__", self._on_a_copy)
             patches.wrap(tf.GradientTape, "gradient", self._differentiating)
-            for keras in filter(None, map(sys.modules.get, ("keras", "tf_keras"))):
+            for keras in keras_versions.find_loaded():
                 patches.wrap(keras.layers.Layer, "__call__", self._calling_layer)
                 patches.wrap(keras.losses.Loss, "__call__", self._marking(LOSS))
                 patches.wrap(keras.Model, "compute_metrics", self._marking(METRICS))

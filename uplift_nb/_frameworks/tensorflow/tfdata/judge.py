@@ -18,6 +18,7 @@ from uplift_nb._experiments.borrowing.kinds import comes_from
 from uplift_nb._experiments.borrowing.reachable import find_reachable, instructions
 from uplift_nb._experiments.purity.analysis import Purity, analyse
 from uplift_nb._experiments.purity.outside import is_among, name_of
+from uplift_nb._frameworks.modules import KERAS
 from uplift_nb._frameworks.tensorflow.tfdata.describe import describe, works_ahead
 from uplift_nb._frameworks.tensorflow.tfdata.effects import python_functions
 from uplift_nb._frameworks.tensorflow.tfdata.examplewise import mixing_op
@@ -288,8 +289,6 @@ def _has_unseeded_layers(node: Node) -> bool:
         return False
     reached = find_reachable(function._func for function in node.functions)
     seeds = [
-        v.seed
-        for _, v in reached
-        if comes_from(v, "keras", "tf_keras") and "seed" in getattr(v, "__dict__", ())
+        v.seed for _, v in reached if comes_from(v, *KERAS) and "seed" in getattr(v, "__dict__", ())
     ]
     return bool(seeds) and all(seed is None for seed in seeds)

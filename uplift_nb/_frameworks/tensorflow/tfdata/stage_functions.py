@@ -6,12 +6,13 @@ from typing import Any
 from tensorflow.python.ops import script_ops
 
 from uplift_nb._core.source import Source, module_of, source_of
+from uplift_nb._frameworks.modules import KERAS
 from uplift_nb._frameworks.tensorflow.graph_facts import nodes_in
 from uplift_nb._frameworks.tensorflow.python_calls import token_of
 from uplift_nb._frameworks.user_functions import callees, library_name, user_code
 
 READING_OPS = ("ReadFile", "TFRecordDataset", "TextLineDataset", "FixedLengthRecord", "CSVDataset")
-_LIBRARIES = ("tensorflow", "keras", "tf_keras")
+_LIBRARIES = ("tensorflow", *KERAS)
 
 
 @dataclass(frozen=True)
