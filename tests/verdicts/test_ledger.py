@@ -1,5 +1,6 @@
 """The ledger of made-up runs, whose true times are known."""
 
+from dataclasses import replace
 from math import nan
 
 import made_up
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 
 import uplift_nb
 from uplift_nb._core.ledger import ledger_of
+from uplift_nb._core.measurements import Compile
 from uplift_nb._core.slimming import slim
 from uplift_nb._core.source import Source
 from uplift_nb._core.windows import join_runs
@@ -106,3 +108,15 @@ def test_a_gain_that_leaves_little_of_the_run_is_given_as_a_lower_bound(callback
 def test_host_time_is_start_up_only_where_it_does_not_recur(later_s, host_s):
     run = made_up.Clockwork().train(0.0, 0.01, [0.7] + [later_s] * 49).run()
     assert ledger_of([run]).host_s == pytest.approx(host_s)
+
+
+@pytest.mark.parametrize(("host_s", "causes"), [(0, ["retracing"]), (0.05, ["input", "retracing"])])
+def test_a_helpers_compiles_explain_only_a_wait_that_they_fall_in(host_s, causes):
+    run = made_up.Clockwork().train(np.full(40, 0.055), 0.005, host_s).run()
+    helper = Source("pad", "train.py", 3)
+    compiles = tuple(
+        Compile(start + 0.05, "xla", helper, "shape", "a new shape", None, 0.05, 0.05, False)
+        for start in run.steps.start_s[1:]
+    )
+    report = uplift_nb.diagnose(uplift_nb.Recording([replace(run, compiles=compiles)]))
+    assert [finding.cause for finding in report.findings] == causes

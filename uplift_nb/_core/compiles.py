@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from uplift_nb._core.measurements import Compile, Floats, Ints, Run
+from uplift_nb._core.measurements import Compile, Floats, Ints, Run, Steps
 from uplift_nb._core.usage import in_use
 
 # Length buckets, each with a short last batch, compile this often and then never again.
@@ -25,6 +25,10 @@ class StepTimes(NamedTuple):
     work: Floats
     host: Floats
     wait: Floats
+
+    @classmethod
+    def of(cls, steps: Steps) -> "StepTimes":
+        return cls(steps.compute_s, steps.host_s, np.nan_to_num(steps.input_wait_s))
 
     @property
     def total(self) -> Floats:

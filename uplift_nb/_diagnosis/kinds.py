@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from math import inf
 from typing import Any
 
+from uplift_nb._core.compiles import StepTimes, take_compiling
 from uplift_nb._core.findings import Finding
 from uplift_nb._diagnosis.evidence import Evidence, speedup_without
 
@@ -71,8 +72,10 @@ def _costs_no_more(problem: Finding, symptom: Finding, evidence: Evidence) -> bo
 
 def _compiles_in_loader(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
     """A loader's ops may compile for the shape of each example."""
-    pair = problem, symptom, evidence
-    return _compiles_between_steps(*pair) and (_is_on_same_line(*pair) or _costs_no_more(*pair))
+    run, steady = evidence.run, ~evidence.run.steps.warmup
+    times = StepTimes.of(run.steps)
+    left = take_compiling(run, run.compiles, times)
+    return bool(left.wait[steady].sum() < times.wait[steady].sum() / 2)
 
 
 def _is_the_copy(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:

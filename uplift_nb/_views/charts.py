@@ -61,7 +61,7 @@ def step_parts(run: Run) -> list[Series]:
     steps = run.steps.where(steady)
     if np.isnan(steps.compute_s).all():
         return [Series("Steps", view.BLUE, steps.duration_s)]
-    times = StepTimes(run.steps.compute_s, run.steps.host_s, np.nan_to_num(run.steps.input_wait_s))
+    times = StepTimes.of(run.steps)
     left = take_compiling(run, run.compiles, times)
     work, host, wait, compiling = (each[steady] for each in (*left, times.total - left.total))
     syncing = np.minimum(np.fmax(steps.sync_s, 0), work)
