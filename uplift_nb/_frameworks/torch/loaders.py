@@ -102,14 +102,8 @@ class Loaders:
                 feed.batches += 1
                 feed.wall_s += end - start
                 is_full = feed.batches <= feed.full_batches
-                events.emit(
-                    Fetch(
-                        start,
-                        end,
-                        feed,
-                        feed.batch_size if is_full else count_examples(batch) or nan,
-                    )
-                )
+                examples = feed.batch_size if is_full else count_examples(batch) or nan
+                events.emit(Fetch(start, end, feed, examples))
                 step.idle_since, step.is_fed = end, True
             except Exception as fault:
                 faults.turn_off("step timing", fault)
