@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
+from uplift_nb._core import parsing
 from uplift_nb._experiments.purity import syntax
 
 # These give the items of their first argument, or some of them.
@@ -185,7 +186,7 @@ def compile_step(
     body = (
         f"nonlocal {assigned}\nfor {_ITEM} in [{_ITEM}]: pass" if assigned else "for _ in [0]: pass"
     )
-    function: Any = ast.parse(f"def step({_ITEM}):\n " + body.replace("\n", "\n ")).body[0]
+    function: Any = parsing.parse(f"def step({_ITEM}):\n " + body.replace("\n", "\n ")).body[0]
     function.body[-1].target = copy.deepcopy(loop.target)
     function.body[-1].body = list(statements)
     return _enclose(function, filename, scope, own)
@@ -195,7 +196,7 @@ def compile_source(
     loop: Loop, filename: str, scope: dict[str, Any], own: Mapping[str, CellType]
 ) -> FunctionType:
     """A function that evaluates the loop's source anew."""
-    function: Any = ast.parse("def batches(): return None").body[0]
+    function: Any = parsing.parse("def batches(): return None").body[0]
     function.body[0].value = loop.source
     return _enclose(function, filename, scope, own)
 
@@ -204,7 +205,7 @@ def _enclose(
     function: ast.FunctionDef, filename: str, scope: dict[str, Any], own: Mapping[str, CellType]
 ) -> FunctionType:
     function.name = f"<{function.name}>"  # so that it hides no name of the user's
-    module: Any = ast.parse(f"def outer({', '.join(own)}): pass")
+    module: Any = parsing.parse(f"def outer({', '.join(own)}): pass")
     module.body[0].body = [function]
     code = compile(module, filename, "exec", dont_inherit=True)
     for _ in range(2):

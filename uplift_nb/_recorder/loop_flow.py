@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
 
+from uplift_nb._core import parsing
+
 _COLLECTING = {"append", "extend", "add"}
 # Calls that take next to no time, or wait for the step.
 _SLIGHT = {*_COLLECTING, "float", "int", "len", "range", "enumerate", "zip", "item"}
@@ -162,7 +164,7 @@ def _is_needed_by(earlier: _Statement, later: _Statement, containers: set[str]) 
 
 def _parse(filename: str) -> ast.Module:
     try:
-        return ast.parse("".join(linecache.getlines(filename)))
+        return parsing.parse("".join(linecache.getlines(filename)))
     except (SyntaxError, ValueError):
         return ast.Module([], [])  # the file has changed since it ran
 

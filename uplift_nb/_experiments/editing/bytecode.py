@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType
 
+from uplift_nb._core import parsing
 from uplift_nb._core.edits import CallSite
 
 # Calls are given line numbers from here on, by which their instructions are then known.
@@ -22,7 +23,7 @@ def parse(text: str) -> ast.Module:
     """A tree of its own, which is empty for what is no Python."""
     with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the user has seen those about their own code
-        return ast.parse(text)
+        return parsing.parse(text)
     return ast.Module([], [])
 
 

@@ -10,6 +10,7 @@ import libcst as cst
 from libcst import matchers
 from libcst.metadata import MetadataWrapper, ParentNodeProvider, PositionProvider
 
+from uplift_nb._core import parsing
 from uplift_nb._core.edits import ChangedSource, split_lines
 from uplift_nb._experiments.editing import bytecode
 from uplift_nb._experiments.editing.arguments import set_arguments
@@ -54,7 +55,7 @@ class Editor:
 
     def read_back(self, call: Call) -> ast.Call:
         """The call as the changed code has it."""
-        [statement] = ast.parse(f"({text_of(self.link_of(call).call)})").body
+        [statement] = parsing.parse(f"({text_of(self.link_of(call).call)})").body
         return bytecode.calls_in(statement)[0]
 
     def link_of(self, call: Call, written: Link | None = None) -> Link:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType, FunctionType
 
+from uplift_nb._core import parsing
 from uplift_nb._core.source import is_generated
 
 Definition = ast.FunctionDef | ast.Lambda
@@ -21,7 +22,7 @@ def text_of(filename: str) -> str:
 def parse(text: str) -> ast.Module:
     """Empty for what is no Python, such as a cell that was typed with magics in it."""
     with suppress(SyntaxError, ValueError, RecursionError):
-        return ast.parse(text)
+        return parsing.parse(text)
     return ast.Module([], [])
 
 
@@ -99,7 +100,7 @@ def _names(code: CodeType) -> set[object]:
 
 
 def _copy(node: Definition) -> ast.AST:
-    [statement] = ast.parse(ast.unparse(node)).body
+    [statement] = parsing.parse(ast.unparse(node)).body
     return statement.value if isinstance(statement, ast.Expr) else statement
 
 

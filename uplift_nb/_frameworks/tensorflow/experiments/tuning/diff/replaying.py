@@ -4,7 +4,6 @@ The user's cell is never run again, since it may train or download. The changed 
 order in which the old ones ran. An argument whose text is unchanged keeps the value that it had.
 """
 
-import ast
 import gc
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from uplift_nb._core import parsing
 from uplift_nb._core.heap import Heap
 from uplift_nb._experiments.editing import flow
 from uplift_nb._experiments.editing.arguments import parameters_of, read_arguments
@@ -81,7 +81,7 @@ class Replay:
         for name, meaning in flow.meanings_at(self._program, place).items():
             if meaning in TENSORFLOW or (meaning or "").endswith(".AUTOTUNE"):
                 scope[name] = tf if meaning in TENSORFLOW else AUTOTUNE
-        exec(compile(ast.parse("\n".join([*call.imports, *call.setup])), "", "exec"), scope)
+        exec(compile(parsing.parse("\n".join([*call.imports, *call.setup])), "", "exec"), scope)
         return scope
 
 
