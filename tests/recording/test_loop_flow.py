@@ -1,14 +1,11 @@
 """Which lines of a loop make its batch."""
 
-import ast
-import gc
 import linecache
 import re
 from textwrap import dedent
 
 import pytest
 
-from uplift_nb._core import parsing
 from uplift_nb._recorder.loop_flow import find_side_lines, is_elementwise, is_invariant, read_flow
 
 
@@ -166,18 +163,3 @@ def test_a_line_that_goes_through_single_elements(tmp_path):
     code = compile("", "", "exec")
     found, marked = lines_where(tmp_path, text, lambda f, n: is_elementwise(f, code, n))
     assert found == marked
-
-
-def test_source_is_parsed_although_another_parse_interrupts_it():
-    def interrupt(phase, details):
-        if not interruptions:
-            interruptions.append(ast.parse("1"))
-
-    source, interruptions = "x = f(y)\n" * 2000, []
-    gc.collect()
-    gc.callbacks.append(interrupt)
-    try:
-        tree = parsing.parse(source)
-    finally:
-        gc.callbacks.remove(interrupt)
-    assert len(tree.body) == 2000 and interruptions

@@ -207,7 +207,7 @@ def _enclose(
     function.name = f"<{function.name}>"  # so that it hides no name of the user's
     module: Any = parsing.parse(f"def outer({', '.join(own)}): pass")
     module.body[0].body = [function]
-    code = compile(module, filename, "exec", dont_inherit=True)
+    code = parsing.compile_quietly(module, filename)
     for _ in range(2):
         code = next(each for each in code.co_consts if isinstance(each, CodeType))
     return FunctionType(code, scope, closure=tuple(own[name] for name in code.co_freevars))

@@ -163,10 +163,7 @@ def _is_needed_by(earlier: _Statement, later: _Statement, containers: set[str]) 
 
 
 def _parse(filename: str) -> ast.Module:
-    try:
-        return parsing.parse("".join(linecache.getlines(filename)))
-    except (SyntaxError, ValueError):
-        return ast.Module([], [])  # the file has changed since it ran
+    return parsing.parse_or_skip("".join(linecache.getlines(filename)))
 
 
 def _read_function(filename: str, line: int) -> list[_Statement]:

@@ -6,25 +6,16 @@ A line number would not do: a line may hold several calls, and a file may have b
 import ast
 import dis
 import functools
-import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from types import CodeType
 
-from uplift_nb._core import parsing
 from uplift_nb._core.edits import CallSite
+from uplift_nb._core.parsing import compile_quietly, parse_or_skip
 
 # Calls are given line numbers from here on, by which their instructions are then known.
 _FIRST_MARK = 1_000_000
 _WITH_OPERAND = {*dis.hasname, *dis.haslocal, *dis.hasfree, *dis.hasconst}
-
-
-def parse(text: str) -> ast.Module:
-    """A tree of its own, which is empty for what is no Python."""
-    with suppress(SyntaxError, ValueError, RecursionError), warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the user has seen those about their own code
-        return parsing.parse(text)
-    return ast.Module([], [])
 
 
 def calls_in(tree: ast.AST) -> list[ast.Call]:
@@ -56,17 +47,16 @@ def find_calls(text: str, site: CallSite, *, is_cell: bool) -> set[int]:
 @functools.lru_cache(maxsize=16)
 def _compiled(text: str, is_cell: bool) -> list[tuple[CodeType, CodeType]]:
     """Each code object of the text, beside the same with its calls marked."""
-    marked = parse(text)
+    marked = parse_or_skip(text)
     for index, call in enumerate(calls_in(marked)):
         # Python gives a method's call the line of the method's name.
         for node in (call, *[call.func] * isinstance(call.func, ast.Attribute)):
             node.lineno = node.end_lineno = _FIRST_MARK + index
             node.col_offset = node.end_col_offset = 0
     pairs: list[tuple[CodeType, CodeType]] = []
-    for units in zip(_units(parse(text), is_cell), _units(marked, is_cell), strict=True):
-        with suppress(SyntaxError), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            plain, other = (_with_inner(_compile(unit)) for unit in units)
+    for units in zip(_units(parse_or_skip(text), is_cell), _units(marked, is_cell), strict=True):
+        with suppress(SyntaxError):
+            plain, other = (_with_inner(compile_quietly(ast.Module(unit, []))) for unit in units)
             pairs += zip(plain, other, strict=False)
     return pairs
 
@@ -74,12 +64,6 @@ def _compiled(text: str, is_cell: bool) -> list[tuple[CodeType, CodeType]]:
 def _units(tree: ast.Module, is_cell: bool) -> list[list[ast.stmt]]:
     """IPython compiles each statement alone, and `%%time` all but a last expression together."""
     return [tree.body, *([tree.body[:-1], *([each] for each in tree.body)] if is_cell else [])]
-
-
-def _compile(body: list[ast.stmt]) -> CodeType:
-    flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-    code: CodeType = compile(ast.Module(body, []), "", "exec", flags, dont_inherit=True)
-    return code
 
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:

@@ -48,7 +48,7 @@ class Editor:
         ]
         if _comments(old) != _comments(new):
             raise NoDiff("a comment there would be lost")
-        if not all(bytecode.parse(module.code).body or not module.body for module in new):
+        if not all(parsing.parse_or_skip(module.code).body or not module.body for module in new):
             raise NoDiff("the changed code would not compile")
         changed = (d.changed_to(module.code) for d, module in zip(documents, new, strict=True))
         return tuple(source for source in changed if source.after != source.before)

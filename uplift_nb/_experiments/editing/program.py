@@ -14,6 +14,7 @@ from typing import Any
 
 from uplift_nb._core import source
 from uplift_nb._core.edits import CallSite, ChangedSource, split_lines
+from uplift_nb._core.parsing import parse_or_skip
 from uplift_nb._core.privacy import anonymise
 from uplift_nb._experiments.editing import bytecode
 
@@ -41,7 +42,7 @@ class Document:
 
     @cached_property
     def tree(self) -> ast.Module:
-        return bytecode.parse(self.python)
+        return parse_or_skip(self.python)
 
     @cached_property
     def parents(self) -> dict[ast.AST, ast.AST]:

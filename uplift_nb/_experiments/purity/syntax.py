@@ -20,10 +20,8 @@ def text_of(filename: str) -> str:
 
 @functools.lru_cache(maxsize=256)
 def parse(text: str) -> ast.Module:
-    """Empty for what is no Python, such as a cell that was typed with magics in it."""
-    with suppress(SyntaxError, ValueError, RecursionError):
-        return parsing.parse(text)
-    return ast.Module([], [])
+    """The tree is shared, so copy what is to be changed."""
+    return parsing.parse_or_skip(text)
 
 
 def definition_of(function: FunctionType) -> Definition | None:
@@ -83,7 +81,7 @@ def _compiles_to(node: Definition, code: CodeType) -> bool:
     outer = f"def _({', '.join(code.co_freevars)}):"
     body = ast.unparse(node).replace("\n", "\n ")
     with suppress(SyntaxError):
-        [enclosing] = _inner(compile(f"{outer}\n {body}", "", "exec", dont_inherit=True))
+        [enclosing] = _inner(parsing.compile_quietly(f"{outer}\n {body}"))
         return any(_names(inner) == _names(code) for inner in _inner(enclosing))
     return False
 

@@ -91,9 +91,9 @@ class Functions:
             trace = find_trace(function, args, kwargs)
             program = read_program(function, trace, batch, self._faults, has_gradient=has_gradient)
             jitted = Jitted(source or innermost(stack), stack, program, batch)
-            if program.has_gradient and program.writes_in_place:
-                jitted.note_update(0)
             if program.has_gradient:
+                if program.writes_in_place:
+                    jitted.note_update(0)
                 jitted.conversion = self._faults.guard(
                     "reading the step", time_sample, args, kwargs
                 )

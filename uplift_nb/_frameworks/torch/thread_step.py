@@ -106,9 +106,9 @@ class Step:
     def run_out(self, feed: LoaderFeed, start: float, end: float) -> None:
         if self.is_forward_open:
             self.end_forward(start)
-        # A trainer that fetches ahead has yet to train on the batches that it holds.
         is_other_data = self.trained_on and self.trained_on.loader is not feed.loader
         is_unused = is_other_data and self.batches >= feed.batches > MOST_FETCHED_AHEAD
+        # A trainer that fetches ahead has yet to train on the batches that it holds.
         if is_unused or not (self.run and self.is_fed and not self.is_batch_used):
             self.events.emit(Fetch(start, end, feed, None))
             self.is_fed, self.batches, self.ran_out_at = False, 0, end

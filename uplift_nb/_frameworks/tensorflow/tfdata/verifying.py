@@ -9,6 +9,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from uplift_nb._core.parsing import compile_quietly
 from uplift_nb._frameworks.tensorflow.tfdata import code
 from uplift_nb._frameworks.tensorflow.tfdata.building import build
 from uplift_nb._frameworks.tensorflow.tfdata.elements import are_same, sample
@@ -85,6 +86,6 @@ def _run_as_cell(text: str, names: dict[str, Any]) -> None:
     linecache.cache[file] = (len(text), None, text.splitlines(keepends=True), file)
     try:
         with redirect_stdout(io.StringIO()):  # Keras's loaders say how many files they found
-            exec(compile(text, file, "exec"), names)
+            exec(compile_quietly(text, file), names)
     finally:
         linecache.cache.pop(file, None)

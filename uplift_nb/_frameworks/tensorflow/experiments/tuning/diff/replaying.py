@@ -81,7 +81,7 @@ class Replay:
         for name, meaning in flow.meanings_at(self._program, place).items():
             if meaning in TENSORFLOW or (meaning or "").endswith(".AUTOTUNE"):
                 scope[name] = tf if meaning in TENSORFLOW else AUTOTUNE
-        exec(compile(parsing.parse("\n".join([*call.imports, *call.setup])), "", "exec"), scope)
+        exec(parsing.compile_quietly("\n".join([*call.imports, *call.setup])), scope)
         return scope
 
 
