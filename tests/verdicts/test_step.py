@@ -23,6 +23,8 @@ from made_up import Clockwork
 
 import uplift_nb
 from uplift_nb._core.measurements import Work
+from uplift_nb._core.observations import StepPart
+from uplift_nb._core.source import Source
 
 
 def sentences(lengths, size=8):
@@ -191,3 +193,13 @@ def test_numeric_checks_that_were_left_on():
         tf.debugging.disable_check_numerics()
     [finding] = [finding for finding in report.findings if finding.id == "debug-mode"]
     assert "enable_check_numerics" in finding.summary
+
+
+@pytest.mark.parametrize(
+    ("pause_s", "python_s", "says"),
+    [(0.0, 0.004, "up to 1.7x"), (0.5, 0.005, "from 1.5x to 3.0x"), (0.0, 0.008, "at least 2.8x")],
+)
+def test_the_gain_from_python_in_a_step_allows_for_what_was_not_timed(pause_s, python_s, says):
+    run = Clockwork().train(0.0, [*[0.01] * 50, 0.01 + pause_s, *[0.01] * 50]).run()
+    part = StepPart("python", Source("score", "train.py", 3), wall_s=python_s, cpu_s=python_s)
+    assert says in str(uplift_nb.diagnose(uplift_nb.Recording([replace(run, step_parts=(part,))])))

@@ -31,6 +31,9 @@ SHORTEST_FLOAT16_S = 3e-3
 LARGEST_PART = 0.8
 # Work on the host that takes less of a step than this is hidden behind the step before.
 UNHIDDEN_SHARE = 0.4
+# Python in a step is timed at no less than this share of its cost. Stack samples miss some of it,
+# and no timing has the framework's code around the call, or the caches that it leaves cold.
+TIMED_OF_PYTHON = 0.75
 
 
 def findings(evidence: Evidence) -> Iterator[Finding]:
@@ -63,25 +66,31 @@ def _untimed_shares(evidence: Evidence, usual_s: float) -> tuple[float, float]:
     return min(share, most), min(share / QUICKER, most, max(beyond_call, most / QUICKER))
 
 
-def _make(id: str, share: float, least: float | None = None, **fields: Any) -> Iterator[Finding]:
+def _make(
+    id: str, share: float, least: float | None = None, most: float = 0.0, **fields: Any
+) -> Iterator[Finding]:
+    """Takes the likely share of the time, and where it is in doubt, the least or the most."""
     if share >= ADVICE_SHARE:
         yield make_finding(
             id,
             severity="problem" if share >= PROBLEM_SHARE else "advice",
             estimated_speedup=speedup_without(least or share),
             _bound="at least" if least else "up to",
-            _best_case=speedup_without(share) / speedup_without(least or share),
+            _best_case=speedup_without(max(share, most)) / speedup_without(least or share),
             **fields,
         )
 
 
 def _python(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
-    share = min(time_python(evidence.run, part) / evidence.mean_step_s, evidence.computing)
+    each_s, usual_s = time_python(evidence.run, part), evidence.summary.median_s
+    share = min(each_s / evidence.mean_step_s, evidence.computing)
     hot = hottest(evidence.run.profile, part.source)  # for a function that was timed whole
     line = hot[0].source.line if hot and hot[0].within[0] == part.source else part.source.line
     yield from _make(
         "python-in-step",
         share,
+        # A few long steps may be its doing too, as when its garbage is collected.
+        most=(each_s / usual_s if each_s < usual_s else share) / TIMED_OF_PYTHON,
         summary=f"{as_subject(part.source)} runs on the host inside the step, and takes "
         f"{units.percent(share)} of the time.",
         fix="If it is a metric or a log, do it once an epoch, for all predictions together. "
