@@ -203,3 +203,14 @@ def test_the_gain_from_python_in_a_step_allows_for_what_was_not_timed(pause_s, p
     run = Clockwork().train(0.0, [*[0.01] * 50, 0.01 + pause_s, *[0.01] * 50]).run()
     part = StepPart("python", Source("score", "train.py", 3), wall_s=python_s, cpu_s=python_s)
     assert says in str(uplift_nb.diagnose(uplift_nb.Recording([replace(run, step_parts=(part,))])))
+
+
+@pytest.mark.parametrize(
+    ("python_s", "causes"), [(0.0005, ["small_batch", "host"]), (0.0015, ["host"])]
+)
+def test_python_in_a_step_hides_a_tiny_batch_only_if_it_takes_most_of_the_time(python_s, causes):
+    run = Clockwork().train(0.0, [0.002] * 500, examples=8).run()
+    part = StepPart("python", Source("log", "train.py", 3), wall_s=python_s, cpu_s=python_s)
+    run = replace(run, step_parts=(part,), work=Work(1e3, 0, 1e3, 50, 100))
+    findings = uplift_nb.diagnose(uplift_nb.Recording([run])).findings
+    assert [finding.cause for finding in findings] == causes

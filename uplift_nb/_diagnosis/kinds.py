@@ -159,7 +159,9 @@ KINDS = {
     "iterator-closing": Kind("host", is_closing=True),
     "call-setup": Kind("host", title="Setting up call after call"),
     "between-runs": Kind("host", title="Losing time between runs"),
-    "python-in-step": Kind("host", title="Python inside the step", explains=_FILLS_STEP),
+    "python-in-step": Kind(
+        "host", title="Python inside the step", explains={"idle-device": _always}
+    ),
     "cpu-ops-in-step": Kind("host", title="CPU work inside the step", explains=_FILLS_STEP),
     "long-validation": Kind("validation"),
     "repeated-validation": Kind("validation"),

@@ -7,6 +7,7 @@ import numpy as np
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
+from uplift_nb._core.ledger import time_python
 from uplift_nb._core.measurements import Work
 from uplift_nb._diagnosis.advice.stages import spell_call
 from uplift_nb._diagnosis.evidence import CALLING_S, Evidence, at
@@ -27,12 +28,14 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
         return
     compute_s = float(np.median(steps.compute_s))
     work_s = run.work.seconds(on_gpu=evidence.accelerator_use > 0.02)
-    fixed_s = compute_s - work_s
+    # Python in the step has a finding of its own, and may grow with the batch.
+    python_s = sum(time_python(run, part) for part in run.step_parts)
+    fixed_s = compute_s - work_s - python_s
     if not 0 < fixed_s <= most_fixed_s(run.work):
         return  # the step holds something that the count of its arithmetic does not see
 
     # A busy machine's delays strike once a step, so larger batches spread them too.
-    fixed_s = max(fixed_s, float(np.minimum(steps.compute_s, 5 * compute_s).mean()) - work_s)
+    fixed_s += max(float(np.minimum(steps.compute_s, 5 * compute_s).mean()) - compute_s, 0.0)
     # The framework's own time between steps is a fixed cost too. A wait grows with the batch.
     named_s = sum(cost.seconds for cost in evidence.host_costs) / len(steps)
     most_s = CALLING_S if run.kind == "loop" else np.inf  # the rest is code that was not seen
