@@ -129,6 +129,20 @@ def test_pure_takes_only_functions_that_exist():
 
 
 @pytest.mark.slow
+def test_slow_input_that_no_setting_mends_is_not_called_good():
+    def rows():
+        for _ in range(200):
+            time.sleep(0.01)
+            yield np.random.random((8, 4)).astype("f4")  # which no cache may keep
+
+    spec = tf.TensorSpec((8, 4))
+    data = tf.data.Dataset.from_generator(rows, output_signature=spec).prefetch(AUTOTUNE)
+    tuning = uplift_nb.tune(lambda batch: time.sleep(0.002), data, budget_s=30)
+    assert tuning.dataset is data
+    assert "input is the limit" in str(tuning), tuning
+
+
+@pytest.mark.slow
 def test_a_good_pipeline_is_left_alone():
     data = examples(512).shuffle(512).batch(16).prefetch(AUTOTUNE)
     tuning = uplift_nb.tune(lambda batch: time.sleep(0.03), data, budget_s=30)

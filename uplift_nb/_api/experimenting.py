@@ -17,6 +17,7 @@ from uplift_nb._core import findings, units
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.outcome import Outcome, Trial
+from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._experiments import conclusion, interrupts, recorded
 from uplift_nb._experiments.arms import Budget, Context, StopRule
 from uplift_nb._experiments.errors import training_failed
@@ -24,7 +25,7 @@ from uplift_nb._experiments.harness import Harness, borrow
 from uplift_nb._experiments.job import Job
 from uplift_nb._experiments.purity.outside import name_of
 from uplift_nb._experiments.rounds import compare
-from uplift_nb._experiments.tuning import FIRST_EPOCH, TUNED, UNCHANGED, Tuned
+from uplift_nb._experiments.tuning import FIRST_EPOCH, TUNED, UNCHANGED, Tuned, check_room
 from uplift_nb._frameworks import borrowing, catalogue
 from uplift_nb._recorder.assemble import assemble
 from uplift_nb._views.comparison import Comparison, Tuning
@@ -94,6 +95,7 @@ def tune(
     pure = _vouched_for(pure, namespace)
     with open_harness("tune", model, dataset, budget_s, show, pure) as harness:
         tuned: Tuned = catalogue.choose("tune", harness.job)(harness, pure, namespace)
+        tuned = check_room(tuned, harness)
     original = harness.job.data.value
     notes = [*tuned.notes, *harness.notes()]
     if doubt := doubt_of(harness, tuned.outcomes):
@@ -107,7 +109,7 @@ def tune(
         summary = f"In the steps alone, {summary[0].lower()}{summary[1:]}"
     comparison = Comparison(
         tuned.tone,
-        Card(title, summary),
+        Card(title, summary, _fix_in_code(harness.run) if tuned.tone == "problem" else ""),
         tuned.outcomes,
         notes,
         _question=tuned.question,
@@ -118,6 +120,14 @@ def tune(
     if harness.run:
         process.keep_result("tune", tuning.comparison, tuned.fix)
     return tuning
+
+
+def _fix_in_code(run: Run | None) -> str:
+    """For slow input that no setting mends."""
+    if run is None:
+        return "Train with the kit watching, and its verdict names the code that takes the time."
+    found = (each for each in judge([run]).findings if each.cause == "input")
+    return next((each.fix for each in found if each.id != "no-prefetch"), "")
 
 
 def _vouched_for(pure: Any, namespace: Mapping[str, Any]) -> list[Any]:

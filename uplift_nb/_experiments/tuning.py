@@ -8,7 +8,10 @@ from uplift_nb._core import units
 from uplift_nb._core.edits import Fix
 from uplift_nb._core.outcome import Outcome, Tone
 from uplift_nb._core.risks import Question
+from uplift_nb._experiments.arms import Plan
 from uplift_nb._experiments.conclusion import MORE_TIME, named
+from uplift_nb._experiments.harness import Harness
+from uplift_nb._experiments.rounds import compare
 
 TUNED, FIRST_EPOCH, EVERYWHERE = "tuned", "tuned, first epoch", "AUTOTUNE everywhere"
 # A smaller gain is not worth an edit, and a smaller further gain is not worth a question.
@@ -95,6 +98,22 @@ def conclude(
     return replace(tuned, title="No safe gain") if is_open else tuned
 
 
+def check_room(tuned: Tuned, harness: Harness) -> Tuned:
+    """Where no setting helps, the input is good only if batches from memory gain little either."""
+    if tuned.tone != "healthy":
+        return tuned
+    doubted = replace(tuned, title="No safe gain") if tuned.title == "Already good" else tuned
+    if not harness.context.budget.left_s:
+        return doubted
+    arms = [harness.baseline(), harness.arm("synthetic", harness.data.first.repeated)]
+    _, best = compare(Plan(arms), harness.context)
+    if best.verdict == "faster" and best.speedup > GOOD_WITHIN:
+        room = f"With batches that are already in memory, training is {best.pace}."
+        title = "No safe gain, but input is the limit"
+        return replace(tuned, tone="problem", title=title, summary=f"{tuned.summary} {room}")
+    return tuned if best.high < GOOD_WITHIN else doubted
+
+
 def _of_safe_changes(best: Candidate, outcomes: Sequence[Outcome], notes: list[str]) -> Tuned:
     tuned = named(outcomes, TUNED) if best.changes else None
     if tuned and tuned.verdict == "faster" and tuned.speedup >= SMALLEST_GAIN:
@@ -116,7 +135,7 @@ def _of_safe_changes(best: Candidate, outcomes: Sequence[Outcome], notes: list[s
     if tuned and tuned.high > GOOD_WITHIN:
         summary = "The timings were too noisy to show whether a change helps, so nothing changes."
         return Tuned("unknown", "Cannot tell", summary, outcomes, notes)
-    summary = "No safe change makes training faster, so your pipeline stays."
+    summary = "No safe change of its settings makes training faster, so your pipeline stays."
     return Tuned("healthy", "Already good", summary, outcomes, notes)
 
 
