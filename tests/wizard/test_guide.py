@@ -142,6 +142,38 @@ def test_without_the_last_test_the_ending_has_the_best_that_was_measured():
     assert ending(path)[1].headline.fix
 
 
+def with_host_code(wait_s, host_s):
+    cost = HostCost(Source("save", "cell 2", 3), "code", 30 * host_s, 30)
+    return Report(judge([run_of([(wait_s, 0.01, host_s)] * 30, host_costs=(cost,))]))
+
+
+def test_a_small_gain_does_not_lead_while_a_costlier_cause_has_no_test():
+    assert titles(walk(with_host_code(0.02, 0.07), tune=measured(tuned=1.25))) == [
+        "Losing time between steps: up to 3.4x faster once fixed (saves 2.1 s)",
+        "With the tested change, steps are 1.25x as fast",
+        "Waiting for input",
+    ]
+    assert titles(walk(with_host_code(0.06, 0.03), tune=measured(tuned=2.5))) == [
+        "With the tested change, steps are 2.5x as fast",
+        "Waiting for input",
+        "Losing time between steps: up to 1.4x faster once fixed (saves 900 ms)",
+    ]
+
+
+def test_a_cause_keeps_its_own_fix_unless_a_setting_cures_it():
+    cause, gain = ending(walk("input", tune=measured(tuned=1.1)))
+    assert cause.headline.fix and "up to 5.0x" in cause.headline.title
+    assert gain.headline.title == "With the tested change, steps are 1.10x as fast"
+    assert not ending(walk("input", tune=measured(tuned=4)))[1].headline.fix
+    # Leaving a callback out shows its cost, but its own fix is the one that keeps its work.
+    *_, callback = ending(walk(two_causes(0.06, 0.03), **BOTH))
+    assert callback.headline.fix == two_causes(0.06, 0.03).findings[1].fix
+
+
+def test_a_larger_batch_is_no_answer_to_another_fault():
+    assert not walk(with_host_code(0, 0.03), batch_size=measured(**{"batch 256": 6})).remedies
+
+
 def test_a_setting_that_does_not_win_again_is_not_recommended():
     path = walk("compute", xla=measured(**{"xla on": 1.3}), before_after=measured(fixed=1))
     assert not path.remedies and len(ending(path)) == 1
@@ -195,7 +227,7 @@ def test_any_clicks_lead_on_to_an_ending(moves, job, data):
             )
         assert len(set(path.route)) == len(path.route) and path.route[-1] == END
     assert path.step == END and titles(path)
-    assert not path.remedies or "3.0x as fast" in titles(path)[0]
+    assert not path.remedies or any("3.0x as fast" in title for title in titles(path))
 
 
 def test_every_step_says_two_sentences_and_a_slow_pipeline_takes_two_minutes():

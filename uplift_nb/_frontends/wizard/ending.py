@@ -12,7 +12,7 @@ from uplift_nb._experiments.plans.input import cheapest_of_the_fastest
 from uplift_nb._frontends.wizard import guide, script
 from uplift_nb._frontends.wizard.guide import Answer, Path, Remedy
 from uplift_nb._views.comparison import Comparison
-from uplift_nb._views.finding import title_of
+from uplift_nb._views.finding import headline_of, title_of
 from uplift_nb._views.target_checks import check_outcome
 from uplift_nb._views.view import Card, Result
 from uplift_nb._views.wizard import Section
@@ -21,13 +21,21 @@ from uplift_nb._views.wizard import Section
 _LEADS = ("prefetch", "parallelism", "cache")
 # The first note of these says what else their setting changes.
 _WITH_SIDE_EFFECTS = ("batch-size", "steps-per-execution", "mixed-precision")
-_AGAIN = "Apply this, train, and start the wizard again."
+_AGAIN = "Apply the fix, train, and start the wizard again."
+# A change that saves less than this share of what a cause costs leaves that cause's own fix to do.
+CURED_SHARE = 0.5
 
 
 def ending(path: Path) -> list[Result | Section]:
-    gain, sections = _gain(path), [*_causes(path), *_question(path)]
-    if gain:
-        return [gain, *sections]
+    """The measured gain leads, unless a cause that no test could treat costs more."""
+    sections = [*_causes(path), *_question(path)]
+    if proof := proof_of(path):
+        speedup = _whole_gain(*proof) or proof[1].speedup
+        untested = [each for each in _findings(path) if not _is_tested(path, each)]
+        costlier = [_card_of(path, f).title for f in untested if _speedup_of(f) > speedup]
+        first = [each for each in sections if each.headline.title in costlier]
+        gain = _gain(path, *proof, is_all=all(each.severity != "problem" for each in untested))
+        return [*first, gain, *(each for each in sections if each not in first)]
     # The targets are then held against the set-up as it stands.
     arms = (
         a.result._outcomes[0] for a in reversed(path.answers) if isinstance(a.result, Comparison)
@@ -49,13 +57,20 @@ def proof_of(path: Path) -> tuple[Answer, Outcome] | None:
     return max(found, key=lambda pair: pair[1].speedup, default=None)
 
 
-def _gain(path: Path) -> Result | None:
-    if (proof := proof_of(path)) is None:
-        return None
-    (answer, arm), count = proof, len(path.remedies)
+def _whole_gain(answer: Answer, arm: Outcome) -> float | None:
+    return (
+        answer.result._whole_gains.get(arm.name) if isinstance(answer.result, Comparison) else None
+    )
+
+
+def _gain(path: Path, answer: Answer, arm: Outcome, *, is_all: bool) -> Result:
+    """`is_all` says that it treats every problem."""
+    count, one, many = len(path.remedies), "fix", "fixes"
+    if not is_all:
+        one, many = "tested change", "tested changes"
     comparison: Comparison = path.result(answer.step)
     slow, quick = (units.number(each.examples_per_s) for each in (comparison._outcomes[0], arm))
-    if whole := comparison._whole_gains.get(arm.name):
+    if whole := _whole_gain(answer, arm):
         gain, subject = (
             f"the whole run is about {units.speedup(whole)}",
             "The training steps alone go",
@@ -70,24 +85,28 @@ def _gain(path: Path) -> Result | None:
             title = script.STEPS[guide.TUNE].title
             summary += f' Only the test "{title}" checks a change, and writes it into your code.'
     elif count == 1:
-        lead = "With the fix,"
+        lead = f"With the {one},"
     elif answer.step == guide.CONFIRM:
-        lead = "With both fixes," if count == 2 else f"With all {count} fixes,"
+        lead = f"With both {many}," if count == 2 else f"With all {count} {many},"
     else:
-        lead = f"With the best of {count} fixes,"
+        lead = f"With the best of {count} {many},"
         summary += " They were not shown to be faster together, so this is the best one alone."
     shown = Comparison("gain", Card("", ""), (comparison._outcomes[0], arm), comparison._notes)
     headline = Card(f"{lead} {gain} as fast", summary)
     return replace(shown._result(), headline=headline, goals=check_outcome(path.targets, arm))
 
 
+def _findings(path: Path) -> list[Finding]:
+    report = path.verdict
+    return [f for f in guide.by_cost(report.findings if report else []) if f.outcome != "refuted"]
+
+
 def _causes(path: Path) -> Iterator[Section]:
     """In the order of the time that they cost. Gains that treat no finding come after them."""
-    report, remedies = path.verdict, path.remedies
-    causes = [f for f in guide.by_cost(report.findings if report else []) if f.outcome != "refuted"]
+    report, remedies, causes = path.verdict, path.remedies, _findings(path)
     synthetic = path.result(guide.SYNTHETIC)
     is_unexplained = path.is_input_bound and not any(each.cause == "input" for each in causes)
-    cards: list[tuple[Card, Finding | None]] = [(_card_of(each), each) for each in causes]
+    cards: list[tuple[Card, Finding | None]] = [(_card_of(path, each), each) for each in causes]
     if is_unexplained and synthetic:
         cards.insert(0, (Card("Waiting for input", synthetic._headline.summary), None))
     for card, finding in cards:
@@ -95,7 +114,9 @@ def _causes(path: Path) -> Iterator[Section]:
         own = [remedy for remedy in treating if remedy in remedies]
         remedies = [remedy for remedy in remedies if remedy not in own]
         if own:
-            yield _with_remedy(path, card, own[0])
+            # A callback is tested by leaving it out, which is seldom what the user wants.
+            is_open = own[0].step == "callbacks" or not (finding is None or _cures(own[0], finding))
+            yield _with_remedy(path, card if is_open else replace(card, fix=""), own[0])
         elif not treating:
             yield Section("problem", replace(card, action=_next_for(path, finding)))
     if not cards and report is None:
@@ -113,15 +134,33 @@ def _causes(path: Path) -> Iterator[Section]:
         yield from (Section("unknown", Card(c.title, c.summary, c.fix)) for c in advice)
 
 
-def _card_of(finding: Finding) -> Card:
-    """Without its estimate. The wizard measures the gain, and a second figure would confuse."""
-    return Card(title_of(finding), finding.summary, finding.fix)
+def _card_of(path: Path, finding: Finding) -> Card:
+    """With no estimate where the gain was measured, since a second figure would confuse."""
+    title = title_of(finding) if _is_tested(path, finding) else headline_of(finding).title
+    return Card(title, finding.summary, finding.fix)
+
+
+def _is_tested(path: Path, finding: Finding) -> bool:
+    if path.remedies:
+        return any(_treats(each, finding) and _cures(each, finding) for each in path.remedies)
+    return finding.cause == "input" and proof_of(path) is not None
+
+
+def _cures(remedy: Remedy, finding: Finding) -> bool:
+    speedup = _whole_gain(remedy.answer, remedy.outcome) or remedy.outcome.speedup
+    return 1 - 1 / speedup >= CURED_SHARE * (1 - 1 / _speedup_of(finding))
+
+
+def _speedup_of(finding: Finding) -> float:
+    return finding.estimated_speedup or 1.0
 
 
 def _treats(remedy: Remedy, finding: Finding | None) -> bool:
     if remedy.step in guide.INPUT_TESTS:
-        # One with no experiment, such as a new iterator for each step, is not in the pipeline.
-        return finding is None or (finding.cause == "input" and finding.experiment is not None)
+        if finding is None or finding.id == "worker-startup":
+            return True
+        # Any other with no experiment, such as a new iterator for each step, is in the loop.
+        return finding.cause == "input" and finding.experiment is not None
     if finding is None or finding.experiment != remedy.step:
         return False
     return remedy.step != "callbacks" or str(finding.function).endswith(tuple(remedy.values))
@@ -133,13 +172,13 @@ def _with_remedy(path: Path, card: Card, remedy: Remedy) -> Section:
         has_callbacks = any(other.step == "callbacks" for other in path.remedies)
         proof = comparison._headline.summary + " That was timed with no callbacks." * has_callbacks
     else:
-        proof = f"With `{arm.name}`, training is {arm.pace}.".replace("With `without ", "Without `")
+        proof = f"With `{arm.name}`, steps are {arm.pace}.".replace("With `without ", "Without `")
         earlier = path.remedies[: path.remedies.index(remedy)]
         proof += " That is on top of the faster input." * any(r.step == guide.TUNE for r in earlier)
     # The wizard gives that dataset through a button.
     notes = [note for note in fix.notes if "`tuning.dataset`" not in note]
     notes += comparison._notes[:1] if remedy.step in _WITH_SIDE_EFFECTS else ()
-    return Section("gain", replace(card, fix="", proof=proof), replace(fix, notes=tuple(notes)))
+    return Section("gain", replace(card, proof=proof), replace(fix, notes=tuple(notes)))
 
 
 def _next_for(path: Path, finding: Finding | None) -> str:
@@ -164,7 +203,7 @@ def _without_unsafe(arms: Sequence[Outcome]) -> list[Outcome]:
 
 
 def _has_tune_decided(path: Path) -> bool:
-    return _tone_of(path.answer(guide.TUNE)) == "healthy"
+    return _tone_of(path.answer(guide.TUNE)) in ("healthy", "problem")
 
 
 def _tone_of(answer: Answer) -> str | None:

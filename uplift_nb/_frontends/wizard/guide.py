@@ -149,7 +149,9 @@ class Path:
         if any(finding.experiment == "batch-size" for finding in self.causes):
             is_new_batch = len(others) < len(found)
         else:
-            is_new_batch = not others and any(r.outcome.speedup >= WORTH_A_NEW_BATCH for r in found)
+            # It would only spread the cost of a fault, whose own fix keeps what is learnt.
+            is_sound = not others and all(each.severity != "problem" for each in self.causes)
+            is_new_batch = is_sound and any(r.outcome.speedup >= WORTH_A_NEW_BATCH for r in found)
         # A larger batch and several steps for each call save the same fixed cost.
         return [r for r in found if r.step != "steps-per-execution"] if is_new_batch else others
 

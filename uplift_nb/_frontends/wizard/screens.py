@@ -32,6 +32,9 @@ _STEP_TIME = 1  # among a page's charts
 _SENTENCE_END = re.compile(r"(?<=[.?]) (?=[A-Z`])")
 # Nobody can type an argument into the wizard.
 _MORE_TIME = "`budget_s`"
+_NAME_THE_STEP = (
+    "Give it a name in a cell. Then start the wizard again, and choose it as the model."
+)
 
 V = TypeVar("V", bound=Page | Result | Section)
 
@@ -124,6 +127,8 @@ def _duration(session: Session) -> str:
 
 def _with_a_way_on(trouble: Card, step: str) -> Card:
     trouble = replace(trouble, summary=" ".join(_sentences(trouble.summary)))
+    if step == guide.PICK and "model=" in trouble.summary:
+        return replace(trouble, proof=_NAME_THE_STEP)
     if step == guide.PICK:
         return replace(trouble, proof="Choose something else, or the built-in example.")
     if step in (guide.TARGETS, guide.END):

@@ -63,4 +63,4 @@ def _without_callback(name: str, callbacks: Sequence[Source]) -> str:
     which = f"`{kind}` number {number}" if number else f"`{kind}`"
     place = next((f" ({each.place})" for each in callbacks if each.name == name and each.file), "")
     others = f" Keep any other `{kind}`." * bool(number)
-    return f"Run {which}{place} less often, or take it out of the callbacks of `fit`.{others}"
+    return f"For all of that gain, take {which}{place} out of the callbacks of `fit`.{others}"
