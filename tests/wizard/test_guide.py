@@ -164,6 +164,7 @@ def test_a_cause_keeps_its_own_fix_unless_a_setting_cures_it():
     cause, gain = ending(walk("input", tune=measured(tuned=1.1)))
     assert cause.headline.fix and "up to 5.0x" in cause.headline.title
     assert gain.headline.title == "With the tested change, steps are 1.10x as fast"
+    assert ending(walk("input", tune=measured(tuned=2)))[1].headline.fix
     assert not ending(walk("input", tune=measured(tuned=4)))[1].headline.fix
     # Leaving a callback out shows its cost, but its own fix is the one that keeps its work.
     *_, callback = ending(walk(two_causes(0.06, 0.03), **BOTH))

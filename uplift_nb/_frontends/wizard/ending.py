@@ -22,8 +22,9 @@ _LEADS = ("prefetch", "parallelism", "cache")
 # The first note of these says what else their setting changes.
 _WITH_SIDE_EFFECTS = ("batch-size", "steps-per-execution", "mixed-precision")
 _AGAIN = "Apply the fix, train, and start the wizard again."
-# A change that saves less than this share of what a cause costs leaves that cause's own fix to do.
-CURED_SHARE = 0.5
+# Of what a cause costs: a change that saves the first share is its fix, and one that saves the
+# second leaves no need for the cause's own. So does one that leaves less than this factor to gain.
+MOST, NEARLY_ALL, WORTH_MORE = 0.5, 0.85, 1.3
 
 
 def ending(path: Path) -> list[Result | Section]:
@@ -115,7 +116,7 @@ def _causes(path: Path) -> Iterator[Section]:
         remedies = [remedy for remedy in remedies if remedy not in own]
         if own:
             # A callback is tested by leaving it out, which is seldom what the user wants.
-            is_open = own[0].step == "callbacks" or not (finding is None or _cures(own[0], finding))
+            is_open = own[0].step == "callbacks" or not _saves(NEARLY_ALL, own[0], finding)
             yield _with_remedy(path, card if is_open else replace(card, fix=""), own[0])
         elif not treating:
             yield Section("problem", replace(card, action=_next_for(path, finding)))
@@ -142,13 +143,14 @@ def _card_of(path: Path, finding: Finding) -> Card:
 
 def _is_tested(path: Path, finding: Finding) -> bool:
     if path.remedies:
-        return any(_treats(each, finding) and _cures(each, finding) for each in path.remedies)
+        return any(_treats(each, finding) and _saves(MOST, each, finding) for each in path.remedies)
     return finding.cause == "input" and proof_of(path) is not None
 
 
-def _cures(remedy: Remedy, finding: Finding) -> bool:
+def _saves(share: float, remedy: Remedy, finding: Finding | None) -> bool:
     speedup = _whole_gain(remedy.answer, remedy.outcome) or remedy.outcome.speedup
-    return 1 - 1 / speedup >= CURED_SHARE * (1 - 1 / _speedup_of(finding))
+    most = _speedup_of(finding) if finding else 1.0
+    return most < WORTH_MORE * speedup or 1 - 1 / speedup >= share * (1 - 1 / most)
 
 
 def _speedup_of(finding: Finding) -> float:
@@ -186,6 +188,8 @@ def _next_for(path: Path, finding: Finding | None) -> str:
     if is_of_input and path.asking:
         return ""
     tuning = path.result(guide.TUNE) if is_of_input else None
+    if tuning and tuning._tone == "problem":
+        return f"No safe setting makes up for it. {_AGAIN}"
     return (
         f"{tuning._headline.summary} {_AGAIN}" if tuning else _AGAIN * bool(finding and finding.fix)
     )
