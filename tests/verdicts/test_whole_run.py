@@ -347,7 +347,11 @@ def test_a_validation_loader_that_holds_the_gil_is_named():
 @pytest.mark.replayed
 def test_workers_and_short_epochs_are_a_wait_for_input():
     loader = Rows(lambda: time.sleep(0.05) or table(16), 4, workers=4)
-    expect(diagnosed(fit, compiled(step_s=0.01), loader, epochs=10), "input", says=["start anew"])
+    expect(
+        diagnosed(fit, compiled(step_s=0.01), loader, epochs=10),
+        "input",
+        says=["start anew", "workers stop and start"],
+    )
 
 
 def test_a_callback_that_predicts_one_by_one_is_told_to_batch():

@@ -156,10 +156,11 @@ def _opening(evidence: Evidence) -> str:
     sentence = f"Steps wait for input {least}{waited} of the time"
     if lost < NOTABLE_INTERFERENCE:
         return f"{sentence}."
-    return (
-        f"{sentence}, and lose about {units.percent(lost)} more because the pipeline "
-        "competes for the CPU."
-    )
+    why = "because the pipeline competes for the CPU"
+    has_workers = any(s.kind == "pydataset" and s.parallel for s in evidence.run.stages)
+    if has_workers and evidence.waits_at_epoch_starts:
+        why = "while the loader's workers stop and start"
+    return f"{sentence}, and lose about {units.percent(lost)} more {why}."
 
 
 def _slow_stage(
