@@ -4,11 +4,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from uplift_nb._core.findings import Finding
+from uplift_nb._core.measurements import Run
 from uplift_nb._core.outcome import Outcome, Trial
 from uplift_nb._core.source import Source
 
 # A cause that costs less than this was not worth a finding.
 SMALLEST_GAIN = 1.1
+
+
+def share_trials(runs: Sequence[Run]) -> list[Run]:
+    """An experiment is on the last run, and holds for the others that its line started alike."""
+
+    def likeness(run: Run) -> object:
+        return run.source, [stage.label for stage in run.stages]
+
+    last = runs[-1]
+    return [replace(r, trials=last.trials) if likeness(r) == likeness(last) else r for r in runs]
 
 
 def tested(finding: Finding, trials: Sequence[Trial]) -> Finding:

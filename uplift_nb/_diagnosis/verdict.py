@@ -46,7 +46,7 @@ from uplift_nb._diagnosis.handover import discount_handover
 from uplift_nb._diagnosis.interference import charge_to_input, find_charged_shares
 from uplift_nb._diagnosis.kinds import INSIDE_THE_STEP, KINDS
 from uplift_nb._diagnosis.pooling import pooled
-from uplift_nb._diagnosis.trials import tested
+from uplift_nb._diagnosis.trials import share_trials, tested
 
 FEWEST_STEPS = 10
 # Fewer will do where they are long, or where each of them compiles.
@@ -106,6 +106,7 @@ def judge(runs: Sequence[Run], turned_off: Mapping[str, str] | None = None) -> D
         return Diagnosis("unknown", _blind(turned_off or {}, ["step timing"]) or NO_TRAINING)
     account, measured = Account.of(runs), pooled(runs, _has_few_steps)
     runs = pooled([discount_handover(run) for run in count_first_waits(account)], _has_few_steps)
+    runs = share_trials(runs)
     seconds = [rows.total(rows.means.duration_s) for rows in map(whole, runs)]
     longest, *others = sorted(range(len(runs)), key=lambda index: -seconds[index])[:MOST_RUNS]
     shortest_s = SHORTEST_RUN_SHARE * steady_s(runs[longest])

@@ -19,6 +19,7 @@ class Batches:
     whole: bool = False  # a pass has to be timed from its beginning to its end
     burst: int = 1  # so many workers give their batches at about the same time
     epoch: int | None = None  # if starting a pass has a cost: the batches that training pays it for
+    is_pass_an_epoch: bool = False  # without `epoch`, a pass that runs out then gives that number
     used: Callable[[int], None] = lambda batches: None
     inspect: Callable[[Any], None] | None = None  # is shown the iterator before it is closed
 

@@ -11,6 +11,7 @@ from uplift_nb._experiments.arms import BASELINE, Arm, Context, StopRule, Timing
 from uplift_nb._experiments.batches import UNSEEN, WARM, Batches, Data
 from uplift_nb._experiments.borrowing.snapshot import StateSnapshot
 from uplift_nb._experiments.job import Job
+from uplift_nb._experiments.recorded import calls_in_epoch, has_long_waits
 from uplift_nb._experiments.trainer import StepTrainer, Trainer
 
 
@@ -57,6 +58,15 @@ class Harness:
 
         self.arms.append(Arm(name, run, note))
         return self.arms[-1]
+
+    def batches_in_epochs(self) -> Batches:
+        """The data as it stands. Each step also bears its share of a slow start of each epoch."""
+        batches = self.data.batches()
+        if batches.whole or batches.epoch:
+            return batches
+        return replace(
+            batches, epoch=calls_in_epoch(self.run), is_pass_an_epoch=has_long_waits(self.run)
+        )
 
     def with_device_peak(self, arm: Arm) -> Arm:
         """Adds the most memory that the framework held on an accelerator, if it tells."""

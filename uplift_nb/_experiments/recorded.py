@@ -15,6 +15,8 @@ from uplift_nb._experiments.arms import TIMED_STEPS
 # The same job on the same machine differs this much from one minute to the next.
 TOLERANCE, TOLERANCE_S = 1.5, 2e-3
 FEWEST_STEPS = 5
+# From this share of the time on, the waits at the starts of epochs have to be timed too.
+STARTING_SHARE = 0.1
 
 
 def _steady(run: Run) -> Steps:
@@ -32,6 +34,24 @@ def steps_to_time(run: Run | None) -> int:
     if slow.sum() < 2 or seconds.mean() < 1.25 * np.median(seconds):
         return TIMED_STEPS
     return max(TIMED_STEPS, round(3 * len(seconds) / slow.sum()))
+
+
+def calls_in_epoch(run: Run | None) -> int | None:
+    """Only where each epoch begins with a wait that matters."""
+    if run is None or len(steps := _steady(run)) < FEWEST_STEPS:
+        return None
+    waits_s = steps.input_wait_s[1:][np.diff(steps.epoch) > 0]
+    if not np.nansum(waits_s) >= STARTING_SHARE * steps.duration_s.sum():
+        return None
+    return max(round(len(steps) / (len(waits_s) + 1) / run.batches_per_call), 1)
+
+
+def has_long_waits(run: Run | None) -> bool:
+    """In a loop over a generator, whose epochs are not recorded, they may be where each begins."""
+    if run is None or len(steps := _steady(run)) < FEWEST_STEPS:
+        return False
+    waits_s = steps.input_wait_s[steps.input_wait_s > 2 * np.median(steps.duration_s)]
+    return bool(len(waits_s) > 1 and waits_s.sum() >= STARTING_SHARE * steps.duration_s.sum())
 
 
 def mismatch(run: Run, baseline: Outcome, *, with_warmup: bool = False) -> str | None:
@@ -81,4 +101,8 @@ def in_whole_run(
         factor = np.where(steps.epoch == 0, first_epoch or speedup, speedup)
         saving_s += rows.total(seconds * ~steps.warmup * (1 - 1 / factor))
     running_s = ledger_of(runs).running_s
+    # A pause to close an iterator grows with that iterator's life, so it shortens with the steps.
+    closing_s = sum(rows.total(rows.means.closing_s) for rows in map(whole, runs))
+    if closing_s < running_s:
+        saving_s *= running_s / (running_s - closing_s)
     return ratio(running_s, running_s - saving_s), saving_s

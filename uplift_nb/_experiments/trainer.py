@@ -54,6 +54,7 @@ class Trainer:
         wait = self.backend.device_wait()
         finish = (lambda: wait(self._result)) if wait else None
         watch = Stopwatch(rule, whole=batches.whole, finish=finish, burst=batches.burst)
+        epoch = batches.epoch
         with self.around():
             while not watch.has_enough:
                 seen = watch.steps_seen
@@ -64,7 +65,9 @@ class Trainer:
                     watch.ran_out()
                     if watch.steps_seen - seen < 2:
                         raise UpliftError("A pass has too few batches to be timed. Pass more data.")
-        timing = watch.timing(batches.examples, self.batches_per_call, batches.epoch)
+                    if batches.is_pass_an_epoch:
+                        epoch = epoch or watch.steps_seen - seen
+        timing = watch.timing(batches.examples, self.batches_per_call, epoch)
         self._result = None
         return timing
 

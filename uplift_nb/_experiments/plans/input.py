@@ -24,7 +24,7 @@ def synthetic_input(harness: Harness, values: Any) -> Plan:
     note = "your own first batches, repeated from memory."
     synthetic = harness.arm("synthetic", harness.data.first.repeated, note=note)
     alone = harness.arm(
-        "pipeline", trainer=harness.reader(), note="the input alone, with no model."
+        "pipeline", harness.batches_in_epochs, harness.reader(), "the input alone, with no model."
     )
     alone.is_reference = True
 
@@ -45,7 +45,7 @@ def synthetic_input(harness: Harness, values: Any) -> Plan:
             return f"Input is not the limit. {found}"
         return f"Cannot tell. {found} {MORE_TIME}"
 
-    arms = [harness.baseline(), synthetic, alone]
+    arms = [harness.arm(BASELINE, harness.batches_in_epochs), synthetic, alone]
     return Plan(arms, conclude, needed=[synthetic], not_gains=["pipeline"])
 
 
