@@ -83,6 +83,11 @@ def time_python(run: Run, part: StepPart) -> float:
     return max(float(np.fmin(part.wall_s, idle_s)), 0.0)
 
 
+def time_all_python(run: Run) -> float:
+    """What all the Python in its step adds to each."""
+    return sum(time_python(run, part) for part in run.step_parts)
+
+
 def _split_compiles(run: Run, seen: set[object]) -> tuple[list[Compile], list[Compile]]:
     """Those that are their function's first, and the later ones. It adds to `seen`."""
     first: list[Compile] = []

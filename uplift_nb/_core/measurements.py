@@ -284,6 +284,10 @@ class Run:
     def devices_of(self, kind: str) -> list[Device]:
         return [device for device in self.devices if device.kind == kind]
 
+    @property
+    def has_pydataset_workers(self) -> bool:
+        return any(stage.kind == "pydataset" and stage.parallel for stage in self.stages)
+
     def downstream(self, index: int) -> Iterator[Stage]:
         """The stages that this one feeds, nearest first."""
         while (consumer := self.stages[index].consumer) is not None:

@@ -157,8 +157,7 @@ def _opening(evidence: Evidence) -> str:
     if lost < NOTABLE_INTERFERENCE:
         return f"{sentence}."
     why = "because the pipeline competes for the CPU"
-    has_workers = any(s.kind == "pydataset" and s.parallel for s in evidence.run.stages)
-    if has_workers and evidence.waits_at_epoch_starts:
+    if evidence.run.has_pydataset_workers and evidence.waits_at_epoch_starts:
         why = "while the loader's workers stop and start"
     return f"{sentence}, and lose about {units.percent(lost)} more {why}."
 
@@ -296,7 +295,7 @@ def _facts(evidence: Evidence, culprit: Blame | None) -> Iterator[str]:
     if evidence.interference_fraction >= NOTABLE_INTERFERENCE:
         lost = units.seconds(lost_s)
         why = "inside the step, while the pipeline has the GIL or cores"
-        if any(stage.kind == "pydataset" and stage.parallel for stage in run.stages):
+        if run.has_pydataset_workers:
             why = "while the loader's workers stop, start or hold the GIL"
         yield f"About {lost} more is lost {why}."
     if culprit and culprit.basis == "elimination":

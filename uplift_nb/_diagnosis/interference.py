@@ -71,7 +71,7 @@ def _share_of_usual(seconds: Floats, steady: Flags, share: float) -> Floats:
 def _lost_to_workers(run: Run, steady: Flags) -> Floats:
     """Between steps, a loader's workers are stopped and started, and its threads take the GIL."""
     host_s = run.steps.host_s
-    if not any(stage.kind == "pydataset" and stage.parallel for stage in run.stages):
+    if not run.has_pydataset_workers:
         return 0 * host_s
     beyond = np.maximum(host_s - FRAMEWORK_S, 0)
     named_s = sum(cost.seconds for cost in run.host_costs)
@@ -86,7 +86,7 @@ def _lost_to_gil(run: Run, steady: Flags) -> float:
     python_s = float(
         np.nansum([s.python_cpu_per_batch_s for s in run.stages if not s.in_processes])
     )
-    if any(stage.kind == "pydataset" and stage.parallel for stage in run.stages):
+    if run.has_pydataset_workers:
         # Its workers are not timed. They hold the GIL whenever the code between steps does not.
         held = min(run.gil_wait_s / SWITCH_INTERVAL_S, 1.0)
         python_s = held * step_s - float(run.steps.host_s[steady].mean())

@@ -7,7 +7,7 @@ import numpy as np
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
-from uplift_nb._core.ledger import time_python
+from uplift_nb._core.ledger import time_all_python
 from uplift_nb._core.measurements import Work
 from uplift_nb._diagnosis.advice.stages import spell_call
 from uplift_nb._diagnosis.evidence import CALLING_S, Evidence, at
@@ -29,8 +29,7 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
     compute_s = float(np.median(steps.compute_s))
     work_s = run.work.seconds(on_gpu=evidence.accelerator_use > 0.02)
     # Python in the step has a finding of its own, and may grow with the batch.
-    python_s = sum(time_python(run, part) for part in run.step_parts)
-    fixed_s = compute_s - work_s - python_s
+    fixed_s = compute_s - work_s - time_all_python(run)
     if not 0 < fixed_s <= most_fixed_s(run.work):
         return  # the step holds something that the count of its arithmetic does not see
 

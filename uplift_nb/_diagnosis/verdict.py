@@ -10,7 +10,7 @@ import numpy as np
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Diagnosis, Finding
-from uplift_nb._core.ledger import time_python
+from uplift_nb._core.ledger import time_all_python
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.past import whole
 from uplift_nb._core.source import Source
@@ -356,7 +356,7 @@ def _healthy(evidence: Evidence, advice: list[Finding]) -> str:
     if slow := next((finding for finding in advice if finding.id == "turned-slow"), None):
         return f"No fault was found, but steps became slower at step {slow.since_step:,}."
     lost = evidence.interference_fraction  # the panel shows it as it was measured: as compute
-    python_s = sum(time_python(evidence.run, part) for part in evidence.run.step_parts)
+    python_s = time_all_python(evidence.run)
     computing = float(
         np.clip(summary.compute_fraction + lost - python_s / evidence.mean_step_s, 0, 1)
     )

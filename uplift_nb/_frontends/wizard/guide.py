@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from uplift_nb._core.edits import Fix
@@ -165,7 +166,7 @@ class Path:
     def asking(self) -> Answer | None:
         return next((answer for answer in self.answers if answer.question), None)
 
-    @property
+    @cached_property
     def verdict(self) -> Report | None:
         """The baseline's, held against the experiments since."""
         baseline: Report | None = self.result(BASELINE)
