@@ -71,6 +71,20 @@ def entries_of(runs: Sequence[Run]) -> list[Ledger]:
     return entries
 
 
+def time_closing(runs: Iterable[Run | None]) -> float:
+    """Their pauses to close an iterator, without those of their validation."""
+    return sum(rows.total(rows.means.closing_s) for rows in map(whole, filter(None, runs)))
+
+
+def time_all_closing(runs: Sequence[Run]) -> float:
+    return time_closing(runs) + time_closing(run.validation for run in runs)
+
+
+def add_closing(saving_s: float, running_s: float, closing_s: float) -> float:
+    """A pause to close an iterator grows with that iterator's life, so a fix shortens it too."""
+    return saving_s * running_s / (running_s - closing_s) if closing_s < running_s else saving_s
+
+
 def time_python(run: Run, part: StepPart) -> float:
     """What it adds to each step, if it is Python that uses the CPU.
 

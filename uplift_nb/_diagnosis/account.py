@@ -7,7 +7,7 @@ from functools import cached_property
 from math import inf
 
 from uplift_nb._core.findings import Diagnosis, Finding
-from uplift_nb._core.ledger import Ledger, add_up, entries_of
+from uplift_nb._core.ledger import Ledger, add_closing, add_up, entries_of, time_all_closing
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.past import whole
 from uplift_nb._core.summary import ratio
@@ -66,9 +66,7 @@ class Account:
 
     @cached_property
     def closing_s(self) -> float:
-        """The pauses to close an iterator, in training and in validation."""
-        runs = (each for run in self.runs for each in (run, run.validation) if each)
-        return sum(rows.total(rows.means.closing_s) for rows in map(whole, runs))
+        return time_all_closing(self.runs)
 
     def share(self, seconds: float) -> float:
         """Of the time after start-up. A loss that is too short to matter has none.
@@ -92,9 +90,8 @@ class Account:
         if saving_s is None or finding.outcome == "refuted" or not self.ledger.running_s > 0:
             return replace(finding, estimated_speedup=None, estimated_saving_s=None)
         running_s = self.ledger.running_s
-        # A pause to close an iterator grows with that iterator's life, so a fix shortens it too.
-        if not KINDS[finding.id].is_closing and self.closing_s < running_s:
-            saving_s *= running_s / (running_s - self.closing_s)
+        if not KINDS[finding.id].is_closing:
+            saving_s = add_closing(saving_s, running_s, self.closing_s)
         saving_s = min(max(float(saving_s), 0.0), running_s)
         speedup = speedup_without(saving_s / running_s)
         return replace(finding, estimated_speedup=speedup, estimated_saving_s=round(saving_s, 3))

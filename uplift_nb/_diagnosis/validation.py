@@ -8,7 +8,7 @@ import numpy as np
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
-from uplift_nb._core.ledger import time_python
+from uplift_nb._core.ledger import time_closing, time_python
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.past import whole
 from uplift_nb._core.summary import ratio
@@ -44,8 +44,7 @@ def findings(account: Account) -> Iterator[Finding]:
     )
     seconds, evidence = account.ledger.validation_s, Evidence(run)
     # Pauses to close an iterator strike at random, and the next run need not have them.
-    rows = (whole(each.validation) for each in account.runs if each.validation)
-    seconds -= sum(part.total(part.means.closing_s) for part in rows)
+    seconds -= time_closing(each.validation for each in account.runs)
     found: Finding | None = None
     if entry.validation_s > 0 and (inner := _look_inside(run)):
         seconds *= 1 - _cold_share(inner.run)

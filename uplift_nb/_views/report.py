@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from uplift_nb._core.findings import Diagnosis
+from uplift_nb._core.ledger import time_closing
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.outcome import Tone
 from uplift_nb._core.past import whole
@@ -86,7 +87,7 @@ class Report:
             "warmup_steps": sum(int(part.count[part.means.warmup].sum()) for part in rows),
             "validation_steps": sum(run.validation_steps for run in self._runs),
             "validation_s": sum(run.validation_s for run in self._runs),
-            "closing_s": sum(part.total(part.means.closing_s) for part in rows),
+            "closing_s": time_closing(self._runs),
             "unavailable": self._unavailable(),
             "targets": [asdict(item) for item in self._checks],
             "is_cut_short": any(run.is_cut_short for run in self._runs),
