@@ -99,13 +99,28 @@ def test_rebatching_keeps_the_examples_in_order(sizes, size):
     assert [row for each in made for row in each["more"][0]] == list(range(len(made) * size))
 
 
-def test_bursts_are_timed_whole_and_an_epoch_bears_its_start():
+@pytest.mark.parametrize(
+    ("epoch", "ending_s", "step_s"), [(None, 0, 2), (5, 0, (10 + 4 * 2) / 5), (5, 7, 5)]
+)
+def test_bursts_are_timed_whole_and_an_epoch_bears_its_start_and_end(epoch, ending_s, step_s):
     now = 0.0
-    watch = Stopwatch(StopRule(0.1, 2, clock=lambda: now), burst=4)
+    watch = Stopwatch(StopRule(0.1, 2, clock=lambda: now), burst=4, epoch=epoch)
     watch.pass_begins()
     for seconds in [10.0] + [1, 1, 1, 5] * 3:
         now += seconds
         if watch.step_ended():
             break
-    assert sum(watch.timing(1).steps_s) == 8
-    assert np.mean(watch.timing(1, epoch=5).steps_s) == pytest.approx((10 + 4 * 2) / 5)
+    watch.add_ending(ending_s)
+    steps_s = watch.timing(1).steps_s
+    assert len(steps_s) == 4 and np.mean(steps_s) == pytest.approx(step_s)
+
+
+def test_one_whole_epoch_is_enough_for_a_turn():
+    now = 0.0
+    watch = Stopwatch(StopRule(0.3, 100, clock=lambda: now), epoch=10)
+    watch.pass_begins()
+    for seconds in [0.3] + [0.01] * 9:
+        now += seconds
+        assert not watch.step_ended()
+    watch.ran_out()
+    assert watch.has_enough and np.mean(watch.timing(1).steps_s) == pytest.approx(0.039)

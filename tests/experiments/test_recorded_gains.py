@@ -11,7 +11,7 @@ from made_up import Clockwork
 import uplift_nb
 from uplift_nb._core.outcome import Outcome, Trial
 from uplift_nb._diagnosis.verdict import judge
-from uplift_nb._experiments.recorded import calls_in_epoch, has_long_waits, in_whole_run
+from uplift_nb._experiments.recorded import batches_in_epoch, has_slow_starts, in_whole_run
 
 
 def epochs(first_wait_s, later_wait_s, count=6, **options):
@@ -22,10 +22,12 @@ def epochs(first_wait_s, later_wait_s, count=6, **options):
 
 
 def test_the_start_of_an_epoch_is_charged_only_where_it_recurs_and_matters():
-    assert calls_in_epoch(epochs(0.2, 0.0)) == 20
-    assert calls_in_epoch(epochs(0.01, 0.01)) is None
-    assert calls_in_epoch(epochs(0.2, 0.0, count=1)) is None
-    assert has_long_waits(epochs(0.2, 0.0)) and not has_long_waits(epochs(0.04, 0.04))
+    assert has_slow_starts(epochs(0.2, 0.0)) and batches_in_epoch(epochs(0.2, 0.0)) == 20
+    assert not has_slow_starts(epochs(0.04, 0.04))
+    once = epochs(0.2, 0.0, count=1)
+    assert not has_slow_starts(once) and batches_in_epoch(once) is None
+    unmarked = Clockwork().train([0.2, *[0.0] * 19] * 6, 0.01).run()
+    assert has_slow_starts(unmarked) and batches_in_epoch(unmarked) is None
 
 
 def test_a_pause_to_close_an_iterator_does_not_dilute_the_gain():
@@ -46,11 +48,12 @@ def test_an_experiment_holds_for_the_longer_runs_of_its_line(name, outcome):
     assert judge([epochs(0.03, 0.03), last]).findings[0].outcome == outcome
 
 
-@pytest.mark.slow
-def test_a_wait_at_the_start_of_each_epoch_is_confirmed():
+def train_on_slow_starts(load_s):
     def batches():
         time.sleep(0.25)
-        yield from [torch.ones(32, 8) for _ in range(20)]
+        for _ in range(20):
+            time.sleep(load_s)
+            yield torch.ones(32, 8)
 
     model = torch.nn.Linear(8, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
@@ -61,5 +64,52 @@ def test_a_wait_at_the_start_of_each_epoch_is_confirmed():
                 time.sleep(0.004)
                 loss.backward()
                 optimizer.step()
+    return model, optimizer
+
+
+@pytest.mark.slow
+def test_prefetching_is_not_credited_with_the_start_of_each_epoch():
+    kept = train_on_slow_starts(0.004)
+    result = uplift_nb.experiment("prefetch", values=[2], budget_s=20)
+    # The other steps take half as long, and the start takes 60% of an epoch.
+    assert kept and 1 < result._outcomes[1].speedup < 1.5, result
+
+
+@pytest.mark.slow
+def test_more_workers_are_charged_with_stopping_after_each_epoch():
+    import keras
+
+    class Rows(keras.utils.PyDataset):
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, index):
+            time.sleep(0.01)
+            return np.ones((8, 4), "float32"), np.ones((8, 1), "float32")
+
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    with uplift_nb.record():
+        model.fit(Rows(), epochs=10, verbose=0)
+    result = uplift_nb.experiment("parallelism", values=[4], budget_s=20)
+    assert result._outcomes[1].verdict == "slower", result
+
+
+@pytest.mark.slow
+def test_a_wait_at_the_start_of_each_epoch_is_confirmed():
+    kept = train_on_slow_starts(0)
     result = uplift_nb.experiment("synthetic-input", budget_s=20)
-    assert uplift_nb.diagnose().findings[0].outcome == "confirmed", result
+    assert kept and uplift_nb.diagnose().findings[0].outcome == "confirmed", result
+
+
+@pytest.mark.slow
+def test_a_gain_says_that_it_leaves_validation_as_it_was():
+    import keras
+
+    model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    x = np.ones((8000, 4), "float32")
+    with uplift_nb.record():
+        model.fit(x, x[:, :1], batch_size=8, epochs=2, validation_split=0.3, verbose=0)
+    result = uplift_nb.experiment("batch-size", values=[128], budget_s=20)
+    assert "if validation still takes" in " ".join(str(result).split())

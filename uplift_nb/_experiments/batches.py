@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from uplift_nb._experiments.arms import Budget
+
 WARM = (
     "This data may have been read before. Its files then come from memory, so slow storage can "
     "look faster than it is."
@@ -18,8 +20,8 @@ class Batches:
     examples: float  # in a batch
     whole: bool = False  # a pass has to be timed from its beginning to its end
     burst: int = 1  # so many workers give their batches at about the same time
-    epoch: int | None = None  # if starting a pass has a cost: the batches that training pays it for
-    is_pass_an_epoch: bool = False  # without `epoch`, a pass that runs out then gives that number
+    epoch: float | None = None  # if starting a pass has a cost: the batches that it is paid for
+    ending_s: float = 0.0  # that ending a pass takes, which one that is cut short does not show
     used: Callable[[int], None] = lambda batches: None
     inspect: Callable[[Any], None] | None = None  # is shown the iterator before it is closed
 
@@ -46,6 +48,10 @@ class Data(ABC):
 
     def resized(self, batch_size: int) -> Batches:
         raise NotImplementedError
+
+    def find_length(self, budget: Budget) -> int | None:
+        """Data that does not tell it may be read through."""
+        return self.length
 
     def for_recording(self) -> Batches:
         """With no stage added that a recording would show as the user's."""

@@ -7,12 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 from uplift_nb._core.measurements import Run
-from uplift_nb._experiments.arms import BASELINE, Arm, Context, StopRule, Timing
+from uplift_nb._experiments.arms import BASELINE, Arm, Budget, Context, StopRule, Timing
 from uplift_nb._experiments.batches import UNSEEN, WARM, Batches, Data
 from uplift_nb._experiments.borrowing.snapshot import StateSnapshot
 from uplift_nb._experiments.job import Job
-from uplift_nb._experiments.recorded import calls_in_epoch, has_long_waits
+from uplift_nb._experiments.recorded import batches_in_epoch, has_slow_starts
 from uplift_nb._experiments.trainer import StepTrainer, Trainer
+
+# Of the budget: for reading a generator through, to learn how long its epochs are.
+COUNTING_SHARE = 0.1
 
 
 @dataclass
@@ -43,6 +46,10 @@ class Harness:
     def baseline(self, trainer: Trainer | None = None) -> Arm:
         return self.arm(BASELINE, trainer=trainer)
 
+    def synthetic(self) -> Arm:
+        note = "your own first batches, repeated from memory."
+        return self.arm("synthetic", self.data.first.repeated, note=note)
+
     def arm(
         self,
         name: str,
@@ -54,19 +61,27 @@ class Harness:
         made = functools.cache(batches or self.data.batches)
 
         def run(rule: StopRule) -> Timing:
-            return (trainer or self.trainer).run(made(), rule)
+            return (trainer or self.trainer).run(self._in_epochs(made()), rule)
 
         self.arms.append(Arm(name, run, note))
         return self.arms[-1]
 
-    def batches_in_epochs(self) -> Batches:
-        """The data as it stands. Each step also bears its share of a slow start of each epoch."""
-        batches = self.data.batches()
-        if batches.whole or batches.epoch:
+    def _in_epochs(self, batches: Batches) -> Batches:
+        """Where it matters, each step bears its share of starting and ending an epoch."""
+        if batches.whole or batches.epoch or not (batches.ending_s or self._has_slow_starts):
             return batches
-        return replace(
-            batches, epoch=calls_in_epoch(self.run), is_pass_an_epoch=has_long_waits(self.run)
-        )
+        return replace(batches, epoch=self._epoch_examples / batches.examples or None)
+
+    @functools.cached_property
+    def _has_slow_starts(self) -> bool:
+        return has_slow_starts(self.data_run)
+
+    @functools.cached_property
+    def _epoch_examples(self) -> float:
+        """Zero if that is unknown."""
+        budget = Budget(COUNTING_SHARE * self.context.budget.left_s)
+        length = batches_in_epoch(self.data_run) or self.data.find_length(budget)
+        return (length or 0) * self.data.batches().examples
 
     def with_device_peak(self, arm: Arm) -> Arm:
         """Adds the most memory that the framework held on an accelerator, if it tells."""

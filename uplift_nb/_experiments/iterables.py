@@ -10,8 +10,8 @@ from typing import Any
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.source import module_of
-from uplift_nb._experiments import parts
-from uplift_nb._experiments.arms import Context, NotRun
+from uplift_nb._experiments import interrupts, parts
+from uplift_nb._experiments.arms import Budget, Context, NotRun
 from uplift_nb._experiments.batches import WARM, Batches, Data, FirstBatches
 from uplift_nb._experiments.borrowing import kinds
 from uplift_nb._experiments.borrowing.reachable import find_reachable
@@ -110,6 +110,18 @@ class IterableData(Data):
         self._notes.append(_REBATCHED)
         own = self.lengthened(round(FIRST_BATCHES * batch_size / self.examples) + 1)
         return replace(own, make=lambda: _rebatch(own.make(), batch_size), examples=batch_size)
+
+    def find_length(self, budget: Budget) -> int | None:
+        if self.length:
+            return self.length
+        count = 0
+        with closing(self.read()) as batches:  # type: ignore[type-var]
+            for _ in batches:
+                count += 1
+                interrupts.check()
+                if not budget.left_s:
+                    return None
+        return count
 
     def notes(self) -> list[str]:
         return self._notes

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from uplift_nb._core import units
-from uplift_nb._core.ledger import ledger_of
+from uplift_nb._core.ledger import add_closing, ledger_of, time_all_closing
 from uplift_nb._core.measurements import Run, Steps
 from uplift_nb._core.outcome import Outcome
 from uplift_nb._core.past import whole
@@ -36,22 +36,21 @@ def steps_to_time(run: Run | None) -> int:
     return max(TIMED_STEPS, round(3 * len(seconds) / slow.sum()))
 
 
-def calls_in_epoch(run: Run | None) -> int | None:
-    """Only where each epoch begins with a wait that matters."""
-    if run is None or len(steps := _steady(run)) < FEWEST_STEPS:
-        return None
-    waits_s = steps.input_wait_s[1:][np.diff(steps.epoch) > 0]
-    if not np.nansum(waits_s) >= STARTING_SHARE * steps.duration_s.sum():
-        return None
-    return max(round(len(steps) / (len(waits_s) + 1) / run.batches_per_call), 1)
+def batches_in_epoch(run: Run | None) -> float | None:
+    """Only where it had several. Those of a loop over a generator are not recorded."""
+    epochs = run.steps.epoch if run else ()
+    starts = np.flatnonzero(np.diff(epochs) > 0)
+    return float(np.diff(starts, prepend=-1)[-1]) if len(starts) else None
 
 
-def has_long_waits(run: Run | None) -> bool:
-    """In a loop over a generator, whose epochs are not recorded, they may be where each begins."""
+def has_slow_starts(run: Run | None) -> bool:
+    """Whether epochs begin with waits that matter. Where none is known, any long wait counts."""
     if run is None or len(steps := _steady(run)) < FEWEST_STEPS:
         return False
-    waits_s = steps.input_wait_s[steps.input_wait_s > 2 * np.median(steps.duration_s)]
-    return bool(len(waits_s) > 1 and waits_s.sum() >= STARTING_SHARE * steps.duration_s.sum())
+    is_start = np.diff(steps.epoch, prepend=steps.epoch[0]) > 0
+    is_long = steps.input_wait_s > 2 * np.median(steps.duration_s)
+    waits_s = steps.input_wait_s[is_start if is_start.any() else is_long & (is_long.sum() > 1)]
+    return bool(np.nansum(waits_s) >= STARTING_SHARE * steps.duration_s.sum())
 
 
 def mismatch(run: Run, baseline: Outcome, *, with_warmup: bool = False) -> str | None:
@@ -101,8 +100,5 @@ def in_whole_run(
         factor = np.where(steps.epoch == 0, first_epoch or speedup, speedup)
         saving_s += rows.total(seconds * ~steps.warmup * (1 - 1 / factor))
     running_s = ledger_of(runs).running_s
-    # A pause to close an iterator grows with that iterator's life, so it shortens with the steps.
-    closing_s = sum(rows.total(rows.means.closing_s) for rows in map(whole, runs))
-    if closing_s < running_s:
-        saving_s *= running_s / (running_s - closing_s)
+    saving_s = add_closing(saving_s, running_s, time_all_closing(runs))
     return ratio(running_s, running_s - saving_s), saving_s

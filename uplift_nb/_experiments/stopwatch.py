@@ -16,7 +16,8 @@ class Stopwatch:
 
     With `whole`, every pass is timed from its beginning to its end instead. `finish` waits for
     a device that works asynchronously; it is called only a few times in a turn. A pass stops only
-    after whole bursts of `burst` steps, since all the waiting falls on one step of each.
+    after whole bursts of `burst` steps, since all the waiting falls on one step of each. With
+    `epoch`, each step also bears its share of starting and ending a pass of so many batches.
     """
 
     def __init__(
@@ -26,12 +27,14 @@ class Stopwatch:
         whole: bool = False,
         finish: Callable[[], object] | None = None,
         burst: int = 1,
+        epoch: float | None = None,
     ) -> None:
         self.steps_seen = 0
         self._rule = rule
         self._clock = rule.clock
         self._whole = whole and rule.seconds > 0
         self._finish = finish
+        self._epoch = epoch
         self._began = self._last = self._clock()
         self._wanted_s = rule.seconds
         self._steps_s: list[float] = []
@@ -39,6 +42,7 @@ class Stopwatch:
         self._unsettled: list[float] = []  # steps that the device may not have finished
         self._group = 1
         self._in_pass = 0
+        self._has_run_out = False
         self._burst = burst if rule.seconds else 1
         self._edges_s: list[float] = []  # for each pass: its first step, and finding its end
 
@@ -46,6 +50,8 @@ class Stopwatch:
     def has_enough(self) -> bool:
         if self._rule.must_stop():
             return True
+        if self._epoch and self._has_run_out:  # which has met every burst, and every slow step
+            return self._last - self._began >= self._rule.seconds and len(self._steps_s) > 1
         # Short passes spend most of their time starting.
         is_long = self._total_s >= self._wanted_s or self._last - self._began > 3 * self._wanted_s
         return is_long and len(self._steps_s) >= self._rule.steps
@@ -81,20 +87,22 @@ class Stopwatch:
         ending_s = self._clock() - self._last
         self._last += ending_s
         self._settle()
-        if self._edges_s:
-            self._edges_s[-1] += ending_s
+        self.add_ending(ending_s)
+        self._has_run_out = True
         if not self._whole and self._in_pass > 2:
             self._total_s -= self._steps_s.pop()
 
-    def timing(self, examples: float, batches: int = 1, epoch: int | None = None) -> Timing:
-        """Each timed step trained on `batches` batches of `examples`.
+    def add_ending(self, seconds: float) -> None:
+        if self._edges_s:
+            self._edges_s[-1] += seconds
 
-        With `epoch`, each also bears its share of starting and ending an epoch of so many steps.
-        """
+    def timing(self, examples: float, batches: int = 1) -> Timing:
+        """Each timed step trained on `batches` batches of `examples`."""
         self._settle()
         scale = 1.0
-        if epoch and self._edges_s and self._steps_s:
-            scale = (fmean(self._edges_s) / fmean(self._steps_s) + epoch - 1) / epoch
+        if self._epoch and self._edges_s and self._steps_s:
+            steps = max(self._epoch / batches, 1)
+            scale = (fmean(self._edges_s) / fmean(self._steps_s) + steps - 1) / steps
         steps_s = [scale * seconds / batches for seconds in self._steps_s for _ in range(batches)]
         return Timing(steps_s, examples * len(steps_s))
 

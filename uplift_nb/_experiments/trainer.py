@@ -53,21 +53,22 @@ class Trainer:
     def run(self, batches: Batches, rule: StopRule) -> Timing:
         wait = self.backend.device_wait()
         finish = (lambda: wait(self._result)) if wait else None
-        watch = Stopwatch(rule, whole=batches.whole, finish=finish, burst=batches.burst)
-        epoch = batches.epoch
+        watch = Stopwatch(
+            rule, whole=batches.whole, finish=finish, burst=batches.burst, epoch=batches.epoch
+        )
         with self.around():
             while not watch.has_enough:
                 seen = watch.steps_seen
                 with self._open(batches) as data:
                     is_stopped = self._pass(data, watch)
                 batches.used((watch.steps_seen - seen) * self.batches_per_call)
-                if not is_stopped:
+                if is_stopped:
+                    watch.add_ending(batches.ending_s)
+                else:
                     watch.ran_out()
                     if watch.steps_seen - seen < 2:
                         raise UpliftError("A pass has too few batches to be timed. Pass more data.")
-                    if batches.is_pass_an_epoch:
-                        epoch = epoch or watch.steps_seen - seen
-        timing = watch.timing(batches.examples, self.batches_per_call, epoch)
+        timing = watch.timing(batches.examples, self.batches_per_call)
         self._result = None
         return timing
 

@@ -8,7 +8,7 @@ from uplift_nb._core import units
 from uplift_nb._core.edits import Fix
 from uplift_nb._core.outcome import Outcome, Tone
 from uplift_nb._core.risks import Question
-from uplift_nb._experiments.arms import BASELINE, Plan
+from uplift_nb._experiments.arms import Plan
 from uplift_nb._experiments.conclusion import MORE_TIME, named
 from uplift_nb._experiments.harness import Harness
 from uplift_nb._experiments.rounds import compare
@@ -105,9 +105,7 @@ def check_room(tuned: Tuned, harness: Harness) -> Tuned:
     doubted = replace(tuned, title="No safe gain") if tuned.title == "Already good" else tuned
     if not harness.context.budget.left_s:
         return doubted
-    synthetic = harness.arm("synthetic", harness.data.first.repeated)
-    arms = [harness.arm(BASELINE, harness.batches_in_epochs), synthetic]
-    _, best = compare(Plan(arms), harness.context)
+    _, best = compare(Plan([harness.baseline(), harness.synthetic()]), harness.context)
     if best.verdict == "faster" and best.speedup > GOOD_WITHIN:
         room = f"With batches that are already in memory, training is {best.pace}."
         title = "No safe gain, but input is the limit"

@@ -21,11 +21,8 @@ BUFFER_SHARE = 0.5
 
 def synthetic_input(harness: Harness, values: Any) -> Plan:
     checked.none(values, "synthetic-input")
-    note = "your own first batches, repeated from memory."
-    synthetic = harness.arm("synthetic", harness.data.first.repeated, note=note)
-    alone = harness.arm(
-        "pipeline", harness.batches_in_epochs, harness.reader(), "the input alone, with no model."
-    )
+    synthetic = harness.synthetic()
+    alone = harness.arm("pipeline", None, harness.reader(), "the input alone, with no model.")
     alone.is_reference = True
 
     def conclude(outcomes: Sequence[Outcome]) -> str | None:
@@ -45,7 +42,7 @@ def synthetic_input(harness: Harness, values: Any) -> Plan:
             return f"Input is not the limit. {found}"
         return f"Cannot tell. {found} {MORE_TIME}"
 
-    arms = [harness.arm(BASELINE, harness.batches_in_epochs), synthetic, alone]
+    arms = [harness.baseline(), synthetic, alone]
     return Plan(arms, conclude, needed=[synthetic], not_gains=["pipeline"])
 
 

@@ -1,7 +1,9 @@
 """Data that `fit` takes and that is no tf.data pipeline: arrays, and a `PyDataset`."""
 
+import functools
 from collections.abc import Iterable
 from dataclasses import replace
+from time import perf_counter
 from typing import Any
 
 import keras
@@ -85,11 +87,13 @@ def _each(change: Any, parts: Any) -> Any:
 class _Window(keras.utils.PyDataset):  # type: ignore[misc]
     """The user's batches from some index on. It does not tell their loader that an epoch ends."""
 
-    def __init__(self, data: "LoaderData", workers: int, fewest_batches: int) -> None:
+    def __init__(
+        self, data: "LoaderData", workers: int, fewest_batches: int, *, in_processes: bool = True
+    ) -> None:
         loader = data.loader
         super().__init__(
             workers=workers,
-            use_multiprocessing=data.settings.are_processes,
+            use_multiprocessing=in_processes and data.settings.are_processes,
             max_queue_size=max(data.settings.queue_size, workers),
         )
         self._stands_for, self._first, self._length = loader, data.position, data.length
@@ -140,7 +144,21 @@ class LoaderData(_FitData):
         def used(batches: int) -> None:
             self.position += batches + 2 * workers + 2
 
-        return Batches(lambda: _Window(self, workers, fewest_batches), size, used=used)
+        has_workers = workers > 1 or self.settings.are_processes
+        ending_s = self._stopping_s if has_workers and not is_legacy(self.loader) else 0.0
+        make = functools.partial(_Window, self, workers, fewest_batches)
+        return Batches(make, size, ending_s=ending_s, used=used)
+
+    @functools.cached_property
+    def _stopping_s(self) -> float:
+        """After each epoch, Keras takes this long to stop workers that have nothing left to do."""
+        window = _Window(self, 2, 0, in_processes=False)
+        window.hurry()
+        adapter = adapt(window)
+        adapter.on_epoch_begin()
+        began = perf_counter()
+        adapter.on_epoch_end()
+        return perf_counter() - began
 
     def lengthened(self, fewest_batches: int) -> Batches:
         return self.batches(fewest_batches=fewest_batches)
