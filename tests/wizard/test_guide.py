@@ -9,6 +9,7 @@ from test_properties import run_of
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Compile, Eager, HostCost, Work
+from uplift_nb._core.observations import StepPart
 from uplift_nb._core.outcome import Outcome
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.verdict import judge
@@ -169,6 +170,22 @@ def test_a_cause_keeps_its_own_fix_unless_a_setting_cures_it():
     # Leaving a callback out shows its cost, but its own fix is the one that keeps its work.
     *_, callback = ending(walk(two_causes(0.06, 0.03), **BOTH))
     assert callback.headline.fix == two_causes(0.06, 0.03).findings[1].fix
+
+
+def test_each_slow_callback_keeps_its_own_fix():
+    names = ("Upload", "Plot")
+    costs = tuple(HostCost(Source(name, "cell 2", 3), "callback", 0.9, 30) for name in names)
+    baseline = Report(judge([run_of([(0, 0.01, 0.06)] * 30, host_costs=costs)]))
+    path = walk(baseline, callbacks=measured(**{f"without {name}": 1.7 for name in names}))
+    cards = [view.headline for view in ending(path)[1:]]
+    assert [card.fix for card in cards] == [finding.fix for finding in baseline.findings]
+    assert len(cards) == 2 and all(name in str(cards) for name in names)
+
+
+def test_xla_is_not_tried_on_a_step_that_holds_python():
+    part = StepPart("python", Source("score", "cell 2", 3), wall_s=0.03, cpu_s=0.03)
+    assert "xla" not in walk(Report(judge([replace(HEALTHY, step_parts=(part,))]))).route
+    assert "xla" in walk("compute").route
 
 
 def test_a_larger_batch_is_no_answer_to_another_fault():

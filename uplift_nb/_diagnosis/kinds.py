@@ -50,6 +50,7 @@ class Kind:
     is_fatal: bool = False  # it ended the run
     is_doubt: bool = False  # it says that the cause is unknown, and names no fault
     is_closing: bool = False  # it is about the pauses to close an iterator
+    is_tuned_away: bool = False  # `tune` treats it, though no experiment tests it
 
 
 def _always(problem: Finding, symptom: Finding, evidence: Evidence) -> bool:
@@ -131,7 +132,7 @@ KINDS = {
     "no-prefetch": Kind("input", "prefetch"),
     "shuffle-refill": Kind("input", "synthetic-input"),
     "iterator-per-step": Kind("input", explains=_RESTARTING),
-    "worker-startup": Kind("input", title="Starting workers for every epoch"),
+    "worker-startup": Kind("input", title="Starting workers for every epoch", is_tuned_away=True),
     "cache-filling": Kind("input", title="The first pass filled the cache"),
     "cold-first-epoch": Kind("input", title="A slow first epoch"),
     "loader-epoch-end": Kind("input"),

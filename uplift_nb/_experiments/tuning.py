@@ -19,6 +19,7 @@ SMALLEST_GAIN, WORTH_ASKING = 1.05, 1.1
 # With room for more than this, a pipeline is not called good.
 GOOD_WITHIN = 1.2
 
+_GOOD, _NO_GAIN = "Already good", "No safe gain"
 _NO_TIME = f"Time ran out before a change could be proved, so nothing changes. {MORE_TIME}"
 UNCHANGED = "# No change: keep the pipeline as it is.\n"
 
@@ -87,28 +88,28 @@ def conclude(
     if not is_thorough:
         return replace(tuned, tone="unknown", title="Cannot tell", summary=_NO_TIME)
     other = next((outcome for outcome in outcomes if outcome.name == EVERYWHERE), None)
-    if tuned.title != "Already good":
+    if tuned.title != _GOOD:
         return tuned
     if vetoes:
-        return replace(tuned, title="No safe gain", summary=f"{tuned.summary} {vetoes[0]}")
+        return replace(tuned, title=_NO_GAIN, summary=f"{tuned.summary} {vetoes[0]}")
     if other and other.verdict == "faster" and other.speedup > WORTH_ASKING:
         tip = f" `{EVERYWHERE}`, which is not known to be safe here, is {other.pace}."
-        return replace(tuned, title="No safe gain", summary=tuned.summary + tip)
+        return replace(tuned, title=_NO_GAIN, summary=tuned.summary + tip)
     is_open = any(not outcome.high < GOOD_WITHIN for _, outcome in measured)
-    return replace(tuned, title="No safe gain") if is_open else tuned
+    return replace(tuned, title=_NO_GAIN) if is_open else tuned
 
 
 def check_room(tuned: Tuned, harness: Harness) -> Tuned:
     """Where no setting helps, the input is good only if batches from memory gain little either."""
     if tuned.tone != "healthy":
         return tuned
-    doubted = replace(tuned, title="No safe gain") if tuned.title == "Already good" else tuned
+    doubted = replace(tuned, title=_NO_GAIN) if tuned.title == _GOOD else tuned
     if not harness.context.budget.left_s:
         return doubted
     _, best = compare(Plan([harness.baseline(), harness.synthetic()]), harness.context)
     if best.verdict == "faster" and best.speedup > GOOD_WITHIN:
         room = f"With batches that are already in memory, training is {best.pace}."
-        title = "No safe gain, but input is the limit"
+        title = f"{_NO_GAIN}, but input is the limit"
         return replace(tuned, tone="problem", title=title, summary=f"{tuned.summary} {room}")
     return tuned if best.high < GOOD_WITHIN else doubted
 
@@ -135,7 +136,7 @@ def _of_safe_changes(best: Candidate, outcomes: Sequence[Outcome], notes: list[s
         summary = "The timings were too noisy to show whether a change helps, so nothing changes."
         return Tuned("unknown", "Cannot tell", summary, outcomes, notes)
     summary = "No safe change of its settings makes training faster, so your pipeline stays."
-    return Tuned("healthy", "Already good", summary, outcomes, notes)
+    return Tuned("healthy", _GOOD, summary, outcomes, notes)
 
 
 def _with_changes(found: Candidate) -> str:

@@ -7,6 +7,7 @@ from uplift_nb._api.front_end import can_click
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
 from uplift_nb._core.outcome import UNSAFE, Outcome
+from uplift_nb._diagnosis.kinds import KINDS
 from uplift_nb._experiments.conclusion import fastest
 from uplift_nb._experiments.plans.input import cheapest_of_the_fastest
 from uplift_nb._frontends.wizard import guide, script
@@ -29,12 +30,12 @@ MOST, NEARLY_ALL, WORTH_MORE = 0.5, 0.85, 1.3
 
 def ending(path: Path) -> list[Result | Section]:
     """The measured gain leads, unless a cause that no test could treat costs more."""
-    sections = [*_causes(path), *_question(path)]
+    causes = list(_causes(path))
+    sections = [*(section for _, section in causes), *_others(path), *_question(path)]
     if proof := proof_of(path):
         speedup = _whole_gain(*proof) or proof[1].speedup
         untested = [each for each in _findings(path) if not _is_tested(path, each)]
-        costlier = [_card_of(path, f).title for f in untested if _speedup_of(f) > speedup]
-        first = [each for each in sections if each.headline.title in costlier]
+        first = [each for f, each in causes if f and f in untested and _speedup_of(f) > speedup]
         gain = _gain(path, *proof, is_all=all(each.severity != "problem" for each in untested))
         return [*first, gain, *(each for each in sections if each not in first)]
     # The targets are then held against the set-up as it stands.
@@ -102,24 +103,39 @@ def _findings(path: Path) -> list[Finding]:
     return [f for f in guide.by_cost(report.findings if report else []) if f.outcome != "refuted"]
 
 
-def _causes(path: Path) -> Iterator[Section]:
-    """In the order of the time that they cost. Gains that treat no finding come after them."""
-    report, remedies, causes = path.verdict, path.remedies, _findings(path)
-    synthetic = path.result(guide.SYNTHETIC)
-    is_unexplained = path.is_input_bound and not any(each.cause == "input" for each in causes)
-    cards: list[tuple[Card, Finding | None]] = [(_card_of(path, each), each) for each in causes]
-    if is_unexplained and synthetic:
-        cards.insert(0, (Card("Waiting for input", synthetic._headline.summary), None))
-    for card, finding in cards:
-        treating = [remedy for remedy in path.remedies if _treats(remedy, finding)]
-        own = [remedy for remedy in treating if remedy in remedies]
-        remedies = [remedy for remedy in remedies if remedy not in own]
-        if own:
-            # A callback is tested by leaving it out, which is seldom what the user wants.
-            is_open = own[0].step == "callbacks" or not _saves(NEARLY_ALL, own[0], finding)
-            yield _with_remedy(path, card if is_open else replace(card, fix=""), own[0])
-        elif not treating:
-            yield Section("problem", replace(card, action=_next_for(path, finding)))
+def _cards(path: Path) -> list[tuple[Finding | None, Card]]:
+    """In the order of the time that they cost. A test may show a wait that no finding has."""
+    causes, synthetic = _findings(path), path.result(guide.SYNTHETIC)
+    cards: list[tuple[Finding | None, Card]] = [(each, _card_of(path, each)) for each in causes]
+    if synthetic and path.is_input_bound and not any(each.cause == "input" for each in causes):
+        cards.insert(0, (None, Card("Waiting for input", synthetic._headline.summary)))
+    return cards
+
+
+def _causes(path: Path) -> Iterator[tuple[Finding | None, Section]]:
+    """A remedy stands with the first cause that it treats."""
+    shown: list[Remedy] = []
+    for finding, card in _cards(path):
+        remedy = _remedy_for(path, finding)
+        if remedy is None:
+            yield finding, Section("problem", replace(card, action=_next_for(path, finding)))
+            continue
+        # A callback is tested by leaving it out, which is seldom what the user wants.
+        is_open = remedy.step == "callbacks" or not _saves(NEARLY_ALL, remedy, finding)
+        if remedy not in shown:
+            yield finding, _with_remedy(path, card if is_open else replace(card, fix=""), remedy)
+        elif is_open:
+            yield finding, Section("problem", card)
+        shown.append(remedy)
+
+
+def _remedy_for(path: Path, finding: Finding | None) -> Remedy | None:
+    return next((remedy for remedy in path.remedies if _treats(remedy, finding)), None)
+
+
+def _others(path: Path) -> Iterator[Section]:
+    """What stands in for the causes if there are none, and what belongs to none of them."""
+    report, cards = path.verdict, _cards(path)
     if not cards and report is None:
         yield Section(
             "unknown", Card("Cannot tell", "A verdict needs the baseline, which was skipped.")
@@ -127,10 +143,12 @@ def _causes(path: Path) -> Iterator[Section]:
     elif not cards and report:
         page = report._page()
         yield Section(page.tone, Card(page.headline.title, page.headline.summary))
-    for remedy in remedies:
-        yield _with_remedy(path, Card("A further gain", ""), remedy)
+    shown = [_remedy_for(path, finding) for finding, _ in cards]
+    for remedy in path.remedies:
+        if remedy not in shown:
+            yield _with_remedy(path, Card("A further gain", ""), remedy)
     if profile := path.result(guide.PROFILE):
-        known = {card.summary for card, _ in cards}
+        known = {card.summary for _, card in cards}
         advice = (card for card in profile._cards() if card.summary not in known)
         yield from (Section("unknown", Card(c.title, c.summary, c.fix)) for c in advice)
 
@@ -159,7 +177,7 @@ def _speedup_of(finding: Finding) -> float:
 
 def _treats(remedy: Remedy, finding: Finding | None) -> bool:
     if remedy.step in guide.INPUT_TESTS:
-        if finding is None or finding.id == "worker-startup":
+        if finding is None or KINDS[finding.id].is_tuned_away:
             return True
         # Any other with no experiment, such as a new iterator for each step, is in the loop.
         return finding.cause == "input" and finding.experiment is not None

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from uplift_nb._core.edits import Fix
 from uplift_nb._core.findings import Finding
+from uplift_nb._core.measurements import Run
 from uplift_nb._core.outcome import Outcome, Trial
 from uplift_nb._core.risks import Question
 from uplift_nb._core.targets import Aim, Targets
@@ -208,12 +209,22 @@ class Path:
         if not any(finding.cause == "retracing" for finding in self.causes):
             asked_for = {finding.experiment for finding in self._findings()}
             yield from ["callbacks"] * ("callbacks" in asked_for)
-            yield from (PROFILE, "batch-size", "graph" if "graph" in asked_for else "xla")
+            yield from (PROFILE, "batch-size")
+            yield from ["graph"] if "graph" in asked_for else ["xla"] * (not self._holds_python)
             is_short = "graph" not in asked_for and self.step_s < SHORT_STEP_S
             yield from ["steps-per-execution"] * is_short
-            baseline = self.result(BASELINE)
-            yield from ["mixed-precision"] * bool(baseline and any(map(in_use, baseline._runs)))
+            yield from ["mixed-precision"] * any(map(in_use, self._runs))
         yield HARDWARE
+
+    @property
+    def _holds_python(self) -> bool:
+        """XLA cannot compile such a step."""
+        return any(part.kind == "python" for run in self._runs for part in run.step_parts)
+
+    @property
+    def _runs(self) -> Sequence[Run]:
+        baseline = self.result(BASELINE)
+        return baseline._runs if baseline else ()
 
     def _findings(self) -> list[Finding]:
         baseline = self.result(BASELINE)
