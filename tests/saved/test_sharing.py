@@ -204,3 +204,25 @@ def test_a_cost_that_comes_once_an_epoch_is_a_regression(command, cost):
     assert after.verdict == "slower" and after.speedup == pytest.approx(0.4, abs=0.01)
     assert command("compare", "before", "after")[0] == 3
     assert command("compare", "after", "after")[0] == 0
+
+
+def in_calls(steps_s, steps=40):
+    """One call of `fit` for each entry."""
+    runs, time = [], 1000.0
+    for seed, step_s in enumerate(steps_s):
+        clock = made_up.Clockwork(time=time).train(0.0, made_up.steady(steps, step_s, seed=seed))
+        clock.origin, time = 1000.0, clock.time + 0.2
+        runs.append(clock.run())
+    return uplift_nb.Recording(runs)
+
+
+def test_trials_of_unlike_speed_do_not_hide_a_regression_in_all_of_them():
+    steps_s = np.array([0.005, 0.04, 0.01, 0.08, 0.02])
+    after = uplift_nb.compare(in_calls(steps_s), in_calls(1.4 * steps_s)).to_frame().loc["after"]
+    assert after.verdict == "slower" and after.low < after.speedup < after.high < 0.9
+
+
+def test_calls_of_one_step_each_are_compared():
+    before, slower = (in_calls([step_s] * 12, steps=1) for step_s in (0.05, 0.3))
+    after = uplift_nb.compare(before, slower).to_frame().loc["after"]
+    assert after.verdict == "slower" and after.speedup == pytest.approx(0.5, abs=0.03)

@@ -41,7 +41,7 @@ _TONES: dict[str, Tone] = {"faster": "gain", "slower": "problem", "same": "healt
 def compare(before: Report, after: Report, targets: Targets | None) -> Comparison:
     """`after` has checked the targets, but for `speedup`, which is over `before`."""
     old, new = _outcome("before", before), _outcome("after", after)
-    by_examples = old.examples_per_s > 0 and new.examples_per_s > 0
+    by_examples = all(_steps_of(each, True)[1].any() for each in (before, after))
     speedup = _rate(after, by_examples) / _rate(before, by_examples)
     by_epochs = any(map(_has_costs_of_epochs, (before, after)))
     found = _estimate(
@@ -68,7 +68,9 @@ def compare(before: Report, after: Report, targets: Targets | None) -> Compariso
     goals = [item.goal() for item in after._checks if item.name != "speedup"]
     goals += check_outcome(targets and Targets(speedup=targets.speedup), new)
     tone = _TONES.get(new.verdict, "unknown")
-    return Comparison(tone, Card(title, _CAVEAT), [old, new], notes, table, goals)
+    likely = f"It is likely {units.speedup(new.low)} to {units.speedup(new.high)} as fast. "
+    summary = likely * (new.verdict == "inconclusive" and new.low > 0) + _CAVEAT
+    return Comparison(tone, Card(title, summary), [old, new], notes, table, goals)
 
 
 def regression_status(comparison: Comparison, tolerance: float) -> str:
@@ -86,13 +88,15 @@ def _outcome(name: str, report: Report) -> Outcome:
     steps = {
         key: nan if value is None else value for key, value in report.to_dict()["steps"].items()
     }
-    if not steps["total_s"] > 0 or report._shown is None:
+    # Where each call trains on one batch, all steps are warm-up, and the calls are compared.
+    has_calls = sum(run.pooled for run in report._runs) > 1
+    if report._shown is None or not (steps["total_s"] > 0 or has_calls):
         raise UpliftError(f"The recording `{name}` has no step after warm-up to compare.")
     run = report._shown
     peaks = [np.fmax.reduce([nan, *d["memory_bytes"]]) for d in run.devices_of("process")]
     return Outcome(
         name=name,
-        step_s=steps["total_s"] / steps["count"],
+        step_s=ratio(steps["total_s"], steps["count"]),
         p95_s=steps["p95_s"],
         variation=steps["variation"],
         utilization=usage.accelerator_use(run),
@@ -166,7 +170,10 @@ def _estimate(speedup: float, before: Floats, after: Floats) -> Estimate:
     blocks = min(len(before), len(after))
     if blocks < FEWEST_BLOCKS:
         return Estimate(speedup)
-    error = sqrt(sum(rates.var(ddof=1) / len(rates) for rates in (before, after)) + BETWEEN_RUNS**2)
+    variance = sum(rates.var(ddof=1) / len(rates) for rates in (before, after))
+    if len(before) == len(after):  # what sets one epoch apart in both runs is no noise
+        variance = min(variance, (after - before).var(ddof=1) / blocks)
+    error = sqrt(variance + BETWEEN_RUNS**2)
     margin = exp(min(stats.t.ppf(0.975, blocks - 1) * error, 50))
     return Estimate(speedup, speedup / margin, speedup * margin)
 
@@ -210,7 +217,7 @@ def _facts(report: Report) -> dict[str, str]:
         "Pipeline": " → ".join(
             stage.label + " in parallel" * stage.parallel for stage in run.stages
         ),
-        "Batch size": units.number(float(np.median(sizes))) if len(sizes) else "",
+        "Batch size": units.number(float(np.median(sizes))) if len(sizes) else "unknown",
         "Steps a call": str(run.batches_per_call),
         "Workers": str(run.worker.count) if run.worker else "1",
         "Model on": f"{run.placement.kind.upper()} ({run.placement.framework})"
