@@ -11,7 +11,12 @@ from made_up import Clockwork
 import uplift_nb
 from uplift_nb._core.outcome import Outcome, Trial
 from uplift_nb._diagnosis.verdict import judge
-from uplift_nb._experiments.recorded import batches_in_epoch, has_slow_starts, in_whole_run
+from uplift_nb._experiments.recorded import (
+    FirstPass,
+    batches_in_epoch,
+    has_slow_starts,
+    in_whole_run,
+)
 
 
 def epochs(first_wait_s, later_wait_s, count=6, **options):
@@ -37,6 +42,23 @@ def test_a_pause_to_close_an_iterator_does_not_dilute_the_gain():
     paused = replace(run, steps=replace(run.steps, closing_s=closing_s, start_s=start_s))
     plain, other = (in_whole_run([each], 5.0, with_host=False)[0] for each in (run, paused))
     assert other == pytest.approx(plain, rel=0.02) and plain == pytest.approx(5, rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("batches", "is_shared", "cold_share"),
+    [(None, False, 1 / 2), (None, True, 1 / 4), (30, True, 3 / 8), (1000, True, 1)],
+)
+def test_a_cache_gains_nothing_until_its_first_pass_has_ended(batches, is_shared, cold_share):
+    first = Clockwork()
+    for first.epoch in range(2):
+        first.train(0.04, [0.01] * 20)
+    second = Clockwork(time=first.time)
+    second.origin = first.origin
+    for second.epoch in range(2):
+        second.train(0.04, [0.01] * 20)
+    runs = [first.run(), second.run()]
+    gain, _ = in_whole_run(runs, 5.0, with_host=False, first=FirstPass(1.0, batches, is_shared))
+    assert 1 / gain == pytest.approx(cold_share + (1 - cold_share) / 5, abs=0.02)
 
 
 @pytest.mark.parametrize(("name", "outcome"), [("train", "confirmed"), ("another", None)])

@@ -220,3 +220,14 @@ def test_a_shuffle_that_gains_nothing_stays_where_moving_it_would_cost_the_diff(
     assert "+loaded = examples(512).map(load, num_parallel_calls=" in (tuning.diff or ""), str(
         tuning
     )
+
+
+@pytest.mark.slow
+def test_a_map_over_large_batches_is_run_in_parallel():
+    def fetch_batch(x, y):
+        return pause(x, 0.04), y
+
+    train_ds = examples(128 * 400).batch(128).map(fetch_batch)
+    tuning = uplift_nb.tune(quick, train_ds, budget_s=40)
+    assert "in parallel" in " ".join(str(tuning).split()), str(tuning)
+    assert tuning.comparison.to_frame().speedup["tuned"] > 2

@@ -15,7 +15,7 @@ from uplift_nb._frameworks.tensorflow.tfdata.building import build
 from uplift_nb._frameworks.tensorflow.tfdata.elements import hold
 from uplift_nb._frameworks.tensorflow.tfdata.judge import Judge
 from uplift_nb._frameworks.tensorflow.tfdata.reading import read
-from uplift_nb._frameworks.tensorflow.tfdata.spreading import spread
+from uplift_nb._frameworks.tensorflow.tfdata.spreading import count_rows, spread
 from uplift_nb._frameworks.tensorflow.tfdata.verifying import Reference, checked_code
 
 values = np.float32([[n / 4, 9, n % 3] for n in range(30)])
@@ -135,6 +135,13 @@ def test_our_own_cache_is_weighed_element_by_element():
 def test_samples_span_the_training_part_of_the_source():
     found = [int(n) for n in build(spread(read(Dataset.range(10_000).skip(1000).take(8000)), 8))]
     assert (min(found), max(found), len(set(found))) == (1000, 8999, 8)
+
+
+@pytest.mark.parametrize("size", [1, 16, 500])
+def test_a_sample_of_batches_has_several_whole_ones(size):
+    tree = read(Dataset.range(10_000).batch(size).map(lambda n: n + 1))
+    sizes = [len(batch) for batch in build(spread(tree, count_rows(tree, 48)))]
+    assert len(sizes) >= 3 and set(sizes) == {size}
 
 
 def test_what_cannot_be_followed_is_a_question_and_a_yes_applies_it():

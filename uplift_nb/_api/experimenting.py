@@ -64,7 +64,8 @@ def experiment(
     summary = plan.conclude(outcomes) or conclusion.general(outcomes)
     gains = [outcome for outcome in outcomes if outcome.name not in plan.not_gains]
     best = plan.choose([arm for arm in gains if not arm.is_reference])
-    whole, saved = gain_of_run(harness, best, with_host=name == "callbacks")
+    cold = next((o for o in outcomes if best and o.name == plan.colds.get(best.name)), None)
+    whole, saved = gain_of_run(harness, best, with_host=name == "callbacks", cold=cold)
     if best and whole:
         gain = f"about {units.speedup(whole)} as fast{saved}"
         gain += _caveat_on_validation(harness, whole)
@@ -77,15 +78,21 @@ def experiment(
 def gain_of_run(
     harness: Harness, arm: Outcome | None, *, with_host: bool = False, cold: Outcome | None = None
 ) -> tuple[float | None, str]:
-    """What the recorded run would gain from the arm, and the time saved as words to follow that."""
+    """What the recorded run would gain from the arm, and the time saved as words to follow that.
+
+    `cold` is the arm while its cache fills.
+    """
     if arm is None or harness.run is None or harness.run.steps.warmup.all():
         return None, ""
     # What steps lose to their pipeline is in the baseline's steps too.
     runs = [charge_to_input(run) for run in _recorded_runs(harness)]
-    first_epoch = cold.speedup if cold and cold.speedup > 0 else None
-    gain, saving_s = recorded.in_whole_run(
-        runs, arm.speedup, with_host=with_host, first_epoch=first_epoch
-    )
+    first = None
+    if cold:
+        is_shared = process.session.last_job.has_earlier_data
+        first = recorded.FirstPass(
+            cold.speedup if cold.speedup > 0 else 1, harness.data.length, is_shared
+        )
+    gain, saving_s = recorded.in_whole_run(runs, arm.speedup, with_host=with_host, first=first)
     return gain, f" (saves {units.duration(saving_s)})" if saving_s > 0 else ""
 
 
@@ -126,6 +133,7 @@ def tune(
     title, summary = tuned.title, tuned.summary
     if whole:
         title = f"Tuned: the whole run is about {units.speedup(whole)} as fast{saved}"
+        title = title if saved else "Tuned, but only a longer run would gain"
         summary = f"In the steps alone, {summary[0].lower()}{summary[1:]}"
     comparison = Comparison(
         tuned.tone,

@@ -1,6 +1,6 @@
 """What an experiment is made of."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import nan
 from time import perf_counter
@@ -129,5 +129,7 @@ class Plan:
     # The arm that the conclusion recommends, of those that are gains.
     choose: Callable[[Sequence[Outcome]], Outcome | None] = fastest
     not_gains: Sequence[str] = ()  # arms whose gain is none that the user could have
+    # For each arm with a full cache, the name of the one that is timed as that fills.
+    colds: Mapping[str, str] = field(default_factory=dict)
     seeks_fastest: bool = False  # where time is short, the slowest arms are given up first
     measures_memory: bool = False  # memory is watched closely, which takes a little time

@@ -1,6 +1,7 @@
 """What a recorded run expects of an experiment's baseline."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,11 +37,11 @@ def steps_to_time(run: Run | None) -> int:
     return max(TIMED_STEPS, round(3 * len(seconds) / slow.sum()))
 
 
-def batches_in_epoch(run: Run | None) -> float | None:
+def batches_in_epoch(run: Run | None) -> int | None:
     """Only where it had several. Those of a loop over a generator are not recorded."""
     epochs = run.steps.epoch if run else ()
     starts = np.flatnonzero(np.diff(epochs) > 0)
-    return float(np.diff(starts, prepend=-1)[-1]) if len(starts) else None
+    return int(np.diff(starts, prepend=-1)[-1]) if len(starts) else None
 
 
 def has_slow_starts(run: Run | None) -> bool:
@@ -84,20 +85,31 @@ def mismatch(run: Run, baseline: Outcome, *, with_warmup: bool = False) -> str |
     )
 
 
+class FirstPass(NamedTuple):
+    """The one that fills a new cache."""
+
+    speedup: float
+    batches: int | None  # None if it is taken to be the first epoch
+    is_shared: bool  # all runs read one dataset, and so only the first of them fills it
+
+
 def in_whole_run(
-    runs: Sequence[Run], speedup: float, *, with_host: bool, first_epoch: float | None = None
+    runs: Sequence[Run], speedup: float, *, with_host: bool, first: FirstPass | None = None
 ) -> tuple[float, float]:
     """The gain, and the seconds saved, if the last run's steps were this much faster.
 
     An experiment runs no callbacks and no validation, so those stay as they were recorded.
-    `first_epoch` is the speedup of that epoch, where it differs.
     """
-    saving_s = 0.0
+    saving_s, before = 0.0, 0
     for run in (run for run in runs if run.source == runs[-1].source):
         rows = whole(run)
         steps = rows.means
         seconds = steps.duration_s - (0 if with_host else np.nan_to_num(steps.host_s))
-        factor = np.where(steps.epoch == 0, first_epoch or speedup, speedup)
+        factor = np.full(len(steps), speedup)
+        if first:
+            batches = first.batches or rows.count[steps.epoch == 0].sum()
+            factor[rows.first + before < batches] = first.speedup
+            before += run.step_count * first.is_shared
         saving_s += rows.total(seconds * ~steps.warmup * (1 - 1 / factor))
     running_s = ledger_of(runs).running_s
     saving_s = add_closing(saving_s, running_s, time_all_closing(runs))

@@ -75,6 +75,7 @@ class RecordedJob:
     class_weight: Any = None
     has_whole_epochs: bool = False
     workers: LoaderWorkers | None = None
+    has_earlier_data: bool = False  # the run before it read the very same object
     # For a custom loop: its step's calls, or else the step that the user would have to pass.
     calls: list[Call] = field(default_factory=list)
     to_pass: str | None = None

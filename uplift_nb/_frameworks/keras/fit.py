@@ -63,6 +63,8 @@ class KerasFit:
             self._own_callbacks = callback_list.callbacks
             self.log.facts.options = tuple(_read_options(self._own_callbacks))
             callback_list.callbacks = _TimedCallbacks(self._own_callbacks, self)
+        if self._job and (earlier := self.session.last_job):
+            self._job.has_earlier_data = earlier.data is self._job.data
         self.events.begin_fit(self.log, tracker, self._device())
         self.run = self.events.run
         self.session.last_job = self._job or self.session.last_job

@@ -8,7 +8,7 @@ from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.outcome import UNSAFE, Outcome
 from uplift_nb._core.risks import Risk, ask_if_pure
 from uplift_nb._experiments import values as checked
-from uplift_nb._experiments.arms import Arm, NotRun, Plan
+from uplift_nb._experiments.arms import BASELINE, Arm, NotRun, Plan
 from uplift_nb._experiments.batches import Batches
 from uplift_nb._experiments.conclusion import as_fast, fastest
 from uplift_nb._experiments.harness import Harness
@@ -31,7 +31,7 @@ def cache(harness: Harness, values: Any) -> Plan:
         safe = [name for name, place in places.items() if not judge.cache(place, data.tree)]
         wanted = list(dict.fromkeys([*safe[-1:], *reversed(places)]))[:MOST_PLACES]
         places = {name: place for name, place in places.items() if name in wanted}
-    arms, unsafe = [], dict[str, Risk]()
+    arms, unsafe, colds = [], dict[str, Risk](), {"your cache, warm": BASELINE}
     if data.tree.has("cache"):
         arms.append(harness.arm("no cache", lambda: data.batches(data.tree.without("cache"))))
         other = _in_state(data.tree, warm=not data.is_warm)
@@ -41,6 +41,7 @@ def cache(harness: Harness, values: Any) -> Plan:
         risk = judge.cache(place, data.tree)
         pair = [_arm(harness, data, name, place, risk, warm=warm) for warm in (False, True)]
         unsafe |= {arm.name: risk for arm in pair if risk}
+        colds[pair[1].name] = pair[0].name
         arms += pair
     if not arms:
         raise UpliftError(
@@ -67,7 +68,7 @@ def cache(harness: Harness, values: Any) -> Plan:
             return f"Do not cache {where}: {risk.reason}."
         return as_fast(best) if best else None
 
-    return Plan([harness.baseline(), *arms], conclude, not_gains=list(unsafe))
+    return Plan([harness.baseline(), *arms], conclude, not_gains=list(unsafe), colds=colds)
 
 
 def _named(places: list[CachePlace]) -> dict[str, CachePlace]:

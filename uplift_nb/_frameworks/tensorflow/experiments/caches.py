@@ -19,7 +19,7 @@ from uplift_nb._frameworks.tensorflow.tfdata.elements import (
     sample,
     source,
 )
-from uplift_nb._frameworks.tensorflow.tfdata.spreading import spread
+from uplift_nb._frameworks.tensorflow.tfdata.spreading import count_rows, spread
 from uplift_nb._frameworks.tensorflow.tfdata.tree import BATCHES, READERS, Node
 
 # A cache fits if it takes at most this part of the free memory. All of ours together take less.
@@ -100,7 +100,8 @@ class Caches:
     def _fill(self, stage: Node, copy: Node) -> Filled:
         dataset, budget = build(copy), self._context.budget
         seconds = min(FILL_SHARE * budget.seconds, budget.left_s / 3)
-        weighed = sample(build(spread(stage, WEIGHED_ELEMENTS)), WEIGHED_ELEMENTS, 0.15)
+        few = spread(stage, count_rows(stage, WEIGHED_ELEMENTS))
+        weighed = sample(build(few), WEIGHED_ELEMENTS, 0.15)
         weighed = weighed if weighed.elements else sample(dataset, WEIGHED_ELEMENTS, 0.15)
         if not weighed.elements:
             return Filled(source(dataset.take(0)), True, 0.0)

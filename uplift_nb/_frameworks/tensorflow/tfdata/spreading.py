@@ -1,14 +1,22 @@
 """Makes a small copy of a pipeline whose elements come from all over its source."""
 
+from math import prod
+
 import tensorflow as tf
 
 from uplift_nb._frameworks.tensorflow.tfdata.elements import source
 from uplift_nb._frameworks.tensorflow.tfdata.reading import class_name
 from uplift_nb._frameworks.tensorflow.tfdata.tree import Node
 
+BATCHES = 3
 _CUTS = ("take", "skip", "shard")
 _ONE_FOR_ONE = ("map", "prefetch", "cache", "with_options", "shuffle", "zip", *_CUTS)
 _LARGEST_SHUFFLE = 16
+
+
+def count_rows(node: Node, fewest: int) -> int:
+    """So many rows give several whole elements of this stage, even if those are batches."""
+    return max(fewest, BATCHES * prod(each.args.get("batch_size", 1) for each in node.chain()))
 
 
 def spread(node: Node, count: int, cuts: tuple[Node, ...] = ()) -> Node:

@@ -4,7 +4,6 @@ import io
 import linecache
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
-from math import prod
 from typing import Any
 
 import tensorflow as tf
@@ -17,10 +16,10 @@ from uplift_nb._frameworks.tensorflow.tfdata.equivalence import is_same_pipeline
 from uplift_nb._frameworks.tensorflow.tfdata.judge import Judge, unpinned
 from uplift_nb._frameworks.tensorflow.tfdata.names import Names
 from uplift_nb._frameworks.tensorflow.tfdata.reading import read
-from uplift_nb._frameworks.tensorflow.tfdata.spreading import spread
+from uplift_nb._frameworks.tensorflow.tfdata.spreading import BATCHES, count_rows, spread
 from uplift_nb._frameworks.tensorflow.tfdata.tree import Node
 
-FEWEST_EXAMPLES, BATCHES = 64, 3
+FEWEST_EXAMPLES = 64
 
 
 class Reference:
@@ -30,8 +29,7 @@ class Reference:
         tree = judge.tree
         self._spec = tree.original.element_spec
         self._seconds = seconds
-        examples = prod(node.args.get("batch_size", 1) for node in tree.chain())
-        self._count = max(FEWEST_EXAMPLES, BATCHES * examples)
+        self._count = count_rows(tree, FEWEST_EXAMPLES)
         is_loose = tree.original.options().deterministic is False or any(
             node.args.get("deterministic") is False for node in tree.walk()
         )

@@ -23,6 +23,7 @@ from uplift_nb._experiments.borrowing.reachable import find_reachable
 from uplift_nb._experiments.iterables import FIRST_BATCHES, IterableData
 from uplift_nb._experiments.job import JobData
 from uplift_nb._experiments.purity.syntax import text_of
+from uplift_nb._experiments.recorded import batches_in_epoch
 from uplift_nb._frameworks.data_loaders import copy_loader
 from uplift_nb._frameworks.torch.experiments.state import stop_workers
 
@@ -100,9 +101,7 @@ class LoaderData(IterableData):
         began = perf_counter()
         super().__init__(copy_loader(loader, persistent_workers=False), context)
         self._timeout_s = loader.timeout or PATIENCE_S + perf_counter() - began
-        self._epoch = self.length
-        if not self.length and run and run.steps.epoch.max(initial=0):
-            self._epoch = int((run.steps.epoch == 0).sum())
+        self._epoch = batches_in_epoch(run) or self.length  # a loop may leave each pass early
 
     def batches(self, settings: Settings | None = None) -> Batches:
         if (self.length or FIRST_BATCHES) < 2 and not settings:
@@ -113,8 +112,8 @@ class LoaderData(IterableData):
         loader = self.source
         if loader.batch_size is None:  # the user's own code makes the batches
             return super().resized(batch_size)
-        epoch = self._epoch and self._epoch * loader.batch_size // batch_size
-        if epoch is not None and epoch < 2:
+        epoch = self._epoch and self._epoch * loader.batch_size / batch_size
+        if (length := self.length or self._epoch) and length * loader.batch_size < 2 * batch_size:
             raise NotRun("there are too few examples for two batches of that size.")
         sampler = BatchSampler(loader.sampler, batch_size, drop_last=True)
         changes = {"batch_size": batch_size, "batch_sampler": sampler, "drop_last": True}
@@ -151,7 +150,7 @@ class LoaderData(IterableData):
         return self.source.batch_size or super()._count_examples(batch)
 
     def _passes(
-        self, settings: Settings, examples: float, epoch: int | None, **changes: Any
+        self, settings: Settings, examples: float, epoch: float | None, **changes: Any
     ) -> Batches:
         if obstacle := self.obstacle(settings):
             raise NotRun(f"not tried: {obstacle}")

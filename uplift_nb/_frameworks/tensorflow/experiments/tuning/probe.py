@@ -23,7 +23,7 @@ from uplift_nb._frameworks.tensorflow.tfdata.elements import (
     source,
 )
 from uplift_nb._frameworks.tensorflow.tfdata.equivalence import is_same_function
-from uplift_nb._frameworks.tensorflow.tfdata.spreading import spread
+from uplift_nb._frameworks.tensorflow.tfdata.spreading import count_rows, spread
 from uplift_nb._frameworks.tensorflow.tfdata.tree import PASSING, Node
 
 # Running single stages may take this part of the budget in all.
@@ -129,12 +129,13 @@ class Probe:
 
     @_once(True)
     def _is_slow(self, node: Node) -> bool:
-        return self._output(node).each_s > self._fetch_s + COSTLY_S
+        output = self._output(node)  # the first element is not timed
+        return len(output.elements) < 2 or output.each_s > self._fetch_s + COSTLY_S
 
     @_once(True)
     def _leaves_cores_idle(self, node: Node) -> bool:
         output = self._output(node)
-        return output.cpu_each_s < 0.6 * output.each_s
+        return output.cpu_each_s <= 0.6 * output.each_s
 
     @functools.cached_property
     def _fetch_s(self) -> float:
@@ -159,7 +160,7 @@ class Probe:
 
     def _alone(self, node: Node) -> Node:
         if node.method != "map" or _is_tiny(node):
-            return spread(node, ELEMENTS)
+            return spread(node, count_rows(node, ELEMENTS))
         return rewrites.in_series(node).on(self._output(node.inputs[0]).in_memory())
 
     def _observed(self, tree: Node) -> ElementSample:
