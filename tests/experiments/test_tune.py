@@ -231,3 +231,10 @@ def test_a_map_over_large_batches_is_run_in_parallel():
     tuning = uplift_nb.tune(quick, train_ds, budget_s=40)
     assert "in parallel" in " ".join(str(tuning).split()), str(tuning)
     assert tuning.comparison.to_frame().speedup["tuned"] > 2
+
+
+@pytest.mark.slow
+def test_a_stage_inside_one_of_tensorflows_methods_is_left_alone():
+    mixed = Dataset.sample_from_datasets([examples(9000).map(fetch), examples(9000)], seed=1)
+    text = " ".join(str(uplift_nb.tune(quick, mixed.batch(16), budget_s=40)).split())
+    assert "`map(fetch)` in parallel" in text and "select_dataset" not in text, text

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from uplift_nb._core import units
 from uplift_nb._core.risks import MIXING, ORDER, OVERWRITING, RANDOM, Risk
+from uplift_nb._core.source import module_of
 from uplift_nb._experiments.errors import describe_error
 from uplift_nb._experiments.values import spelled
 from uplift_nb._frameworks.tensorflow.experiments.pipeline_data import PipelineData
@@ -23,6 +24,7 @@ WIDE_CALLS = (8, 32)
 DEEP_PREFETCH = 16
 MOST_CACHE_PLACES = 3
 MOST_NAMED = 3
+_TFDATA = "tensorflow.python.data.ops."
 _SHUFFLE_BEFORE = "`shuffle` before `{}`"
 
 Daring = Literal["in parallel", "batch first", "cache"]
@@ -158,6 +160,8 @@ class Candidates:
     def _is_worth_threads(self, node: Node) -> bool:
         if node.method not in rewrites.PARALLEL or id(node.original) in self._hidden:
             return False
+        if node.method == "map" and module_of(node.functions[0]._func).startswith(_TFDATA):
+            return False  # part of a method such as `sample_from_datasets`, which nobody can edit
         if node.method != "map" and not self._probe.has_several(node.inputs[0]):
             return False  # one file
         return self._probe.is_costly(node)
