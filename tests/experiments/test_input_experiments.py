@@ -255,6 +255,25 @@ def test_reading_alone_and_then_each_stage(source, tmp_path):
     assert ")` is the slow part" in str(result)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("join", "words"),
+    [
+        (Dataset.zip, "`map(slow_decode)` is the slow part"),
+        (Dataset.concatenate, "inside the datasets that are joined"),
+    ],
+)
+def test_decoding_before_a_join_is_not_taken_for_reading(join, words):
+    def slow_decode(row):
+        return pause(row, 0.005)
+
+    rows = Dataset.from_tensor_slices(table(4000)[1])
+    pair = rows, rows.map(slow_decode)
+    data = join(*pair) if join is Dataset.zip else join(*reversed(pair))
+    result = experiment("read-vs-decode", lambda batch: None, data.batch(4), budget_s=12)
+    assert words in " ".join(str(result).split())
+
+
 def test_variants_are_compared_in_examples_and_their_names_stay_text():
     name = "<script>alert(1)</script>"
     values = {name: batches(20, 64), "wrong": Dataset.range(64).batch(4)}

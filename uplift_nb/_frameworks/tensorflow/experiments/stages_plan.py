@@ -17,7 +17,7 @@ from uplift_nb._experiments.harness import Harness
 from uplift_nb._frameworks.tensorflow.experiments.pipeline_data import PipelineData, pipeline_of
 from uplift_nb._frameworks.tensorflow.tfdata.building import build
 from uplift_nb._frameworks.tensorflow.tfdata.elements import ElementSample, sample, source
-from uplift_nb._frameworks.tensorflow.tfdata.tree import BATCHES, PASSING, READERS, Node
+from uplift_nb._frameworks.tensorflow.tfdata.tree import BATCHES, PASSING, READERS, WORKING, Node
 
 # Python takes elements in groups, so that its own cost for each fetch does not set the pace.
 GROUP_S, LARGEST_GROUP, GROUP_BYTES = 0.01, 1024, 32e6
@@ -62,6 +62,12 @@ def read_vs_decode(harness: Harness, values: Any) -> Plan:
         worst = steps[added.index(max(added))]
         if max(added) < CLEAR_SHARE * max(costs):
             return f"No one stage is the limit: {speed}, and the rest each add a little."
+        if worst is read and len(prefixes[0].tree.inputs) > 1 and prefixes[0].tree.has(*WORKING):
+            return (
+                "The slow part is inside the datasets that are joined: together they give "
+                f"{units.number(read.extras['records_per_s'])} records a second. To tell reading "
+                "from decoding, pass each of them by itself, in batches."
+            )
         if worst is read:
             return f"Reading is the slow part: {speed}."
         return (
@@ -79,7 +85,7 @@ def read_vs_decode(harness: Harness, values: Any) -> Plan:
 
 
 def _prefixes(data: PipelineData) -> Iterator[_Prefix]:
-    chain = data.tree.chain()
+    chain = _slowest_chain(data.tree, data)
     readers = [i for i, node in enumerate(chain) if _is_reader(node)]
     start = readers[-1] if readers else 0
     first = next((i for i, node in enumerate(chain) if node.effects.reads_files), None)
@@ -97,6 +103,15 @@ def _prefixes(data: PipelineData) -> Iterator[_Prefix]:
             name += f" #{len(names) + 2}" if name in names else ""
             names.add(name)
             yield _Prefix(name, node, per_record)
+
+
+def _slowest_chain(tree: Node, data: PipelineData) -> list[Node]:
+    """It goes on through a `zip`, which takes as much from each input. Other joins begin it."""
+    chain = tree.chain()
+    if chain[0].method != "zip":
+        return chain
+    slowest = max(chain[0].inputs, key=lambda branch: data.head(branch, 32).each_s)
+    return [*_slowest_chain(slowest, data), *chain]
 
 
 def _is_reader(node: Node) -> bool:
@@ -130,7 +145,7 @@ def _is_file(name: bytes) -> bool:
 def _elements_for_each(node: Node, data: PipelineData) -> float:
     if node.method in BATCHES:
         return 1 / int(node.args["batch_size"])
-    if node.method == "map":
+    if node.method in ("map", "zip"):
         return 1.0
     inputs = data.head(node.inputs[0], 512)
     outputs = sample(build(node.on(inputs.in_memory())), 100_000, 1.0)
