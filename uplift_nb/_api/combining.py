@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 from uplift_nb._api import experimenting, process
 from uplift_nb._api.progress import Show
+from uplift_nb._api.whole_run import gain_of_run
 from uplift_nb._core import units
 from uplift_nb._core.edits import Fix
 from uplift_nb._core.outcome import Outcome
@@ -97,7 +98,7 @@ def measure_together(
     if doubt := experimenting.doubt_of(harness, outcomes):
         unjudged = [outcomes[0], replace(outcomes[1], verdict="inconclusive")]
         return Comparison("unknown", Card(TITLE, doubt), unjudged, notes)
-    whole, _ = experimenting.gain_of_run(
+    whole, _ = gain_of_run(
         harness, conclusion.fastest(outcomes), with_host="callbacks" in settings, cold=first_epoch
     )
     is_settled = outcomes[1].verdict in ("faster", "same", "slower")

@@ -13,12 +13,11 @@ from typing import Any
 
 from uplift_nb._api import front_end, process, suggestions
 from uplift_nb._api.progress import Progress, Show
+from uplift_nb._api.whole_run import caveat_on_validation, gain_of_run
 from uplift_nb._core import findings, units
 from uplift_nb._core.errors import UpliftError
-from uplift_nb._core.ledger import ledger_of
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.outcome import Outcome, Trial
-from uplift_nb._diagnosis.interference import charge_to_input
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._experiments import conclusion, interrupts, recorded
 from uplift_nb._experiments.arms import Budget, Context, StopRule
@@ -38,9 +37,6 @@ RESERVE, LONGEST_RESERVE_S = 0.08, 2.5
 
 # A baseline trains for this part of its budget, and goes on for this many steps at least.
 BASELINE_SHARE, BASELINE_STEPS = 0.4, 24
-
-# From this share of the run that a change leaves, its gain depends on validation.
-NOTABLE_VALIDATION = 0.25
 
 _one_at_a_time = threading.Lock()
 findings.arguments_for = suggestions.arguments_for
@@ -68,47 +64,11 @@ def experiment(
     whole, saved = gain_of_run(harness, best, with_host=name == "callbacks", cold=cold)
     if best and whole:
         gain = f"about {units.speedup(whole)} as fast{saved}"
-        gain += _caveat_on_validation(harness, whole)
+        gain += caveat_on_validation(harness, whole)
         summary = f"With `{best.name}`, your whole run would be {gain}.\nSteps alone: {summary}"
     headline = Card(title, summary)
     gain_of = {best.name: whole} if best and whole else {}
     return Comparison(conclusion.tone_of(gains), headline, outcomes, notes, _whole_gains=gain_of)
-
-
-def gain_of_run(
-    harness: Harness, arm: Outcome | None, *, with_host: bool = False, cold: Outcome | None = None
-) -> tuple[float | None, str]:
-    """What the recorded run would gain from the arm, and the time saved as words to follow that.
-
-    `cold` is the arm while its cache fills.
-    """
-    if arm is None or harness.run is None or harness.run.steps.warmup.all():
-        return None, ""
-    # What steps lose to their pipeline is in the baseline's steps too.
-    runs = [charge_to_input(run) for run in _recorded_runs(harness)]
-    first = None
-    if cold:
-        is_shared = process.session.last_job.has_earlier_data
-        first = recorded.FirstPass(
-            cold.speedup if cold.speedup > 0 else 1, harness.data.length, is_shared
-        )
-    gain, saving_s = recorded.in_whole_run(runs, arm.speedup, with_host=with_host, first=first)
-    return gain, f" (saves {units.duration(saving_s)})" if saving_s > 0 else ""
-
-
-def _recorded_runs(harness: Harness) -> Sequence[Run]:
-    """The run that had this job, with those that were recorded along with it."""
-    latest = process.latest
-    is_latest = latest and latest.logs[-1:] == (process.session.last_job.log,)
-    return latest.snapshot() if latest and is_latest else list(filter(None, [harness.run]))
-
-
-def _caveat_on_validation(harness: Harness, gain: float) -> str:
-    """No arm validates, though a change such as a larger batch may speed that up too."""
-    ledger = ledger_of(_recorded_runs(harness))
-    if ledger.validation_s < NOTABLE_VALIDATION * ledger.running_s / gain:
-        return ""
-    return f", if validation still takes {units.duration(ledger.validation_s)}"
 
 
 def tune(
