@@ -10,6 +10,7 @@ from made_up import Clockwork
 
 import uplift_nb
 from uplift_nb._core.outcome import Outcome, Trial
+from uplift_nb._core.past import as_past
 from uplift_nb._diagnosis.verdict import judge
 from uplift_nb._experiments.recorded import (
     FirstPass,
@@ -33,6 +34,16 @@ def test_the_start_of_an_epoch_is_charged_only_where_it_recurs_and_matters():
     assert not has_slow_starts(once) and batches_in_epoch(once) is None
     unmarked = Clockwork().train([0.2, *[0.0] * 19] * 6, 0.01).run()
     assert has_slow_starts(unmarked) and batches_in_epoch(unmarked) is None
+
+
+def test_an_epoch_whose_start_was_summarised_gives_no_length():
+    run = epochs(0.2, 0.0, count=3)
+    assert batches_in_epoch(cut_off_before(run, 17)) == 20
+    assert batches_in_epoch(cut_off_before(run, 37)) is None
+
+
+def cut_off_before(run, step):
+    return replace(run, steps=run.steps.where(np.arange(60) >= step), past=as_past([run]))
 
 
 def test_a_pause_to_close_an_iterator_does_not_dilute_the_gain():

@@ -238,3 +238,20 @@ def test_a_stage_inside_one_of_tensorflows_methods_is_left_alone():
     mixed = Dataset.sample_from_datasets([examples(9000).map(fetch), examples(9000)], seed=1)
     text = " ".join(str(uplift_nb.tune(quick, mixed.batch(16), budget_s=40)).split())
     assert "`map(fetch)` in parallel" in text and "select_dataset" not in text, text
+
+
+@pytest.mark.slow
+def test_a_cache_is_no_gain_for_a_run_that_reads_its_data_once():
+    def keep(x):
+        time.sleep(0.001)
+        return True
+
+    def is_wanted(x, y):
+        return tf.reshape(tf.numpy_function(keep, [x], tf.bool), ())
+
+    train_ds = examples(16 * 60).filter(is_wanted).batch(16).prefetch(AUTOTUNE)
+    model = compiled(step_s=0.004)
+    recorded(fit, model, train_ds)
+    comparison = uplift_nb.tune(budget_s=60).comparison
+    assert comparison.to_frame().speedup["tuned"] > 2
+    assert comparison._whole_gains["tuned"] < 1.2, comparison

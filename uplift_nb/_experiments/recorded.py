@@ -39,9 +39,11 @@ def steps_to_time(run: Run | None) -> int:
 
 def batches_in_epoch(run: Run | None) -> int | None:
     """Only where it had several. Those of a loop over a generator are not recorded."""
-    epochs = run.steps.epoch if run else ()
-    starts = np.flatnonzero(np.diff(epochs) > 0)
-    return int(np.diff(starts, prepend=-1)[-1]) if len(starts) else None
+    if run is None:
+        return None
+    # The beginning of the earliest one may have been summarised.
+    starts = np.flatnonzero(np.diff(run.steps.epoch, prepend=np.nan if run.past else -1) > 0)
+    return int(starts[-1] - starts[-2]) if len(starts) > 1 else None
 
 
 def has_slow_starts(run: Run | None) -> bool:
