@@ -29,7 +29,7 @@ def epochs(first_wait_s, later_wait_s, count=6, **options):
 
 def test_the_start_of_an_epoch_is_charged_only_where_it_recurs_and_matters():
     assert has_slow_starts(epochs(0.2, 0.0)) and batches_in_epoch(epochs(0.2, 0.0)) == 20
-    assert not has_slow_starts(epochs(0.04, 0.04))
+    assert not has_slow_starts(epochs(0.01, 0.01)) and not has_slow_starts(epochs(0.04, 0.04))
     once = epochs(0.2, 0.0, count=1)
     assert not has_slow_starts(once) and batches_in_epoch(once) is None
     unmarked = Clockwork().train([0.2, *[0.0] * 19] * 6, 0.01).run()

@@ -98,7 +98,7 @@ def measure_together(
     if doubt := experimenting.doubt_of(harness, outcomes):
         unjudged = [outcomes[0], replace(outcomes[1], verdict="inconclusive")]
         return Comparison("unknown", Card(TITLE, doubt), unjudged, notes)
-    whole, _ = gain_of_run(
+    whole, _, _ = gain_of_run(
         harness, conclusion.fastest(outcomes), with_host="callbacks" in settings, cold=first_epoch
     )
     is_settled = outcomes[1].verdict in ("faster", "same", "slower")

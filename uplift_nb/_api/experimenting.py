@@ -13,7 +13,7 @@ from typing import Any
 
 from uplift_nb._api import front_end, process, suggestions
 from uplift_nb._api.progress import Progress, Show
-from uplift_nb._api.whole_run import caveat_on_validation, gain_of_run
+from uplift_nb._api.whole_run import gain_of_run
 from uplift_nb._core import findings, units
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Run
@@ -61,10 +61,9 @@ def experiment(
     gains = [outcome for outcome in outcomes if outcome.name not in plan.not_gains]
     best = plan.choose([arm for arm in gains if not arm.is_reference])
     cold = next((o for o in outcomes if best and o.name == plan.colds.get(best.name)), None)
-    whole, saved = gain_of_run(harness, best, with_host=name == "callbacks", cold=cold)
+    whole, saved, caveat = gain_of_run(harness, best, with_host=name == "callbacks", cold=cold)
     if best and whole:
-        gain = f"about {units.speedup(whole)} as fast{saved}"
-        gain += caveat_on_validation(harness, whole)
+        gain = f"about {units.speedup(whole)} as fast{saved}{caveat}"
         summary = f"With `{best.name}`, your whole run would be {gain}.\nSteps alone: {summary}"
     headline = Card(title, summary)
     gain_of = {best.name: whole} if best and whole else {}
@@ -89,7 +88,7 @@ def tune(
         comparison = _withhold_verdicts("Cannot tell", doubt, tuned.outcomes, notes)
         return Tuning(dataset=original, code=UNCHANGED, comparison=comparison)
     arms = {outcome.name: outcome for outcome in tuned.outcomes if tuned.tone == "gain"}
-    whole, saved = gain_of_run(harness, arms.get(TUNED), cold=arms.get(FIRST_EPOCH))
+    whole, saved, _ = gain_of_run(harness, arms.get(TUNED), cold=arms.get(FIRST_EPOCH))
     title, summary = tuned.title, tuned.summary
     if whole:
         title = f"Tuned: the whole run is about {units.speedup(whole)} as fast{saved}"

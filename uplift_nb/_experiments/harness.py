@@ -58,23 +58,24 @@ class Harness:
         note: str = "",
     ) -> Arm:
         """`batches` is called in the arm's first turn, so that its failure is the arm's alone."""
-        made = functools.cache(batches or self.data.batches)
+        make = batches or self.data.batches
+        made = functools.cache(lambda: self._in_epochs(make()))
 
         def run(rule: StopRule) -> Timing:
-            return (trainer or self.trainer).run(self._in_epochs(made()), rule)
+            return (trainer or self.trainer).run(made(), rule)
 
         self.arms.append(Arm(name, run, note))
         return self.arms[-1]
 
     def _in_epochs(self, batches: Batches) -> Batches:
         """Where it matters, each step bears its share of starting and ending an epoch."""
-        if batches.whole or batches.epoch or not (batches.ending_s or self._has_slow_starts):
+        if (
+            batches.whole
+            or batches.epoch
+            or not (batches.ending_s or has_slow_starts(self.data_run))
+        ):
             return batches
         return replace(batches, epoch=self._epoch_examples / batches.examples or None)
-
-    @functools.cached_property
-    def _has_slow_starts(self) -> bool:
-        return has_slow_starts(self.data_run)
 
     @functools.cached_property
     def _epoch_examples(self) -> float:

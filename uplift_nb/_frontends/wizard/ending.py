@@ -27,11 +27,14 @@ _AGAIN = "Apply the fix, train, and start the wizard again."
 # second leaves no need for the cause's own. So does one that leaves less than this factor to gain.
 MOST, NEARLY_ALL, WORTH_MORE = 0.5, 0.85, 1.3
 
+_Cards = list[tuple[Finding | None, Card]]
+
 
 def ending(path: Path) -> list[Result | Section]:
     """The measured gain leads, unless a cause that no test could treat costs more."""
-    causes = list(_causes(path))
-    sections = [*(section for _, section in causes), *_others(path), *_question(path)]
+    cards = _cards(path)
+    causes = list(_causes(path, cards))
+    sections = [*(section for _, section in causes), *_others(path, cards), *_question(path)]
     if proof := proof_of(path):
         speedup = _whole_gain(*proof) or proof[1].speedup
         untested = [each for each in _findings(path) if not _is_tested(path, each)]
@@ -103,19 +106,19 @@ def _findings(path: Path) -> list[Finding]:
     return [f for f in guide.by_cost(report.findings if report else []) if f.outcome != "refuted"]
 
 
-def _cards(path: Path) -> list[tuple[Finding | None, Card]]:
+def _cards(path: Path) -> _Cards:
     """In the order of the time that they cost. A test may show a wait that no finding has."""
     causes, synthetic = _findings(path), path.result(guide.SYNTHETIC)
-    cards: list[tuple[Finding | None, Card]] = [(each, _card_of(path, each)) for each in causes]
+    cards: _Cards = [(each, _card_of(path, each)) for each in causes]
     if synthetic and path.is_input_bound and not any(each.cause == "input" for each in causes):
         cards.insert(0, (None, Card("Waiting for input", synthetic._headline.summary)))
     return cards
 
 
-def _causes(path: Path) -> Iterator[tuple[Finding | None, Section]]:
+def _causes(path: Path, cards: _Cards) -> Iterator[tuple[Finding | None, Section]]:
     """A remedy stands with the first cause that it treats."""
     shown: list[Remedy] = []
-    for finding, card in _cards(path):
+    for finding, card in cards:
         remedy = _remedy_for(path, finding)
         if remedy is None:
             yield finding, Section("problem", replace(card, action=_next_for(path, finding)))
@@ -133,9 +136,9 @@ def _remedy_for(path: Path, finding: Finding | None) -> Remedy | None:
     return next((remedy for remedy in path.remedies if _treats(remedy, finding)), None)
 
 
-def _others(path: Path) -> Iterator[Section]:
+def _others(path: Path, cards: _Cards) -> Iterator[Section]:
     """What stands in for the causes if there are none, and what belongs to none of them."""
-    report, cards = path.verdict, _cards(path)
+    report = path.verdict
     if not cards and report is None:
         yield Section(
             "unknown", Card("Cannot tell", "A verdict needs the baseline, which was skipped.")

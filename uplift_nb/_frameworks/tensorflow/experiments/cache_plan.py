@@ -31,12 +31,14 @@ def cache(harness: Harness, values: Any) -> Plan:
         safe = [name for name, place in places.items() if not judge.cache(place, data.tree)]
         wanted = list(dict.fromkeys([*safe[-1:], *reversed(places)]))[:MOST_PLACES]
         places = {name: place for name, place in places.items() if name in wanted}
-    arms, unsafe, colds = [], dict[str, Risk](), {"your cache, warm": BASELINE}
+    arms, unsafe, colds = [], dict[str, Risk](), dict[str, str]()
     if data.tree.has("cache"):
         arms.append(harness.arm("no cache", lambda: data.batches(data.tree.without("cache"))))
         other = _in_state(data.tree, warm=not data.is_warm)
         name = f"your cache, {'cold' if data.is_warm else 'warm'}"
         arms.append(harness.arm(name, lambda: data.batches(other)))
+        if not data.is_warm:
+            colds[name] = BASELINE
     for name, place in places.items():
         risk = judge.cache(place, data.tree)
         pair = [_arm(harness, data, name, place, risk, warm=warm) for warm in (False, True)]

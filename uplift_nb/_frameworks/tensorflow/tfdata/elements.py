@@ -29,6 +29,10 @@ class ElementSample:
     start_s: float  # until the first
 
     @property
+    def is_timed(self) -> bool:
+        return len(self.elements) > 1
+
+    @property
     def mean_bytes(self) -> float:
         return float(np.mean([size_of(element) for element in self.elements]))
 

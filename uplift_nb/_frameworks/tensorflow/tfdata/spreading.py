@@ -8,7 +8,7 @@ from uplift_nb._frameworks.tensorflow.tfdata.elements import source
 from uplift_nb._frameworks.tensorflow.tfdata.reading import class_name
 from uplift_nb._frameworks.tensorflow.tfdata.tree import Node
 
-BATCHES = 3
+WHOLE_BATCHES = 3
 _CUTS = ("take", "skip", "shard")
 _ONE_FOR_ONE = ("map", "prefetch", "cache", "with_options", "shuffle", "zip", *_CUTS)
 _LARGEST_SHUFFLE = 16
@@ -16,7 +16,9 @@ _LARGEST_SHUFFLE = 16
 
 def count_rows(node: Node, fewest: int) -> int:
     """So many rows give several whole elements of this stage, even if those are batches."""
-    return max(fewest, BATCHES * prod(each.args.get("batch_size", 1) for each in node.chain()))
+    return max(
+        fewest, WHOLE_BATCHES * prod(each.args.get("batch_size", 1) for each in node.chain())
+    )
 
 
 def spread(node: Node, count: int, cuts: tuple[Node, ...] = ()) -> Node:

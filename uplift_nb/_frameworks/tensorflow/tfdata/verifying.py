@@ -16,7 +16,7 @@ from uplift_nb._frameworks.tensorflow.tfdata.equivalence import is_same_pipeline
 from uplift_nb._frameworks.tensorflow.tfdata.judge import Judge, unpinned
 from uplift_nb._frameworks.tensorflow.tfdata.names import Names
 from uplift_nb._frameworks.tensorflow.tfdata.reading import read
-from uplift_nb._frameworks.tensorflow.tfdata.spreading import BATCHES, count_rows, spread
+from uplift_nb._frameworks.tensorflow.tfdata.spreading import WHOLE_BATCHES, count_rows, spread
 from uplift_nb._frameworks.tensorflow.tfdata.tree import Node
 
 FEWEST_EXAMPLES = 64
@@ -50,7 +50,7 @@ class Reference:
         try:
             dataset = build(spread(tree, self._count))
             first = sample(dataset, self._count, self._seconds, 1)
-            again = [sample(dataset, BATCHES, self._seconds, 1)] if first.is_all else []
+            again = [sample(dataset, WHOLE_BATCHES, self._seconds, 1)] if first.is_all else []
         except tf.errors.OpError:
             return []
         return [found.elements for found in (first, *again) if found.elements]

@@ -129,13 +129,13 @@ class Probe:
 
     @_once(True)
     def _is_slow(self, node: Node) -> bool:
-        output = self._output(node)  # the first element is not timed
-        return len(output.elements) < 2 or output.each_s > self._fetch_s + COSTLY_S
+        output = self._output(node)
+        return not output.is_timed or output.each_s > self._fetch_s + COSTLY_S
 
     @_once(True)
     def _leaves_cores_idle(self, node: Node) -> bool:
         output = self._output(node)
-        return output.cpu_each_s <= 0.6 * output.each_s
+        return not output.is_timed or output.cpu_each_s < 0.6 * output.each_s
 
     @functools.cached_property
     def _fetch_s(self) -> float:
