@@ -148,7 +148,7 @@ def measure(name: str) -> str:
     train, data, test = JOBS[name]()
     before_s = time_training(train, data)
     result, changed = test()
-    promised = max(result._whole_gains.values(), default=1.0)
+    promised = result._whole_gain.speedup if result._whole_gain else 1.0
     measured = before_s / time_training(train, changed)
     verdict = "within 30%" if 1 / TOLERANCE <= promised / measured <= TOLERANCE else "**miss**"
     return f"| `{name}` | {promised:.2f}x | {measured:.2f}x | {verdict} |"

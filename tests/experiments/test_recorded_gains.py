@@ -136,7 +136,7 @@ def test_a_wait_at_the_start_of_each_epoch_is_confirmed():
 
 
 @pytest.mark.slow
-def test_a_gain_says_that_it_leaves_validation_as_it_was():
+def test_a_gain_is_a_range_where_validation_may_share_it():
     import keras
 
     model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
@@ -145,4 +145,6 @@ def test_a_gain_says_that_it_leaves_validation_as_it_was():
     with uplift_nb.record():
         model.fit(x, x[:, :1], batch_size=8, epochs=2, validation_split=0.3, verbose=0)
     result = uplift_nb.experiment("batch-size", values=[128], budget_s=20)
-    assert "if validation still takes" in " ".join(str(result).split())
+    whole = result._whole_gain
+    assert 1.3 * whole.speedup < whole.with_validation <= result._outcomes[1].speedup
+    assert "if validation gains too" in " ".join(str(result).split())

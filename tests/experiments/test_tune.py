@@ -254,4 +254,4 @@ def test_a_cache_is_no_gain_for_a_run_that_reads_its_data_once():
     recorded(fit, model, train_ds)
     comparison = uplift_nb.tune(budget_s=60).comparison
     assert comparison.to_frame().speedup["tuned"] > 2
-    assert comparison._whole_gains["tuned"] < 1.2, comparison
+    assert comparison._whole_gain.speedup < 1.2, comparison

@@ -553,7 +553,7 @@ def test_arrays_by_name_keep_their_batch_size_and_the_gain_is_the_whole_runs():
     result = uplift_nb.experiment("batch-size", model, (x, y), values=[2048], budget_s=12)
     frame = result.to_frame()
     assert frame.batch_size.iloc[0] == 512
-    assert frame.speedup.iloc[1] > 2 and 1 < max(result._whole_gains.values()) < 1.6
+    assert frame.speedup.iloc[1] > 2 and 1 < result._whole_gain.speedup < 1.6
     assert "your whole run would be" in str(result).splitlines()[1]
 
 

@@ -98,19 +98,17 @@ def measure_together(
     if doubt := experimenting.doubt_of(harness, outcomes):
         unjudged = [outcomes[0], replace(outcomes[1], verdict="inconclusive")]
         return Comparison("unknown", Card(TITLE, doubt), unjudged, notes)
-    whole, _, _ = gain_of_run(
-        harness, conclusion.fastest(outcomes), with_host="callbacks" in settings, cold=first_epoch
-    )
+    whole = gain_of_run(harness, conclusion.fastest(outcomes), settings, first_epoch)
     is_settled = outcomes[1].verdict in ("faster", "same", "slower")
     summary = f"Training is {outcomes[1].pace}." if is_settled else conclusion.general(outcomes)
     headline = Card(TITLE, summary)
     tone = conclusion.tone_of(outcomes)
     if harness.run:
         fixes = units.listed(f"`{name}`" for name in ["tune"] * (tuned is not None) + [*settings])
-        gain = f" The whole run is about {units.speedup(whole)} as fast." if whole else ""
+        gain = f" The whole run is {whole.pace}." if whole else ""
         kept = Card("The wizard's fixes together", f"These are from {fixes}. {summary}{gain}")
         process.keep_result(TITLE, Comparison(tone, kept, outcomes, notes))
-    return Comparison(tone, headline, outcomes, notes, _whole_gains={FIXED: whole} if whole else {})
+    return Comparison(tone, headline, outcomes, notes, _whole_gain=whole)
 
 
 def rebatch(model: Any, dataset: Any, size: int, namespace: Mapping[str, Any]) -> tuple[Any, Fix]:

@@ -14,7 +14,7 @@ from typing import Any
 from uplift_nb._api import front_end, process, suggestions
 from uplift_nb._api.progress import Progress, Show
 from uplift_nb._api.whole_run import gain_of_run
-from uplift_nb._core import findings, units
+from uplift_nb._core import findings
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.outcome import Outcome, Trial
@@ -61,13 +61,11 @@ def experiment(
     gains = [outcome for outcome in outcomes if outcome.name not in plan.not_gains]
     best = plan.choose([arm for arm in gains if not arm.is_reference])
     cold = next((o for o in outcomes if best and o.name == plan.colds.get(best.name)), None)
-    whole, saved, caveat = gain_of_run(harness, best, with_host=name == "callbacks", cold=cold)
-    if best and whole:
-        gain = f"about {units.speedup(whole)} as fast{saved}{caveat}"
-        summary = f"With `{best.name}`, your whole run would be {gain}.\nSteps alone: {summary}"
+    if whole := gain_of_run(harness, best, [name], cold):
+        lead = f"With `{whole.arm}`, your whole run would be {whole.pace}."
+        summary = f"{lead}\nSteps alone: {summary}"
     headline = Card(title, summary)
-    gain_of = {best.name: whole} if best and whole else {}
-    return Comparison(conclusion.tone_of(gains), headline, outcomes, notes, _whole_gains=gain_of)
+    return Comparison(conclusion.tone_of(gains), headline, outcomes, notes, _whole_gain=whole)
 
 
 def tune(
@@ -88,11 +86,11 @@ def tune(
         comparison = _withhold_verdicts("Cannot tell", doubt, tuned.outcomes, notes)
         return Tuning(dataset=original, code=UNCHANGED, comparison=comparison)
     arms = {outcome.name: outcome for outcome in tuned.outcomes if tuned.tone == "gain"}
-    whole, saved, _ = gain_of_run(harness, arms.get(TUNED), cold=arms.get(FIRST_EPOCH))
+    whole = gain_of_run(harness, arms.get(TUNED), ["tune"], arms.get(FIRST_EPOCH))
     title, summary = tuned.title, tuned.summary
     if whole:
-        title = f"Tuned: the whole run is about {units.speedup(whole)} as fast{saved}"
-        title = title if saved else "Tuned, but only a longer run would gain"
+        title = f"Tuned: the whole run is {whole.pace}"
+        title = title if whole.saving_s > 0 else "Tuned, but only a longer run would gain"
         summary = f"In the steps alone, {summary[0].lower()}{summary[1:]}"
     comparison = Comparison(
         tuned.tone,
@@ -100,7 +98,7 @@ def tune(
         tuned.outcomes,
         notes,
         _question=tuned.question,
-        _whole_gains={TUNED: whole} if whole else {},
+        _whole_gain=whole,
     )
     dataset = original if tuned.dataset is None else tuned.dataset
     tuning = Tuning(dataset=dataset, code=tuned.code, comparison=comparison, _fix=tuned.fix)

@@ -6,7 +6,8 @@ from contextlib import suppress
 from uplift_nb._api import process
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._frameworks import borrowing, catalogue
-from uplift_nb._frameworks.keras.experiments.borrowing import trains_by_batch
+from uplift_nb._frameworks.data_loaders import is_data_loader
+from uplift_nb._frameworks.keras_versions import backend_of
 from uplift_nb._frameworks.recorded_job import RecordedJob
 
 
@@ -17,17 +18,17 @@ def arguments_for(name: str) -> str | None:
         return ""
     arguments = borrowing.find_arguments(last_job, looks_inside=False)
     is_training = any(events.run for events in list(process.session.threads.values()))
-    if arguments or is_training or not _trains_by_steps(last_job):
+    if arguments or is_training or not _can_look_inside(last_job):
         return ", ".join(arguments)
     if name not in last_job.suggestions:  # looking through a large dataset takes a while
         last_job.suggestions[name] = _look_inside(name, last_job)
     return last_job.suggestions[name]
 
 
-def _trains_by_steps(last_job: RecordedJob) -> bool:
+def _can_look_inside(last_job: RecordedJob) -> bool:
     """Any other job is one of TensorFlow or Keras, which is read only while it is borrowed."""
     if last_job.model:
-        return trains_by_batch(last_job.model(), last_job)
+        return backend_of(last_job.model()) == "torch" or is_data_loader(last_job.data)
     return bool(last_job.noted_updates)
 
 

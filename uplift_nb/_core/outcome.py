@@ -74,6 +74,25 @@ def _slower(speedup: float) -> str:
 
 
 @dataclass(frozen=True)
+class WholeGain:
+    """What the recorded run would gain from an arm. No arm validates."""
+
+    arm: str
+    speedup: float
+    saving_s: float
+    with_validation: float = nan  # the speedup if that gained as the steps do, where it may
+
+    @property
+    def pace(self) -> str:
+        """The words that follow "the whole run is"."""
+        saved = f" (saves {units.duration(self.saving_s)})" * (self.saving_s > 0)
+        pace = f"about {units.speedup(self.speedup)} as fast{saved}"
+        if isnan(self.with_validation):
+            return pace
+        return f"{pace}, and up to {units.speedup(self.with_validation)} if validation gains too"
+
+
+@dataclass(frozen=True)
 class Trial:
     """An experiment on a recorded run, whose baseline reproduced that run."""
 

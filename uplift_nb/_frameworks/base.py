@@ -50,8 +50,8 @@ class Framework(Probes):
 
     # The rest is for experiments, and is asked only once the user has imported the framework.
 
-    def borrow_model(self, model: Any, recorded: RecordedJob | None) -> JobModel | None:
-        """None unless it trains in this framework's own loop. `recorded` had the same data."""
+    def borrow_model(self, model: Any, data: Any, recorded: RecordedJob | None) -> JobModel | None:
+        """None unless it is one of this framework's models. `recorded` had the same data."""
         return None
 
     def backend_for(self, step: Reachable) -> Backend | None:

@@ -74,11 +74,12 @@ def choose_job(
     elif last_job:
         same_model = model is None or _is_recorded(model, last_job)
         model = _recorded_model(last_job) if model is None else model
-    borrowed = _borrow_model(model, recorded)
+    data = _recorded_data(recorded) if recorded else dataset
+    borrowed = _borrow_model(model, data, recorded)
     borrow_data = functools.partial(_borrow_data, for_fit=bool(obstacle) or borrowed.kind == "fit")
     return Job(
         model=borrowed,
-        data=borrow_data(_recorded_data(recorded) if recorded else dataset, recorded, pure),
+        data=borrow_data(data, recorded, pure),
         same_model=same_model,
         same_data=recorded is not None,
         obstacle=obstacle,
@@ -106,15 +107,14 @@ def find_arguments(last_job: RecordedJob, *, looks_inside: bool) -> list[str]:
 
     `looks_inside` also checks that all which the step and the data use could be put back.
     """
-    arguments, for_fit = [], last_job.model is not None
+    arguments, for_fit, data = [], last_job.model is not None, _recorded_data(last_job)
     try:
         model = _recorded_model(last_job)
         if looks_inside:
-            for_fit = _borrow_model(model, last_job).kind == "fit"
+            for_fit = _borrow_model(model, data, last_job).kind == "fit"
     except UpliftError:
         arguments.append(f"model={last_job.to_pass or ('model' if last_job.model else 'step')}")
     try:
-        data = _recorded_data(last_job)
         if looks_inside or data is None or isinstance(data, OneShot):
             _borrow_data(data, last_job, for_fit=for_fit)
     except UpliftError:
@@ -177,8 +177,8 @@ def _recorded_model(last_job: RecordedJob) -> Any:
     return RecordedStep(functions, [(call.paths, call.keywords) for call in last_job.calls])
 
 
-def _borrow_model(model: Any, recorded: RecordedJob | None) -> JobModel:
-    found = _ask(lambda each: each.borrow_model(model, recorded)) or _borrow_step(model)
+def _borrow_model(model: Any, data: Any, recorded: RecordedJob | None) -> JobModel:
+    found = _ask(lambda each: each.borrow_model(model, data, recorded)) or _borrow_step(model)
     for name, what in found.reachable.obstacles:
         instead = _INSTEAD_OF_STEP.get(what, ONLY_TRAINS)
         raise UpliftError(f"The step uses `{name}`, {what}. That could not be put back. {instead}")

@@ -1,13 +1,13 @@
 """The results of experiments."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from uplift_nb._core import units
 from uplift_nb._core.edits import Fix
-from uplift_nb._core.outcome import Outcome, Tone, Trial
+from uplift_nb._core.outcome import Outcome, Tone, Trial, WholeGain
 from uplift_nb._core.risks import Question
 from uplift_nb._views import html, text
 from uplift_nb._views.view import (
@@ -52,10 +52,9 @@ class Comparison:
         _changes: Table | None = None,
         _goals: Sequence[Goal] = (),
         _question: Question | None = None,
-        _whole_gains: Mapping[str, float] | None = None,
+        _whole_gain: WholeGain | None = None,
     ) -> None:
-        # What the recorded run would gain, by the name of the arm that is recommended.
-        self._whole_gains = _whole_gains or {}
+        self._whole_gain = _whole_gain  # of the arm that is recommended
         self._question = _question
         self._changes = _changes
         self._goals = tuple(_goals)

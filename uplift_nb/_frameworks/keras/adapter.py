@@ -35,6 +35,11 @@ def _needing_model(instead: str) -> Callable[[Job], str | None]:
     return lambda job: None if job.model.kind == "fit" else lack
 
 
+def _needing_graphs(instead: str) -> Callable[[Job], str | None]:
+    lack, lacks_model = "needs Keras on TensorFlow or JAX.", _needing_model(instead)
+    return lambda job: lack if job.model.backend.name == "PyTorch" else lacks_model(job)
+
+
 def _lacks_loader(job: Job) -> str | None:
     return None if job.data.kind == "loader" else "needs a PyDataset."
 
@@ -50,13 +55,13 @@ class Keras(Framework):
     modules = KERAS
     experiments = (
         Experiment("parallelism", f"{_PLANS}:workers", _lacks_loader),
-        Experiment("graph", f"{_PLANS}:graph", _needing_model("pass one.")),
-        Experiment("xla", f"{_PLANS}:xla", _needing_model("pass one.")),
+        Experiment("graph", f"{_PLANS}:graph", _needing_graphs("pass one.")),
+        Experiment("xla", f"{_PLANS}:xla", _needing_graphs("pass one.")),
         Experiment("callbacks", f"{_PLANS}:callbacks"),
         Experiment(
             "steps-per-execution",
             f"{_PLANS}:steps_per_execution",
-            _needing_model(
+            _needing_graphs(
                 "in a loop of your own, put several steps into one `tf.function`, and time that."
             ),
         ),
@@ -87,8 +92,8 @@ class Keras(Framework):
             return "input"
         return _ROLES.get(code.co_name)
 
-    def borrow_model(self, model: Any, recorded: RecordedJob | None) -> JobModel | None:
-        return borrowing.borrow_model(model, recorded)
+    def borrow_model(self, model: Any, data: Any, recorded: RecordedJob | None) -> JobModel | None:
+        return borrowing.borrow_model(model, data, recorded)
 
     def backend_for(self, step: Reachable) -> Backend | None:
         is_own = is_on_jax() and any(comes_from(value, "keras") for _, value in step)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from uplift_nb._api.front_end import can_click
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
-from uplift_nb._core.outcome import UNSAFE, Outcome
+from uplift_nb._core.outcome import UNSAFE, Outcome, WholeGain
 from uplift_nb._diagnosis.kinds import KINDS
 from uplift_nb._experiments.conclusion import fastest
 from uplift_nb._experiments.plans.input import cheapest_of_the_fastest
@@ -36,7 +36,7 @@ def ending(path: Path) -> list[Result | Section]:
     causes = list(_causes(path, cards))
     sections = [*(section for _, section in causes), *_others(path, cards), *_question(path)]
     if proof := proof_of(path):
-        speedup = _whole_gain(*proof) or proof[1].speedup
+        speedup = _measured_speedup(*proof)
         untested = [each for each in _findings(path) if not _is_tested(path, each)]
         first = [each for f, each in causes if f and f in untested and _speedup_of(f) > speedup]
         gain = _gain(path, *proof, is_all=all(each.severity != "problem" for each in untested))
@@ -62,10 +62,13 @@ def proof_of(path: Path) -> tuple[Answer, Outcome] | None:
     return max(found, key=lambda pair: pair[1].speedup, default=None)
 
 
-def _whole_gain(answer: Answer, arm: Outcome) -> float | None:
-    return (
-        answer.result._whole_gains.get(arm.name) if isinstance(answer.result, Comparison) else None
-    )
+def _whole_gain(answer: Answer, arm: Outcome) -> WholeGain | None:
+    whole = answer.result._whole_gain if isinstance(answer.result, Comparison) else None
+    return whole if whole and whole.arm == arm.name else None
+
+
+def _measured_speedup(answer: Answer, arm: Outcome) -> float:
+    return (_whole_gain(answer, arm) or arm).speedup
 
 
 def _gain(path: Path, answer: Answer, arm: Outcome, *, is_all: bool) -> Result:
@@ -76,12 +79,9 @@ def _gain(path: Path, answer: Answer, arm: Outcome, *, is_all: bool) -> Result:
     comparison: Comparison = path.result(answer.step)
     slow, quick = (units.number(each.examples_per_s) for each in (comparison._outcomes[0], arm))
     if whole := _whole_gain(answer, arm):
-        gain, subject = (
-            f"the whole run is about {units.speedup(whole)}",
-            "The training steps alone go",
-        )
+        gain, subject = f"the whole run is {whole.pace}", "The training steps alone go"
     else:
-        gain, subject = f"steps are {units.speedup(arm.speedup)}", "Training goes"
+        gain, subject = f"steps are {units.speedup(arm.speedup)} as fast", "Training goes"
     summary = f"{subject} from {slow} to {quick} examples a second."
     if not count:
         lead = "The best that was measured:"
@@ -97,7 +97,7 @@ def _gain(path: Path, answer: Answer, arm: Outcome, *, is_all: bool) -> Result:
         lead = f"With the best of {count} {many},"
         summary += " They were not shown to be faster together, so this is the best one alone."
     shown = Comparison("gain", Card("", ""), (comparison._outcomes[0], arm), comparison._notes)
-    headline = Card(f"{lead} {gain} as fast", summary)
+    headline = Card(f"{lead} {gain}", summary)
     return replace(shown._result(), headline=headline, goals=check_outcome(path.targets, arm))
 
 
@@ -169,7 +169,7 @@ def _is_tested(path: Path, finding: Finding) -> bool:
 
 
 def _saves(share: float, remedy: Remedy, finding: Finding | None) -> bool:
-    speedup = _whole_gain(remedy.answer, remedy.outcome) or remedy.outcome.speedup
+    speedup = _measured_speedup(remedy.answer, remedy.outcome)
     most = _speedup_of(finding) if finding else 1.0
     return most < WORTH_MORE * speedup or 1 - 1 / speedup >= share * (1 - 1 / most)
 

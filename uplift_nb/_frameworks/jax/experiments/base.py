@@ -68,7 +68,7 @@ class JaxExperiments(Framework):
     )
     own_profiler = "Use `jax.profiler.trace(logdir)` around a few steps, and open that in XProf."
 
-    def borrow_model(self, model: Any, recorded: RecordedJob | None) -> JobModel | None:
+    def borrow_model(self, model: Any, data: Any, recorded: RecordedJob | None) -> JobModel | None:
         if comes_from(model, "flax") and not hasattr(model, "__wrapped__"):
             raise UpliftError(f"A Flax module or state alone cannot be trained. {PASS_STEP}")
         return None

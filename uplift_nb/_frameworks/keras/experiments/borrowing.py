@@ -11,7 +11,7 @@ from uplift_nb._experiments.arms import Context
 from uplift_nb._experiments.batches import Data
 from uplift_nb._experiments.borrowing.kinds import comes_from
 from uplift_nb._experiments.borrowing.reachable import Reachable, find_reachable
-from uplift_nb._experiments.iterables import IterableData
+from uplift_nb._experiments.iterables import IterableData, is_restartable
 from uplift_nb._experiments.job import JobData, JobModel
 from uplift_nb._experiments.trainer import Backend, StepTrainer, Trainer
 from uplift_nb._frameworks.data_loaders import is_data_loader
@@ -43,12 +43,16 @@ def load_backend(name: str) -> KerasBackend:
         from uplift_nb._frameworks.keras.experiments.on_jax import OnJax
 
         return OnJax()
+    if name == "torch":
+        from uplift_nb._frameworks.keras.experiments.on_torch import OnTorch
+
+        return OnTorch()
     from uplift_nb._frameworks.keras.experiments.on_tensorflow import OnTensorFlow
 
     return OnTensorFlow()
 
 
-def borrow_model(model: Any, recorded: RecordedJob | None) -> JobModel | None:
+def borrow_model(model: Any, data: Any, recorded: RecordedJob | None) -> JobModel | None:
     if not is_model(model):
         if comes_from(model, *KERAS) and isinstance(model, keras_of(model).layers.Layer):
             raise UpliftError(
@@ -68,9 +72,9 @@ def borrow_model(model: Any, recorded: RecordedJob | None) -> JobModel | None:
             "that trains it as `model=lambda batch: train_step(*batch)`."
         )
     reachable = find_reachable([model, model.optimizer, model.loss, *model.metrics], _KERAS_METHODS)
-    if trains_by_batch(model, recorded):
-        return _borrow_by_batch(model, reachable)
     backend = load_backend(backend_of(model))
+    if _trains_by_batch(model, data):
+        return _borrow_by_batch(model, reachable, backend)
 
     def make_trainer(run: Run | None) -> Trainer:
         from uplift_nb._frameworks.keras.experiments.legacy_trainer import LegacyTrainer
@@ -87,21 +91,19 @@ def borrow_model(model: Any, recorded: RecordedJob | None) -> JobModel | None:
     return JobModel("fit", model, reachable, backend, make_trainer)
 
 
-def trains_by_batch(model: Any, recorded: RecordedJob | None) -> bool:
-    """On PyTorch, or with its loader, `fit` is a plain loop around what `train_on_batch` does."""
-    return backend_of(model) == "torch" or bool(recorded and is_data_loader(recorded.data))
+def _trains_by_batch(model: Any, data: Any) -> bool:
+    """With such data, `fit` is a plain loop around what `train_on_batch` does."""
+    is_plain = backend_of(model) == "torch" and is_restartable(data) and not is_loader(data)
+    return is_plain or is_data_loader(data)
 
 
-def _borrow_by_batch(model: Any, reachable: Reachable) -> JobModel:
+def _borrow_by_batch(model: Any, reachable: Reachable, backend: Backend) -> JobModel:
     is_on_torch = backend_of(model) == "torch"
-    if is_on_torch:
-        from uplift_nb._frameworks.torch.experiments.backend import TorchBackend
 
     def step(batch: Any) -> None:
         batch = batch if is_on_torch else parts.map_parts(np.asarray, batch)
         model.train_on_batch(*keras_of(model).utils.unpack_x_y_sample_weight(batch))
 
-    backend = TorchBackend() if is_on_torch else load_backend(backend_of(model))
     return JobModel("step", model, reachable, backend, lambda run: StepTrainer(step=step))
 
 

@@ -7,12 +7,12 @@ from time import perf_counter
 from typing import Any
 
 import keras
-import numpy as np
 from keras.src.trainers import data_adapters
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._experiments.arms import NotRun
 from uplift_nb._experiments.batches import UNSEEN, WARM, Batches, Data
+from uplift_nb._experiments.parts import join_batches
 from uplift_nb._frameworks.keras.experiments.backend import KerasBackend
 from uplift_nb._frameworks.keras_versions import is_legacy
 from uplift_nb._frameworks.recorded_job import Arrays, LoaderWorkers, workers_of
@@ -60,7 +60,7 @@ class ArrayData(_FitData):
         arrays = replace(self._head(batches * size), batch_size=size)
         if batches < fewest_batches:
             times = -(-fewest_batches // batches)
-            parts = _each(lambda part: np.concatenate([part] * times), arrays.parts)
+            parts = _each(lambda part: join_batches([part] * times), arrays.parts)
             arrays = replace(arrays, parts=parts)
         return Batches(lambda: arrays, size)
 

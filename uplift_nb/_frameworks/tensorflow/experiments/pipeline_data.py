@@ -14,6 +14,7 @@ from uplift_nb._experiments.batches import Batches, Data
 from uplift_nb._experiments.borrowing.reachable import find_reachable
 from uplift_nb._experiments.harness import Harness
 from uplift_nb._experiments.job import JobData
+from uplift_nb._experiments.recorded import batches_in_epoch
 from uplift_nb._experiments.trainer import Backend
 from uplift_nb._frameworks.recorded_job import RecordedJob
 from uplift_nb._frameworks.tensorflow.experiments.backend import explaining_read_errors, first_of
@@ -81,10 +82,8 @@ def borrow_pipeline(
         require_rebuildable(tree, reachable)
 
     def open_data(context: Context, backend: Backend, run: Run | None) -> Data:
-        # An epoch's length is known only if the first one reached the end of the data.
-        epoch = None
-        if run and recorded and recorded.has_whole_epochs and run.steps.epoch.max(initial=0):
-            epoch = int((run.steps.epoch == 0).sum())
+        # An epoch is as long as a pass only if it reached the end of the data.
+        epoch = batches_in_epoch(run) if recorded and recorded.has_whole_epochs else None
         with explaining_read_errors():
             return PipelineData(tree, context, run, epoch)
 

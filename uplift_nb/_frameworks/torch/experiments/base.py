@@ -62,7 +62,7 @@ class TorchExperiments(Framework):
         "Use `torch.profiler.profile()` around a few steps, and print its `key_averages().table()`."
     )
 
-    def borrow_model(self, model: Any, recorded: RecordedJob | None) -> JobModel | None:
+    def borrow_model(self, model: Any, data: Any, recorded: RecordedJob | None) -> JobModel | None:
         if isinstance(model, sys.modules["torch"].nn.Module):
             raise UpliftError(f"A torch module alone cannot be trained. {PASS_STEP}")
         return None
