@@ -361,8 +361,10 @@ def test_a_rare_compile_is_not_spread_over_the_quick_steps_before_it():
         for _ in range(5):
             train(jax.jit(partial(descend)), [(X, Y)] * 50)
 
-    seconds = uplift_nb.diagnose(recorded(job)).to_dict()["time"]
-    assert seconds["recompile_s"] > 0.5 * (seconds["total_s"] - seconds["startup_s"])
+    recording = recorded(job)
+    again_s = [each.call_s for each in recording._runs[-1].compiles if each.cause == "recreated"]
+    booked_s = uplift_nb.diagnose(recording).to_dict()["time"]["recompile_s"]
+    assert len(again_s) == 4 and booked_s == pytest.approx(sum(again_s), rel=0.1)
 
 
 @slow

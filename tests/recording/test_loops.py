@@ -96,6 +96,24 @@ def test_train_on_batch():
     assert steps.examples.tolist() == [16] * 12
 
 
+@pytest.mark.parametrize("by_keras", [True, False])
+def test_the_batch_size_of_a_loop_over_arrays(by_keras):
+    step, (x, y) = compiled().train_on_batch if by_keras else graph_step(), table(16 * 80 + 5)
+    slices = [(x[i : i + 16], y[i : i + 16]) for i in range(0, len(x), 16)]
+    assert recorded(loop, step, slices).steps.examples.tolist() == [16] * 80 + [5]
+
+
+def test_a_single_example_gives_no_batch_size():
+    weights = tf.Variable(tf.ones(8))
+    step = tf.function(lambda x, y: weights.assign_sub(0.1 * x * y))
+    pairs = [(np.ones(8, "float32"), np.float32(1))] * 12
+    with uplift_nb.record() as recorder:
+        for pair in pairs:
+            with uplift_nb.step():
+                step(*pair)
+    assert recorder.snapshot().steps.examples.isna().tolist() == [True] * 12
+
+
 def test_copying_weights_to_a_target_network_is_no_input():
     model, target, (x, y) = compiled(), compiled(), table(16)
 

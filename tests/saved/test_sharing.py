@@ -184,6 +184,14 @@ def test_noise_is_seldom_called_a_change_and_a_few_steps_never():
     assert verdict(made_up.recording(5), made_up.recording(5, compute_s=0.02)) == "inconclusive"
 
 
+@pytest.mark.parametrize(("steps", "step_s", "status"), [(30, 0.02, 4), (120, 0.02, 3)])
+def test_fewer_and_slower_steps_of_unknown_size_are_no_regression(command, steps, step_s, status):
+    made_up.recording(120, 0.01, examples=np.nan).save("before")
+    made_up.recording(steps, step_s, examples=np.nan).save("after")
+    found, printed, _ = command("compare", "before", "after")
+    assert found == status and ("batch size may have changed" in printed) == (status == 4)
+
+
 def in_epochs(ending_s=0.0, validation_s=0.0):
     clock = made_up.Clockwork()
     for epoch in range(5):

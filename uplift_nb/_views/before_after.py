@@ -30,6 +30,11 @@ _CAVEAT = (
     "differed too, and the interval covers only the noise within each run. To test one change, "
     "use `uplift_nb.experiment`."
 )
+_AMBIGUOUS = Card(
+    "Cannot tell: the batch size may have changed",
+    "The run with the slower steps had fewer of them, and ended sooner. Record as many steps in "
+    "both, or mark each with `uplift_nb.step(examples=len(batch))`.",
+)
 _PARTS = {
     "validation_s": "Validation",
     "recompile_s": "Recompiling",
@@ -47,6 +52,8 @@ def compare(before: Report, after: Report, targets: Targets | None) -> Compariso
     found = _estimate(
         speedup, *(_log_rates(each, by_examples, by_epochs) for each in (before, after))
     )
+    is_ambiguous = not by_examples and _could_be_batch_size(before, after, found)
+    found = Estimate(speedup) if is_ambiguous else found
     new = replace(new, speedup=speedup, low=found.low, high=found.high, verdict=found.verdict)
     old = replace(old, speedup=1.0, low=1.0, high=1.0)
 
@@ -70,7 +77,8 @@ def compare(before: Report, after: Report, targets: Targets | None) -> Compariso
     tone = _TONES.get(new.verdict, "unknown")
     likely = f"It is likely {units.speedup(new.low)} to {units.speedup(new.high)} as fast. "
     summary = likely * (new.verdict == "inconclusive" and new.low > 0) + _CAVEAT
-    return Comparison(tone, Card(title, summary), [old, new], notes, table, goals)
+    headline = _AMBIGUOUS if is_ambiguous else Card(title, summary)
+    return Comparison(tone, headline, [old, new], notes, table, goals)
 
 
 def regression_status(comparison: Comparison, tolerance: float) -> str:
@@ -82,6 +90,12 @@ def regression_status(comparison: Comparison, tolerance: float) -> str:
     if after.speedup < 1 - tolerance:
         return "missed" if after.high < 1 else "unknown"
     return "unknown" if isnan(after.high) else "met"
+
+
+def _could_be_batch_size(before: Report, after: Report, found: Estimate) -> bool:
+    """Whether the run with the slower steps would be the faster one, if both did the same work."""
+    old_s, new_s = (each._account.ledger.running_s for each in (before, after))
+    return found.verdict == ("slower" if new_s < old_s else "faster")
 
 
 def _outcome(name: str, report: Report) -> Outcome:

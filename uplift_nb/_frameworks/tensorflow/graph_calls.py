@@ -3,10 +3,12 @@
 import threading
 import weakref
 from functools import partial
+from math import nan
 from threading import get_ident
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 from tensorflow.python.data.ops.iterator_ops import OwnedIterator
 from tensorflow.python.distribute.input_lib import DistributedIterator
@@ -46,6 +48,7 @@ QUICK_CALL_S = 0.003
 # A call's positional and keyword arguments, and the iterator among them.
 Context = tuple[Args, dict[str, Any], Feed | None]
 _CALL, _GRAPH = (TfFunction, "_call"), (ConcreteFunction, "_call_flat")
+_ARRAYS = (np.ndarray, tf.Tensor, np.generic, tf.Variable)
 
 _keys: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
 
@@ -133,7 +136,8 @@ class GraphCalls:
             if not (facts := self._plain.get(id(given[0][0]))):
                 self._strategies.is_stale = True
             elif not events.fit:
-                events.emit_work(Call(start, end, facts.level, facts.key))
+                examples = _count_examples(events, *given[:2])
+                events.emit_work(Call(start, end, facts.level, facts.key, None, examples))
                 lighten = partial(self._lighten, events, id(given[0][0]), facts)
                 events.rest.ask(_CALL, lighten=lighten)
             return
@@ -155,7 +159,8 @@ class GraphCalls:
             elif is_helper and (helper := _read_helper_call(events, args[0], start, end)):
                 events.emit(helper)
             elif not events.fit:  # which announces its steps itself
-                events.emit_work(Call(start, end, facts.level, facts.key))
+                examples = _count_examples(events, *given[:2])
+                events.emit_work(Call(start, end, facts.level, facts.key, None, examples))
         if not (run := events.run):
             return
         if facts.level == UPDATE and not (events.is_learning or run.facts.is_distributed):
@@ -206,7 +211,8 @@ class GraphCalls:
             end = perf_counter()
             try:
                 if key in self._plain:
-                    events.emit_work(Call(start, end, UPDATE, facts.key))
+                    examples = _count_examples(events, args, kwargs)
+                    events.emit_work(Call(start, end, UPDATE, facts.key, None, examples))
                 else:
                     self._called(events, (args, kwargs, None), result, start, end)
             except Exception as fault:
@@ -263,6 +269,15 @@ class GraphCalls:
                 run.facts.step_parts.append(read)
             run.facts.is_step_opaque |= not read
         return bool(facts.level or events.fit)
+
+
+def _count_examples(events: Events, args: Args, kwargs: dict[str, Any]) -> float:
+    """In a loop with no dataset to count them: the length that all the call's arrays share."""
+    if events.tracker.feeds:
+        return nan
+    leaves = tf.nest.flatten((args, kwargs))
+    lengths = {next(iter(leaf.shape), 0) for leaf in leaves if isinstance(leaf, _ARRAYS)}
+    return (len(lengths) == 1 and lengths.pop()) or nan
 
 
 def _read_model_call(
