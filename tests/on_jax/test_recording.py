@@ -128,6 +128,33 @@ def test_an_eager_step():
 
 
 @pytest.mark.slow
+def test_a_layer_that_turns_compiling_off_is_named():
+    layers = [keras.layers.RandomRotation(0.1), keras.layers.Flatten(), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((8, 8, 1)), *layers])
+    model.compile("sgd", "mse")
+    x = np.ones((480, 8, 8, 1), "float32")
+    top = expect(diagnosed(model, x, x[:, 0, 0]), "eager", "holds `RandomRotation`")
+    assert top.experiment is None and "jit_compile" not in top.fix
+    with pytest.raises(uplift_nb.UpliftError, match="does not support"):
+        uplift_nb.experiment("graph")
+
+
+@pytest.mark.slow
+def test_grain_is_blamed_at_the_users_function_and_can_be_tested():
+    grain = pytest.importorskip("grain")
+
+    def look_up(batch):
+        time.sleep(0.03)
+        return batch
+
+    model, data = compiled(), grain.MapDataset.source([table(16)] * 50).map(look_up)
+    data = data.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=2))
+    assert is_named(expect(diagnosed(model, data), "input", "grain.ReadOptions"), look_up)
+    arms = uplift_nb.experiment("synthetic-input", budget_s=15).to_frame()
+    assert arms.verdict["synthetic"] == "faster"
+
+
+@pytest.mark.slow
 def test_a_slow_callback():
     top = expect(diagnosed(compiled(), Loader(30), callbacks=[Reads(0.02)]), "host")
     assert top.function == "Reads"

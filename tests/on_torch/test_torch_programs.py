@@ -73,6 +73,9 @@ def test_a_straggler_under_torchrun(tmp_path, fault):
         ("under_keras_metric_in_step", "host", "area_under_curve", 150, "once an epoch"),
         ("under_keras_layer_loops", "compute", "EachRow.call", 80, "whole batch"),
         ("under_keras_slow_stream", "input", "Rows", 100, "num_workers"),
+        ("under_keras_tf_data_waits", "input", "download", 60, "num_parallel_calls"),
+        ("under_keras_tiny_batches", "small_batch", None, 2048, "jit_compile=True"),
+        ("healthy_train_on_batch", "compute", None, 100, ""),
     ],
 )
 def test_trainers_under_the_command(tmp_path, case, cause, function, steps, fix):
@@ -87,8 +90,8 @@ def test_trainers_under_the_command(tmp_path, case, cause, function, steps, fix)
     findings = [
         f for f in report["findings"] if f["severity"] == "problem" and f["cause"] != "contention"
     ]
-    assert [finding["cause"] for finding in findings] == [cause] * bool(function)
-    assert all(is_named(SimpleNamespace(**finding), function) for finding in findings)
+    assert [finding["cause"] for finding in findings] == [cause] * bool(fix)
+    assert not function or all(is_named(SimpleNamespace(**each), function) for each in findings)
     assert all(fix in finding["fix"] for finding in findings)
 
 

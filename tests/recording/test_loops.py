@@ -96,6 +96,12 @@ def test_train_on_batch():
     assert steps.examples.tolist() == [16] * 12
 
 
+@pytest.mark.slow
+def test_keras_own_code_in_train_on_batch_is_no_fault_of_the_loop():
+    report = diagnosed(loop, compiled().train_on_batch, [table(8)] * 1000)
+    assert not {"slow-host-code", "eager-step"} & {finding.id for finding in report.findings}
+
+
 @pytest.mark.parametrize("by_keras", [True, False])
 def test_the_batch_size_of_a_loop_over_arrays(by_keras):
     step, (x, y) = compiled().train_on_batch if by_keras else graph_step(), table(16 * 80 + 5)

@@ -288,6 +288,10 @@ class Run:
     def has_pydataset_workers(self) -> bool:
         return any(stage.kind == "pydataset" and stage.parallel for stage in self.stages)
 
+    @property
+    def uncompilable_layers(self) -> list[Source]:
+        return [part.source for part in self.step_parts if part.kind == "uncompilable"]
+
     def downstream(self, index: int) -> Iterator[Stage]:
         """The stages that this one feeds, nearest first."""
         while (consumer := self.stages[index].consumer) is not None:

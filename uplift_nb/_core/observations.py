@@ -70,6 +70,7 @@ class StepPart:
         "float16",  # its times are those of a trial layer: in float16, and as `step_s` in float32
         "dense update",
         "unfused rnn",
+        "uncompilable",  # a layer for whose sake the whole step runs eagerly
         "string ops",
         "debugging",
         "queued",  # on the device before the step, which then waits for it

@@ -3,6 +3,7 @@
 from math import nan
 from typing import Literal, NamedTuple
 
+from uplift_nb._core import usage
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.source import GIL_WAIT_S
 from uplift_nb._core.summary import leads
@@ -75,7 +76,9 @@ def mechanism(evidence: Evidence, stage: Stage, wait_s: float) -> Mechanism:
             return "waiting"
         # The model may be what keeps a core busy, unless samples had to wait for the GIL.
         is_held = evidence.run.gil_wait_s >= GIL_WAIT_S
-        return "gil" if is_held or (share >= 0.5 and cores_used >= 0.7) else "unknown"
+        by_model = (1 - share) * (1 if usage.in_use(evidence.run) else evidence.run.cores)
+        is_busy = share >= 0.5 and cores_used - by_model >= 0.7 * share
+        return "gil" if is_held or is_busy else "unknown"
     if stage.reads_files and cores_used < 0.7:
         return "storage"
     overhead_s = CALL_OVERHEAD_S * (3 if stage.element_bytes <= TINY_ELEMENT_BYTES else 1)

@@ -54,5 +54,5 @@ def _whole_step(evidence: Evidence) -> Iterator[Finding]:
         **at(source),
     )
     # Not every framework can be told to compile a step that the user has not.
-    can_try = run.kind == "fit" or evidence.advice.try_xla
+    can_try = (run.kind == "fit" or evidence.advice.try_xla) and not run.uncompilable_layers
     yield finding if can_try else replace(finding, experiment=None)

@@ -111,6 +111,8 @@ class Evidence:
     def input_advice(self) -> Advice:
         """The input may be another framework's than the model."""
         own = next((stage.framework for stage in self.run.stages if stage.framework), None)
+        if not own and any(line.library == "grain" for line in self.run.profile.lines):
+            own = "Grain"  # a loop fetches from it with no hook to see that
         return advice_for(own) if own else self.advice
 
     @property

@@ -20,7 +20,7 @@ from uplift_nb._diagnosis.evidence import Evidence, at, at_stage, is_one_off, na
 from uplift_nb._diagnosis.first_pass import set_first_pass_apart
 from uplift_nb._diagnosis.kinds import make_finding
 from uplift_nb._diagnosis.layers import Limit, limit_on_input
-from uplift_nb._diagnosis.lines import point_at_line
+from uplift_nb._diagnosis.lines import name_loading_function, point_at_line
 
 PROBLEM_SHARE = 0.15
 ADVICE_SHARE = 0.08
@@ -170,7 +170,8 @@ def _slow_stage(
     why: Mechanism,
     limit: Limit | None,
 ) -> Finding:
-    run, step_s, share = evidence.run, evidence.mean_step_s, evidence.summary.input_wait_fraction
+    step_s, share = evidence.mean_step_s, evidence.summary.input_wait_fraction
+    run = name_loading_function(evidence.run, culprit.stage)
     stage = run.stages[culprit.stage]
     if culprit.runner_up_s < 0.6 * min(culprit.cost_s, step_s):
         share = min(share, 1 - culprit.runner_up_s / step_s)  # the next stage sets the pace then

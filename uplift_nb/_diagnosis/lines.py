@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from uplift_nb._core import units
 from uplift_nb._core.findings import Finding
+from uplift_nb._core.measurements import Run
 from uplift_nb._core.observations import CodeProfile, HotLine, ModelCalls
 from uplift_nb._core.source import Source
 from uplift_nb._diagnosis.advice.neutral import Advice
@@ -39,6 +40,23 @@ def _is_inside(line: HotLine, owner: Source) -> bool:
         and (function.line == owner.line or str(function.function).startswith(f"{name}."))
         for function in line.within
     )
+
+
+def name_loading_function(run: Run, index: int) -> Run:
+    """A library's loader gets the name of the user's function that its threads were found in."""
+    stage, caller = run.stages[index], (run.source.file, run.source.function)
+    if stage.kind != "loader" or stage.source.file:
+        return run
+    in_threads = tuple(
+        line
+        for line in run.profile.lines
+        if line.within and caller not in [(each.file, each.function) for each in line.within]
+    )
+    if (found := hottest(replace(run.profile, lines=in_threads))) is None:
+        return run
+    function = found[0].within[-1]
+    stage = replace(stage, label=function.name or stage.label, source=function)
+    return replace(run, stages=(*run.stages[:index], stage, *run.stages[index + 1 :]))
 
 
 def single_predictions(profile: CodeProfile, line: Source | None = None) -> list[ModelCalls]:

@@ -26,9 +26,8 @@ T = TypeVar("T")
 
 _PASS_MODEL = "Pass `model`: a compiled Keras model, or a function that is called as `step(batch)`."
 _RESTARTABLE = (
-    "Pass data that opens its source anew each time it is read: for a step, a generator function, "
-    "a list or a DataLoader; for a Keras model, `tf.data.Dataset.from_generator` of such a "
-    "function, or a `keras.utils.PyDataset`."
+    "Pass data that opens its source anew each time it is read: a generator function, a list, a "
+    "DataLoader or a tf.data dataset; for a Keras model, also a `keras.utils.PyDataset`."
 )
 _FOR_STEPS = ", a DataLoader, a list of batches or a generator function"
 _INSTEAD_OF_STEP = {

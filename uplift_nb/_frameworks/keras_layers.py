@@ -36,7 +36,14 @@ def unfused_by(layer: Any) -> tuple[str, ...] | None:
     return (*found, *["use_cudnn=False"] * (getattr(layer, "use_cudnn", True) is False))
 
 
+def find_uncompilable(model: Any) -> list[Any]:
+    """The layers for which Keras turns `jit_compile` off."""
+    return [layer for layer in model._flatten_layers() if not getattr(layer, "supports_jit", True)]
+
+
 def read_layers(model: Any, trains: bool) -> Iterator[StepPart]:
+    for layer in find_uncompilable(model) if backend_of(model) == "jax" else ():
+        yield StepPart("uncompilable", Source(type(layer).__qualname__))
     is_dense = trains and backend_of(model) != "tensorflow"  # whose graph shows it
     for layer in model._flatten_layers():
         source, settings = Source(type(layer).__qualname__), unfused_by(layer)

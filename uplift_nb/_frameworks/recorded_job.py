@@ -126,7 +126,7 @@ def of_fit(log: RunLog, model: Any, arguments: Mapping[str, Any]) -> RecordedJob
     elif is_data_loader(data):
         kept = keep_data(data)
         return RecordedJob(log, copy_loader(data), weakref.ref(model), kept_data=kept)
-    elif log.facts.loader and log.facts.loader.kind == "loader":
+    elif log.facts.loader and log.facts.loader.kind == "loader" and hasattr(data, "__next__"):
         data = OneShot(log.facts.loader.label)
     is_whole = arguments.get("steps_per_epoch") is None
     workers = workers_of(data, arguments) if is_legacy(data) else None

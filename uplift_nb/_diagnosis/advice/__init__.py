@@ -3,6 +3,7 @@
 No framework is imported here, since a saved file is judged where its framework may be missing.
 """
 
+from uplift_nb._diagnosis.advice.grain import GrainAdvice
 from uplift_nb._diagnosis.advice.jax import JaxAdvice, KerasOnJaxAdvice
 from uplift_nb._diagnosis.advice.keras import KerasAdvice
 from uplift_nb._diagnosis.advice.neutral import Advice
@@ -15,6 +16,7 @@ _ADVICE = {
     "TensorFlow": TensorFlowAdvice(),
     "JAX": JaxAdvice(),
     "PyTorch": TorchAdvice(),
+    "Grain": GrainAdvice(),
 }
 _UNDER_KERAS = {"JAX": KerasOnJaxAdvice(), "PyTorch": KerasOnTorchAdvice()}
 

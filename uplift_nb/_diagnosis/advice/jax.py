@@ -2,6 +2,7 @@
 
 from typing import ClassVar
 
+from uplift_nb._core import units
 from uplift_nb._core.measurements import Compile, Run
 from uplift_nb._core.observations import HotLine
 from uplift_nb._core.source import Source
@@ -70,25 +71,9 @@ class JaxAdvice(_OnJax):
     def slow_stage(self, slow: SlowStage) -> str:
         if slow.instead_of_threads:
             return slow.instead_of_threads
-        libraries = {line.library for line in slow.run.profile.lines}
-        computes = slow.mechanism in UNDER_GIL
-        if "grain" in libraries and slow.is_inline:
-            return (
-                "None of your functions was seen at work in this process. If Grain has worker "
-                "processes, give it more; run once without them to see which function is slow."
-            )
-        if "grain" in libraries:
-            setting = (
-                "processes: `.mp_prefetch(grain.MultiprocessingOptions(num_workers=4))`, or a "
-                "`DataLoader`'s `worker_count`"
-                if computes
-                else "more threads: `grain.ReadOptions(num_threads=32)`, in `to_iter_dataset` or "
-                "as a `DataLoader`'s `read_options`"
-            )
-            return f"Give {slow.name} less to do, or have Grain run it in {setting}."
         if slow.is_inline:
             return SPARE_THE_LINE
-        if computes:
+        if slow.mechanism in UNDER_GIL:
             return (
                 f"Have {slow.name} work on whole arrays, or move its arithmetic into the jitted "
                 "step. If its batches do not depend on each other, Grain's `mp_prefetch` makes "
@@ -149,6 +134,11 @@ class JaxAdvice(_OnJax):
 
 class KerasOnJaxAdvice(_OnJax, KerasAdvice):
     def compile_step(self, run: Run, step: Source) -> str:
+        if names := dict.fromkeys(f"`{layer.name}`" for layer in run.uncompilable_layers):
+            return (
+                f"Keras compiles no model that holds {units.listed(names)}. Take such layers out "
+                "of it, and apply them to the data, as in a tf.data `map`."
+            )
         return (
             "Remove `run_eagerly=True` and `jit_compile=False` from `compile`, and compile again."
         )

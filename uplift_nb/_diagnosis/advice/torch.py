@@ -204,6 +204,9 @@ class KerasOnTorchAdvice(KerasAdvice):
     look_inside = TorchAdvice.look_inside
     packages: ClassVar = TorchAdvice.packages
 
+    def cheaper_calls(self, run: Run) -> str:
+        return "`compile(..., jit_compile=True)`"
+
     def stop_recompiling(self, run: Run, event: Compile) -> str:
         return f"Turn `torch.compile` off with `jit_compile=False`, or pad.\n{self.pad(run)}"
 

@@ -24,7 +24,11 @@ from uplift_nb._recorder.patching import Patches
 from uplift_nb._recorder.probes import Role
 from uplift_nb._recorder.session import Session
 
-_ROLES: dict[str, Role] = {"train_function": "step", "get_index": "worker", "__getitem__": "worker"}
+_ROLES: dict[str, Role] = {
+    "train_function": "step",
+    "train_on_batch": "model",  # whose own code around the step is no work between steps
+    **dict.fromkeys(("get_index", "__getitem__"), "worker"),
+}
 _LAYER_FILE = os.path.join("layers", "layer.py")
 _PREPROCESSING_FOLDER = os.path.join("layers", "preprocessing", "")
 _PLANS = "uplift_nb._frameworks.keras.experiments.plans"

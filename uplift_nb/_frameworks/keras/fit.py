@@ -293,7 +293,9 @@ def _loader(arguments: dict[str, Any], fit_call: Source | None, faults: Faults) 
         for kind in type(data).__mro__
     ):
         return None
-    if hasattr(data, "__next__") or "grain" in module_of(type(data)):
+    if module_of(type(data)).partition(".")[0] == "grain":
+        return replace(in_python("loader", data), framework="Grain")
+    if hasattr(data, "__next__"):
         return in_python("loader", data)
     return Stage(None, "arrays in memory", "arrays", parallelism=1)
 

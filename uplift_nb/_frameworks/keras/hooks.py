@@ -36,14 +36,16 @@ def install(session: Session, patches: Patches, keras: Any) -> None:
         kind = jax_fit.JaxFit
         jax_hooks.install(session, patches)
     elif keras.backend.backend() == "torch":
-        from uplift_nb._frameworks.keras.torch_fit import TorchFit
+        from uplift_nb._frameworks.keras import torch_fit
 
-        kind = TorchFit
+        kind = torch_fit.TorchFit
+        torch_fit.hook_optimizers(session, patches, keras)
     _hook_fit(session, patches, keras, kind)
     origins.install(session, patches, keras)
-    updating = _updating(session, keras, lambda optimizer: optimizer._trainable_variables)
-    for optimizer in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer):
-        patches.wrap(optimizer, "apply", updating)
+    if keras.backend.backend() != "torch":
+        updating = _updating(session, keras, lambda optimizer: optimizer._trainable_variables)
+        for optimizer in (keras.optimizers.Optimizer, keras.optimizers.LossScaleOptimizer):
+            patches.wrap(optimizer, "apply", updating)
 
 
 def install_legacy(session: Session, patches: Patches, keras: Any) -> None:

@@ -1,13 +1,35 @@
 """Follows `fit` on PyTorch, where Keras takes a batch from a DataLoader before its step begins."""
 
+from typing import Any
+
 from uplift_nb._core.source import Frames, user_stack
 from uplift_nb._frameworks.keras.fit import KerasFit, is_float32
 from uplift_nb._frameworks.torch import placement
 from uplift_nb._frameworks.torch.step_samples import StepSamples
 from uplift_nb._recorder.events import Event, Fetch, StepBegan, StepsEnded
 from uplift_nb._recorder.fit import FitTracker
+from uplift_nb._recorder.patching import Args, Patches, observer
 from uplift_nb._recorder.probes import ModelLocation
+from uplift_nb._recorder.session import Session
+from uplift_nb._recorder.stream import Events
 from uplift_nb._recorder.tracing import Timings
+
+
+def hook_optimizers(session: Session, patches: Patches, keras: Any) -> None:
+    """Outside `fit`, PyTorch's adapter follows the loop, and takes these for its own optimizers."""
+
+    def updating(events: Events, args: Args, kwargs: Any) -> Any:
+        adapter: Any = None if events.fit else session.frameworks.get("torch")
+        if adapter:
+            adapter.steps.note_updating()
+        return adapter and (adapter.steps, args[0])
+
+    def updated(events: Events, context: Any, *_: Any) -> None:
+        steps, optimizer = context
+        steps.note_updated(optimizer, (), {}, lambda each: each._trainable_variables[0].value)
+
+    observed = observer(session, updated, before=updating, is_inner=True)
+    patches.wrap(keras.optimizers.Optimizer, "apply", observed)
 
 
 class _FetchFirstTracker(FitTracker):

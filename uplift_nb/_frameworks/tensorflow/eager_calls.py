@@ -55,6 +55,8 @@ class _ModelCalls:
         stack = list(frames_from(sys._getframe(2)))
         if find_host_owner(stack, set(), self._frameworks) != ("model", Source()):
             return None
+        if any(frame.f_code.co_name == "train_on_batch" for frame in stack):
+            return None  # Keras's own ops around its compiled step
         outermost = max(n for n, frame in enumerate(stack) if package_of(frame) in KERAS)
         own = (frame for frame in stack[outermost:] if is_user_file(frame.f_code.co_filename))
         return next((source_of(frame.f_code, frame.f_lineno) for frame in own), None)

@@ -30,17 +30,17 @@ _SCALER_FILE = os.path.join("amp", "grad_scaler.py")
 class Torch(TorchExperiments):
     name = "PyTorch"
     modules = ("torch", "torch._dynamo")  # which is imported later, if at all
-    _steps: "Steps"
+    steps: "Steps"
 
     def install(self, module: str, session: Session, patches: Patches) -> None:
         if module == "torch":
             from uplift_nb._frameworks.torch import hooks
 
-            self._steps = hooks.install(session, patches)
+            self.steps = hooks.install(session, patches)
         elif "torch" in session.frameworks:
             from uplift_nb._frameworks.torch import compiles
 
-            compiles.install(session, patches, self._steps)
+            compiles.install(session, patches, self.steps)
 
     def describe_input(self, data: Any) -> Stage | None:
         if not isinstance(data, sys.modules["torch"].utils.data.DataLoader):
@@ -57,7 +57,7 @@ class Torch(TorchExperiments):
         return out_of_memory.read(str(error)) if isinstance(error, RuntimeError) else None
 
     def role_of(self, code: CodeType) -> Role | None:
-        if code.co_name == "_call_impl" and not self._steps.may_arm:
+        if code.co_name == "_call_impl" and not self.steps.may_arm:
             return "model"  # beside compiled code, the call of a plain model is not seen
         return "model" if code.co_filename.endswith(_SCALER_FILE) else _ROLES.get(code.co_name)
 

@@ -13,7 +13,7 @@ import torch
 
 from uplift_nb._core.measurements import Work
 from uplift_nb._core.observations import FEW_ROWS, StepPart
-from uplift_nb._core.source import Source, frames_from, innermost, user_stack
+from uplift_nb._core.source import Source, frames_from, innermost, package_of, user_stack
 from uplift_nb._frameworks.torch.example_loops import count_ops_per_example, has_batch
 from uplift_nb._frameworks.torch.step_samples import StepSamples
 from uplift_nb._frameworks.torch.trainers import has_trainer
@@ -46,7 +46,8 @@ def walk_graph(loss: torch.Tensor, most: int = MOST_NODES) -> Iterator[Any]:
 def read_step(facts: RunFacts, loss: torch.Tensor, examples: float, samples: StepSamples) -> None:
     nodes = list(walk_graph(loss, MOST_READ_NODES))
     work = count_work(nodes) if loss.is_cpu and len(nodes) < MOST_NODES else None
-    if work and has_trainer(frames_from(sys._getframe())):
+    stack = list(frames_from(sys._getframe()))
+    if work and (has_trainer(stack) or "keras" in map(package_of, stack)):
         work = replace(work, ops=work.ops + TRAINER_OPS)
     facts.work.append(lambda examples: work)
     products = (node for node in nodes if node.name() in (*_PRODUCTS, _CONVOLUTION))

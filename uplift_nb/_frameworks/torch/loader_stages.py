@@ -30,6 +30,7 @@ from uplift_nb._frameworks.torch.part_timer import PartTimer
 from uplift_nb._frameworks.torch.worker import Inbox, Loading, Place, read_loading, read_traced
 from uplift_nb._frameworks.user_functions import library_name, user_source
 from uplift_nb._recorder.line_timer import LineTimer, share_out
+from uplift_nb._recorder.loader import UNTIMED_WORKERS
 from uplift_nb._recorder.loop_flow import is_invariant
 from uplift_nb._recorder.probes import InputProbe, count_in_step
 from uplift_nb._recorder.stacks import SAMPLE_S
@@ -186,6 +187,8 @@ class LoaderStages(InputProbe):
     def __init__(self, stand_in: Stage | None) -> None:
         super().__init__()
         self._stand_in = stand_in
+        if stand_in and stand_in.parallel:
+            self.overlaps, self.unavailable = True, {"stages": UNTIMED_WORKERS}
         self._first: LoaderFeed | None = None
         # By where it was made and what it reads: the time that it took, and its latest pass.
         self._loaders: dict[object, tuple[float, LoaderFeed]] = {}
@@ -288,8 +291,8 @@ class LoaderStages(InputProbe):
             taken = self._taken + sum(each.taken() for each in self._feeds)
             in_step = count_in_step(taken, fetches)
             batch_s = ratio(self._wall_s, self._batches) * in_step
-            if self._stand_in:
-                return [self._timed(self._stand_in, batch_s, feed, in_step)]
+            if stage := self._stand_in:  # with workers, what was timed is only the wait for them
+                return [stage if stage.parallel else self._timed(stage, batch_s, feed, in_step)]
             functions = {stage.kind: defaultdict[Source, float](float) for stage in feed.stages}
             reading = next(functions[kind] for kind in READING if kind in functions)
             for (kind, line), seconds in self._read_lines().items():

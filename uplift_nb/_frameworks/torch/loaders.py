@@ -126,6 +126,8 @@ class Loaders:
 
     def _began(self, events: Events, args: Args, iterator: Any, start: float, end: float) -> None:
         _restore_loop()
+        if events.fit and events.fit.log.facts.loader is None:
+            return  # Keras has wrapped a pipeline that reports its own fetches
         key = id(iterator)
         feed = LoaderFeed(args[0], key, start, end - start)
         feed.priming_s, self._priming_s = self._priming_s, 0.0

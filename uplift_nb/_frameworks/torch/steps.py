@@ -19,12 +19,10 @@ from uplift_nb._core.source import Stack, user_stack
 from uplift_nb._experiments.parts import count_examples
 from uplift_nb._frameworks import recorded_loop
 from uplift_nb._frameworks.torch import placement
-from uplift_nb._frameworks.torch.example_loops import FEWEST_EXAMPLES, count_ops_per_example
+from uplift_nb._frameworks.torch.example_loops import FEWEST_EXAMPLES
 from uplift_nb._frameworks.torch.gradients import (
-    MOST_READ_NODES,
     read_outer_loop,
     read_step,
-    walk_graph,
 )
 from uplift_nb._frameworks.torch.step_samples import StepSamples
 from uplift_nb._frameworks.torch.thread_step import Step
@@ -39,6 +37,12 @@ _PROBE = "step timing"
 _ARMED: dict[Any, Any] = torch_module._global_forward_pre_hooks
 _KEY = "uplift_nb"
 _BACKWARD = "_engine_run_backward"
+
+FindWeight = Callable[[Any], Any]  # gives one of those that an optimizer updates
+
+
+def _first_weight(optimizer: Any) -> Any:
+    return next(each for group in optimizer.param_groups for each in group["params"])
 
 
 class _Threads(dict[Events, Step]):
@@ -69,8 +73,8 @@ class Steps:
         patches.wrap(torch.autograd, _BACKWARD, backward)
         self._backward = vars(torch.autograd)[_BACKWARD]
         patches.on_undo += [
-            torch_optimizer.register_optimizer_step_pre_hook(self._updating).remove,
-            torch_optimizer.register_optimizer_step_post_hook(self._updated).remove,
+            torch_optimizer.register_optimizer_step_pre_hook(self.note_updating).remove,
+            torch_optimizer.register_optimizer_step_post_hook(self.note_updated).remove,
             self.disarm,
             self.wake,
         ]
@@ -189,7 +193,7 @@ class Steps:
             return None
         if events.fit:
             if events.is_learning:
-                self.session.faults.guard("reading the step", _find_loop_in_fit, events, args[0][0])
+                self.session.faults.guard("reading the step", _read_step_of_fit, events, args[0][0])
             return None
         step, loss = self.threads[events], args[0][0]
         # Checkpointing runs a backward pass inside another, which on a GPU has its own thread.
@@ -237,11 +241,14 @@ class Steps:
                 self._end_update(step, end)
             self.arm()
 
-    def _updating(self, optimizer: Any, args: Args, kwargs: Any) -> None:
+    def note_updating(self, *_: Any) -> None:
         if not self.resting and (step := self.session.faults.guard(_PROBE, self.find_step)):
             step.updating_since = step.updating_since or perf_counter()
 
-    def _updated(self, optimizer: Any, args: Args, kwargs: Any) -> None:
+    def note_updated(
+        self, optimizer: Any, args: Args, kwargs: Any, find_weight: FindWeight = _first_weight
+    ) -> None:
+        """An optimizer that is not PyTorch's own needs `find_weight`."""
         end, step = perf_counter(), self.resting
         try:
             if (
@@ -256,11 +263,11 @@ class Steps:
                 step.idle_since = step.updated_at = end
                 step.is_fed = False
             else:
-                self._report_update(optimizer, end)
+                self._report_update(optimizer, end, find_weight)
         except Exception as fault:
             self.session.faults.turn_off(_PROBE, fault)
 
-    def _report_update(self, optimizer: Any, end: float) -> None:
+    def _report_update(self, optimizer: Any, end: float, find_weight: FindWeight) -> None:
         rested = self.resting
         self.wake()
         step, key = self.find_step(), id(optimizer)
@@ -280,8 +287,7 @@ class Steps:
         step.updated_by, step.manual.is_awaited = key, False
         if run := step.events.run:
             if run is not step.run:
-                weights = (each for group in optimizer.param_groups for each in group["params"])
-                self._adopt(step, run, next(weights).device)
+                self._adopt(step, run, find_weight(optimizer).device)
             self._end_update(step, end)
             if step.may_rest(end, has_rested=step is rested):
                 self._rest(step)
@@ -316,13 +322,12 @@ def _find_validation_site(step: Step, module: Any) -> Stack:
     return () if step.run.takes_result(site) else site
 
 
-def _find_loop_in_fit(events: Events, loss: Any) -> None:
+def _read_step_of_fit(events: Events, loss: Any) -> None:
     """In its second step, when the trainer's adapter has begun to sample."""
-    samples, tracker = events.run and events.run.step_sampler, events.tracker
+    run, tracker = events.run, events.tracker
     is_due = tracker.calls == 1 and isinstance(loss, torch.Tensor)
-    if is_due and tracker.cycle and isinstance(samples, StepSamples):
-        nodes = list(walk_graph(loss, MOST_READ_NODES))
-        samples.loop_ops = count_ops_per_example(nodes, tracker.cycle.examples)
+    if is_due and run and tracker.cycle and isinstance(run.step_sampler, StepSamples):
+        read_step(run.facts, loss, tracker.cycle.examples, run.step_sampler)
 
 
 def _call_after_last_gradient(loss: torch.Tensor, action: Callable[[], object]) -> None:

@@ -14,7 +14,6 @@ from uplift_nb._experiments.borrowing.reachable import Reachable, find_reachable
 from uplift_nb._experiments.iterables import IterableData, is_restartable
 from uplift_nb._experiments.job import JobData, JobModel
 from uplift_nb._experiments.trainer import Backend, StepTrainer, Trainer
-from uplift_nb._frameworks.data_loaders import is_data_loader
 from uplift_nb._frameworks.keras.experiments.backend import KerasBackend
 from uplift_nb._frameworks.keras_versions import (
     backend_of,
@@ -73,7 +72,7 @@ def borrow_model(model: Any, data: Any, recorded: RecordedJob | None) -> JobMode
         )
     reachable = find_reachable([model, model.optimizer, model.loss, *model.metrics], _KERAS_METHODS)
     backend = load_backend(backend_of(model))
-    if _trains_by_batch(model, data):
+    if _trains_by_batch(data):
         return _borrow_by_batch(model, reachable, backend)
 
     def make_trainer(run: Run | None) -> Trainer:
@@ -91,10 +90,14 @@ def borrow_model(model: Any, data: Any, recorded: RecordedJob | None) -> JobMode
     return JobModel("fit", model, reachable, backend, make_trainer)
 
 
-def _trains_by_batch(model: Any, data: Any) -> bool:
-    """With such data, `fit` is a plain loop around what `train_on_batch` does."""
-    is_plain = backend_of(model) == "torch" and is_restartable(data) and not is_loader(data)
-    return is_plain or is_data_loader(data)
+def _is_arrays(data: Any) -> bool:
+    """Whether it is `(x, y)`, perhaps with weights."""
+    return isinstance(data, tuple) and 0 < len(data) <= 3
+
+
+def _trains_by_batch(data: Any) -> bool:
+    """Over a plain iterable, `fit` is a loop around what `train_on_batch` does."""
+    return is_restartable(data) and not (is_loader(data) or _is_arrays(data))
 
 
 def _borrow_by_batch(model: Any, reachable: Reachable, backend: Backend) -> JobModel:
@@ -119,7 +122,7 @@ def borrow_slices(arrays: Arrays) -> JobData:
 
 
 def borrow_data(data: Any, recorded: RecordedJob | None) -> JobData | None:
-    if isinstance(data, tuple) and 0 < len(data) <= 3:
+    if _is_arrays(data):
         data = as_trained(data)
 
     def open_data(context: Context, backend: Backend, run: Run | None) -> Data:

@@ -18,6 +18,7 @@ from uplift_nb._experiments.plans.input import in_parallel
 from uplift_nb._experiments.plans.step import graph_plan, xla_plan
 from uplift_nb._experiments.purity.analysis import risk_of_threads
 from uplift_nb._experiments.trainer import Trainer
+from uplift_nb._frameworks.keras_layers import find_uncompilable
 from uplift_nb._frameworks.keras_versions import batches_per_call, is_legacy
 
 STEPS_PER_EXECUTION = (1, 4, 16, 64)
@@ -48,6 +49,13 @@ def _with_settings(harness: Harness, **settings: Any) -> Trainer:
     return harness.trainer.retraced(settings={**trainer.settings, **settings})
 
 
+def _require_xla(model: Any) -> None:
+    if layers := find_uncompilable(model):
+        raise UpliftError(
+            f"XLA cannot be tried: the layer `{layers[-1].name}` does not support it."
+        )
+
+
 def graph(harness: Harness, values: Any) -> Plan:
     trainer: Any = harness.trainer
     model, backend = trainer.model, trainer.backend
@@ -56,6 +64,8 @@ def graph(harness: Harness, values: Any) -> Plan:
         settings = {"_run_eagerly": name == "eager"}
         if name == "eager" or backend.name == "JAX":
             settings["_jit_compile"] = name != "eager"
+        if settings.get("_jit_compile"):
+            _require_xla(model)
         changed = replace(_with_settings(harness, **settings), around=backend.allowing_graphs)
         return harness.arm(name, trainer=changed)
 
@@ -67,15 +77,10 @@ def xla(harness: Harness, values: Any) -> Plan:
     model = harness.job.model.value
     if model.run_eagerly:
         raise UpliftError("XLA needs a graph, and the model runs eagerly. Try `graph` first.")
-    unable = [
-        layer for layer in model._flatten_layers() if not getattr(layer, "supports_jit", True)
-    ]
 
     def arm(name: str, is_on: bool) -> Arm:
-        if is_on and unable:
-            raise UpliftError(
-                f"XLA cannot be tried: the layer `{unable[-1].name}` does not support it."
-            )
+        if is_on:
+            _require_xla(model)
         return harness.arm(name, trainer=_with_settings(harness, _jit_compile=is_on))
 
     return xla_plan(harness, values, bool(model.jit_compile), arm)
