@@ -19,12 +19,15 @@ layers = [keras.layers.BatchNormalization(), keras.layers.Dropout(0.2), keras.la
 model = keras.Sequential([keras.Input((4,)), *layers])
 model.compile("adam", "mse")
 
+def wait():
+    time.sleep(0.06)
+
 class Slow(keras.utils.PyDataset):
     def __len__(self):
         return 48
 
     def __getitem__(self, index):
-        time.sleep(0.06)
+        wait()
         return X[:8], Y[:8]
 
 def read_state():
@@ -47,7 +50,10 @@ def run(name, *job, **options):
 
 CHECKS = {
     "a loader keeps its own workers": """
+fit(Slow())
+assert uplift_nb.diagnose().findings[0].line == wait.__code__.co_firstlineno + 1
 fit(Slow(workers=2))
+assert "GIL" not in uplift_nb.diagnose().findings[0].summary
 arms = run("parallelism", values=[1])
 assert arms.verdict["workers 1"] == "slower" and arms.step_s["baseline"] < 0.05, arms
 """,

@@ -67,7 +67,7 @@ class ActiveRun:
         self._has_feeds_probe = False
         self.fetches_in_graph = False
         self.input_lines = InputLines()
-        self.samples_validation = False  # since nothing else times its input
+        self.validation_sites: frozenset[Stack] = frozenset()  # of passes with no timed fetches
         self.followed_at = self.began  # its latest iterator
         self.progressed_at = self.began  # when a look last found new steps, of either kind
         self._compiled_in = log  # the one that has the latest compile
@@ -204,7 +204,7 @@ class ActiveRun:
                 log.completions = self.fence.validation_completions
             inner = self.begin_validation(log, step.start, None)
             if isinstance(step.feed, UnseenFeed):
-                self.samples_validation = True
+                self.validation_sites |= {step.feed.site}
                 self._faults.guard("stack sampling", self.input_lines.add, step.feed.site)
             else:
                 inner.apply(Follow(step.feed, step.in_graph))
@@ -214,6 +214,8 @@ class ActiveRun:
 
     def takes_result(self, site: Stack) -> bool:
         """Whether the step gets what a model gives there, which is then no validation."""
+        if site in self.validation_sites:
+            return False
         # A function that runs both kinds of pass calls them on one line, but from two others.
         is_beside_step = any(site[-len(caller) :] == caller for caller in self._callers)
         lines = self.input_lines

@@ -78,7 +78,9 @@ class InputLines:
         is_in_loader = _has_loader(called) or any(frame.f_code in wrappers for frame in stack)
         place = _place_in(loop, own)
         may_load = not self._fetching or (called and place in self._fetching)
-        is_loading = is_in_loader or place in self._building
+        # A trainer takes batches from a library's iterator with none of the user's code between.
+        is_pulled = bool(own) and not (called or self._fetching) and _is_iterating(stack, own[0])
+        is_loading = is_in_loader or is_pulled or place in self._building
         if not (is_loading or (may_load and self.is_at_input_line(stack, loop))):
             return None
         # A loader's threads may keep this one from the GIL, so it need not be seen to wait.
@@ -132,6 +134,10 @@ def _has_name(code: CodeType) -> bool:
 
 def _has_loader(frames: Frames) -> bool:
     return any(_is_loader(frame.f_code) for frame in frames)
+
+
+def _is_iterating(stack: Frames, caller: AnyFrame) -> bool:
+    return any(frame.f_code.co_name == "__next__" for frame in stack[: stack.index(caller)])
 
 
 def _is_loader(code: CodeType) -> bool:

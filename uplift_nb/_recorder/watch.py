@@ -189,7 +189,7 @@ class Watch:
         if owner is None:
             return
         # Each log goes on to ignore the samples that fall in the other's time.
-        is_as_is = owner[0] == "code" or run.samples_validation
+        is_as_is = owner[0] == "code" or bool(run.validation_sites)
         for each, found in ((log, owner), (log.validation, owner if is_as_is else _UNNAMED)):
             if each and len(each.host_samples) < 2 * MOST_NUMBERS:
                 each.host_samples.fromlist([perf_counter(), each.owner(*found), self._pause_s])

@@ -157,6 +157,12 @@ def _add_workers(slow: SlowStage) -> str:
     setting = f"`workers=8{processes}`"
     if slow.is_inline:
         return SPARE_THE_LINE
+    if stage.kind == "loader" and slow.run.kind == "loop":  # only `fit` starts a loader's workers
+        return (
+            f"{name} makes one batch at a time. If its batches do not depend on each other, load "
+            "them by index in a tf.data `map` of a `tf.numpy_function`, with `num_parallel_calls`. "
+            "If they do, read ahead with `tf.data.Dataset.from_generator` and `.prefetch(2)`."
+        )
     if stage.kind == "loader":
         return (
             f"{name} makes one batch at a time. Turn it into a `keras.utils.PyDataset` whose "

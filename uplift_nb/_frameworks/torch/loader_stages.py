@@ -334,8 +334,9 @@ class LoaderStages(InputProbe):
     def hot_lines(self) -> list[HotLine]:
         with self._lock:
             lines = sorted(self._read_lines().items(), key=lambda pair: -pair[1])[:KEPT_LINES]
+        around = (self._stand_in.source,) if self._stand_in else ()
         return [
-            replace(line, samples=round(seconds / SAMPLE_S))
+            replace(line, within=line.within + around, samples=round(seconds / SAMPLE_S))
             for (_, line), seconds in lines
             if line.source.file and round(seconds / SAMPLE_S)
         ]
