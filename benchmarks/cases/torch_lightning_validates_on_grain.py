@@ -20,9 +20,9 @@ def look_up(batch):
 
 def build(workdir, fixed=False):
     rows = torch.rand(32, _torch_parts.WIDTH)
-    batches = grain.MapDataset.source([(rows, rows[:, :1])] * 20)
+    batches = grain.MapDataset.source([(rows, rows[:, :1])] * 50)
     options = grain.ReadOptions(num_threads=16 if fixed else 1, prefetch_buffer_size=16)
     data = batches.to_iter_dataset(options), batches.map(look_up).to_iter_dataset(options)
     module = _torch_parts.lightning_module(0.01)
-    trainer = lightning.Trainer(max_epochs=4, default_root_dir=workdir, num_sanity_val_steps=0)
+    trainer = lightning.Trainer(max_epochs=2, default_root_dir=workdir, num_sanity_val_steps=0)
     return lambda: trainer.fit(module, *data)

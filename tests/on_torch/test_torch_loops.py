@@ -380,6 +380,51 @@ def test_logging_is_named_with_its_line(place):
     assert (finding.function, "sending" in line_of(finding, HERE)) == ("send", True)
 
 
+def test_a_loop_with_no_loader_at_all_shows_its_first_validation(monkeypatch):
+    model, batch, resting = network(0.001), next(iter(table(1))), []
+    step, own_eval = stepper(model), torch.nn.Module.eval
+    monkeypatch.setattr("uplift_nb._frameworks.torch.steadiness.WATCH_FACTOR", 0)  # as below
+    monkeypatch.setattr("uplift_nb._frameworks.torch.steadiness.LARGEST_GAP", 9)
+
+    def job():
+        for _ in range(3):
+            model.train()
+            for _ in range(4 * FEWEST_ALIKE):
+                step(*batch)
+            resting.append(not hasattr(torch.autograd._engine_run_backward, "__wrapped__"))
+            model.eval()
+            with torch.no_grad():
+                for _ in range(10):
+                    model(batch[0])
+
+    assert only_run(job).validation_steps == 30
+    assert any(resting) and torch.nn.Module.eval is own_eval
+
+
+@pytest.mark.slow
+def test_the_model_takes_no_share_of_the_wait_in_a_validation_with_no_loader():
+    model, batch = network(0.02), next(iter(table(1)))
+    step = stepper(model)
+
+    def held_out():
+        for _ in range(25):
+            time.sleep(0.02)
+            yield batch[0]
+
+    def job():
+        for _ in range(2):
+            model.train()
+            for _ in range(10):
+                step(*batch)
+            model.eval()
+            with torch.no_grad():
+                for x in held_out():
+                    model(x)
+
+    steps = only_run(job).validation.steps
+    assert steps.input_wait_s.sum() > 4 * steps.host_s.sum()
+
+
 def test_quick_steps_rest_their_hooks_and_lose_nothing():
     model, loader, held_out, resting = network(0), table(400, short_by=1), table(3), []
     step = stepper(model)

@@ -69,7 +69,7 @@ def test_a_straggler_under_torchrun(tmp_path, fault):
         ("healthy_lightning", "compute", None, 180, ""),
         ("lightning_checkpoint_each_step", "host", "ModelCheckpoint", 100, "every_n_train_steps"),
         ("lightning_augments_in_a_hook", "host", HOOK, 120, "collate_fn"),
-        ("lightning_validates_on_grain", "validation", "look_up", 80, "`look_up`"),
+        ("lightning_validates_on_grain", "validation", "look_up", 100, "`look_up`"),
         ("trainer_slow_collator", "input", "Tokenizing", 20, "dataloader_num_workers"),
         ("under_keras_metric_in_step", "host", "area_under_curve", 150, "once an epoch"),
         ("under_keras_layer_loops", "compute", "EachRow.call", 80, "whole batch"),

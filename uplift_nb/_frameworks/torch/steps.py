@@ -67,6 +67,7 @@ class Steps:
         self.resting_on = 0  # the id of that loop's iterator
         self._hook = self._module_called
         self._backward: Any = None
+        self._eval_hook: Patches | None = None
 
     def install(self, patches: Patches) -> None:
         backward = observer(self.session, self._differentiated, before=self._differentiating)
@@ -77,6 +78,7 @@ class Steps:
             torch_optimizer.register_optimizer_step_post_hook(self.note_updated).remove,
             self.disarm,
             self.wake,
+            self._unhook_eval,
         ]
 
     def _rest(self, step: Step) -> None:
@@ -87,6 +89,23 @@ class Steps:
             self.resting, step.is_resting = step, True
             self.resting_on = step.feed.key if step.feed else 0
             self.disarm()
+            if self.may_arm and not (step.feed or self._eval_hook):
+                self._eval_hook = Patches()
+                switching = observer(self.session, None, before=self._begin_validation)
+                self._eval_hook.wrap(torch.nn.Module, "eval", switching)
+
+    def _begin_validation(self, events: Events, args: Args, kwargs: Any) -> None:
+        """In a loop with no loader, only `eval` tells that a rest should end."""
+        if (step := self.resting) and step.events is events and not step.feed:
+            step.is_resting = False  # no step has begun meanwhile
+            step.steadiness.note_other_pattern()
+            self.wake()
+            self.arm()
+
+    def _unhook_eval(self) -> None:
+        hook, self._eval_hook = self._eval_hook, None
+        if hook:
+            hook.undo()
 
     def wake(self) -> None:
         """Puts every hook back."""
@@ -95,7 +114,8 @@ class Steps:
             engine = vars(torch.autograd)
             if engine[_BACKWARD] is self._backward.__wrapped__:
                 engine[_BACKWARD] = self._backward
-            step.wake(perf_counter())
+            if step.is_resting:
+                step.wake(perf_counter())
 
     def arm(self) -> None:
         if self.may_arm:
@@ -109,6 +129,7 @@ class Steps:
         self._compiled_at = perf_counter()
         if self.may_arm:
             self.wake()
+            self._unhook_eval()
             self.may_arm = False
             self.disarm()
             for step in list(self.threads.values()):
@@ -166,8 +187,10 @@ class Steps:
     def _await_return(self, step: Step, module: Any, args: Args, start: float) -> None:
         def returned(*_: Any) -> None:
             handle.remove()
+            step.is_in_call = False
             self.session.faults.guard(_PROBE, self.end_call, step, module, args, start)
 
+        step.is_in_call = True
         handle = module.register_forward_hook(returned, always_call=True)
 
     def end_call(self, step: Step, module: Any, args: Args, start: float) -> None:
@@ -307,6 +330,7 @@ class Steps:
         run.on_close += [
             self.disarm,
             self.models.clear,
+            self._unhook_eval,
             lambda: guard(_PROBE, step.release),
             self.wake,
         ]

@@ -60,6 +60,7 @@ class Step:
         self.idle_since = 0.0  # the end of the latest fetch or work
         self.sees_forward = False  # in this run
         self.is_forward_open = False  # a forward pass has begun, or may have, unseen
+        self.is_in_call = False  # of a model without gradients, which is timed whole
         self.is_training = False  # that one has gradients, and its model is in training mode
         self.backward_passes = 0  # since the latest update
         self.updated_at = 0.0
@@ -79,7 +80,8 @@ class Step:
         may_be_unseen = (self.is_resting or not self.sees_forward) and (
             self.is_fed or not self.feed
         )
-        return bool(self.since or self.updating_since or may_be_unseen or self.awaits_update)
+        is_working = self.since or self.updating_since or self.is_in_call
+        return bool(is_working or may_be_unseen or self.awaits_update)
 
     @property
     def awaits_update(self) -> bool:
@@ -182,7 +184,7 @@ class Step:
             self.ran_out_at = 0.0
         events.emit_work(Call(start, end, level, key, None, self.examples, True))
         self.since, self.idle_since, self.fed_by = 0.0, end, []
-        self.is_fed = self.is_forward_open = False
+        self.is_fed = self.is_forward_open = self.is_in_call = False
         if self.compiled:
             events.emit(Compiled(self.compiled))
             self.compiled = None
@@ -266,5 +268,6 @@ class Step:
         timeline, self.manual = self._timeline, ManualUpdates()
         self.run = self.timeline = self._timeline = None
         self.since, self.is_forward_open, self.is_distributed = 0.0, False, False
+        self.is_in_call = False
         if timeline:
             timeline.read()
