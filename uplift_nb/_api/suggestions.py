@@ -5,6 +5,7 @@ from contextlib import suppress
 
 from uplift_nb._api import process
 from uplift_nb._core.errors import UpliftError
+from uplift_nb._experiments.borrowing.reachable import glancing
 from uplift_nb._frameworks import borrowing, catalogue
 from uplift_nb._frameworks.data_loaders import is_data_loader
 from uplift_nb._frameworks.keras_versions import backend_of
@@ -20,8 +21,9 @@ def arguments_for(name: str) -> str | None:
     is_training = any(events.run for events in list(process.session.threads.values()))
     if arguments or is_training or not _can_look_inside(last_job):
         return ", ".join(arguments)
-    if name not in last_job.suggestions:  # looking through a large dataset takes a while
-        last_job.suggestions[name] = _look_inside(name, last_job)
+    if name not in last_job.suggestions:
+        with glancing():  # the verdict must not wait for a look through a large dataset
+            last_job.suggestions[name] = _look_inside(name, last_job)
     return last_job.suggestions[name]
 
 

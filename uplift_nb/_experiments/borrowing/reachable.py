@@ -7,7 +7,8 @@ import itertools
 import sys
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
@@ -22,6 +23,9 @@ from uplift_nb._experiments.purity import libraries
 from uplift_nb._experiments.purity.analysis import analyse
 
 MOST_OBJECTS = 2_000_000
+# A glance takes in so many objects, nearest first, and so many items of each container.
+GLANCED_OBJECTS, GLANCED_ITEMS = 3000, 50
+_is_glancing = ContextVar("is_glancing", default=False)
 _CALLED_UNNAMED = (
     *("__call__", "__iter__", "__next__", "__getitem__", "__setitem__", "__len__", "__getattr__"),
     *("__enter__", "__exit__", "__iadd__", "__getitems__", "call", "build", "forward"),
@@ -62,6 +66,16 @@ def find_reachable(
     return walker.found
 
 
+@contextmanager
+def glancing() -> Iterator[None]:
+    """What is found meanwhile is quick to find and incomplete, so nothing may be borrowed by it."""
+    token = _is_glancing.set(True)
+    try:
+        yield
+    finally:
+        _is_glancing.reset(token)
+
+
 def instructions(code: CodeType) -> Iterator[dis.Instruction]:
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
@@ -84,6 +98,7 @@ class _Walker:
         self._names = names
         self._is_step = is_step
         self._is_pure = is_pure
+        self._most_items = GLANCED_ITEMS if _is_glancing.get() else None
         self._used: set[int] = set()
         self._members: Callable[[Any], set[str]] = functools.cache(_list_members)
         self._queue: deque[tuple[str, Any, bool]] = deque()
@@ -106,6 +121,8 @@ class _Walker:
         while self._queue:
             while self._queue:
                 name, value, is_used = self._queue.popleft()
+                if self._most_items and len(self.found.objects) > GLANCED_OBJECTS:
+                    return
                 if len(self.found.objects) > MOST_OBJECTS:
                     self.found.obstacles.append((name, f"which has over {MOST_OBJECTS:,} parts"))
                     return
@@ -142,7 +159,8 @@ class _Walker:
             if {risk.kind for risk in analyse(value.__wrapped__).risks} & {RANDOM, STATE}:
                 self.found.obstacles.append((name, kinds.HIDDEN))
         elif issubclass(kind, np.ndarray):
-            self._add_items(name, list(value.flat) if value.dtype.kind == "O" else (), is_used)
+            held = value.flat if value.dtype.kind == "O" else ()
+            self._add_items(name, list(itertools.islice(held, self._most_items)), is_used)
         elif kind.__module__ == "builtins" and issubclass(kind, (*kinds.CONTAINERS, tuple)):
             self._add_items(name, value, is_used)
         elif not issubclass(kind, libraries.GENERATORS):
@@ -152,7 +170,7 @@ class _Walker:
                 self._object(name, value, is_used)
 
     def _add_items(self, name: str, container: Any, is_used: bool) -> None:
-        items = _items(container)
+        items = list(itertools.islice(_items(container), self._most_items))
         if len(items) > bulk.MANY_ITEMS:
             contents = bulk.contents_of(items)
             self.found.plain += contents.containers
@@ -278,10 +296,10 @@ def _list_members(kind: type) -> set[str]:
     return {name for base in kind.__mro__ for name in vars(base)}
 
 
-def _items(value: Any) -> list[Any]:
+def _items(value: Any) -> Iterable[Any]:
     base = next(
         (kind for kind in (dict, list, set, deque, tuple) if issubclass(type(value), kind)), None
     )
     if base is None:
         return []
-    return list(dict.values(value) if base is dict else base.__iter__(value))
+    return dict.values(value) if base is dict else base.__iter__(value)

@@ -3,7 +3,8 @@
 import ast
 import functools
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -12,7 +13,8 @@ from uplift_nb._core.risks import CHANGING, RANDOM, STATE, UNKNOWN, Risk
 from uplift_nb._core.source import is_users_code
 from uplift_nb._experiments.purity import libraries, syntax
 from uplift_nb._experiments.purity.constants import can_change
-from uplift_nb._experiments.purity.outside import Outside, name_of, unwrap
+from uplift_nb._experiments.purity.index import TooMuchCode
+from uplift_nb._experiments.purity.outside import TOO_MUCH, Outside, name_of, unwrap
 from uplift_nb._experiments.purity.values import (
     Frame,
     InnerFunction,
@@ -58,10 +60,6 @@ def risk_of_threads(function: Any) -> Risk | None:
     )
 
 
-class _TooMuch(Exception):
-    pass
-
-
 class Analysis:
     def __init__(self, outside: Outside) -> None:
         self._outside = outside
@@ -72,21 +70,19 @@ class Analysis:
         self._calls: list[ast.AST] = []
 
     def run(self, function: Any, *, checks_reads: bool = True) -> Purity:
-        outside, result = self._outside, Value()
+        outside, result, constants = self._outside, Value(), []
         frame = Frame(stand_in(function), {})
-        try:
+        with self._giving_up(function):
             callee = outside.resolve(name_of(function), function, frame)
             result = self._call(
                 callee, [], {ANY: Value(shares=_ARGUMENT)}, frame, name_of(function)
             ).part
-        except (_TooMuch, RecursionError):
-            outside.flag(UNKNOWN, "so much code", function)
-        constants = []
-        for read in outside.reads.values() if checks_reads else ():
-            if can_change(read, self._lines):
-                outside.flag(CHANGING, read.name, function)
-            elif libraries.is_data(read.value):
-                constants.append(read.name)
+        with self._giving_up(function):
+            for read in outside.reads.values() if checks_reads else ():
+                if can_change(read, self._lines):
+                    outside.flag(CHANGING, read.name, function)
+                elif libraries.is_data(read.value):
+                    constants.append(read.name)
         return Purity(
             tuple(dict.fromkeys(outside.risks)),
             self._reads_files,
@@ -94,6 +90,13 @@ class Analysis:
             reuses_buffer=bool(self._stored & result.shares - _ARGUMENT),
             writes_argument=bool(self._stored & _ARGUMENT),
         )
+
+    @contextmanager
+    def _giving_up(self, function: Any) -> Iterator[None]:
+        try:
+            yield
+        except (TooMuchCode, RecursionError):
+            self._outside.flag(UNKNOWN, TOO_MUCH, function)
 
     def _block(self, statements: Iterable[ast.AST], frame: Frame) -> None:
         for statement in statements:
@@ -180,7 +183,7 @@ class Analysis:
     def _value(self, node: Any, frame: Frame) -> Value:
         self._nodes += 1
         if self._nodes > MOST_NODES:
-            raise _TooMuch
+            raise TooMuchCode
         if node is None or isinstance(node, ast.Constant):
             return Value()
         if isinstance(node, ast.Name):
@@ -382,7 +385,7 @@ class Analysis:
         if node in self._calls:
             return join(args).part  # it calls itself, and is being followed already
         if len(self._calls) > DEEPEST_CALLS:
-            raise _TooMuch
+            raise TooMuchCode
         spec = node.args
         ordered = [arg.arg for arg in (*spec.posonlyargs, *spec.args)]
         given = {**keywords, **dict(zip(ordered, args, strict=False))}

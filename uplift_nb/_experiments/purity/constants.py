@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from uplift_nb._core.source import is_generated, is_user_file
-from uplift_nb._experiments.purity import libraries, syntax
+from uplift_nb._experiments.purity import index, libraries, syntax
 
 Where = Literal["global", "closure", "attribute", "own attribute"]
 # "alias" defines it as something that exists already, and "index" takes a part of it.
@@ -103,7 +103,7 @@ def mentions_of(read: Read, *, in_any_scope: bool = False) -> Iterator[tuple[str
     home = {code.co_filename, scope.get("__file__") or "", *(() if "__file__" in scope else cells)}
     for file in {*home, *cells, *_users_files(len(sys.modules))}:
         text = syntax.text_of(file) if file and not is_generated(file) else ""
-        for mention in _mentions_in(text, read.name) if read.name in text else ():
+        for mention in _mentions_in(text, read.name) if index.may_mention(text, read.name) else ():
             if read.where == "closure":
                 first, last = mention.scope
                 is_around = file == code.co_filename and first <= code.co_firstlineno <= last
@@ -129,14 +129,11 @@ def _users_files(module_count: int) -> list[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _mentions_in(text: str, name: str) -> tuple[Mention, ...]:
-    return tuple(_search(syntax.parse(text), [], name))
-
-
-def _search(node: ast.AST, parents: list[ast.AST], name: str) -> Iterator[Mention]:
-    path = [*parents, node]
-    yield from (found._replace(path=tuple(path)) for found in _mentions_at(node, parents, name))
-    for child in ast.iter_child_nodes(node):
-        yield from _search(child, path, name)
+    return tuple(
+        found._replace(path=path)
+        for path in index.find_paths(text, name)
+        for found in _mentions_at(path[-1], list(path[:-1]), name)
+    )
 
 
 def _mentions_at(node: ast.AST, parents: list[ast.AST], name: str) -> Iterator[Mention]:
@@ -160,20 +157,32 @@ def _of_variable(node: Any, parents: list[ast.AST], name: str) -> Iterator[Menti
         return
     owner = None
     for scope in reversed(scopes):
-        if any(isinstance(n, ast.Global) and name in n.names for n in syntax.own_nodes(scope)):
+        own, declared_global = _read_scope(scope)
+        if name in declared_global:
             break
         is_seen = scope is scopes[-1] or not isinstance(scope, ast.ClassDef)
-        if is_seen and name in syntax.local_names(scope):
+        if is_seen and name in own:
             owner = scope
             break
     is_home = owner is (scopes[-1] if scopes else None)
     how = "alias" if isinstance(node, ast.arg) else _how(node, parents, is_home=is_home)
-    statement = next((ast.dump(p) for p in reversed(parents) if isinstance(p, ast.stmt)), "")
+    statements = (p for p in reversed(parents) if isinstance(p, ast.stmt))
+    statement = _dump(next(statements)) if how in ("define", "alias") else ""
     if owner is None:
         yield Mention("global", how, node.lineno, (0, 0), statement)
     else:
         where: Where = "own attribute" if isinstance(owner, ast.ClassDef) else "closure"
         yield Mention(where, how, node.lineno, (owner.lineno, owner.end_lineno or 0), statement)
+
+
+_dump = functools.lru_cache(maxsize=256)(ast.dump)
+
+
+@functools.lru_cache(maxsize=256)
+def _read_scope(scope: ast.AST) -> tuple[set[str], set[str]]:
+    """Its own variables, and the names that it declares global."""
+    declarations = (node for node in syntax.own_nodes(scope) if isinstance(node, ast.Global))
+    return syntax.local_names(scope), {name for node in declarations for name in node.names}
 
 
 def _binds(node: ast.AST, name: str) -> bool:

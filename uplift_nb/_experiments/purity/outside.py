@@ -14,6 +14,7 @@ from uplift_nb._experiments.purity.constants import Read, Where
 from uplift_nb._experiments.purity.values import Frame, Value, of_object
 
 _ABSENT = object()
+TOO_MUCH = "more code than was followed"
 _VERBS = {
     RANDOM: "draws random numbers with `{}`",
     STATE: "keeps or changes something in `{}`",
@@ -36,6 +37,8 @@ def name_of(function: Any) -> str:
 
 
 def describe(kind: str, what: str, function: str) -> str:
+    if what == TOO_MUCH:
+        return f"`{function}` rests on {TOO_MUCH}"
     return f"`{function}` {_VERBS[kind].format(what)}"
 
 

@@ -10,6 +10,7 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -123,8 +124,9 @@ class _WorkersOutside(Outside):
         return super().resolve(name, value, frame)
 
     def _resolve_items(self, name: str, container: Any, frame: Frame) -> Value:
-        items = list(container.values() if isinstance(container, Mapping) else container)
-        some = [*items[:_MOST_ITEMS], *{type(item): item for item in items}.values()]
+        items = container.values() if isinstance(container, Mapping) else container
+        one_of_each = dict(zip(map(type, items), items, strict=True))
+        some = [*islice(items, _MOST_ITEMS), *one_of_each.values()]
         found = join(self.resolve(name, item, frame) for item in some)
         is_fixed = isinstance(container, tuple) and not found.shares
         return Value(found.objects, shares=frozenset([] if is_fixed else [name]))
@@ -138,14 +140,18 @@ class _InWorkers(Analysis):
     def find_risks(self, part: Any) -> list[Risk]:
         outside = self._outside
         self.run(part, checks_reads=False)
-        for read in outside.reads.values():
-            if when := when_changed(read, self._lines):
-                # A value that is named for the epoch is taken to be set between epochs.
-                is_by_epoch = when == "between runs" or "epoch" in read.name.lower()
-                reader = _name_reader(read)
-                reason = describe(CHANGING, read.name, reader)
-                outside.risks.append(Risk(BY_EPOCH if is_by_epoch else CHANGING, reason, reader))
+        with self._giving_up(part):
+            for read in outside.reads.values():
+                self._check_read(read)
         return list(dict.fromkeys(outside.risks))
+
+    def _check_read(self, read: Read) -> None:
+        if when := when_changed(read, self._lines):
+            # A value that is named for the epoch is taken to be set between epochs.
+            is_by_epoch = when == "between runs" or "epoch" in read.name.lower()
+            reader = _name_reader(read)
+            reason = describe(CHANGING, read.name, reader)
+            self._outside.risks.append(Risk(BY_EPOCH if is_by_epoch else CHANGING, reason, reader))
 
     def _call_in(self, node: ast.Call, frame: Frame) -> Value:
         if self._makes_seeded_generator(node):

@@ -25,6 +25,7 @@ from uplift_nb._core.source import (
     source_at,
 )
 from uplift_nb._core.summary import ratio
+from uplift_nb._experiments.purity import index
 from uplift_nb._experiments.purity.workers import BY_EPOCH, risks_in_workers
 from uplift_nb._frameworks.torch.part_timer import PartTimer
 from uplift_nb._frameworks.torch.worker import Inbox, Loading, Place, read_loading, read_traced
@@ -116,7 +117,8 @@ class LoaderFeed:
             return
         if loader not in _risks:
             parts = loader.dataset, loader.collate_fn
-            found = [risk for part in parts for risk in risks_in_workers(part, lambda _: False)]
+            with index.limited():
+                found = [r for part in parts for r in risks_in_workers(part, lambda _: False)]
             by_epoch = next((risk for risk in found if risk.kind == BY_EPOCH), None)
             at_all = next((risk for risk in found if risk.kind != BY_EPOCH), None)
             _risks[loader] = StageRisks(threads=at_all, prefetch=by_epoch)

@@ -12,6 +12,7 @@ from typing import Any
 
 from uplift_nb._core.measurements import Stage
 from uplift_nb._core.risks import ORDER, RANDOM, Risk, StageRisks
+from uplift_nb._experiments.purity import index
 from uplift_nb._frameworks.tensorflow.tfdata import rewrites
 from uplift_nb._frameworks.tensorflow.tfdata.code import spell_argument
 from uplift_nb._frameworks.tensorflow.tfdata.describe import Pipeline, origin_of
@@ -28,7 +29,8 @@ _known: "weakref.WeakKeyDictionary[Any, tuple[int, list[Stage]]]" = weakref.Weak
 def with_answers(dataset: Any, pipeline: Pipeline) -> list[Stage]:
     """A loop of short fits pays only once. A new cell may change what a function reads."""
     if dataset not in _known or _known[dataset][0] != len(linecache.cache):
-        stages = _ask(dataset, pipeline)
+        with index.limited():
+            stages = _ask(dataset, pipeline)
         _known[dataset] = len(linecache.cache), stages
     return _known[dataset][1]
 
