@@ -104,7 +104,7 @@ def test_a_one_shot_generator_is_not_drained():
     model = compiled()
     assert len(list(zip(range(20), rows, strict=False))) == 20
     recorded(fit, model, rows, steps_per_epoch=3)
-    refused("from_generator")
+    refused("a generator function")
 
     waiting = queue.Queue()
     data = Dataset.from_generator(lambda: iter(waiting.get, None), output_signature=signature(4))

@@ -568,4 +568,5 @@ def test_a_small_batch_with_an_update_in_a_function_of_its_own():
         for _ in range(1500):
             params = update(params, find(params, X[:1], Y[:1]))
 
-    assert judged("small_batch", job).findings[0].id == "small-batch"
+    # Whether it is a problem or advice rests on the timing of steps that last microseconds.
+    assert uplift_nb.diagnose(recorded(job)).findings[0].id == "small-batch"

@@ -46,8 +46,8 @@ def walk_graph(loss: torch.Tensor, most: int = MOST_NODES) -> Iterator[Any]:
 def read_step(facts: RunFacts, loss: torch.Tensor, examples: float, samples: StepSamples) -> None:
     nodes = list(walk_graph(loss, MOST_READ_NODES))
     work = count_work(nodes) if loss.is_cpu and len(nodes) < MOST_NODES else None
-    stack = list(frames_from(sys._getframe()))
-    if work and (has_trainer(stack) or "keras" in map(package_of, stack)):
+    is_under_keras = "keras" in map(package_of, frames_from(sys._getframe()))
+    if work and (is_under_keras or has_trainer(frames_from(sys._getframe()))):
         work = replace(work, ops=work.ops + TRAINER_OPS)
     facts.work.append(lambda examples: work)
     products = (node for node in nodes if node.name() in (*_PRODUCTS, _CONVOLUTION))
