@@ -152,15 +152,15 @@ def test_waiting_for_queued_validation_is_validation(gpu):
 
 
 @pytest.mark.parametrize(
-    ("pause_s", "id", "gain"), [(0, "gpu-work-between-steps", 3), (0.03, "slow-host-code", 2)]
+    ("pause_s", "id", "gain"), [(0, "gpu-work-between-steps", 3), (0.06, "slow-host-code", 2)]
 )
 def test_work_that_is_queued_outside_the_step_is_no_slow_line(gpu, pause_s, id, gain):
-    step = stepper(network(lambda: gpu.launch(0.01)))
+    step = stepper(network(lambda: gpu.launch(0.02)))
 
     def job():
-        for x, y in table(45):
+        for x, y in table(30):
             step(x, y)
-            gpu.launch(0.02)  # a moving average of the weights
+            gpu.launch(0.04)  # a moving average of the weights
             gpu.wait()
             time.sleep(pause_s)
 

@@ -1,6 +1,7 @@
 """Steps that take several batches or run other code are not mistaken for validation or pauses."""
 
 import itertools
+import runpy
 import sys
 import time
 
@@ -222,3 +223,23 @@ def test_a_teacher_hides_no_slow_generator():
             step(x, y)
 
     assert is_named(top_finding("input", job), read)
+
+
+TRAINER = """
+import time
+
+def fit(model, optimizer, loader):
+    for x, y in loader:
+        loss = (model(x) - y).square().mean()
+        time.sleep(0.01)  # its own part of the step
+        loss.backward()
+        optimizer.step()
+"""
+
+
+def test_a_librarys_trainer_is_no_python_of_the_users_in_the_step(tmp_path):
+    (home := tmp_path / "site-packages").mkdir()
+    (home / "coach.py").write_text(TRAINER)
+    fit, model = runpy.run_path(str(home / "coach.py"))["fit"], network(0)
+    run = only_run(lambda: fit(model, torch.optim.SGD(model.parameters(), 0.01), table(60)))
+    assert run.step_count == 60 and "python" not in [part.kind for part in run.step_parts]

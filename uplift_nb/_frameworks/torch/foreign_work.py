@@ -77,7 +77,9 @@ class ForeignWork:
             ]
         if not packages or any(package.startswith(_OWN) for package in packages):
             return False
-        if (not below and self._is_step(code)) or _is_in_layer(stack):
+        # A library that is called on the line of the backward pass is the trainer.
+        is_trainer = self.step_sites.get(code) == own.f_lineno
+        if is_trainer or (not below and self._is_step(code)) or _is_in_layer(stack):
             # With no frame to tell, NumPy may only give a constant: `q @ k / np.sqrt(width)`.
             on_host = _ON_HOST | {"numpy"} if below else _ON_HOST
             return not on_host.isdisjoint(package.partition(".")[0] for package in packages)
