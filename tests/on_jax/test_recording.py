@@ -23,6 +23,7 @@ from jax_jobs import (
 from naming import is_named
 
 import uplift_nb
+from uplift_nb._core import findings
 from uplift_nb._core.privacy import anonymise
 from uplift_nb._frameworks.jax import compiles
 from uplift_nb._frameworks.keras.jax_fit import JaxFit
@@ -150,6 +151,8 @@ def test_grain_is_blamed_at_the_users_function_and_can_be_tested():
     model, data = compiled(), grain.MapDataset.source([table(16)] * 50).map(look_up)
     data = data.to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=2))
     assert is_named(expect(diagnosed(model, data), "input", "grain.ReadOptions"), look_up)
+    assert findings.arguments_for("synthetic-input") == ""
+    assert findings.arguments_for("steps-per-execution") is None
     arms = uplift_nb.experiment("synthetic-input", budget_s=15).to_frame()
     assert arms.verdict["synthetic"] == "faster"
 

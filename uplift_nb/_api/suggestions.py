@@ -7,7 +7,7 @@ from uplift_nb._api import process
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._experiments.borrowing.reachable import glancing
 from uplift_nb._frameworks import borrowing, catalogue
-from uplift_nb._frameworks.data_loaders import is_data_loader
+from uplift_nb._frameworks.keras.experiments.borrowing import trains_by_batch
 from uplift_nb._frameworks.keras_versions import backend_of
 from uplift_nb._frameworks.recorded_job import RecordedJob
 
@@ -30,7 +30,7 @@ def arguments_for(name: str) -> str | None:
 def _can_look_inside(last_job: RecordedJob) -> bool:
     """Any other job is one of TensorFlow or Keras, which is read only while it is borrowed."""
     if last_job.model:
-        return backend_of(last_job.model()) == "torch" or is_data_loader(last_job.data)
+        return backend_of(last_job.model()) == "torch" or trains_by_batch(last_job.data)
     return bool(last_job.noted_updates)
 
 

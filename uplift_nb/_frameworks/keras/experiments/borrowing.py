@@ -72,7 +72,7 @@ def borrow_model(model: Any, data: Any, recorded: RecordedJob | None) -> JobMode
         )
     reachable = find_reachable([model, model.optimizer, model.loss, *model.metrics], _KERAS_METHODS)
     backend = load_backend(backend_of(model))
-    if _trains_by_batch(data):
+    if trains_by_batch(data):
         return _borrow_by_batch(model, reachable, backend)
 
     def make_trainer(run: Run | None) -> Trainer:
@@ -95,7 +95,7 @@ def _is_arrays(data: Any) -> bool:
     return isinstance(data, tuple) and 0 < len(data) <= 3
 
 
-def _trains_by_batch(data: Any) -> bool:
+def trains_by_batch(data: Any) -> bool:
     """Over a plain iterable, `fit` is a loop around what `train_on_batch` does."""
     return is_restartable(data) and not (is_loader(data) or _is_arrays(data))
 
