@@ -90,7 +90,7 @@ def without_other_cells() -> Iterator[None]:
                 ended.wait()
 
     def is_any_running() -> bool:
-        others = read_other_stacks(*waiting)
+        others = read_other_stacks(*waiting, through=lambda file: "IPython" in file)
         return any(f.f_code.co_name == "run_cell_async" for stack in others for f in stack)
 
     shell().events.register("pre_execute", wait)

@@ -174,11 +174,30 @@ def read_stack(thread: int) -> Frames:
     return stack
 
 
-def read_other_stacks(*besides: int) -> Iterator[Frames]:
-    """Those of all threads but this one and the given ones. Each is read when its turn comes."""
-    _avoid_collection()
-    for thread in sys._current_frames().keys() - {get_ident(), *besides}:
+def read_other_stacks(
+    *besides: int, through: Callable[[str], bool] = is_user_file
+) -> Iterator[Frames]:
+    """Those of all threads but this one and the given ones that pass through such a file.
+
+    A kernel has a dozen idle threads, and to place all their frames would double a look's cost.
+    """
+    for thread in _find_threads(through) - {get_ident(), *besides}:
         yield read_stack(thread)
+
+
+def _find_threads(through: Callable[[str], bool]) -> set[int]:
+    _avoid_collection()
+    found = set()
+    frame: FrameType | None
+    for thread, frame in sys._current_frames().items():
+        depth = 0
+        while frame and not through(frame.f_code.co_filename):
+            if not depth % (COLLECTION_MARGIN // 2):
+                _avoid_collection()
+            frame, depth = frame.f_back, depth + 1
+        if frame:
+            found.add(thread)
+    return found
 
 
 def _avoid_collection() -> None:

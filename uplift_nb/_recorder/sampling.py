@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 FIRST_INTERVAL_S, INTERVAL_S = 0.1, 0.5
 # While a sampler is quiet, each pause is longer than the last by this factor, up to this long.
-QUIET_GROWTH, QUIET_INTERVAL_S = 3.0, 1.0
+QUIET_GROWTH, QUIET_INTERVAL_S = 3.0, 2.0
 HUNG_S = 5.0
 # A call that has already taken longer than `STOP_TIMEOUT_S` gets this much more at the end.
 LAST_CHANCE_S = 0.1
