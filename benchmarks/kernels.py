@@ -28,8 +28,13 @@ T = TypeVar("T")
 
 CORES, SWAP_S = sorted(os.sched_getaffinity(0))[:2], 0.05
 # glibc otherwise hands a large model's arrays back to the system in some turns and not in others,
-# which moves a step's time by a fifth, with or without a tool.
-KEEP_HEAP = {"MALLOC_TRIM_THRESHOLD_": str(2**32), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
+# which moves a step's time by a fifth, with or without a tool. Only its first arena can be told to
+# keep them, so all threads share that one.
+KEEP_HEAP = {
+    "MALLOC_TRIM_THRESHOLD_": str(2**32),
+    "MALLOC_MMAP_THRESHOLD_": str(2**25),
+    "MALLOC_ARENA_MAX": "1",
+}
 WIDTHS = range(16, 4096, 16)
 
 
