@@ -26,11 +26,11 @@ class Loop:
         self.fence.stop(drain=True)
         self.fence._marks = SimpleNamespace(put=self.marks.append)
 
-    def step(self, host_s=1e-4, validates=False):
+    def step(self, host_s=1e-4, validates=False, device_s=STEP_S):
         self.now = max(self.now + host_s, self.done[-QUEUE:][0])
         self.take_marks(self.now)
         self.launches.append(self.now)
-        self.done.append(max(self.now, self.done[-1]) + STEP_S)
+        self.done.append(max(self.now, self.done[-1]) + device_s)
         self.fence.launched(self.now, validates)
 
     def take_marks(self, until):
@@ -63,6 +63,12 @@ def test_one_that_runs_dry_is_probed_often_again(loop, host_s):
         loop.step(host_s if number > 200 else 1e-4)
     assert loop.intervals()[-10:].max() <= completion.PROBE_INTERVALS_S[1] + host_s
     assert not loop.fence.is_device_busy(loop.now + STEP_S + 1e-3)
+
+
+def test_a_burst_of_quick_steps_is_not_timed_by_its_first_ones_alone(loop):
+    for _ in range(50):
+        loop.step(device_s=1e-5)
+    assert loop.probes[-2] >= loop.launches[25]
 
 
 def test_probes_stay_close_enough_to_fall_between_two_validations(loop):

@@ -293,6 +293,20 @@ def test_a_stack_sample_keeps_no_locals_of_a_call_that_has_returned():
     assert batches[0]() is None
 
 
+def test_a_thread_that_runs_none_of_the_users_code_is_not_sampled():
+    from uplift_nb._core import source
+
+    done = threading.Event()
+    threading.Thread(target=done.wait).start()
+    try:
+        sampled = list(source.read_other_stacks())
+        everything = list(source.read_other_stacks(through=bool))
+    finally:
+        done.set()
+    assert all(any(source.is_user_file(f.f_code.co_filename) for f in each) for each in sampled)
+    assert len(everything) > len(sampled)
+
+
 def test_no_collection_starts_while_another_threads_frames_are_being_read():
     """Up to Python 3.11, its finalisers could let that thread free the frame."""
     from uplift_nb._core import source

@@ -84,7 +84,8 @@ class Fence:
             if self._device.marks_in_order:
                 interval_s = max(interval_s, min(launches.busy_s / 2, LONGEST_INTERVAL_S))
                 # A burst of launches can queue far more work than passes meanwhile on the host.
-                unprobed = interval_s / launches.service_s
+                # And the first are slow while caches are cold, so they cannot stand for many.
+                unprobed = min(interval_s / launches.service_s, launches.count)
             launches.due_time, launches.due_count = time + interval_s, launches.count + unprobed
             launches.probes_left = launches.per_step
         if launches.probes_left:
