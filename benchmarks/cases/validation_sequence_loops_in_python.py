@@ -24,7 +24,7 @@ class HeldOut(keras.utils.PyDataset):
 
 
 def build(workdir, fixed=False):
-    held_out = HeldOut(16 if fixed else 2500)
+    held_out = HeldOut(16 if fixed else 5000)
     return _parts.fitter(
         _parts.regressor(0.004), _parts.batches(50), epochs=4, validation_data=held_out
     )

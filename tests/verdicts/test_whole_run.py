@@ -345,6 +345,18 @@ def test_a_validation_loader_that_holds_the_gil_is_named():
 
 
 @pytest.mark.replayed
+def test_a_loader_is_named_beside_a_validation_that_is_long_even_without_it():
+    def read():
+        time.sleep(0.03)
+        return table(16)
+
+    report = diagnosed(
+        fit, compiled(step_s=0.02), batches(3), epochs=3, validation_data=Rows(read, 40)
+    )
+    assert [each.id for each in report.findings[:2]] == ["long-validation", "validation-input"]
+
+
+@pytest.mark.replayed
 def test_workers_and_short_epochs_are_a_wait_for_input():
     loader = Rows(lambda: time.sleep(0.05) or table(16), 4, workers=4)
     expect(

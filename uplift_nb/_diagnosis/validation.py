@@ -58,9 +58,12 @@ def findings(account: Account) -> Iterator[Finding]:
     opening += "."
     if found and found.cause != "validation":
         opening = f"{units.percent(share)} of the time goes to further passes over the data."
-    if found and account.share(found.estimated_saving_s or 0) >= WASTE_SHARE:
+    if found and account.share(saving_s := found.estimated_saving_s or 0) >= WASTE_SHARE:
         yield replace(found, severity="problem", summary=f"{opening} {found.summary}")
-    elif share >= ADVICE_SHARE:
+        if saving_s >= MOSTLY * seconds:
+            return
+        seconds -= saving_s
+    if share >= ADVICE_SHARE:
         calls = [each for each in run.profile_before.calls if each.method == "evaluate"]
         steps = sum(each.validation_steps for each in account.runs)
         trained = sum(each.step_count for each in account.runs)
@@ -169,7 +172,7 @@ def _repeats(training: Evidence, inner: Evidence, seconds: float) -> Finding | N
 def _waits(training: Evidence, inner: Evidence, seconds: float) -> Finding | None:
     cold = _cold_share(inner.run)
     share = ratio(_part(inner.run, "input_wait_s") - cold, 1 - cold)
-    if not (share >= MOSTLY and inner.summary.input_wait_fraction > 0):
+    if not (share >= WASTE_SHARE and inner.summary.input_wait_fraction > 0):
         return None
     found = input_wait.explain_wait(inner, inner.summary.input_wait_fraction)
     return replace(
