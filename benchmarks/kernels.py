@@ -48,16 +48,22 @@ class Kernel:
     def run(self, code: str, expression: str = "0") -> Any:
         """The expression is evaluated after the cell has ended, and its verdict is shown."""
         self.verdict_at = np.nan
-        options = {"user_expressions": {"value": expression}, "output_hook": self._notice}
-        reply = self._client.execute_interactive(code, **options)["content"]
+        answer = self._client.execute(code, user_expressions={"value": expression}, reply=True)
+        self._read_outputs(answer["parent_header"]["msg_id"])
+        reply = answer["content"]
         if reply["status"] != "ok":
             raise RuntimeError("\n".join(reply["traceback"]))
         return ast.literal_eval(reply["user_expressions"]["value"]["data"]["text/plain"])
 
-    def _notice(self, message: dict[str, Any]) -> None:
-        text = str(message["content"]) if np.isnan(self.verdict_at) else ""
-        if "live, provisional" in text and not re.search("Measuring|Cannot tell", text):
-            self.verdict_at = message["header"]["date"].timestamp()
+    def _read_outputs(self, request: str) -> None:
+        """Only once the cell has ended: decoding them meanwhile would take either kernel's core."""
+        while message := self._client.get_iopub_msg():
+            content, is_ours = message["content"], message["parent_header"].get("msg_id") == request
+            if is_ours and content.get("execution_state") == "idle":
+                return
+            text = str(content) if is_ours and np.isnan(self.verdict_at) else ""
+            if "live, provisional" in text and not re.search("Measuring|Cannot tell", text):
+                self.verdict_at = message["header"]["date"].timestamp()
 
     def move_to(self, core: int) -> None:
         for pid in (self.process.pid, *self.helpers):
