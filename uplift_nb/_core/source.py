@@ -166,12 +166,8 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
 
 def read_stack(thread: int) -> Frames:
     """That of another thread, innermost first. It is empty once the thread has ended."""
-    _avoid_collection()
-    stack = []
-    for frame in frames_from(sys._current_frames().get(thread)):
-        stack.append(Frame(frame.f_code, frame.f_lineno or 0, frame.f_globals))
-        _avoid_collection()
-    return stack
+    frames = _walk(_read_top_frames().get(thread))
+    return [Frame(frame.f_code, frame.f_lineno or 0, frame.f_globals) for frame in frames]
 
 
 def read_other_stacks(
@@ -181,23 +177,26 @@ def read_other_stacks(
 
     A kernel has a dozen idle threads, and to place all their frames would double a look's cost.
     """
-    for thread in _find_threads(through) - {get_ident(), *besides}:
-        yield read_stack(thread)
+    skipped = {get_ident(), *besides}
+    threads = [
+        thread
+        for thread, top in _read_top_frames().items()
+        if thread not in skipped and any(through(f.f_code.co_filename) for f in _walk(top))
+    ]
+    yield from map(read_stack, threads)
 
 
-def _find_threads(through: Callable[[str], bool]) -> set[int]:
+def _read_top_frames() -> dict[int, FrameType]:
     _avoid_collection()
-    found = set()
-    frame: FrameType | None
-    for thread, frame in sys._current_frames().items():
-        depth = 0
-        while frame and not through(frame.f_code.co_filename):
-            if not depth % (COLLECTION_MARGIN // 2):
-                _avoid_collection()
-            frame, depth = frame.f_back, depth + 1
-        if frame:
-            found.add(thread)
-    return found
+    return sys._current_frames()
+
+
+def _walk(top: FrameType | None) -> Iterator[FrameType]:
+    """`frames_from` for another thread. The caller may make one object for each frame."""
+    for depth, frame in enumerate(frames_from(top)):
+        if not depth % (COLLECTION_MARGIN // 4):
+            _avoid_collection()
+        yield frame
 
 
 def _avoid_collection() -> None:
