@@ -7,9 +7,8 @@ from uplift_nb._api import process
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._experiments.borrowing.reachable import glancing
 from uplift_nb._frameworks import borrowing, catalogue
-from uplift_nb._frameworks.keras.experiments.borrowing import trains_by_batch
 from uplift_nb._frameworks.keras_versions import backend_of
-from uplift_nb._frameworks.recorded_job import RecordedJob
+from uplift_nb._frameworks.recorded_job import RecordedJob, trains_by_batch
 
 
 def arguments_for(name: str) -> str | None:

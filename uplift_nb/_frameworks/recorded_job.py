@@ -11,6 +11,7 @@ from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
 from uplift_nb._core.source import frames_from, is_user_file
+from uplift_nb._experiments.iterables import is_restartable
 from uplift_nb._frameworks.data_loaders import copy_loader, is_data_loader
 from uplift_nb._frameworks.keras_versions import is_legacy, is_loader
 from uplift_nb._recorder.log import RunLog
@@ -94,6 +95,16 @@ def keep_data(data: Any) -> Callable[[], Any]:
         return lambda: data
     reference, other = weakref.ref(data), copy_loader(data)
     return lambda: other if reference() is None else reference()
+
+
+def is_arrays(data: Any) -> bool:
+    """Whether it is `(x, y)`, perhaps with weights."""
+    return isinstance(data, tuple) and 0 < len(data) <= 3
+
+
+def trains_by_batch(data: Any) -> bool:
+    """Over a plain iterable, `fit` is a loop around what `train_on_batch` does."""
+    return is_restartable(data) and not (is_loader(data) or is_arrays(data))
 
 
 def as_trained(parts: tuple[Any, ...]) -> Arrays:

@@ -11,7 +11,7 @@ from uplift_nb._experiments.arms import Context
 from uplift_nb._experiments.batches import Data
 from uplift_nb._experiments.borrowing.kinds import comes_from
 from uplift_nb._experiments.borrowing.reachable import Reachable, find_reachable
-from uplift_nb._experiments.iterables import IterableData, is_restartable
+from uplift_nb._experiments.iterables import IterableData
 from uplift_nb._experiments.job import JobData, JobModel
 from uplift_nb._experiments.trainer import Backend, StepTrainer, Trainer
 from uplift_nb._frameworks.keras.experiments.backend import KerasBackend
@@ -25,7 +25,13 @@ from uplift_nb._frameworks.keras_versions import (
     keras_of,
 )
 from uplift_nb._frameworks.modules import KERAS
-from uplift_nb._frameworks.recorded_job import Arrays, RecordedJob, as_trained
+from uplift_nb._frameworks.recorded_job import (
+    Arrays,
+    RecordedJob,
+    as_trained,
+    is_arrays,
+    trains_by_batch,
+)
 
 # The user's methods that Keras calls by itself.
 _KERAS_METHODS = (
@@ -90,16 +96,6 @@ def borrow_model(model: Any, data: Any, recorded: RecordedJob | None) -> JobMode
     return JobModel("fit", model, reachable, backend, make_trainer)
 
 
-def _is_arrays(data: Any) -> bool:
-    """Whether it is `(x, y)`, perhaps with weights."""
-    return isinstance(data, tuple) and 0 < len(data) <= 3
-
-
-def trains_by_batch(data: Any) -> bool:
-    """Over a plain iterable, `fit` is a loop around what `train_on_batch` does."""
-    return is_restartable(data) and not (is_loader(data) or _is_arrays(data))
-
-
 def _borrow_by_batch(model: Any, reachable: Reachable, backend: Backend) -> JobModel:
     is_on_torch = backend_of(model) == "torch"
 
@@ -122,7 +118,7 @@ def borrow_slices(arrays: Arrays) -> JobData:
 
 
 def borrow_data(data: Any, recorded: RecordedJob | None) -> JobData | None:
-    if _is_arrays(data):
+    if is_arrays(data):
         data = as_trained(data)
 
     def open_data(context: Context, backend: Backend, run: Run | None) -> Data:
