@@ -1,21 +1,21 @@
 """Turns the speedup of an arm's steps into a gain of the run that was recorded."""
 
 from collections.abc import Collection, Sequence
-from math import nan
 
 from uplift_nb._api import process
 from uplift_nb._core.ledger import ledger_of
 from uplift_nb._core.measurements import Run
 from uplift_nb._core.outcome import Outcome, WholeGain
-from uplift_nb._core.summary import ratio
+from uplift_nb._core.summary import known_median, ratio
 from uplift_nb._diagnosis.interference import charge_to_input
 from uplift_nb._experiments import recorded
 from uplift_nb._experiments.harness import Harness
 
 # These change the model or its batch size, which validation may share.
 _REACH_VALIDATION = {"batch-size", "graph", "xla", "steps-per-execution", "mixed-precision"}
-# A gain in validation is mentioned if it would make the run this much faster again.
-NOTABLE = 1.15
+# A gain in what no arm runs is mentioned if it would make the run this much faster again. A part of
+# it is named if it saves this share of the time that is left.
+NOTABLE, NAMED_SHARE = 1.15, 0.05
 
 
 def gain_of_run(
@@ -35,10 +35,21 @@ def gain_of_run(
     with_host = "callbacks" in changes
     gain, saving_s = recorded.in_whole_run(runs, arm.speedup, with_host=with_host, first=first)
     ledger = ledger_of(runs)
-    left_s = ledger.running_s - saving_s - ledger.validation_s * (1 - 1 / arm.speedup)
-    most = ratio(ledger.running_s, left_s)
-    is_open = most >= NOTABLE * gain and not _REACH_VALIDATION.isdisjoint(changes)
-    return WholeGain(arm.name, gain, saving_s, most if is_open else nan)
+    further_s, largest = dict[str, float](), arm.speedup
+    if not _REACH_VALIDATION.isdisjoint(changes):
+        further_s["validation"] = ledger.validation_s * (1 - 1 / arm.speedup)
+    growth = ratio(arm.examples_per_s * arm.step_s, known_median(harness.run.steps.examples))
+    if "batch-size" in changes and growth > 1 and not with_host:
+        further_s["the code between steps"] = recorded.time_between_steps(runs) * (1 - 1 / growth)
+        largest = max(largest, growth)
+    left_s = ledger.running_s - saving_s
+    # No run gains more than the part of it that gains most.
+    least_s = max(left_s - sum(further_s.values()), ledger.running_s / largest)
+    most = ratio(ledger.running_s, least_s)
+    if not (further_s and most >= NOTABLE * gain):
+        return WholeGain(arm.name, gain, saving_s)
+    untested = tuple(part for part, seconds in further_s.items() if seconds >= NAMED_SHARE * left_s)
+    return WholeGain(arm.name, gain, saving_s, most, untested)
 
 
 def _recorded_runs(harness: Harness) -> Sequence[Run]:

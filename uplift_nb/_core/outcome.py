@@ -75,21 +75,24 @@ def _slower(speedup: float) -> str:
 
 @dataclass(frozen=True)
 class WholeGain:
-    """What the recorded run would gain from an arm. No arm validates."""
+    """What the recorded run would gain from an arm. No arm validates, or runs the loop."""
 
     arm: str
     speedup: float
     saving_s: float
-    with_validation: float = nan  # the speedup if that gained as the steps do, where it may
+    # The speedup if the parts that no arm runs gained as well, where they may, and those parts.
+    most: float = nan
+    untested: tuple[str, ...] = ()
 
     @property
     def pace(self) -> str:
         """The words that follow "the whole run is"."""
         saved = f" (saves {units.duration(self.saving_s)})" * (self.saving_s > 0)
         pace = f"about {units.speedup(self.speedup)} as fast{saved}"
-        if isnan(self.with_validation):
+        if not self.untested:
             return pace
-        return f"{pace}, and up to {units.speedup(self.with_validation)} if validation gains too"
+        gain = f"{units.listed(self.untested)} {'gain' if self.untested[1:] else 'gains'}"
+        return f"{pace}, and up to {units.speedup(self.most)} if {gain} too"
 
 
 @dataclass(frozen=True)

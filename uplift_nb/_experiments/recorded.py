@@ -116,3 +116,12 @@ def in_whole_run(
     running_s = ledger_of(runs).running_s
     saving_s = add_closing(saving_s, running_s, time_all_closing(runs))
     return ratio(running_s, running_s - saving_s), saving_s
+
+
+def time_between_steps(runs: Sequence[Run]) -> float:
+    """The host time that comes with each step. What follows an epoch's last is left out."""
+    seconds = 0.0
+    for rows in (whole(run) for run in runs if run.source == runs[-1].source):
+        is_inner = np.append(np.diff(rows.means.epoch) == 0, False) & ~rows.means.warmup
+        seconds += rows.total(np.nan_to_num(rows.means.host_s) * is_inner)
+    return seconds
