@@ -33,6 +33,12 @@ def part(kind, **fields):
     return {"step_parts": (StepPart(kind, Source("Front"), **fields),)}
 
 
+def test_a_card_that_is_busy_in_float64_is_not_healthy():
+    report = on_card(0.98, 0.05, **part("float64"))
+    expect(report, "configuration", "float64")
+    assert "at least 2.0x" in str(report).splitlines()[0]
+
+
 @pytest.mark.parametrize(
     ("compute_s", "facts", "cause", "finding"),
     [

@@ -540,6 +540,16 @@ def test_nnx_that_walks_through_a_large_model():
     judged("host", lambda: [step(model, optimizer, X) for _ in range(40)], says=["cached_partial"])
 
 
+@pytest.mark.parametrize("is_double", [False, True])
+def test_a_model_in_float64_is_noted(is_double):
+    jax.config.update("jax_enable_x64", is_double)
+    try:
+        [run] = recorded(train, jax.jit(descend), [(X, Y)] * 6)._runs
+    finally:
+        jax.config.update("jax_enable_x64", False)
+    assert ("float64" in [part.kind for part in run.step_parts]) == is_double
+
+
 def test_checks_for_nans_that_were_left_on():
     with jax.debug_nans(True):
         report = uplift_nb.diagnose(recorded(train, jax.jit(descend), [(X, Y)] * 15))

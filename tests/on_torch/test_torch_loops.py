@@ -170,6 +170,13 @@ def test_accumulated_rows_have_a_batch_size_and_a_small_fixed_cost():
     assert most_fixed_s(run.work) < 0.002
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_model_in_float64_is_noted(dtype):
+    step = stepper(network(0).to(dtype))
+    [run] = recorded(lambda: [step(x.to(dtype), y.to(dtype)) for x, y in table(6)])._runs
+    assert ("float64" in [part.kind for part in run.step_parts]) == (dtype == torch.float64)
+
+
 @pytest.mark.parametrize("is_enabled", [False, True])
 def test_float16_on_a_cpu(is_enabled):
     model = network(0.02)

@@ -30,6 +30,7 @@ from jobs import (
 
 import uplift_nb
 from uplift_nb._core.hardware import Placement
+from uplift_nb._core.measurements import Work
 from uplift_nb._core.observations import StepPart
 from uplift_nb._core.outcome import Outcome
 from uplift_nb._core.source import Source
@@ -524,6 +525,22 @@ def test_float16_on_a_cpu():
     model = behind(keras.layers.Dense(512, dtype="mixed_float16"), 512)
     report = diagnosed(fit, model, *table(512 * 12, 512), batch_size=512)
     expect(report, "configuration", says=["float16 on a CPU"])
+
+
+@pytest.mark.parametrize("head", ["float64", "float32"])
+def test_only_a_model_that_is_all_in_float64_is_noted(head):
+    layers = keras.layers.Dense(8, dtype="float64"), keras.layers.Dense(1, dtype=head)
+    model = compiled(keras.Sequential([keras.Input((FEATURES,)), *layers]))
+    [run] = recorded(fit, model, batches(4))._runs
+    assert [part.kind for part in run.step_parts] == ["float64"] * (head == "float64")
+
+
+@pytest.mark.parametrize(("flops", "words"), [(2e9, "float64: up to 2.0x"), (2e7, "Healthy")])
+def test_float64_on_a_cpu_matters_where_arithmetic_takes_the_time(flops, words):
+    run = made_up.Clockwork().train(0.0, np.full(100, 0.05), examples=512).run()
+    facts = {"step_parts": (StepPart("float64", Source()),), "work": Work(flops, 0, 0, 500, 1e4)}
+    run = replace(run, placement=Placement("TensorFlow", "cpu"), **facts)
+    assert words in str(uplift_nb.diagnose(uplift_nb.Recording([run]))).splitlines()[0]
 
 
 def test_a_trial_layer_is_timed_in_both_precisions_and_is_no_part_of_the_step():

@@ -68,6 +68,7 @@ class StepPart:
         "example loop",
         "loop",
         "float16",  # its times are those of a trial layer: in float16, and as `step_s` in float32
+        "float64",  # in all of its matrix products and convolutions
         "dense update",
         "unfused rnn",
         "uncompilable",  # a layer for whose sake the whole step runs eagerly

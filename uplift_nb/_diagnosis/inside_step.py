@@ -27,6 +27,8 @@ EAGER_OP_S, CHECKED_OP_S, TRACED_OP_S = 4e-6, 1.5e-5, 6e-5
 QUICKER = 4
 # A step that is shorter than this has too little arithmetic for its precision to matter.
 SHORTEST_FLOAT16_S = 3e-3
+# Arithmetic takes this many times as long in float64: on a CPU or the best GPUs, and on most GPUs.
+FLOAT64_SLOWING = (2, 32)
 # Whatever a part is estimated to take, the step has some other work.
 LARGEST_PART = 0.8
 # Work on the host that takes less of a step than this is hidden behind the step before.
@@ -54,6 +56,8 @@ def findings(evidence: Evidence) -> Iterator[Finding]:
             yield from _dense_update(evidence, part, WEIGHT_S[device])
         elif part.kind == "float16" and run.placement and run.placement.kind == "cpu":
             yield from _float16(evidence, part)
+        elif part.kind == "float64":
+            yield from _float64(evidence)
     yield from _queued_work(evidence)
     yield from _timed_copies(evidence)
     yield from _compile_limit(evidence)
@@ -259,3 +263,25 @@ def _float16(evidence: Evidence, part: StepPart) -> Iterator[Finding]:
         facts = (*finding.evidence, fact)
         finding = replace(finding, evidence=facts, estimated_speedup=least, _best_case=most / least)
     yield finding
+
+
+def _float64(evidence: Evidence) -> Iterator[Finding]:
+    work, step_s = evidence.run.work, evidence.mean_step_s
+    least, most = (1 - 1 / slowing for slowing in FLOAT64_SLOWING)
+    arithmetic = evidence.computing - CALLING_S / step_s
+    if is_accelerated := evidence.accelerator_use > 0:
+        arithmetic = min(arithmetic, evidence.accelerator_use)
+    if work:  # a small model's time goes to starting its ops, in any precision
+        counted_s = work.seconds(on_gpu=is_accelerated) * FLOAT64_SLOWING[is_accelerated]
+        arithmetic = min(arithmetic, counted_s / step_s)
+    yield from _make(
+        "float64",
+        least * arithmetic,
+        least * arithmetic if is_accelerated else None,
+        most * arithmetic * is_accelerated,
+        summary="The model computes in float64. That takes twice as long as float32 on a CPU, and "
+        "32 times or more on most GPUs.",
+        fix=f"Unless your problem needs that precision, {evidence.advice.single_precision} "
+        "Rounding then differs, so check the results.",
+        evidence=(f"A step computes for {units.seconds(step_s * evidence.computing)}.",),
+    )

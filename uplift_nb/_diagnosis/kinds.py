@@ -182,6 +182,7 @@ KINDS = {
         ranks_like=_rank_as_accelerated,
         title="float16 on a CPU",
     ),
+    "float64": Kind("configuration", title="Training in float64"),
     "debug-mode": Kind("configuration", title="A debugging mode is on", explains=_FILLS_STEP),
     "host-copies": Kind(
         "interconnect", title="Copying batches to the GPU", explains=_FILLS_STEP | _COPYING

@@ -61,6 +61,7 @@ class JaxAdvice(_OnJax):
         "parameters and the loss in float32."
     )
     full_precision = "Compute in `jnp.float32` on this machine."
+    single_precision = "leave `jax_enable_x64` off, or make the data and the weights `jnp.float32`."
     reuse_model = (
         "Jit the step once, and pass what differs between trials as arguments. "
         "`optax.inject_hyperparams` does that for the learning rate."

@@ -46,6 +46,9 @@ class KerasAdvice(Advice):
         "Set this before the model is built, in place of the float16 policy:\n"
         '    keras.mixed_precision.set_global_policy("float32")'
     )
+    single_precision = (
+        "leave out the `set_floatx` or `dtype` that asks for it. Keras converts the data by itself."
+    )
     predict_together = (
         "`predict` builds a pipeline for every call. Stack the inputs and predict once, or call "
         "`predict_on_batch`."

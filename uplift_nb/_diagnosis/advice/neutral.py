@@ -44,6 +44,7 @@ class Advice:
     mixed_precision = "Train in mixed precision, and keep the model's last layer in float32."
     defragment = "Pad batches to a few fixed shapes, and restart the kernel."
     full_precision = "Train in float32 on this machine."
+    single_precision = "convert the data and the weights to float32."
     predict_together = "Predict all of them in one call, or call the model itself on each batch."
     fit_once = "Train for all epochs in one call."
     compile_once = (

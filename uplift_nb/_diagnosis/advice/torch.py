@@ -70,6 +70,10 @@ class TorchAdvice(Advice):
         "Train in float32 on this machine: pass `enabled=torch.cuda.is_available()` to "
         "`torch.autocast`, and leave out `.half()`."
     )
+    single_precision = (
+        "convert the data with `.float()`, and leave out the model's `.double()` or "
+        "`torch.set_default_dtype`."
+    )
     defragment = (
         "Pad batches to a few fixed shapes. Or restart the kernel, and set this before `torch` is "
         'imported:\n    import os\n    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = '

@@ -86,6 +86,7 @@ def _read_ops(outline: Program, equations: list[Any], types: set[str], batch: Ba
     if prints := [each for each in equations if each.primitive.name == "debug_print"]:
         sources[PRINTS] = _find_author(prints[0])
     parts = [StepPart("float16", Source())] * ("float16" in types)
+    parts += [StepPart("float64", Source())] * (types == {"float64"})
     parts += _find_example_loops(equations, batch.first_size)
     parts += _find_dense_updates(equations, batch.state_size)
     work = _count_work(equations, batch.state_size)

@@ -74,7 +74,7 @@ def _read_parts_and_tokens(graph: Any) -> tuple[list[StepPart], list[str]]:
         return [], []  # a whole pipeline is inside, whose ops are not the model's
     tokens = [token for kind, _, node in nodes if (token := python_calls.token_of(kind, node))]
     ops = list(_ops_in(graph))
-    found = *_read(graph, _batch_size(graph)), *_find_dense_updates(ops), *_find_float16(ops)
+    found = *_read(graph, _batch_size(graph)), *_find_dense_updates(ops), *_read_precision(ops)
     parts = list(dict.fromkeys(found))
     # The user's own `check_numerics` is an op of another type.
     if checks := sum(kind == "CheckNumericsV2" for kind, _, _ in nodes):
@@ -120,8 +120,10 @@ def _ops_in(graph: Any) -> Iterator[Any]:
             yield from _ops_in(inner)
 
 
-def _find_float16(ops: list[Any]) -> Iterator[StepPart]:
-    products = (op for op in ops if op.type.startswith(PRODUCTS))
+def _read_precision(ops: list[Any]) -> Iterator[StepPart]:
+    products = [op for op in ops if op.type.startswith(PRODUCTS)]
+    if {op.outputs[0].dtype for op in products} == {tf.float64}:
+        yield StepPart("float64", Source())
     if not (kinds := {op.type for op in products if op.outputs[0].dtype == tf.float16}):
         return
     if all(device.device_type == "CPU" for device in tf.config.list_logical_devices()):

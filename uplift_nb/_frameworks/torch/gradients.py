@@ -52,8 +52,9 @@ def read_step(facts: RunFacts, loss: torch.Tensor, examples: float, samples: Ste
     facts.work.append(lambda examples: work)
     products = (node for node in nodes if node.name() in (*_PRODUCTS, _CONVOLUTION))
     parts = list(_find_dense_updates(nodes))
-    if any(node._input_metadata[0].dtype == torch.float16 for node in products):
-        parts.append(StepPart("float16", Source()))
+    types = {node._input_metadata[0].dtype for node in products}
+    parts += [StepPart("float16", Source())] * (torch.float16 in types)
+    parts += [StepPart("float64", Source())] * (types == {torch.float64})
     if torch.is_anomaly_enabled():
         parts.append(
             StepPart("debugging", Source(), len(nodes), settings=_ANOMALY_MODE, is_eager=True)
