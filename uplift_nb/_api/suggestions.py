@@ -22,7 +22,8 @@ def arguments_for(name: str) -> str | None:
         return ", ".join(arguments)
     if name not in last_job.suggestions:
         with glancing():  # the verdict must not wait for a look through a large dataset
-            last_job.suggestions[name] = _look_inside(name, last_job)
+            found = process.session.faults.guard("suggestions", _look_inside, name, last_job)
+        last_job.suggestions[name] = found
     return last_job.suggestions[name]
 
 

@@ -65,7 +65,7 @@ def is_inert(value: Any) -> bool:
         return framework.is_inert(value)
     kind = type(value)
     package = module_of(kind).partition(".")[0].lstrip("_")  # a user's subclass is not inert
-    return (package in _INERT and kind is not threading.local) or isinstance(value, io.IOBase)
+    return (package in _INERT and kind is not threading.local) or issubclass(kind, io.IOBase)
 
 
 def obstacle_in(value: Any, *, is_step: bool) -> str | None:

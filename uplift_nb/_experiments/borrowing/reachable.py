@@ -63,6 +63,8 @@ def find_reachable(
     for root in roots:
         walker.add(getattr(root, "__name__", type(root).__name__), root, is_used=True)
     walker.run()
+    for key in walker.unreadable:
+        del walker.found.objects[key]
     return walker.found
 
 
@@ -95,6 +97,7 @@ class _Walker:
 
     def __init__(self, names: set[str], is_step: bool, is_pure: Callable[[Any], bool]) -> None:
         self.found = Reachable()
+        self.unreadable: set[int] = set()
         self._names = names
         self._is_step = is_step
         self._is_pure = is_pure
@@ -102,7 +105,7 @@ class _Walker:
         self._used: set[int] = set()
         self._members: Callable[[Any], set[str]] = functools.cache(_list_members)
         self._queue: deque[tuple[str, Any, bool]] = deque()
-        self._owners: list[tuple[Any, set[str]]] = []  # with the attributes already followed
+        self._owners: list[tuple[str, Any, set[str]]] = []  # with the attributes followed so far
 
     def add(self, name: str, value: Any, *, is_used: bool) -> None:
         is_new = id(value) not in (self._used if is_used else self.found.objects)
@@ -126,16 +129,30 @@ class _Walker:
                 if len(self.found.objects) > MOST_OBJECTS:
                     self.found.obstacles.append((name, f"which has over {MOST_OBJECTS:,} parts"))
                     return
-                self._visit(name, value, is_used)
-            for owner, followed in self._owners:
-                wanted = set(self._names)
-                if wanted & _REFLECTION and not isinstance(owner, ModuleType):
-                    wanted.update(getattr(owner, "__dict__", ()))
-                if not isinstance(owner, ModuleType | type):  # a large model has thousands
-                    wanted &= {*getattr(owner, "__dict__", ()), *self._members(type(owner))}
-                for name in wanted - followed - {"__init__", "__dict__", "__class__"}:
-                    self._follow(owner, name)
-                followed |= wanted
+                with self._looking_at(name, value):
+                    self._visit(name, value, is_used)
+            for name, owner, followed in self._owners:
+                with self._looking_at(name, owner):
+                    self._follow_all(owner, followed)
+
+    @contextmanager
+    def _looking_at(self, name: str, value: Any) -> Iterator[None]:
+        """A `__getattr__` or a proxy may raise anything."""
+        try:
+            yield
+        except Exception:
+            self.unreadable.add(id(value))
+            self.found.obstacles += [(name, kinds.HIDDEN)] * (id(value) in self._used)
+
+    def _follow_all(self, owner: Any, followed: set[str]) -> None:
+        wanted = set(self._names)
+        if wanted & _REFLECTION and not isinstance(owner, ModuleType):
+            wanted.update(getattr(owner, "__dict__", ()))
+        if not isinstance(owner, ModuleType | type):  # a large model has thousands
+            wanted &= {*getattr(owner, "__dict__", ()), *self._members(type(owner))}
+        for name in wanted - followed - {"__init__", "__dict__", "__class__"}:
+            self._follow(owner, name)
+        followed |= wanted
 
     def _visit(self, name: str, value: Any, is_used: bool) -> None:
         kind = type(value)
@@ -191,7 +208,7 @@ class _Walker:
     def _object(self, name: str, value: Any, is_used: bool) -> None:
         if isinstance(value, ModuleType | type):
             if is_users_class(value) if isinstance(value, type) else is_users_module(value):
-                self._owners.append((value, set()))
+                self._owners.append((name, value, set()))
             return
         framework = kinds.framework_of(value)
         if framework and framework.is_array(value):
@@ -200,7 +217,7 @@ class _Walker:
         is_frameworks = framework is not None
         is_named = bool(own_classes) or is_frameworks or libraries.is_record(value)
         if is_named:
-            self._owners.append((value, set()))
+            self._owners.append((name, value, set()))
         for kind in own_classes:
             self.add(kind.__name__, kind, is_used=True)
         wrapped = (key for each in facts.FRAMEWORKS for key in each.wrapper_attributes)

@@ -14,7 +14,7 @@ from uplift_nb._core.source import is_users_code
 from uplift_nb._experiments.purity import libraries, syntax
 from uplift_nb._experiments.purity.constants import can_change
 from uplift_nb._experiments.purity.index import TooMuchCode
-from uplift_nb._experiments.purity.outside import TOO_MUCH, Outside, name_of, unwrap
+from uplift_nb._experiments.purity.outside import TOO_MUCH, UNREADABLE, Outside, name_of, unwrap
 from uplift_nb._experiments.purity.values import (
     Frame,
     InnerFunction,
@@ -97,6 +97,8 @@ class Analysis:
             yield
         except (TooMuchCode, RecursionError):
             self._outside.flag(UNKNOWN, TOO_MUCH, function)
+        except Exception:  # a `__getattr__` or a proxy may raise anything when it is looked at
+            self._outside.flag(UNKNOWN, UNREADABLE, function)
 
     def _block(self, statements: Iterable[ast.AST], frame: Frame) -> None:
         for statement in statements:

@@ -14,7 +14,7 @@ from uplift_nb._experiments.purity.constants import Read, Where
 from uplift_nb._experiments.purity.values import Frame, Value, of_object
 
 _ABSENT = object()
-TOO_MUCH = "more code than was followed"
+TOO_MUCH, UNREADABLE = "more code than was followed", "an object that could not be looked into"
 _VERBS = {
     RANDOM: "draws random numbers with `{}`",
     STATE: "keeps or changes something in `{}`",
@@ -37,8 +37,8 @@ def name_of(function: Any) -> str:
 
 
 def describe(kind: str, what: str, function: str) -> str:
-    if what == TOO_MUCH:
-        return f"`{function}` rests on {TOO_MUCH}"
+    if what in (TOO_MUCH, UNREADABLE):
+        return f"`{function}` rests on {what}"
     return f"`{function}` {_VERBS[kind].format(what)}"
 
 
