@@ -165,6 +165,13 @@ def test_streams_and_hidden_state_are_refused_unread(tmp_path):
         assert next(text) == "b\n"
 
 
+def test_an_open_archive_of_arrays_is_no_obstacle(tmp_path):
+    np.savez(tmp_path / "a.npz", x=[1, 2])
+    with np.load(tmp_path / "a.npz") as archive:
+        borrow(lambda batch: None, reading(lambda: archive["x"]))
+        assert archive["x"].tolist() == [1, 2]
+
+
 def test_what_is_only_read_is_no_obstacle(tmp_path):
     (tmp_path / "lines").write_bytes(b"abc")
     with h5py.File(tmp_path / "a.h5", "w") as store:

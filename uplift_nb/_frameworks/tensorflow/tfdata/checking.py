@@ -11,7 +11,7 @@ from uplift_nb._frameworks.tensorflow.tfdata.tree import Node
 
 def require_rebuildable(tree: Node, found: Reachable) -> None:
     """`found` is what its functions can reach."""
-    inner = [(name, value) for name, value in found if isinstance(value, tf.data.Dataset)]
+    inner = [(name, value) for name, value in found if issubclass(type(value), tf.data.Dataset)]
     for name, dataset in inner:
         if needs_building(read(dataset)):
             raise UpliftError(
