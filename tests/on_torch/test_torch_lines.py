@@ -78,6 +78,22 @@ def test_an_agent_that_acts_with_the_model_it_trains_does_not_hide_its_world_in_
     assert statistics.median(steps.compute_s) < 0.01 <= statistics.median(steps.duration_s)
 
 
+@pytest.mark.parametrize("has_loader", [False, True])
+def test_code_before_a_call_without_gradients_is_no_compute_however_long_the_run(has_loader):
+    model, x = network(0.001), torch.rand(4, WIDTH)
+    step = stepper(model)
+
+    def job():
+        for _ in table(60) if has_loader else range(60):
+            time.sleep(0.015)
+            with torch.no_grad():
+                model(x)
+            step(x, x[:, :1])
+
+    steps = only_run(job).steps.where(slice(30, -1))
+    assert statistics.median(steps.compute_s) < 0.015 <= statistics.median(steps.duration_s)
+
+
 def test_the_trace_function_is_never_compiled():
     compiled, x = torch.compile(lambda x: x.sin(), backend="eager"), torch.ones(3)
     compiled(x)

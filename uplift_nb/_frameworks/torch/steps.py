@@ -197,6 +197,7 @@ class Steps:
         """Of a model without gradients. An agent that acts between its steps validates nothing."""
         end = perf_counter()
         may_teach = module.training or id(module) not in self.models
+        is_work = step.is_fed
         if step.is_fed and may_teach and step.has_side_batch:
             step.report_part(start, end)
         elif step.is_fed:
@@ -207,6 +208,7 @@ class Steps:
                 end = step.idle_since  # the call will count as the beginning of the next step
             else:
                 step.report_validation(start, end, site, count_examples(args) or nan)
+        step.earlier_gaps_s += (start if is_work else end) - step.idle_since
         step.idle_since = end
         self.arm()
 
@@ -240,7 +242,8 @@ class Steps:
         # Each of the batches that were fetched together has a key of its own.
         key, step.batches = step.batches, max(step.batches - 1, 0)
         start = step.since or (step.idle_since if step.run or step.is_fed else start)
-        step.steadiness.gap_s, step.began = start - step.idle_since, step.idle_since
+        step.began = step.idle_since - step.earlier_gaps_s
+        step.steadiness.gap_s = start - step.began
         step.backward_passes += 1
         is_reuse = step.feed and not step.is_fed
         step.chunks = step.chunks + 1 if is_reuse and step.backward_passes > 1 else 1

@@ -58,6 +58,7 @@ class Step:
         self.since = 0.0  # the forward pass at hand, if its start was seen
         self.updating_since = 0.0
         self.idle_since = 0.0  # the end of the latest fetch or work
+        self.earlier_gaps_s = 0.0  # host time that calls without gradients have cut off from that
         self.sees_forward = False  # in this run
         self.is_forward_open = False  # a forward pass has begun, or may have, unseen
         self.is_in_call = False  # of a model without gradients, which is timed whole
@@ -90,7 +91,7 @@ class Step:
 
     def take_batch(self, feed: LoaderFeed, end: float) -> None:
         self.feed, self.idle_since, self.ran_out_at = feed, end, 0.0
-        self.is_fed, self.is_batch_used = True, False
+        self.is_fed, self.is_batch_used, self.earlier_gaps_s = True, False, 0.0
         self.batches += 1
         self.fed_by = [feed, *(self.fed_by or ())] if self._takes_turn(feed) else None
         if self.run:
@@ -183,7 +184,7 @@ class Step:
                 self.feed = None
             self.ran_out_at = 0.0
         events.emit_work(Call(start, end, level, key, None, self.examples, True))
-        self.since, self.idle_since, self.fed_by = 0.0, end, []
+        self.since, self.idle_since, self.earlier_gaps_s, self.fed_by = 0.0, end, 0.0, []
         self.is_fed = self.is_forward_open = self.is_in_call = False
         if self.compiled:
             events.emit(Compiled(self.compiled))
@@ -267,6 +268,7 @@ class Step:
         """Its run has ended."""
         timeline, self.manual = self._timeline, ManualUpdates()
         self.run = self.timeline = self._timeline = None
+        self.earlier_gaps_s = 0.0
         self.since, self.is_forward_open, self.is_distributed = 0.0, False, False
         self.is_in_call = False
         if timeline:
