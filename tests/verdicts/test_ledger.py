@@ -120,3 +120,16 @@ def test_a_helpers_compiles_explain_only_a_wait_that_they_fall_in(host_s, causes
     )
     report = uplift_nb.diagnose(uplift_nb.Recording([replace(run, compiles=compiles)]))
     assert [finding.cause for finding in report.findings] == causes
+
+
+def test_a_callback_after_a_step_that_compiled_counts_in_its_gain():
+    clock = made_up.Clockwork()
+    for clock.epoch in range(4):
+        clock.train(0.0, np.full(19, 0.01)).train(0.0, 0.01, [1.0], callback="Plot")
+    short_batch = Compile(
+        clock.origin + 0.195, "trace", Source("step"), "shape", "", None, 0.005, 0.005
+    )
+    clock.log.compiles.append(short_batch)
+    assert clock.run().steps.warmup[19]
+    [finding] = uplift_nb.diagnose(clock.recording()).findings
+    assert (finding.function, finding.estimated_saving_s) == ("Plot", pytest.approx(4.0))

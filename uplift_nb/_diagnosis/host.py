@@ -189,6 +189,18 @@ def _ran_once(evidence: Evidence, cost: HostCost) -> bool:
     return own_s.max() > ONCE * cost.seconds and not (may_recur or evidence.run.past)
 
 
+def _save_with_warmup(evidence: Evidence, cost: HostCost, share: float) -> float | None:
+    """What follows a step that compiled, such as an epoch's short last one, is no start-up.
+
+    As in the ledger, what follows the very first step counts as far as a later one has as much.
+    """
+    run, steps = evidence.run, evidence.run.steps
+    is_own = steps.warmup & (steps.host_cost == run.host_costs.index(cost))
+    longest_s = steps.host_s[run.batches_per_call :].max(initial=0)
+    also_s = np.minimum(steps.host_s[is_own], longest_s).sum()
+    return float(share * evidence.summary.total_s + also_s) if also_s and not run.past else None
+
+
 def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
     summary, source = evidence.summary, cost.source
     is_problem = share >= CULPRIT_SHARE and summary.host_fraction >= PROBLEM_SHARE
@@ -226,6 +238,7 @@ def _named(evidence: Evidence, cost: HostCost, share: float) -> Finding:
         fix=fix,
         evidence=(each,),
         estimated_speedup=speedup_without(share),
+        estimated_saving_s=_save_with_warmup(evidence, cost, share),
         **at(source),
     )
     if _ran_once(evidence, cost):
