@@ -56,6 +56,12 @@ def test_a_pause_to_close_an_iterator_does_not_dilute_the_gain():
     assert other == pytest.approx(plain, rel=0.02) and plain == pytest.approx(5, rel=0.02)
 
 
+def test_leaving_out_a_callback_saves_its_time_after_a_step_that_compiled_too():
+    run = Clockwork().train(0.0, 0.001, [*[0.0] * 19, 1.0] * 3).run()
+    compiled = replace(run, steps=replace(run.steps, warmup=np.isin(np.arange(60), (0, 19))))
+    assert in_whole_run([compiled], 100.0, with_host=True)[1] == pytest.approx(3.03, abs=0.01)
+
+
 def test_what_follows_an_epoch_does_not_come_with_each_step():
     clock = Clockwork()
     for clock.epoch in range(3):

@@ -106,13 +106,16 @@ def in_whole_run(
     for run in (run for run in runs if run.source == runs[-1].source):
         rows = whole(run)
         steps = rows.means
-        seconds = steps.duration_s - (0 if with_host else np.nan_to_num(steps.host_s))
+        host_s = np.nan_to_num(steps.host_s)
+        # A callback that follows a later step that compiled, as at an epoch's end, is no start-up.
+        seconds = (steps.duration_s - host_s) * ~steps.warmup
+        seconds += host_s * with_host * (~steps.warmup | (rows.first >= run.batches_per_call))
         factor = np.full(len(steps), speedup)
         if first:
             batches = first.batches or rows.count[steps.epoch == 0].sum()
             factor[rows.first + before < batches] = first.speedup
             before += run.step_count * first.is_shared
-        saving_s += rows.total(seconds * ~steps.warmup * (1 - 1 / factor))
+        saving_s += rows.total(seconds * (1 - 1 / factor))
     running_s = ledger_of(runs).running_s
     saving_s = add_closing(saving_s, running_s, time_all_closing(runs))
     return ratio(running_s, running_s - saving_s), saving_s
