@@ -247,8 +247,8 @@ def test_slow_input_and_one_of_two_like_callbacks_end_in_two_fixes_and_their_com
         "Losing time between steps",
     ]
     assert "`LambdaCallback` number 2" in fixes[1].fix.steps[0] and len(fixes[1].fix.steps) == 1
-    alone = max(remedy.outcome.speedup for remedy in session.path.remedies if remedy.step == "tune")
-    assert session.path.answer("before-after").arms[0].speedup > alone / 2
+    # A step waits 96 ms for its batch and 30 ms for the callback, so one fix gives 4.2x at most.
+    assert session.path.answer("before-after").arms[0].speedup > 20
     assert "These are from `tune` and `callbacks`." in " ".join(str(uplift_nb.diagnose()).split())
 
 
