@@ -103,7 +103,11 @@ class Customers(Rows):
 @pytest.mark.skipif(not may_trace(), reason="Python 3.10, a debugger or coverage")
 def test_a_lookup_in_pandas_is_named_though_no_sample_lands_in_it():
     finding = top_finding("input", train, DataLoader(Customers(192 * 250), 192), 0.001)
-    assert "iloc" in line_of(finding, sys.modules[__name__]) and "to_numpy" in finding.fix
+    # The next line's calls into PyTorch can come out as long, and then both lines are named.
+    lookup = Customers.__getitem__.__code__.co_firstlineno + 1
+    assert (
+        finding.line == lookup or f"line {lookup}." in finding.fix
+    ) and "to_numpy" in finding.fix
 
 
 def test_a_dataset_that_does_the_same_work_for_every_example():

@@ -1,6 +1,7 @@
 """Finds the line that takes a function's time, from stack samples and traced calls."""
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 
 from uplift_nb._core import units
@@ -21,6 +22,10 @@ _WORK_OUT_ONCE = (
 
 def hottest(profile: CodeProfile, owner: Source | None = None) -> tuple[HotLine, float] | None:
     """With its share of the samples. `owner` is a function or a class, with all that it calls."""
+    return next(_find_hot_lines(profile, owner), None)
+
+
+def _find_hot_lines(profile: CodeProfile, owner: Source | None) -> Iterator[tuple[HotLine, float]]:
     lines = [line for line in profile.lines if owner is None or _is_inside(line, owner)]
     samples = Counter[Source]()
     for line in lines:
@@ -29,8 +34,7 @@ def hottest(profile: CodeProfile, owner: Source | None = None) -> tuple[HotLine,
     for source, count in samples.most_common():
         if source.line and count >= max(FEWEST_SAMPLES, SMALLEST_SHARE * total):
             same = (line for line in lines if line.source == source)
-            return max(same, key=lambda line: line.samples), count / total
-    return None
+            yield max(same, key=lambda line: line.samples), count / total
 
 
 def _is_inside(line: HotLine, owner: Source) -> bool:
@@ -73,15 +77,18 @@ def point_at_line(
     finding: Finding, profile: CodeProfile, owner: Source | None, advice: Advice
 ) -> Finding:
     """Moves a finding to the line that takes the time, and fits its fix to what that line does."""
-    if (found := hottest(profile, owner)) is None:
+    if not (found := list(_find_hot_lines(profile, owner))):
         return finding
-    line, share = found
+    (line, share), *others = found
     inside = f", inside `{line.library}`" if line.library else ""
     fact = f"{units.percent(share)} of its time was spent at {line.source.place}{inside}."
     fix = advice.fix_line(line) or _WORK_OUT_ONCE * line.is_invariant + finding.fix
     for calls in single_predictions(profile, line.source)[:1]:
         fact += f" That line called `predict` {units.count(calls.count, 'time')}."
         fix = advice.predict_together if calls.count > 1 else fix
+    for other, other_share in others:
+        if (its_fix := advice.fix_line(other)) and its_fix != fix:
+            fix += f"\nAnother {units.percent(other_share)} goes to {other.source.place}. {its_fix}"
     return replace(
         finding,
         summary=f"{finding.summary} Its slowest line is {line.source.place}."
