@@ -29,6 +29,7 @@ from jobs import (
 )
 
 import uplift_nb
+from uplift_nb._api import process
 from uplift_nb._frameworks import keras_layers
 from uplift_nb._frameworks.keras.fit import KerasFit
 from uplift_nb._frameworks.tensorflow.tfdata.feeds import Feed
@@ -305,6 +306,15 @@ def test_a_thread_that_runs_none_of_the_users_code_is_not_sampled():
         done.set()
     assert all(any(source.is_user_file(f.f_code.co_filename) for f in each) for each in sampled)
     assert len(everything) > len(sampled)
+
+
+def test_a_step_inside_another_function_is_found_without_a_search_of_the_heap(monkeypatch):
+    for name in ("get_referrers", "get_objects"):
+        monkeypatch.setattr(gc, name, lambda *_: pytest.fail("training would wait for that"))
+    learn = eager_step(network())
+    with uplift_nb.record():
+        loop(learn, batches(4))
+    assert [call.function() for call in process.session.last_job.calls] == [learn]
 
 
 def test_no_collection_starts_while_another_threads_frames_are_being_read():

@@ -3,6 +3,7 @@
 import dis
 import functools
 import gc
+import inspect
 import os
 import re
 import sys
@@ -218,6 +219,20 @@ def user_stack() -> Stack:
         for frame in frames_from(sys._getframe())
         if is_user_file(frame.f_code.co_filename)
     )
+
+
+def read_locals(frame: FrameType) -> dict[str, Any]:
+    """A comprehension's frame also has those of the function around it."""
+    frames = [frame, *([frame.f_back] if is_comprehension(frame.f_code.co_name) else [])]
+    variables: dict[str, Any] = {}
+    for each in reversed(frames):
+        if each and each.f_code.co_flags & inspect.CO_OPTIMIZED:
+            snapshot = each.f_locals
+            variables.update(snapshot)
+            # Before Python 3.13 the frame keeps this dict, which would keep a step's tensors alive.
+            if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
+                snapshot.clear()
+    return variables
 
 
 def innermost(stack: Stack) -> Source:

@@ -1,6 +1,5 @@
 """What the latest run trained, and on what, so that an experiment can do the same."""
 
-import gc
 import inspect
 import sys
 import weakref
@@ -10,7 +9,7 @@ from dataclasses import dataclass, field
 from types import CodeType, FrameType, FunctionType, MethodType
 from typing import Any
 
-from uplift_nb._core.source import frames_from, is_user_file
+from uplift_nb._core.source import frames_from, is_user_file, read_locals
 from uplift_nb._experiments.iterables import is_restartable
 from uplift_nb._frameworks.data_loaders import copy_loader, is_data_loader
 from uplift_nb._frameworks.keras_versions import is_legacy, is_loader
@@ -256,7 +255,7 @@ def _user_frames() -> Iterator[FrameType]:
 
 
 def _name_of(value: Any, frame: FrameType) -> str | None:
-    """Its global name. To read a loop's local names would keep alive what it deletes later."""
+    """Its global name, by which the user can pass it."""
     owner = value.__self__ if isinstance(value, MethodType) else value
     for name, candidate in list(frame.f_globals.items()):
         if candidate is owner and not name.startswith("_"):
@@ -275,10 +274,10 @@ def _function_of(frame: FrameType) -> Any:
     for scope in (caller.f_globals, frame.f_globals):
         if type(function := scope.get(code.co_name)) is FunctionType and _runs(function, frame):
             return function
-    # A function that was defined inside another can be found only from its code.
-    return next(
-        (f for f in gc.get_referrers(code) if type(f) is FunctionType and _runs(f, frame)), None
-    )
+    # One that was defined inside another is in a caller's variables. To search the heap for it
+    # would hold training up.
+    held = (value for each in _user_frames() for value in read_locals(each).values())
+    return next((f for f in held if type(f) is FunctionType and _runs(f, frame)), None)
 
 
 def _runs(function: FunctionType, frame: FrameType) -> bool:

@@ -16,7 +16,12 @@ from typing import Any, NamedTuple, NoReturn
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import TRAINING
-from uplift_nb._core.source import frames_from, is_comprehension, is_user_file, module_of
+from uplift_nb._core.source import (
+    frames_from,
+    is_user_file,
+    module_of,
+    read_locals,
+)
 from uplift_nb._experiments import facts, loop_source, parts
 from uplift_nb._experiments.borrowing import kinds
 from uplift_nb._experiments.loop_source import Loop
@@ -138,7 +143,7 @@ def _note(session: Session, events: Events, loader: Any) -> None:
     loop, frame = found
     if job.loop and job.loop.loop is not loop:
         return  # another loop, such as one that validates
-    variables = _read_locals(frame)
+    variables = read_locals(frame)
     if job.loop is None:
         if not _note_source(job, loop, frame, variables, loader):
             return
@@ -161,20 +166,6 @@ def _find_loop() -> tuple[Loop, FrameType] | None:
                 if loop is None or not loop.counts_only:
                     return (loop, frame) if loop else None
     return None
-
-
-def _read_locals(frame: FrameType) -> dict[str, Any]:
-    """A comprehension's frame also has those of the function around it."""
-    frames = [frame, *([frame.f_back] if is_comprehension(frame.f_code.co_name) else [])]
-    variables: dict[str, Any] = {}
-    for each in reversed(frames):
-        if each and each.f_code.co_flags & inspect.CO_OPTIMIZED:
-            snapshot = each.f_locals
-            variables.update(snapshot)
-            # Before Python 3.13 the frame keeps this dict, which would keep a step's tensors alive.
-            if type(snapshot) is dict and sys.getrefcount(snapshot) <= 3:
-                snapshot.clear()
-    return variables
 
 
 def _note_source(
