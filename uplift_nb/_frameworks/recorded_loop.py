@@ -16,12 +16,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from uplift_nb._core.errors import UpliftError
 from uplift_nb._core.measurements import TRAINING
-from uplift_nb._core.source import (
-    frames_from,
-    is_user_file,
-    module_of,
-    read_locals,
-)
+from uplift_nb._core.source import frames_from, is_user_file, module_of, read_locals
 from uplift_nb._experiments import facts, loop_source, parts
 from uplift_nb._experiments.borrowing import kinds
 from uplift_nb._experiments.loop_source import Loop

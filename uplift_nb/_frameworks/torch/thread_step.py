@@ -58,7 +58,8 @@ class Step:
         self.since = 0.0  # the forward pass at hand, if its start was seen
         self.updating_since = 0.0
         self.idle_since = 0.0  # the end of the latest fetch or work
-        self.earlier_gaps_s = 0.0  # host time that calls without gradients have cut off from that
+        # A call without gradients moves `idle_since` on. This is the step's host time before that.
+        self.earlier_gaps_s = 0.0
         self.sees_forward = False  # in this run
         self.is_forward_open = False  # a forward pass has begun, or may have, unseen
         self.is_in_call = False  # of a model without gradients, which is timed whole

@@ -1,7 +1,6 @@
 """Searches a DataLoader's settings, and then proves the winner in rounds of its own."""
 
 import functools
-import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import ceil, inf, isnan
@@ -191,12 +190,9 @@ def _offer(doubts: Sequence[Doubt], candidate: Candidate) -> Offer:
 def _require_known(pure: Sequence[Any], harness: Harness) -> None:
     reachable = harness.job.data.reachable
     names = {code.co_name for code in reachable.codes} | {name for name, _ in reachable}
-    names |= {(value if _has_own_name(value) else type(value)).__name__ for _, value in reachable}
+    names |= {type(value).__name__ for _, value in reachable}
+    # The `__getattr__` of other objects, such as a dict of settings, may raise anything.
+    names |= {getattr(value, "__name__", "") for _, value in reachable if callable(value)}
     for entry in pure:
         if isinstance(entry, str) and not names.issuperset(entry.split(".")):
             raise UpliftError(f"The DataLoader has no function or class `{entry}` to call pure.")
-
-
-def _has_own_name(value: Any) -> bool:
-    """To ask any other object would run its `__getattr__`."""
-    return inspect.isroutine(value) or inspect.isclass(value)
