@@ -197,7 +197,6 @@ class Steps:
         """Of a model without gradients. An agent that acts between its steps validates nothing."""
         end = perf_counter()
         may_teach = module.training or id(module) not in self.models
-        is_work = step.is_fed
         if step.is_fed and may_teach and step.has_side_batch:
             step.report_part(start, end)
         elif step.is_fed:
@@ -208,7 +207,7 @@ class Steps:
                 end = step.idle_since  # the call will count as the beginning of the next step
             else:
                 step.report_validation(start, end, site, count_examples(args) or nan)
-        step.earlier_gaps_s += (start if is_work else end) - step.idle_since
+        step.earlier_gaps_s += (start if step.is_fed else end) - step.idle_since
         step.idle_since = end
         self.arm()
 

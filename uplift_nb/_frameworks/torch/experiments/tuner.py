@@ -190,9 +190,10 @@ def _offer(doubts: Sequence[Doubt], candidate: Candidate) -> Offer:
 def _require_known(pure: Sequence[Any], harness: Harness) -> None:
     reachable = harness.job.data.reachable
     names = {code.co_name for code in reachable.codes} | {name for name, _ in reachable}
-    names |= {type(value).__name__ for _, value in reachable}
-    # The `__getattr__` of other objects, such as a dict of settings, may raise anything.
-    names |= {getattr(value, "__name__", "") for _, value in reachable if callable(value)}
+    for _, value in reachable:
+        kind = type(value).__name__
+        # The `__getattr__` of other objects, such as a dict of settings, may raise anything.
+        names.add(getattr(value, "__name__", kind) if callable(value) else kind)
     for entry in pure:
         if isinstance(entry, str) and not names.issuperset(entry.split(".")):
             raise UpliftError(f"The DataLoader has no function or class `{entry}` to call pure.")
